@@ -1,0 +1,1 @@
+"""Plain Python shared by every service: no tensors, no gRPC."""

@@ -1,0 +1,43 @@
+"""The ways a request or a start can fail. Each kind has one gRPC status and one HTTP status."""
+
+
+class StartupError(Exception):
+    """A service cannot start. The message is all that the operator sees, so it names the cause."""
+
+
+class RequestError(Exception):
+    """One request failed. `param` is the path of the field at fault, such as `messages[0].content[1]`."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    """It can never succeed as sent."""
+
+
+class NotFound(RequestError):
+    """It names a model that is not served here."""
+
+
+class Overloaded(RequestError):
+    """A queue is full; the same request may succeed later."""
+
+
+class Unavailable(RequestError):
+    """A stage that it needs is starting, gone or not configured."""
+
+
+class DeadlineExceeded(RequestError):
+    """The caller's deadline passed."""
+
+
+class InternalError(RequestError):
+    """The fault is the server's."""
+
+
+def invalid(param: str, problem: str) -> InvalidRequest:
+    """An error whose message starts with the field's name, for clients that show only the message."""
+    return InvalidRequest(f"{param}: {problem}", param)

@@ -1,0 +1,1 @@
+"""The arithmetic of every model, behind one interface (`interface.Kernels`) with several back ends."""

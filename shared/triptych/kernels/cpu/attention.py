@@ -1,0 +1,188 @@
+"""Paged attention that reads blocks in place.
+
+A block holds PANEL positions. Its keys are stored [head_size, position] and its values
+[slice of the head, position, PANEL], so both are panels for the same tile that weights go through.
+A task is one KV head over a few adjacent rows.
+"""
+
+import math
+from typing import NamedTuple
+
+from triptych.kernels.cpu.functions import exp
+from triptych.kernels.cpu.jit import Floats, Ints, as_bytes, at, inlined, kernel, reader
+from triptych.kernels.cpu.rowwise import copy_scaled
+from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from triptych.kernels.cpu.tile import multiply_float32
+from triptych.kernels.cpu.vectors import (
+    first_lane,
+    keep_first,
+    load,
+    max_lanes,
+    maximum,
+    splat,
+    store,
+    sum_lanes,
+)
+
+QUERIES_PER_TASK = 8 * TILE_ROWS
+"""Enough to pay for fetching a block, and few enough that their scores stay in the core's own cache."""
+
+
+class CacheWrite(NamedTuple):
+    new_keys: Floats
+    key_stride: int
+    new_values: Floats
+    value_stride: int
+    slots: Ints
+    rows: int
+    task_rows: int
+    kv_heads: int
+    head_size: int
+    keys: Floats
+    values: Floats
+    block_stride: int
+    head_stride: int
+
+
+class Attention(NamedTuple):
+    queries: Floats
+    query_stride: int
+    rows: int
+    task_rows: int
+    group: int
+    head_size: int
+    keys: Floats
+    values: Floats
+    block_stride: int
+    head_stride: int
+    sequences: Ints
+    lengths: Ints
+    block_tables: Ints
+    table_stride: int
+    out: Floats
+    out_stride: int
+
+
+_read_write, _read_attention = reader(CacheWrite), reader(Attention)
+
+
+def scratch_floats(queries: int, head_size: int, blocks: int) -> int:
+    """Room for the queries, their results, their sums of weights and their scores."""
+    return queries * (2 * (head_size + PANEL) + LANES + blocks * PANEL + LANES)
+
+
+@inlined
+def _task_rows(task: int, rows: int, task_rows: int) -> tuple[int, int, int]:
+    """A task's KV head and its range of rows. Neighbouring tasks share a head, and so its blocks."""
+    head, part = divmod(task, -(-rows // task_rows))
+    return head, part * task_rows, min((part + 1) * task_rows, rows)
+
+
+@kernel
+def run_cache_write(operands: Ints, task: int) -> None:
+    op = _read_write(operands)
+    head, start, end = _task_rows(task, op.rows, op.task_rows)
+    for row in range(start, end):
+        block, offset = divmod(op.slots[row], PANEL)
+        place = block * op.block_stride + head * op.head_stride
+        key = at(op.new_keys, row * op.key_stride + head * op.head_size)
+        value = at(op.new_values, row * op.value_stride + head * op.head_size)
+        for index in range(op.head_size):
+            op.keys[place + index * PANEL + offset] = key[index]
+        for index in range(0, op.head_size, PANEL):
+            target = at(op.values, place + (index + offset) * PANEL)
+            copy_scaled(at(value, index), target, min(PANEL, op.head_size - index), 1.0)
+
+
+@inlined
+def _weigh(scores: Floats, length: int, longest: int) -> float:
+    """Turns scores into softmax's numerators, zero from `length` to `longest`, and returns their sum."""
+    whole = length - length % LANES
+    top = keep_first(load(scores, whole), length - whole, -math.inf)
+    for index in range(0, whole, LANES):
+        top = maximum(top, load(scores, index))
+    top = max_lanes(top)
+    total = splat(0.0)
+    for index in range(0, whole, LANES):
+        weights = exp(load(scores, index) - top)
+        store(scores, index, weights)
+        total = total + weights
+    for index in range(whole, longest, LANES):
+        weights = keep_first(exp(load(scores, index) - top), length - index, 0.0)
+        store(scores, index, weights)
+        total = total + weights
+    return first_lane(sum_lanes(total))  # type: ignore[no-any-return]
+
+
+@inlined
+def _multiply_block(
+    count: int,
+    x: Floats,
+    x_stride: int,
+    panel: Floats,
+    depth: int,
+    out: Floats,
+    out_stride: int,
+    resume: bool,
+    coming: Floats,
+) -> None:
+    tiles = -(-count // TILE_ROWS)
+    pace = -(-4 * PANEL // tiles)
+    for tile in range(tiles):
+        row = tile * TILE_ROWS
+        rows, ahead = min(TILE_ROWS, count - row), at(as_bytes(coming), tile * pace * depth)
+        source, target = at(x, row * x_stride), at(out, row * out_stride)
+        multiply_float32(rows, source, x_stride, as_bytes(panel), depth, target, out_stride, resume, ahead, pace)
+
+
+@inlined
+def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Floats) -> None:
+    count = (end - start) * op.group
+    longest = 0
+    for row in range(start, end):
+        longest = max(longest, op.lengths[row])
+    blocks = -(-longest // PANEL)
+    table = at(op.block_tables, op.sequences[start] * op.table_stride)
+    keys, values = at(op.keys, head * op.head_stride), at(op.values, head * op.head_stride)
+
+    width = -(-op.head_size // PANEL) * PANEL
+    # The extra vector keeps rows of scores from all falling into the same cache sets.
+    stride = blocks * PANEL + LANES
+    queries, results = scratch, at(scratch, count * width)
+    scores = at(results, count * width)
+    totals = at(scores, count * stride)
+
+    for query in range(count):
+        row, member = divmod(query, op.group)
+        source = at(op.queries, (start + row) * op.query_stride + (head * op.group + member) * op.head_size)
+        copy_scaled(source, at(queries, query * width), op.head_size, 1 / math.sqrt(op.head_size))
+    for block in range(blocks):
+        panel = at(keys, table[block] * op.block_stride)
+        last = block + 1 == blocks
+        coming = at(values, table[0] * op.block_stride) if last else at(keys, table[block + 1] * op.block_stride)
+        target = at(scores, block * PANEL)
+        _multiply_block(count, queries, width, panel, op.head_size, target, stride, False, coming)
+    for query in range(count):
+        totals[query] = _weigh(at(scores, query * stride), op.lengths[start + query // op.group], longest)
+    for block in range(blocks):
+        weights, depth = at(scores, block * PANEL), min(PANEL, longest - block * PANEL)
+        for column in range(0, width, PANEL):
+            panel = at(values, table[block] * op.block_stride + column * PANEL)
+            coming = at(values, table[min(block + 1, blocks - 1)] * op.block_stride + column * PANEL)
+            _multiply_block(count, weights, stride, panel, depth, at(results, column), width, block > 0, coming)
+    for query in range(count):
+        row, member = divmod(query, op.group)
+        target = at(op.out, (start + row) * op.out_stride + (head * op.group + member) * op.head_size)
+        copy_scaled(at(results, query * width), target, op.head_size, 1 / totals[query])
+
+
+@kernel
+def run_attention(operands: Ints, task: int, scratch: Floats) -> None:
+    op = _read_attention(operands)
+    head, start, end = _task_rows(task, op.rows, op.task_rows)
+    while start < end:
+        stop = start + 1
+        while stop < end and op.sequences[stop] == op.sequences[start]:
+            stop += 1
+        _attend_sequence(op, head, start, stop, scratch)
+        start = stop

@@ -1,0 +1,175 @@
+"""Turns calls on tensors into lines of a program. Kernels trust their operands, so shapes are checked here."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.sizes import KIB
+from triptych.kernels.cpu import attention, linear, packing, rowwise
+from triptych.kernels.cpu.memory import Arena, reserve
+from triptych.kernels.cpu.pool import Pool
+from triptych.kernels.cpu.program import Operation, Program
+from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
+from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
+
+_WEIGHT_TYPES = {torch.float32: linear.FLOAT32, torch.bfloat16: linear.BFLOAT16, torch.float16: linear.FLOAT16}
+_ROW_BLOCK_BYTES = 384 * KIB
+"""A block of input rows stays in the core's own cache while the panels pass by."""
+
+
+def _matrix(x: Tensor, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> tuple[int, int]:
+    """The address and the row stride."""
+    if x.shape != (rows, columns) or x.dtype != dtype or (columns > 1 and x.stride(1) != 1):
+        raise ValueError(f"expected {rows} rows of {columns} {dtype}, got {tuple(x.shape)} of {x.dtype}")
+    return x.data_ptr(), x.stride(0)
+
+
+def _vector(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
+    if x.shape != (length,) or x.dtype != dtype or not x.is_contiguous():
+        raise ValueError(f"expected {length} of {dtype}, got {tuple(x.shape)} of {x.dtype}")
+    return x.data_ptr()
+
+
+def _blocks(cache: LayerCache) -> tuple[int, int, int, int]:
+    return cache.keys.data_ptr(), cache.values.data_ptr(), cache.keys.stride(0), cache.keys.stride(1)
+
+
+def _head_floats(spec: CacheSpec) -> tuple[int, int]:
+    """The size of one head's keys, and of its values, in a block."""
+    return spec.head_size * PANEL, blocks_for(spec.head_size, PANEL) * PANEL * PANEL
+
+
+@functools.cache
+def _constant(value: float) -> Tensor:
+    return torch.tensor([value])
+
+
+class CpuKernels:
+    dtype = torch.float32
+    block_size = PANEL
+
+    def __init__(self, threads: int) -> None:
+        self.name = f"cpu ({CPU_NAME}, {32 * LANES}-bit vectors, {threads} threads)"
+        self._pool = Pool(threads)
+        self._weights = Arena()
+        self._recording: Program | None = None
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Linear:
+        return packing.pack(weight, bias, activation, self._weights)
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return 4 * spec.layers * spec.kv_heads * sum(_head_floats(spec))
+
+    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+        # A block's layers lie together, so that the pages in use are as few as the blocks in use.
+        memory = reserve(blocks * self.block_bytes(spec)).view(torch.float32)
+        keys, values = memory.view(blocks, spec.layers, spec.kv_heads, -1).split_with_sizes(_head_floats(spec), 3)
+        keys = keys.unflatten(3, (spec.head_size, PANEL))
+        return [LayerCache(keys[:, layer], values[:, layer]) for layer in range(spec.layers)]
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        assert layer.bias is not None
+        rows, panels = x.shape[0], layer.weight.shape[0]
+        most_tiles = max(_ROW_BLOCK_BYTES // (4 * layer.inputs * TILE_ROWS), 4)
+        tiles = blocks_for(max(rows, 1), TILE_ROWS)
+        block_rows = blocks_for(tiles, blocks_for(tiles, most_tiles)) * TILE_ROWS
+        product = linear.Product(
+            *_matrix(x, rows, layer.inputs),
+            rows,
+            block_rows,
+            layer.inputs,
+            layer.weight.data_ptr(),
+            _WEIGHT_TYPES[layer.weight.dtype],
+            panels,
+            layer.bias.data_ptr(),
+            layer.activation,
+            *_matrix(out, rows, layer.outputs),
+            layer.outputs,
+            add,
+        )
+        self._launch(product, blocks_for(rows, block_rows) * panels, (x, layer, out), linear.SCRATCH_FLOATS)
+
+    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
+        rows, width = x.shape
+        operation = rowwise.Normalisation(
+            *_matrix(x, rows, width),
+            rows,
+            width,
+            _vector(layer.weight, width, self.dtype),
+            0 if layer.bias is None else _vector(layer.bias, width, self.dtype),
+            layer.bias is not None,
+            _constant(layer.epsilon).data_ptr(),
+            *_matrix(out, rows, width),
+        )
+        self._launch(operation, blocks_for(rows, rowwise.ROWS_PER_TASK), (x, layer, out))
+
+    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        count, width = out.shape
+        operation = rowwise.Selection(
+            *_matrix(x, x.shape[0], width), _vector(rows, count), count, width, *_matrix(out, count, width)
+        )
+        self._launch(operation, blocks_for(count, rowwise.ROWS_PER_TASK), (x, rows, out))
+
+    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+        (rows, width), head_size = heads.shape, table.shape[1]
+        angles = _vector(table.view(-1), table.numel(), self.dtype)
+        operation = rowwise.Rotation(
+            *_matrix(heads, rows, width), rows, width, _vector(positions, rows), angles, head_size
+        )
+        self._launch(operation, blocks_for(rows, rowwise.ROWS_PER_TASK), (heads, positions, table))
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+        rows, (_, kv_heads, head_size, _) = keys.shape[0], cache.keys.shape
+        operation = attention.CacheWrite(
+            *_matrix(keys, rows, kv_heads * head_size),
+            *_matrix(values, rows, kv_heads * head_size),
+            _vector(slots, rows),
+            rows,
+            PANEL,
+            kv_heads,
+            head_size,
+            *_blocks(cache),
+        )
+        self._launch(operation, kv_heads * blocks_for(rows, PANEL), (keys, values, slots, cache))
+
+    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+        rows, (_, kv_heads, head_size, _) = queries.shape[0], cache.keys.shape
+        group = queries.shape[1] // (kv_heads * head_size)
+        width = group * kv_heads * head_size
+        # Tasks grow only while there are still enough of them to even out the threads' shares.
+        task_rows = max(min(attention.QUERIES_PER_TASK // group, rows * kv_heads // (4 * self._pool.threads)), 1)
+        sequences, blocks = visible.block_tables.shape
+        operation = attention.Attention(
+            *_matrix(queries, rows, width),
+            rows,
+            task_rows,
+            group,
+            head_size,
+            *_blocks(cache),
+            _vector(visible.sequences, rows),
+            _vector(visible.lengths, rows),
+            *_matrix(visible.block_tables, sequences, blocks, torch.int64),
+            *_matrix(out, rows, width),
+        )
+        scratch = attention.scratch_floats(task_rows * group, head_size, blocks)
+        self._launch(operation, kv_heads * blocks_for(rows, task_rows), (queries, cache, visible, out), scratch)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        program = self._recording = Program()
+        try:
+            launch()
+        finally:
+            self._recording = None
+        return functools.partial(self._pool.run, program, program.seal())
+
+    def _launch(self, operation: Operation, tasks: int, owners: Any, scratch_floats: int = 0) -> None:
+        program = self._recording or Program()
+        program.append(operation, tasks, owners, scratch_floats)
+        if not self._recording:
+            self._pool.run(program, program.seal())

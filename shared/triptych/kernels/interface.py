@@ -1,0 +1,102 @@
+"""What a back end must provide.
+
+Activations are matrices with one row for each token of a packed batch; their rows may be strided.
+Every operation writes into a buffer that the caller owns, so a pass can be captured and replayed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+from torch import Tensor, dtype
+
+from triptych.core.cache_spec import CacheSpec
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU = 1
+    GELU_TANH = 2
+    SWIGLU = 3
+    """The weight holds the gate's rows, then as many value rows: silu(gate) * value."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A layer made by `Kernels.pack`. Only the back end that packed the tensors can read them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Layer normalisation, or RMS normalisation where there is no bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's blocks. Both start with the axes [block, KV head]; the back end lays out the rest."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which cached positions each row attends to. All three are int64; a sequence's rows are adjacent."""
+
+    sequences: Tensor
+    """[rows] The row's line in `block_tables`."""
+    lengths: Tensor
+    """[rows] The row sees this many positions, from the first."""
+    block_tables: Tensor
+    """[sequences, blocks]"""
+
+
+class Kernels(Protocol):
+    name: str
+    dtype: dtype
+    """The type of activations and of the cache."""
+    block_size: int
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Linear:
+        """Copies an [outputs, inputs] weight, of any floating type, into the back end's layout."""
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        """The size of one cache block, over all layers."""
+
+    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+        """Reserves the cache without touching its pages."""
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        """Writes activation(x @ weight.T + bias) to `out`, or adds it to `out`."""
+
+    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None: ...
+
+    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+
+    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+        """Rotary embedding, in place. A line of `table` holds a position's cosines, then its sines."""
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+        """Stores row i at `slots[i]`, which is block * block_size + offset."""
+
+    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+        """Scaled dot-product attention. Adjacent query heads share a KV head."""
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that repeats the kernel calls of `launch` on the buffers' contents by then.
+
+        `launch` may slice tensors but must compute through this interface alone.
+        """

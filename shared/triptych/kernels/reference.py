@@ -1,0 +1,81 @@
+"""The plain torch back end: short enough to check by eye, and the standard for the others."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
+
+
+class ReferenceKernels:
+    name = "reference"
+    block_size = 16
+
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        self.dtype = dtype
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Linear:
+        outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
+        bias = None if bias is None else bias.to(self.dtype, copy=True)
+        return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
+
+    def block_bytes(self, spec: CacheSpec) -> int:
+        return 2 * spec.layers * spec.kv_heads * self.block_size * spec.head_size * self.dtype.itemsize
+
+    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+        shape = (spec.layers, 2, blocks, spec.kv_heads, self.block_size, spec.head_size)
+        return [LayerCache(keys, values) for keys, values in torch.empty(shape, dtype=self.dtype)]
+
+    def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        y = functional.linear(x, layer.weight, layer.bias)
+        match layer.activation:
+            case Activation.GELU:
+                y = functional.gelu(y)
+            case Activation.GELU_TANH:
+                y = functional.gelu(y, approximate="tanh")
+            case Activation.SWIGLU:
+                gate, value = y.chunk(2, dim=1)
+                y = functional.silu(gate) * value
+        out.copy_(out + y if add else y)
+
+    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
+        if layer.bias is None:
+            out.copy_(functional.rms_norm(x, x.shape[1:], layer.weight, layer.epsilon))
+        else:
+            out.copy_(functional.layer_norm(x, x.shape[1:], layer.weight, layer.bias, layer.epsilon))
+
+    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        out.copy_(x[rows])
+
+    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+        cos, sin = table[positions, None].chunk(2, dim=2)
+        first, second = heads.unflatten(1, (-1, table.shape[1])).chunk(2, dim=2)
+        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1))
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+        blocks, offsets = slots // self.block_size, slots % self.block_size
+        for rows, store in ((keys, cache.keys), (values, cache.values)):
+            store[blocks, :, offsets] = rows.unflatten(1, (store.shape[1], -1))
+
+    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+        for sequence in visible.sequences.unique():
+            rows = visible.sequences == sequence
+            lengths = visible.lengths[rows]
+            longest = int(lengths.max())
+            blocks = visible.block_tables[sequence, : blocks_for(longest, self.block_size)]
+            keys, values = (
+                store[blocks].transpose(0, 1).flatten(1, 2)[None, :, :longest]
+                for store in (cache.keys, cache.values)
+            )
+            heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
+            mask = torch.arange(longest) < lengths[:, None]
+            attended = functional.scaled_dot_product_attention(heads, keys, values, mask, enable_gqa=True)
+            out[rows] = attended[0].transpose(0, 1).flatten(1)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch

@@ -1,0 +1,23 @@
+"""Chooses the back end for a process."""
+
+import torch
+
+from triptych.core.machine import usable_cores
+from triptych.core.settings import Settings
+from triptych.kernels.interface import Kernels
+from triptych.kernels.reference import ReferenceKernels
+
+
+def load_kernels(settings: Settings) -> Kernels:
+    dtype: torch.dtype = getattr(torch, settings.compute_dtype)
+    threads = settings.threads or usable_cores()
+    if settings.kernels == "reference" or dtype != torch.float32:
+        torch.set_num_threads(threads)
+        return ReferenceKernels(dtype)
+
+    # Imported here because the import compiles the kernels, or loads them from the cache.
+    from triptych.kernels.cpu.backend import CpuKernels
+
+    # torch is left only small copies, and its idle threads would spin against ours.
+    torch.set_num_threads(1)
+    return CpuKernels(threads)

@@ -1,0 +1,180 @@
+"""The CPU back end against the reference one."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.kernels.cpu.backend import CpuKernels
+from triptych.kernels.interface import Activation, Norm, Visibility
+from triptych.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(threads=3)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_agree(cpu, compute):
+    torch.testing.assert_close(compute(cpu), compute(REFERENCE), atol=2e-5, rtol=2e-5)
+
+
+def product(kernels, x, *layer, onto=None):
+    packed = kernels.pack(*layer)
+    out = torch.empty(len(x), packed.outputs) if onto is None else onto.clone()
+    kernels.linear(x, packed, out, add=onto is not None)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 128), (5, 33, 70), (16, 7, 2), (203, 1100, 194)])
+def test_linear(cpu, dtype, activation, rows, inputs, outputs):
+    x, bias = torch.randn(rows, inputs + 3)[:, :inputs], torch.randn(outputs)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    assert_agree(cpu, lambda kernels: product(kernels, x, weight, bias, activation))
+
+
+def test_linear_adds_to_its_output_and_writes_nothing_beside_it(cpu):
+    x, weight, before = torch.randn(9, 40), torch.randn(37, 40), torch.randn(11, 50)
+    after = before.clone()
+    cpu.linear(x, cpu.pack(weight), after[1:10, 5:42], add=True)
+    before[1:10, 5:42] += x @ weight.T
+    torch.testing.assert_close(after, before)
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH, Activation.SWIGLU])
+def test_activations_hold_far_from_zero(cpu, activation):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, -200, 200, 1e4])])[:, None]
+    layer = torch.ones(2, 1), None, activation
+    torch.testing.assert_close(product(cpu, x, *layer), product(REFERENCE, x, *layer), atol=1e-6, rtol=1e-6)
+
+
+def test_float32_weights_are_narrowed_only_where_that_is_exact(cpu):
+    weight = torch.randn(300, 16).bfloat16().float()
+    assert cpu.pack(weight).weight.dtype == torch.bfloat16
+    weight[-1, -1] = 1 + 2**-20
+    assert torch.equal(product(cpu, torch.eye(16), weight), weight.T)
+
+
+@pytest.mark.parametrize("width", [5, 64, 577])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm(cpu, width, centred):
+    x = torch.randn(35, width) * 3 + 2
+    layer = Norm(torch.randn(width), torch.randn(width) if centred else None, 0.01)
+
+    def normalise(kernels):
+        kernels.norm(x, layer, out := torch.empty_like(x))
+        return out
+
+    assert_agree(cpu, normalise)
+
+
+@pytest.mark.parametrize("head_size", [8, 64, 72])
+def test_rotate(cpu, head_size):
+    x, positions, table = torch.randn(19, 4 * head_size), torch.randint(50, (19,)), torch.randn(50, head_size)
+
+    def rotate(kernels):
+        kernels.rotate((out := x.clone())[:, : 3 * head_size], positions, table)
+        return out
+
+    assert_agree(cpu, rotate)
+
+
+def test_select_rows(cpu):
+    x, rows = torch.randn(40, 21), torch.randint(40, (33,))
+    cpu.select_rows(x, rows, out := torch.empty(33, 21))
+    assert torch.equal(out, x[rows])
+
+
+def attend(kernels, sequences, kv_heads, head_size, causal=True):
+    """Each sequence is (queries, keys, values); the queries are its last positions."""
+    size = kernels.block_size
+    width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
+    tables = torch.randperm(len(sequences) * width).view(-1, width)
+    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size), tables.numel())[1]
+    # Whatever an earlier request left in a block must not matter.
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    owners, lengths = [], []
+    for index, (queries, keys, values) in enumerate(sequences):
+        positions = torch.arange(len(keys))
+        kernels.write_cache(keys, values, tables[index, positions // size] * size + positions % size, cache)
+        owners += [index] * len(queries)
+        lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
+    queries = torch.cat([queries for queries, _, _ in sequences])
+    visible = Visibility(torch.tensor(owners), torch.tensor(lengths), tables)
+    kernels.attend(queries, cache, visible, out := torch.empty_like(queries))
+    return out
+
+
+def sequence(new, total, heads, kv_heads, head_size):
+    return 2 * torch.randn(new, heads * head_size), *torch.randn(2, total, kv_heads * head_size)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16)])
+def test_attention_over_ragged_sequences_in_shuffled_blocks(cpu, heads, causal):
+    shapes = [(1, 1), (1, 64), (1, 65), (70, 70), (23, 200), (1, 129)]
+    sequences = [sequence(new, total, *heads) for new, total in shapes]
+    assert_agree(cpu, lambda kernels: attend(kernels, sequences, *heads[1:], causal))
+
+
+def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(cpu):
+    alone = CpuKernels(threads=1)
+    x, layer = torch.randn(150, 1500), (torch.randn(200, 1500).bfloat16(), None, Activation.SWIGLU)
+    queries, keys, values = whole = sequence(150, 150, 9, 3, 64)
+    products = product(cpu, x, *layer)
+    attended = attend(cpu, [sequence(3, 40, 9, 3, 64), whole], 3, 64)[3:]
+    for start, end in [(0, 1), (15, 16), (63, 65), (77, 100), (149, 150)]:
+        assert torch.equal(product(alone, x[start:end], *layer), products[start:end])
+        chunk = queries[start:end], keys[:end], values[:end]
+        assert torch.equal(attend(alone, [chunk], 3, 64), attended[start:end])
+
+
+def test_a_captured_program_replays_in_order_on_new_contents():
+    crowded = CpuKernels(threads=8)
+    shift = crowded.pack(torch.eye(192).roll(1, 0))
+    first, second = torch.empty(2, 7, 192)
+
+    def launch():
+        for _ in range(25):
+            crowded.linear(first, shift, second)
+            crowded.linear(second, shift, first)
+
+    replay = crowded.capture(launch)
+    for _ in range(100):
+        first.copy_(start := torch.randn(7, 192))
+        replay()
+        assert torch.equal(first, start.roll(50, 1))
+
+
+def test_a_misshapen_operand_is_refused_before_memory_is_touched(cpu):
+    with pytest.raises(ValueError, match="expected 3 rows of 8"):
+        cpu.linear(torch.randn(3, 4), cpu.pack(torch.randn(8, 4)), torch.empty(2, 8))
+
+
+def other_processors():
+    yield "generic", ""
+    from triptych.kernels.cpu.target import FEATURES
+
+    if "+avx512f" in FEATURES:
+        yield "haswell", "+avx,+avx2,+fma,+f16c"
+
+
+@pytest.mark.parametrize(("name", "features"), list(other_processors()))
+def test_all_of_this_holds_when_compiled_for_another_processor(name, features):
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not another_processor"]
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
