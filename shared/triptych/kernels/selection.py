@@ -9,11 +9,10 @@ from triptych.kernels.reference import ReferenceKernels
 
 
 def load_kernels(settings: Settings) -> Kernels:
-    dtype: torch.dtype = getattr(torch, settings.compute_dtype)
     threads = settings.threads or usable_cores()
-    if settings.kernels == "reference" or dtype != torch.float32:
+    if not settings.uses_tuned_kernels:
         torch.set_num_threads(threads)
-        return ReferenceKernels(dtype)
+        return ReferenceKernels(getattr(torch, settings.compute_dtype))
 
     # Imported here because the import compiles the kernels, or loads them from the cache.
     from triptych.kernels.cpu.backend import CpuKernels

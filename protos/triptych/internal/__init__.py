@@ -1,0 +1,1 @@
+"""The gRPC API between stages. Not public."""

@@ -1,0 +1,112 @@
+"""The decoder's state and its step: schedule, execute, commit. One thread calls all of it."""
+
+import logging
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from triptych.core.cache_spec import blocks_for
+from triptych.core.errors import InternalError, RequestError, StartupError, invalid
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import SamplingParams
+from triptych.core.settings import Settings
+from triptych.core.sizes import MIB, format_size
+from triptych.decoder.execution.runner import ModelRunner, StepOutput
+from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
+from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.models.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
+
+EMBEDDING_BYTES = 128 * MIB
+"""Room for embeddings that wait to be prefilled. One request alone may exceed it."""
+
+
+@dataclass
+class Events:
+    """What a step has to tell the requests' callers."""
+
+    progress: list[Progress] = field(default_factory=list)
+    failures: dict[int, RequestError] = field(default_factory=dict)
+
+
+def plan_capacity(model: LanguageModel, settings: Settings, context_length: int) -> Capacity:
+    kernels, spec = model.kernels, model.cache_spec
+    block_bytes = kernels.block_bytes(spec)
+    cross_blocks = blocks_for(spec.cross_length, kernels.block_size)
+    if settings.kv_cache_memory_bytes < (least := (cross_blocks + 1) * block_bytes):
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {format_size(settings.kv_cache_memory_bytes)}, "
+            f"but this model's shortest request needs {format_size(least)}"
+        )
+    return Capacity(
+        blocks=settings.kv_cache_memory_bytes // block_bytes,
+        block_size=kernels.block_size,
+        step_tokens=settings.max_num_batched_tokens,
+        step_requests=min(settings.max_num_seqs, settings.max_num_batched_tokens),
+        context_length=context_length,
+        embedding_rows=EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize),
+        cross_blocks=cross_blocks,
+        prefix_caching=settings.enable_prefix_caching,
+    )
+
+
+class Engine:
+    def __init__(self, model: LanguageModel, capacity: Capacity) -> None:
+        self.scheduler = Scheduler(capacity)
+        self.runner = ModelRunner(model, capacity)
+        self.computed_tokens = 0
+
+    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
+        self.runner.add(request_id, prompt, sampling)
+        try:
+            self.scheduler.add(request_id, prompt, sampling)
+        except RequestError:
+            self.runner.remove(request_id)
+            raise
+
+    def supply(self, request_id: int, span: int, embeddings: Tensor) -> None:
+        if request := self.scheduler.requests.get(request_id):
+            if not self.scheduler.media.awaits(request, span):
+                raise invalid("span", f"the embeddings of span {span} were not asked for")
+            self.runner.supply(request_id, span, embeddings)
+            self.scheduler.supply(request_id, span)
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.abort(request_id)
+        self.runner.remove(request_id)
+
+    def run(self, plan: StepPlan) -> Events:
+        """Executes and commits what `scheduler.schedule` planned."""
+        output = self._execute(plan.chunks)
+        for request_id in output.failures:
+            self.abort(request_id)
+        progress = self.scheduler.commit(plan, output.tokens)
+        for each in progress:
+            if each.finish_reason:
+                self.runner.remove(each.request_id)
+        self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
+        return Events(progress, output.failures)
+
+    def counters(self) -> dict[str, int]:
+        scheduler = self.scheduler
+        return {
+            "requests": len(scheduler.requests),
+            "running_requests": len(scheduler.running),
+            "used_blocks": scheduler.pool.size - scheduler.pool.free,
+            "embedding_rows": scheduler.media.rows_held,
+            "preemptions": scheduler.preemptions,
+            "computed_tokens": self.computed_tokens,
+        }
+
+    def _execute(self, chunks: list[Chunk]) -> StepOutput:
+        """If a batch fails, its halves are run apart, until the failure is pinned on one request."""
+        try:
+            return self.runner.execute(chunks)
+        except Exception as error:
+            if len(chunks) == 1:
+                logger.exception("a request failed in the model")
+                failure = InternalError(f"the model failed on this request: {error!r}")
+                return StepOutput(failures={chunks[0].request_id: failure})
+        first, second = self._execute(chunks[: len(chunks) // 2]), self._execute(chunks[len(chunks) // 2 :])
+        return StepOutput(first.tokens | second.tokens, first.failures | second.failures)

@@ -1,0 +1,1 @@
+"""Computes a planned step and chooses its tokens."""

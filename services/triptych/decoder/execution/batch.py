@@ -1,0 +1,66 @@
+"""The fixed buffers that describe a step to the model."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triptych.core.cache_spec import blocks_for
+from triptych.decoder.scheduling.plan import Chunk
+from triptych.decoder.scheduling.scheduler import Capacity
+from triptych.kernels.interface import Visibility
+from triptych.models.stack import Placement
+
+
+class Batch:
+    """Written through numpy, whose small assignments cost a tenth of torch's, and read as tensors."""
+
+    def __init__(self, capacity: Capacity, cross_length: int) -> None:
+        rows, requests, self._block_size = capacity.step_tokens, capacity.step_requests, capacity.block_size
+        columns = np.zeros((6, rows), np.int64)
+        self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = columns
+        self._tables = np.zeros((requests, blocks_for(capacity.longest_request, self._block_size)), np.int64)
+        self._cross_tables = np.zeros((requests, capacity.cross_blocks), np.int64)
+        self._cross_length = cross_length
+
+    def load(self, chunks: list[Chunk]) -> tuple[int, int]:
+        """Returns the number of rows, and of rows that sample."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        sampled = []
+        for sequence, chunk in enumerate(chunks):
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.end)
+            sequences += [sequence] * len(chunk.tokens)
+            self._tables[sequence, : len(chunk.blocks)] = chunk.blocks
+            if chunk.cross_blocks:
+                self._cross_tables[sequence] = chunk.cross_blocks
+            if chunk.samples:
+                sampled.append(len(tokens) - 1)
+        rows = len(tokens)
+        self._tokens[:rows], self._positions[:rows], self._sequences[:rows] = tokens, positions, sequences
+        self._sampled[: len(sampled)] = sampled
+        self._lengths[:rows] = self._positions[:rows] + 1
+        blocks, offsets = np.divmod(self._positions[:rows], self._block_size)
+        self._slots[:rows] = self._tables[self._sequences[:rows], blocks] * self._block_size + offsets
+        return rows, len(sampled)
+
+    def tokens(self, rows: int) -> Tensor:
+        return torch.from_numpy(self._tokens[:rows])
+
+    def sampled_rows(self, count: int) -> Tensor:
+        return torch.from_numpy(self._sampled[:count])
+
+    def placement(self, rows: int) -> Placement:
+        positions, slots, sequences, lengths = (
+            torch.from_numpy(column[:rows])
+            for column in (self._positions, self._slots, self._sequences, self._lengths)
+        )
+        cross = None
+        if self._cross_length:
+            cross = Visibility(sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables))
+        return Placement(positions, slots, Visibility(sequences, lengths, torch.from_numpy(self._tables)), cross)
+
+    def cross_slots(self, blocks: list[int]) -> Tensor:
+        slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)
+        return slots.flatten()[: self._cross_length]

@@ -1,0 +1,41 @@
+"""What the scheduler tells the rest of the decoder."""
+
+from dataclasses import dataclass, field
+
+from triptych.core.sampling import FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A run of one request's tokens to compute."""
+
+    request_id: int
+    start: int
+    tokens: list[int]
+    blocks: list[int]
+    cross_blocks: list[int]
+    fills_cross: bool
+    """The cross-attention blocks are new, and must be written first."""
+    samples: bool
+    """It reaches the last token, so the next can be chosen. The request's embeddings are then let go."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    chunks: list[Chunk] = field(default_factory=list)
+    wanted_spans: dict[int, list[int]] = field(default_factory=dict)
+    """For each request id, the spans whose embeddings should be fetched now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """One new token."""
+
+    request_id: int
+    token: int
+    cached_tokens: int
+    finish_reason: FinishReason | None

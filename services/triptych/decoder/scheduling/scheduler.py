@@ -1,0 +1,179 @@
+"""Continuous batching under one token budget.
+
+There is no prefill or decode phase: a request has tokens, some of them computed, and each step computes
+as many more as the budget allows. Running requests come first. When blocks run out the newest is preempted,
+and later recomputed. A step is `schedule`, then the model, then `commit`.
+"""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+
+from triptych.core.cache_spec import blocks_for
+from triptych.core.errors import invalid
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import FinishReason, SamplingParams
+from triptych.decoder.scheduling.block_pool import BlockPool
+from triptych.decoder.scheduling.media_gate import MediaGate
+from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
+from triptych.decoder.scheduling.request import Request
+
+
+@dataclass(frozen=True)
+class Capacity:
+    blocks: int
+    block_size: int
+    step_tokens: int
+    step_requests: int
+    context_length: int
+    embedding_rows: int
+    cross_blocks: int = 0
+    """What each request needs for cross-attention."""
+    prefix_caching: bool = True
+
+    @property
+    def longest_request(self) -> int:
+        # A request's last token is never computed, so it needs no slot.
+        return min(self.context_length, (self.blocks - self.cross_blocks) * self.block_size + 1)
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.pool = BlockPool(capacity.blocks)
+        self.media = MediaGate(capacity.embedding_rows)
+        self.requests: dict[int, Request] = {}
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._waiting: list[Request] = []
+
+    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
+        """Refuses, and changes nothing, if the request could not run even alone."""
+        length, longest = len(prompt.token_ids), self.capacity.longest_request
+        if length >= longest:
+            limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
+            raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
+        max_length = min(length + sampling.max_tokens, longest)
+        request = Request(request_id, prompt, max_length, sampling.stop_token_ids, list(prompt.token_ids))
+        self.requests[request_id] = request
+        self._enqueue(request)
+
+    def supply(self, request_id: int, span: int) -> None:
+        """The embeddings of a wanted span have come."""
+        request = self.requests[request_id]
+        if self.media.supply(request, span):
+            self._enqueue(request)
+
+    def abort(self, request_id: int) -> None:
+        """Also ends a finished request. An unknown id is no error."""
+        if request := self.requests.pop(request_id, None):
+            self.media.release(request)
+            if request.blocks:
+                self._evict(request)
+            elif request in self._waiting:
+                self._waiting.remove(request)
+
+    def schedule(self) -> StepPlan:
+        chunks: list[Chunk] = []
+        budget, preemptions = self.capacity.step_tokens, self.preemptions
+        while budget and len(chunks) < len(self.running):
+            request = self.running[len(chunks)]
+            if self._grow(request):
+                chunks.append(_next_chunk(request, budget, fills_cross=False))
+                budget -= len(chunks[-1].tokens)
+        # Blocks that a preemption has just freed are for those still running.
+        while budget and self.preemptions == preemptions and (admitted := self._admit()):
+            chunks.append(_next_chunk(admitted, budget, fills_cross=bool(admitted.cross_blocks)))
+            # Filling a cross-attention table is a step's worth of work by itself.
+            budget = 0 if admitted.cross_blocks else budget - len(chunks[-1].tokens)
+        return StepPlan(chunks, self.media.ask())
+
+    def commit(self, plan: StepPlan, tokens: Mapping[int, int]) -> list[Progress]:
+        """`tokens` has one for each chunk that samples. Requests aborted since `schedule` are passed over."""
+        progress = []
+        for chunk in plan.chunks:
+            if request := self.requests.get(chunk.request_id):
+                request.computed = chunk.end
+                self._publish(request, chunk)
+                if chunk.samples:
+                    progress.append(self._append(request, tokens[request.id]))
+        return progress
+
+    def _append(self, request: Request, token: int) -> Progress:
+        request.tokens.append(token)
+        self.media.release(request)
+        finish_reason = None
+        if token in request.stop_token_ids:
+            finish_reason = FinishReason.STOP
+        elif len(request.tokens) == request.max_length:
+            finish_reason = FinishReason.LENGTH
+        if finish_reason:
+            self.abort(request.id)
+        return Progress(request.id, token, request.cached_tokens or 0, finish_reason)
+
+    def _enqueue(self, request: Request) -> None:
+        """A request without its embeddings waits at the gate instead, where it holds up no other."""
+        if not request.prompt.spans or self._has_media(request, self._match(request)):
+            bisect.insort(self._waiting, request, key=attrgetter("id"))
+
+    def _admit(self) -> Request | None:
+        """Starts the oldest waiting request, if there are blocks for all its tokens."""
+        while self._waiting and len(self.running) < self.capacity.step_requests:
+            request = self._waiting[0]
+            matched = self._match(request)
+            if not self._has_media(request, matched):
+                # The cached blocks that covered a picture have been overwritten meanwhile.
+                del self._waiting[0]
+                continue
+            own = blocks_for(len(request.tokens), self.capacity.block_size) - len(matched)
+            fresh = self.pool.allocate(own + self.capacity.cross_blocks, matched)
+            if fresh is None:
+                return None
+            request.blocks, request.cross_blocks = matched + fresh[:own], fresh[own:]
+            request.computed = len(matched) * self.capacity.block_size
+            if request.cached_tokens is None:
+                request.cached_tokens = request.computed
+            self.running.append(self._waiting.pop(0))
+            return request
+        return None
+
+    def _grow(self, request: Request) -> bool:
+        """Finds a slot for the request's newest token. False if it had to be preempted itself."""
+        while len(request.tokens) > len(request.blocks) * self.capacity.block_size:
+            if fresh := self.pool.allocate(1):
+                request.blocks = request.blocks + fresh
+                continue
+            newest = self.running[-1]
+            self.preemptions += 1
+            self._evict(newest)
+            self._enqueue(newest)
+            if newest is request:
+                return False
+        return True
+
+    def _evict(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.release(request.blocks + request.cross_blocks)
+        request.blocks, request.cross_blocks, request.computed = [], [], 0
+
+    def _has_media(self, request: Request, matched: list[int]) -> bool:
+        return self.media.lets_pass(request, request.spans_needed_after(len(matched) * self.capacity.block_size))
+
+    def _match(self, request: Request) -> list[int]:
+        # The last token is always computed, since the next is chosen from its logits.
+        return self.pool.match(request.block_hashes(len(request.tokens) - 1, self.capacity.block_size))
+
+    def _publish(self, request: Request, chunk: Chunk) -> None:
+        size = self.capacity.block_size
+        if self.capacity.prefix_caching and chunk.end // size > chunk.start // size:
+            hashes = request.block_hashes(chunk.end, size)
+            for index in range(chunk.start // size, len(hashes)):
+                self.pool.publish(request.blocks[index], hashes[index])
+
+
+def _next_chunk(request: Request, budget: int, fills_cross: bool) -> Chunk:
+    start = request.computed
+    tokens = request.tokens[start : start + budget]
+    samples = start + len(tokens) == len(request.tokens)
+    return Chunk(request.id, start, tokens, request.blocks, request.cross_blocks, fills_cross, samples)

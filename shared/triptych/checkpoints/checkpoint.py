@@ -1,0 +1,106 @@
+"""A checkpoint folder: its configs, its identity and the list of its tensors. Reads no weights."""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from triptych.core.errors import StartupError
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_SAMPLE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
+        self.config = self.read_json("config.json")
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        path = self.folder / name
+        try:
+            value = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+        if not isinstance(value, dict):
+            raise StartupError(f"{path} must hold a JSON object")
+        return value
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        # Older checkpoints keep these fields in the model's config.
+        fallback = self.config.get("text_config", {}) | self.config
+        config = self.read_json("generation_config.json") or fallback
+        return {name: value for name, value in config.items() if value is not None}
+
+    @property
+    def weight_files(self) -> list[str]:
+        # Never every safetensors file of the folder: weights in another layout may lie beside these.
+        if (self.folder / SINGLE_FILE).exists():
+            return [SINGLE_FILE]
+        return sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [SINGLE_FILE]
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        found: dict[str, StoredTensor] = {}
+        for name in self.weight_files:
+            found |= _read_header(self.folder / name)
+        return found
+
+    @cached_property
+    def identity(self) -> str:
+        """The hub commit, or a fingerprint that is the same for every copy of a folder."""
+        if self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name):
+            return self.folder.name
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        # Fine-tunes share their headers, so some bytes of every tensor count too.
+        for name, tensor in sorted(self.tensors.items()):
+            with tensor.file.open("rb") as file:
+                file.seek(tensor.start + max(tensor.size - _SAMPLE_BYTES, 0) // 2)
+                digest.update(name.encode() + file.read(min(_SAMPLE_BYTES, tensor.size)))
+        return digest.hexdigest()[:40]
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    # The safetensors library gives no offsets, and does not say how short a file is.
+    try:
+        actual = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > actual:
+                raise ValueError("it is cut short, or only a Git LFS pointer")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            tensors[name] = StoredTensor(path, tuple(entry["shape"]), 8 + length + start, end - start)
+    except FileNotFoundError:
+        raise StartupError(f"{path} is missing; weights must be in the safetensors format") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
+    expected = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
+    if actual < expected:
+        raise StartupError(f"{path} is cut short: it has {actual:,} of {expected:,} bytes")
+    return tensors

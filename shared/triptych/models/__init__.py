@@ -1,0 +1,1 @@
+"""Model families, built from one transformer stack. `registry` lists them and `family` says what one is."""

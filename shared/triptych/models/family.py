@@ -1,0 +1,105 @@
+"""What a model family gives each service.
+
+A family's package has `describe(checkpoint) -> Family`, which imports neither torch nor transformers. Its
+parts are named, and imported by the one service that builds them.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from triptych.checkpoints.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    import numpy as np
+    from numpy.typing import NDArray
+    from PIL.Image import Image
+    from torch import Tensor
+
+    from triptych.core.sampling import TokenRule
+    from triptych.kernels.interface import Kernels
+    from triptych.models.language_model import LanguageModel
+
+
+class Tower(Protocol):
+    """Turns preprocessed media into embeddings. An input is a stack of tiles, which are independent."""
+
+    tile_shape: tuple[int, ...]
+    max_tiles: int
+
+    def encode(self, tiles: Tensor) -> Tensor:
+        """[tiles, *tile_shape] of any floating type -> [tiles, rows, width] of the tower's."""
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    text: str
+    """Stands in the prompt where the template wrote the image token."""
+    rows: int
+    """The image tokens in `text`, and the embeddings that the tower will give."""
+
+
+class ImagePreprocessor(Protocol):
+    image_token: str
+
+    def settings(self, low_detail: bool) -> Mapping[str, Any]:
+        """All that decides the pixels, beside the picture itself."""
+
+    def layout(self, width: int, height: int, low_detail: bool) -> ImageLayout: ...
+
+    def tiles(self, image: Image, low_detail: bool) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class SpeechTask:
+    prompt_ids: tuple[int, ...]
+    rules: tuple[TokenRule, ...]
+
+
+class SpeechPreprocessor(Protocol):
+    sample_rate: int
+    window_samples: int
+    rows: int
+    """The embeddings that the tower gives for one window."""
+    settings: Mapping[str, Any]
+    first_control_token: int
+    """Tokens from this one on are not part of a transcript."""
+
+    def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]: ...
+
+    def task(self, language: str | None) -> SpeechTask:
+        """With no language, the model names it before it transcribes."""
+
+    def language_among(self, token_ids: tuple[int, ...]) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Family:
+    checkpoint: Checkpoint
+    vocab_size: int
+    context_length: int
+    language_model: str
+    """Like `tower` and `preprocessor`, the `module:name` of what builds the part."""
+    media: Literal["image", "audio"] | None = None
+    tower: str = ""
+    preprocessor: str = ""
+    tower_prefixes: tuple[str, ...] = ()
+    """The beginnings of the tower's tensor names."""
+
+    def load_language_model(self, kernels: Kernels, max_rows: int) -> LanguageModel:
+        model: LanguageModel = pkgutil.resolve_name(self.language_model)(self.checkpoint, kernels, max_rows)
+        return model
+
+    def load_tower(self, kernels: Kernels, max_rows: int) -> Tower:
+        tower: Tower = pkgutil.resolve_name(self.tower)(self.checkpoint, kernels, max_rows)
+        return tower
+
+    def load_image_preprocessor(self, overrides: Mapping[str, Any]) -> ImagePreprocessor | None:
+        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint, overrides) if self.media == "image" else None
+
+    def load_speech_preprocessor(self) -> SpeechPreprocessor | None:
+        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "audio" else None

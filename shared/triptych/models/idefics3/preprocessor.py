@@ -1,0 +1,80 @@
+"""Cuts a picture into tiles, and spells out their places in the prompt."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
+
+from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.core.errors import StartupError
+from triptych.models.family import ImageLayout
+
+_BORDER, _WHOLE_PICTURE = "<fake_token_around_image>", "<global-img>"
+_OVERRIDABLE = ("size", "do_image_splitting")
+
+
+class Idefics3Preprocessor:
+    image_token = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
+        _check(overrides)
+        self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder, local_files_only=True)
+        self._base = self._processor.to_dict()
+        self._tile = self._base["max_image_size"]["longest_edge"]
+        self._tile_rows = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
+        usual = {name: overrides.get(name, self._base[name]) for name in _OVERRIDABLE}
+        self._options = {False: usual, True: {"size": {"longest_edge": self._tile}, "do_image_splitting": True}}
+
+    def settings(self, low_detail: bool) -> Mapping[str, Any]:
+        settings: dict[str, Any] = self._base | self._options[low_detail]
+        return settings
+
+    def layout(self, width: int, height: int, low_detail: bool) -> ImageLayout:
+        rows, columns = self._grid(width, height, self._options[low_detail])
+        tile = self.image_token * self._tile_rows
+        whole = f"{_BORDER}{_WHOLE_PICTURE}{tile}{_BORDER}"
+        if rows * columns == 1:
+            return ImageLayout(whole, self._tile_rows)
+        lines = [
+            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        ]
+        return ImageLayout("\n".join([*lines, "", whole]), (rows * columns + 1) * self._tile_rows)
+
+    def tiles(self, image: Image, low_detail: bool) -> NDArray[np.float32]:
+        output = self._processor([image], do_pad=False, **self._options[low_detail])
+        return np.stack(output["pixel_values"][0], dtype=np.float32)
+
+    def _grid(self, width: int, height: int, options: dict[str, Any]) -> tuple[int, int]:
+        """The processor's tiling, from the size alone, so that a cached picture is never resized."""
+        if not options["do_image_splitting"]:
+            return 1, 1
+        if self._base["do_resize"]:
+            no_pixels = np.empty((0, height, width))
+            height, width = get_resize_output_image_size(no_pixels, options["size"]["longest_edge"])
+        aspect = width / height
+        along = math.ceil(max(width, height) / self._tile)
+        short_edge = along * self._tile / aspect if width >= height else along * self._tile * aspect
+        across = max(math.ceil(int(short_edge) / self._tile), 1)
+        return (across, along) if width >= height else (along, across)
+
+
+def _check(overrides: Mapping[str, Any]) -> None:
+    for name, value in overrides.items():
+        match name, value:
+            case "do_image_splitting", bool():
+                pass
+            case "size", {"longest_edge": int(edge), **others} if edge > 0 and not others:
+                pass
+            case _:
+                raise StartupError(
+                    f"--mm-processor-kwargs: cannot use {name}={value!r}; this model takes "
+                    '{"size": {"longest_edge": PIXELS}} and {"do_image_splitting": true or false}'
+                )

@@ -1,0 +1,40 @@
+"""The layers of Whisper's two halves, which differ only in cross-attention."""
+
+from typing import Literal
+
+from triptych.kernels.interface import Norm
+from triptych.models.loader import Loader, activation_named
+from triptych.models.stack import CrossAttention, Layer, Shape
+
+_EPSILON = 1e-5
+
+
+def load_half(root: Loader, half: Literal["encoder", "decoder"]) -> tuple[Shape, list[Layer], Norm]:
+    """The half's shape, its layers and its final norm."""
+    config, body = root.checkpoint.config, root.under(f"model.{half}")
+    hidden, heads = config["d_model"], config[f"{half}_attention_heads"]
+    shape = Shape(hidden, config[f"{half}_ffn_dim"], heads, heads, hidden // heads)
+    activation = activation_named(config.get("activation_function", "gelu"))
+    layers = [
+        Layer(
+            layer.layer_norm("self_attn_layer_norm", hidden, _EPSILON),
+            layer.under("self_attn").linear({"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden),
+            layer.linear({"self_attn.out_proj": hidden}, hidden),
+            layer.layer_norm("final_layer_norm", hidden, _EPSILON),
+            layer.linear({"fc1": shape.intermediate}, hidden, activation),
+            layer.linear({"fc2": hidden}, shape.intermediate),
+            _cross_attention(layer, hidden) if half == "decoder" else None,
+        )
+        for layer in (body.under(f"layers.{index}") for index in range(config[f"{half}_layers"]))
+    ]
+    return shape, layers, body.layer_norm("layer_norm", hidden, _EPSILON)
+
+
+def _cross_attention(layer: Loader, hidden: int) -> CrossAttention:
+    attention = layer.under("encoder_attn")
+    return CrossAttention(
+        layer.layer_norm("encoder_attn_layer_norm", hidden, _EPSILON),
+        attention.linear({"q_proj": hidden}, hidden),
+        attention.linear({"k_proj": hidden, "v_proj": hidden}, hidden),
+        attention.linear({"out_proj": hidden}, hidden),
+    )
