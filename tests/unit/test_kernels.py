@@ -38,7 +38,9 @@ def product(kernels, x, *layer, onto=None):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("activation", Activation)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 128), (5, 33, 70), (16, 7, 2), (203, 1100, 194)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 128), (5, 33, 70), (16, 7, 2), (203, 1100, 194)]
+)
 def test_linear(cpu, dtype, activation, rows, inputs, outputs):
     x, bias = torch.randn(rows, inputs + 3)[:, :inputs], torch.randn(outputs)
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)

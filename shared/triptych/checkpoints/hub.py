@@ -8,8 +8,8 @@ from triptych.core.errors import StartupError
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 
 
-def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = True) -> Checkpoint:
-    """Downloads what is missing, showing progress. A folder is used as it is, without the network."""
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """Downloads the small files only. A folder is used as it is, without the network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return Checkpoint(folder.resolve())
@@ -17,11 +17,15 @@ def open_checkpoint(model: str, revision: str | None = None, *, weights: bool = 
         raise StartupError(f"{model} is a file; give the checkpoint's folder")
     if model.startswith((".", "/", "~")):
         raise StartupError(f"there is no folder {model}")
-    checkpoint = Checkpoint(_download(model, revision, _SMALL_FILES))
-    if weights and not all((checkpoint.folder / name).exists() for name in checkpoint.weight_files):
+    return Checkpoint(_download(model, revision, _SMALL_FILES))
+
+
+def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
+    """Downloads the weights that a hub model lacks, showing progress."""
+    complete = all((checkpoint.folder / name).exists() for name in checkpoint.weight_files)
+    if not complete and not Path(model).expanduser().is_dir():
         # By commit, so that a branch that has just moved cannot mix two versions.
         _download(model, checkpoint.folder.name, checkpoint.weight_files)
-    return checkpoint
 
 
 def _download(model: str, revision: str | None, files: list[str]) -> Path:

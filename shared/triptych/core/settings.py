@@ -94,9 +94,7 @@ class Settings:
     model: str = ""
     """A hub name or a folder. It is an argument, not a flag."""
 
-    host: str = _setting(
-        "127.0.0.1", str, "HOST", (GATEWAY, *_STAGES, SERVE), "The address to listen on."
-    )
+    host: str = _setting("127.0.0.1", str, "HOST", (GATEWAY, *_STAGES, SERVE), "The address to listen on.")
     port: int = _setting(8000, _port, "PORT", (GATEWAY, SERVE), "The port of the OpenAI API.")
     grpc_port: int = _setting(
         50051, _port, "PORT", (*_STAGES, SERVE), "The gRPC port. With serve it counts up for further models."

@@ -99,7 +99,11 @@ class Family:
         return tower
 
     def load_image_preprocessor(self, overrides: Mapping[str, Any]) -> ImagePreprocessor | None:
-        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint, overrides) if self.media == "image" else None
+        return (
+            pkgutil.resolve_name(self.preprocessor)(self.checkpoint, overrides)
+            if self.media == "image"
+            else None
+        )
 
     def load_speech_preprocessor(self) -> SpeechPreprocessor | None:
         return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "audio" else None

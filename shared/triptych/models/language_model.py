@@ -21,7 +21,9 @@ class LanguageModel:
     ) -> None:
         self.stack, self.kernels = stack, stack.kernels
         self.vocab_size, self.hidden_size = token_table.shape
-        self.cache_spec = CacheSpec(len(stack.layers), stack.shape.kv_heads, stack.shape.head_size, cross_length)
+        self.cache_spec = CacheSpec(
+            len(stack.layers), stack.shape.kv_heads, stack.shape.head_size, cross_length
+        )
         self._token_table, self._position_table = token_table, position_table
         self._final_norm, self._head = final_norm, head
         self._cross_buffer = row_buffer(self.kernels, cross_length, 2 * stack.shape.kv_width)

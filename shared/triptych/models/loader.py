@@ -42,7 +42,9 @@ class Loader:
         """An embedding table, in its stored type."""
         return self.tensor(f"{name}.weight", rows, width).clone()
 
-    def linear(self, outputs: dict[str, int], inputs: int, activation: Activation = Activation.NONE) -> Linear:
+    def linear(
+        self, outputs: dict[str, int], inputs: int, activation: Activation = Activation.NONE
+    ) -> Linear:
         """One layer from several that read the same input. `outputs` gives each one's name and width."""
         weights = [self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()]
         biases = [

@@ -4,6 +4,7 @@ import importlib
 from typing import cast
 
 from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.family import Family
 
@@ -14,7 +15,15 @@ _FAMILIES = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def open_family(model: str, revision: str | None = None, *, weights: bool = True) -> Family:
+    """An unsupported model is refused before its weights are downloaded."""
+    family = _describe(open_checkpoint(model, revision))
+    if weights:
+        fetch_weights(model, family.checkpoint)
+    return family
+
+
+def _describe(checkpoint: Checkpoint) -> Family:
     model_type = checkpoint.config.get("model_type")
     if model_type not in _FAMILIES:
         raise StartupError(

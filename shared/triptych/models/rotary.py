@@ -27,6 +27,8 @@ def rotary_table(config: dict[str, Any], head_size: int, positions: int) -> Tens
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             frequencies *= kept + (1 - kept) / rope["factor"]
         case other:
-            raise StartupError(f"config.json names the rope type {other!r}; supported: default, linear, llama3")
+            raise StartupError(
+                f"config.json names the rope type {other!r}; supported: default, linear, llama3"
+            )
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -13,7 +13,13 @@ from triptych.models.stack import Layer, Placement, Shape, Stack, row_buffer
 
 class TileStack:
     def __init__(
-        self, kernels: Kernels, shape: Shape, layers: list[Layer], final_norm: Norm, tile_rows: int, max_rows: int
+        self,
+        kernels: Kernels,
+        shape: Shape,
+        layers: list[Layer],
+        final_norm: Norm,
+        tile_rows: int,
+        max_rows: int,
     ) -> None:
         self.max_tiles = max(max_rows // tile_rows, 1)
         self._kernels, self._final_norm, self._tile_rows = kernels, final_norm, tile_rows
@@ -40,7 +46,9 @@ class TileStack:
         sequences, positions = rows // self._tile_rows, rows % self._tile_rows
         slots = sequences * self._tile_blocks * self._kernels.block_size + positions
         tables = torch.arange(tiles * self._tile_blocks).view(tiles, -1)
-        place = Placement(positions, slots, Visibility(sequences, torch.full_like(rows, self._tile_rows), tables))
+        place = Placement(
+            positions, slots, Visibility(sequences, torch.full_like(rows, self._tile_rows), tables)
+        )
 
         def launch() -> None:
             self._stack.run(hidden, place, self._caches)

@@ -58,8 +58,12 @@ class Batch:
         )
         cross = None
         if self._cross_length:
-            cross = Visibility(sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables))
-        return Placement(positions, slots, Visibility(sequences, lengths, torch.from_numpy(self._tables)), cross)
+            cross = Visibility(
+                sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables)
+            )
+        return Placement(
+            positions, slots, Visibility(sequences, lengths, torch.from_numpy(self._tables)), cross
+        )
 
     def cross_slots(self, blocks: list[int]) -> Tensor:
         slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)

@@ -69,7 +69,9 @@ class ModelRunner:
         inputs = self._inputs[request_id]
         expected = [inputs.prompt.spans[span].rows, self._model.hidden_size]
         if list(embeddings.shape) != expected:
-            raise InternalError(f"media span {span} takes {expected} embeddings, but got {list(embeddings.shape)}")
+            raise InternalError(
+                f"media span {span} takes {expected} embeddings, but got {list(embeddings.shape)}"
+            )
         inputs.embeddings[span] = embeddings.to(self._model.kernels.dtype)
 
     def remove(self, request_id: int) -> None:
@@ -91,7 +93,9 @@ class ModelRunner:
         for chunk, logits in zip(sampling, step.logits.float().numpy(), strict=True):
             inputs = self._inputs[chunk.request_id]
             try:
-                output.tokens[chunk.request_id] = inputs.sampler.choose(logits, chunk.end - len(inputs.prompt.token_ids))
+                output.tokens[chunk.request_id] = inputs.sampler.choose(
+                    logits, chunk.end - len(inputs.prompt.token_ids)
+                )
             except RequestError as error:
                 output.failures[chunk.request_id] = error
         for chunk in sampling:
@@ -118,7 +122,9 @@ class ModelRunner:
                 self._model.kernels.select_rows(hidden, sampled_rows, last)
                 self._model.project(last, logits)
 
-        return _Pass(self._batch.tokens(rows), place.positions, hidden, logits, self._model.kernels.capture(launch))
+        return _Pass(
+            self._batch.tokens(rows), place.positions, hidden, logits, self._model.kernels.capture(launch)
+        )
 
 
 def _replace(span: MediaSpan, embeddings: Tensor, chunk: Chunk, hidden: Tensor) -> None:
@@ -133,7 +139,9 @@ def _replace(span: MediaSpan, embeddings: Tensor, chunk: Chunk, hidden: Tensor) 
 def _check_spans(prompt: Prompt, cross_length: int) -> None:
     crossing = [span.rows for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
     if crossing != ([cross_length] if cross_length else []):
-        raise invalid("spans", f"the model cross-attends to {cross_length} rows, but the spans give {crossing}")
+        raise invalid(
+            "spans", f"the model cross-attends to {cross_length} rows, but the spans give {crossing}"
+        )
     end = 0
     for span in prompt.spans:
         if span.mask and (len(span.mask) != span.length or max(span.mask) > 1):

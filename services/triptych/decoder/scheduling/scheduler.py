@@ -52,7 +52,9 @@ class Scheduler:
         """Refuses, and changes nothing, if the request could not run even alone."""
         length, longest = len(prompt.token_ids), self.capacity.longest_request
         if length >= longest:
-            limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
+            limit = (
+                "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
+            )
             raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
         max_length = min(length + sampling.max_tokens, longest)
         request = Request(request_id, prompt, max_length, sampling.stop_token_ids, list(prompt.token_ids))
@@ -158,7 +160,9 @@ class Scheduler:
         request.blocks, request.cross_blocks, request.computed = [], [], 0
 
     def _has_media(self, request: Request, matched: list[int]) -> bool:
-        return self.media.lets_pass(request, request.spans_needed_after(len(matched) * self.capacity.block_size))
+        return self.media.lets_pass(
+            request, request.spans_needed_after(len(matched) * self.capacity.block_size)
+        )
 
     def _match(self, request: Request) -> list[int]:
         # The last token is always computed, since the next is chosen from its logits.

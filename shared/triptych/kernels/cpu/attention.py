@@ -132,7 +132,9 @@ def _multiply_block(
         row = tile * TILE_ROWS
         rows, ahead = min(TILE_ROWS, count - row), at(as_bytes(coming), tile * pace * depth)
         source, target = at(x, row * x_stride), at(out, row * out_stride)
-        multiply_float32(rows, source, x_stride, as_bytes(panel), depth, target, out_stride, resume, ahead, pace)
+        multiply_float32(
+            rows, source, x_stride, as_bytes(panel), depth, target, out_stride, resume, ahead, pace
+        )
 
 
 @inlined
@@ -159,7 +161,9 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
     for block in range(blocks):
         panel = at(keys, table[block] * op.block_stride)
         last = block + 1 == blocks
-        coming = at(values, table[0] * op.block_stride) if last else at(keys, table[block + 1] * op.block_stride)
+        coming = (
+            at(values, table[0] * op.block_stride) if last else at(keys, table[block + 1] * op.block_stride)
+        )
         target = at(scores, block * PANEL)
         _multiply_block(count, queries, width, panel, op.head_size, target, stride, False, coming)
     for query in range(count):
@@ -169,7 +173,9 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
         for column in range(0, width, PANEL):
             panel = at(values, table[block] * op.block_stride + column * PANEL)
             coming = at(values, table[min(block + 1, blocks - 1)] * op.block_stride + column * PANEL)
-            _multiply_block(count, weights, stride, panel, depth, at(results, column), width, block > 0, coming)
+            _multiply_block(
+                count, weights, stride, panel, depth, at(results, column), width, block > 0, coming
+            )
     for query in range(count):
         row, member = divmod(query, op.group)
         target = at(op.out, (start + row) * op.out_stride + (head * op.group + member) * op.head_size)

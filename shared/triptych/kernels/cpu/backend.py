@@ -16,7 +16,11 @@ from triptych.kernels.cpu.program import Operation, Program
 from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
 
-_WEIGHT_TYPES = {torch.float32: linear.FLOAT32, torch.bfloat16: linear.BFLOAT16, torch.float16: linear.FLOAT16}
+_WEIGHT_TYPES = {
+    torch.float32: linear.FLOAT32,
+    torch.bfloat16: linear.BFLOAT16,
+    torch.float16: linear.FLOAT16,
+}
 _ROW_BLOCK_BYTES = 384 * KIB
 """A block of input rows stays in the core's own cache while the panels pass by."""
 
@@ -69,7 +73,9 @@ class CpuKernels:
     def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
         # A block's layers lie together, so that the pages in use are as few as the blocks in use.
         memory = reserve(blocks * self.block_bytes(spec)).view(torch.float32)
-        keys, values = memory.view(blocks, spec.layers, spec.kv_heads, -1).split_with_sizes(_head_floats(spec), 3)
+        keys, values = memory.view(blocks, spec.layers, spec.kv_heads, -1).split_with_sizes(
+            _head_floats(spec), 3
+        )
         keys = keys.unflatten(3, (spec.head_size, PANEL))
         return [LayerCache(keys[:, layer], values[:, layer]) for layer in range(spec.layers)]
 
@@ -143,7 +149,9 @@ class CpuKernels:
         group = queries.shape[1] // (kv_heads * head_size)
         width = group * kv_heads * head_size
         # Tasks grow only while there are still enough of them to even out the threads' shares.
-        task_rows = max(min(attention.QUERIES_PER_TASK // group, rows * kv_heads // (4 * self._pool.threads)), 1)
+        task_rows = max(
+            min(attention.QUERIES_PER_TASK // group, rows * kv_heads // (4 * self._pool.threads)), 1
+        )
         sequences, blocks = visible.block_tables.shape
         operation = attention.Attention(
             *_matrix(queries, rows, width),
@@ -158,7 +166,9 @@ class CpuKernels:
             *_matrix(out, rows, width),
         )
         scratch = attention.scratch_floats(task_rows * group, head_size, blocks)
-        self._launch(operation, kv_heads * blocks_for(rows, task_rows), (queries, cache, visible, out), scratch)
+        self._launch(
+            operation, kv_heads * blocks_for(rows, task_rows), (queries, cache, visible, out), scratch
+        )
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         program = self._recording = Program()

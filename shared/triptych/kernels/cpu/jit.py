@@ -1,10 +1,11 @@
 """Numba, set up for kernels: typed decorators, raw pointers, operand records and the code cache."""
 
+import contextlib
+import fcntl
 import hashlib
 import inspect
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
@@ -15,6 +16,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from triptych.kernels.cpu.target import CPU_NAME, FEATURES
+
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operands = TypeVar("Operands")
@@ -53,26 +56,31 @@ def inlined(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compiles a function that Python calls, with all that it uses, or loads it from the cache."""
     folder = _cache_folder()
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        return cast(Function, numba.njit(_signature(function), cache=bool(folder), **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = previous
+        folder.mkdir(parents=True, exist_ok=True)
+        turn = (folder / "lock").open("w")
+    except OSError as error:
+        logger.warning("compiling the CPU kernels, as at every start while they cannot be cached: %s", error)
+        return cast(Function, numba.njit(_signature(function), **_OPTIONS)(function))
+    with turn:
+        # Of the stages that start together, one compiles and the others load its work.
+        with contextlib.suppress(OSError):
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        if not any(folder.glob("*/*.nbc")):
+            logger.info("compiling the CPU kernels, once for this kind of processor")
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            return cast(Function, numba.njit(_signature(function), cache=True, **_OPTIONS)(function))
+        finally:
+            numba.config.CACHE_DIR = previous
 
 
-def _cache_folder() -> Path | None:
+def _cache_folder() -> Path:
     # Numba notices edits only to the entry point's own file, so the folder is named after all of them.
     sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("interface.py")]
     digest = hashlib.sha256(FEATURES.encode() + b"".join(path.read_bytes() for path in sources))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    folder = root / "triptych" / "kernels" / f"{CPU_NAME}-{digest.hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        logging.getLogger(__name__).warning("kernels are compiled at every start: %s", error)
-        return None
-    return folder
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    return root / "triptych" / "kernels" / f"{CPU_NAME}-{digest.hexdigest()[:16]}"
 
 
 def native(emit: Callable[..., Any]) -> Any:

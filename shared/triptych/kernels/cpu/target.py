@@ -6,7 +6,9 @@ from llvmlite import binding
 from numba import config
 
 CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES: str = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES: str = (
+    binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 

@@ -8,4 +8,6 @@ from triptych.models.loader import Loader
 
 
 def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageModel:
-    return load_llama(Loader(checkpoint, kernels), "model.text_model", checkpoint.config["text_config"], max_rows)
+    return load_llama(
+        Loader(checkpoint, kernels), "model.text_model", checkpoint.config["text_config"], max_rows
+    )

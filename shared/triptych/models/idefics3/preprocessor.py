@@ -30,7 +30,10 @@ class Idefics3Preprocessor:
         self._tile = self._base["max_image_size"]["longest_edge"]
         self._tile_rows = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
         usual = {name: overrides.get(name, self._base[name]) for name in _OVERRIDABLE}
-        self._options = {False: usual, True: {"size": {"longest_edge": self._tile}, "do_image_splitting": True}}
+        self._options = {
+            False: usual,
+            True: {"size": {"longest_edge": self._tile}, "do_image_splitting": True},
+        }
 
     def settings(self, low_detail: bool) -> Mapping[str, Any]:
         settings: dict[str, Any] = self._base | self._options[low_detail]

@@ -25,10 +25,17 @@ _DEFAULTS = {
 class Idefics3Tower:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> None:
         config = _DEFAULTS | checkpoint.config["vision_config"]
-        hidden, heads, epsilon = config["hidden_size"], config["num_attention_heads"], config["layer_norm_eps"]
+        hidden, heads, epsilon = (
+            config["hidden_size"],
+            config["num_attention_heads"],
+            config["layer_norm_eps"],
+        )
         shape = Shape(hidden, config["intermediate_size"], heads, heads, hidden // heads)
         self._kernels, self._patch = kernels, config["patch_size"]
-        self._side, self._merge = config["image_size"] // self._patch, checkpoint.config.get("scale_factor", 2)
+        self._side, self._merge = (
+            config["image_size"] // self._patch,
+            checkpoint.config.get("scale_factor", 2),
+        )
         self.tile_shape: tuple[int, ...] = (3, config["image_size"], config["image_size"])
 
         model = Loader(checkpoint, kernels).under("model")
@@ -36,7 +43,9 @@ class Idefics3Tower:
         patches = vision.under("embeddings.patch_embedding")
         weight = patches.tensor("weight", hidden, 3, self._patch, self._patch)
         self._embedding = kernels.pack(weight.flatten(1), patches.tensor("bias", hidden))
-        self._positions = vision.table("embeddings.position_embedding", self._side**2, hidden)[self._position_ids()]
+        self._positions = vision.table("embeddings.position_embedding", self._side**2, hidden)[
+            self._position_ids()
+        ]
         activation = activation_named(config["hidden_act"])
         layers = [
             _layer(vision.under(f"encoder.layers.{index}"), shape, activation, epsilon)
@@ -46,7 +55,9 @@ class Idefics3Tower:
         self._stack = TileStack(kernels, shape, layers, final_norm, self._side**2, max_rows)
         self.max_tiles = self._stack.max_tiles
         width = llama.with_defaults(checkpoint.config["text_config"])["hidden_size"]
-        self._projection = model.linear({"connector.modality_projection.proj": width}, hidden * self._merge**2)
+        self._projection = model.linear(
+            {"connector.modality_projection.proj": width}, hidden * self._merge**2
+        )
 
     def encode(self, tiles: Tensor) -> Tensor:
         count, edge = len(tiles), self._side * self._patch

@@ -42,9 +42,13 @@ def _layer(layer: Loader, shape: Shape, epsilon: float) -> Layer:
     attention, mlp, hidden = layer.under("self_attn"), layer.under("mlp"), shape.hidden
     return Layer(
         layer.rms_norm("input_layernorm", hidden, epsilon),
-        attention.linear({"q_proj": shape.query_width, "k_proj": shape.kv_width, "v_proj": shape.kv_width}, hidden),
+        attention.linear(
+            {"q_proj": shape.query_width, "k_proj": shape.kv_width, "v_proj": shape.kv_width}, hidden
+        ),
         attention.linear({"o_proj": hidden}, shape.query_width),
         layer.rms_norm("post_attention_layernorm", hidden, epsilon),
-        mlp.linear({"gate_proj": shape.intermediate, "up_proj": shape.intermediate}, hidden, Activation.SWIGLU),
+        mlp.linear(
+            {"gate_proj": shape.intermediate, "up_proj": shape.intermediate}, hidden, Activation.SWIGLU
+        ),
         mlp.linear({"down_proj": hidden}, shape.intermediate),
     )

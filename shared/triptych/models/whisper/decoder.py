@@ -18,6 +18,8 @@ def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageMod
         tokens,
         final_norm,
         head=kernels.pack(tokens) if tied else root.linear({"proj_out": len(tokens)}, shape.hidden),
-        position_table=root.table("model.decoder.embed_positions", config["max_target_positions"], shape.hidden),
+        position_table=root.table(
+            "model.decoder.embed_positions", config["max_target_positions"], shape.hidden
+        ),
         cross_length=config["max_source_positions"],
     )

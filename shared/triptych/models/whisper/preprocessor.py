@@ -24,24 +24,32 @@ class WhisperPreprocessor:
         self._context_length = checkpoint.config["max_target_positions"]
 
         self._generation = generation = checkpoint.generation_config
-        self._languages = {name.strip("<|>"): token for name, token in generation.get("lang_to_id", {}).items()}
+        self._languages = {
+            name.strip("<|>"): token for name, token in generation.get("lang_to_id", {}).items()
+        }
         try:
             self.first_control_token: int = int(np.min(generation["eos_token_id"]))
             self._start = generation["decoder_start_token_id"]
             transcribe = [generation["task_to_id"]["transcribe"]] if self._languages else []
             self._after_language = (*transcribe, generation["no_timestamps_token_id"])
         except KeyError as error:
-            raise StartupError(f"{checkpoint.folder / 'generation_config.json'} lacks the field {error}") from None
+            raise StartupError(
+                f"{checkpoint.folder / 'generation_config.json'} lacks the field {error}"
+            ) from None
 
     def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]:
-        return np.asarray(self._extractor(window, sampling_rate=self.sample_rate)["input_features"], np.float32)
+        return np.asarray(
+            self._extractor(window, sampling_rate=self.sample_rate)["input_features"], np.float32
+        )
 
     def task(self, language: str | None) -> SpeechTask:
         if language is None and self._languages:
             prompt = (self._start,)
             choices = [tuple(self._languages.values()), *((token,) for token in self._after_language)]
             return SpeechTask(prompt, self._rules(choices))
-        return SpeechTask((self._start, *self._language_tokens(language), *self._after_language), self._rules([]))
+        return SpeechTask(
+            (self._start, *self._language_tokens(language), *self._after_language), self._rules([])
+        )
 
     def language_among(self, token_ids: tuple[int, ...]) -> str | None:
         if not self._languages:

@@ -1,0 +1,13 @@
+"""A small typed client for Triptych's gRPC API. Failures are `grpc.RpcError`s.
+
+with Client("127.0.0.1:50051") as client:
+    question = message("user", image("cat.jpg", detail="low"), "What is this?")
+    for piece in client.generate([question], temperature=0):
+        print(piece.text, end="")
+"""
+
+from triptych.client._async import AsyncClient
+from triptych.client._messages import Embeddings, Sampling, audio, image, message
+from triptych.client._sync import Client
+
+__all__ = ["AsyncClient", "Client", "Embeddings", "Sampling", "audio", "image", "message"]

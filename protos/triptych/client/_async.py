@@ -1,0 +1,80 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from triptych.client import _messages
+from triptych.v1.content_pb2 import Audio, Image, Message
+from triptych.v1.inference_pb2 import GenerateResponse, GetModelRequest, GetModelResponse, TranscribeResponse
+from triptych.v1.inference_pb2_grpc import InferenceServiceStub
+from triptych.v1.tokenizer_pb2 import DetokenizeRequest
+from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = _messages.DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address)
+        self._inference = InferenceServiceStub(self._channel)
+        self._tokenizer = TokenizerServiceStub(self._channel)
+
+    def generate(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        cache_salt: str = "",
+        timeout: float | None = None,
+        **sampling: Unpack[_messages.Sampling],
+    ) -> AsyncGenerator[GenerateResponse]:
+        return _stream(
+            self._inference.Generate, _messages.generate_request(messages, cache_salt, sampling), timeout
+        )
+
+    def transcribe(
+        self,
+        recording: Audio,
+        *,
+        language: str | None = None,
+        temperature: float | None = None,
+        timeout: float | None = None,
+    ) -> AsyncGenerator[TranscribeResponse]:
+        requests = _messages.transcribe_requests(recording, language, temperature)
+        return _stream(self._inference.Transcribe, requests, timeout)
+
+    async def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:
+        pieces = _stream(self._inference.Encode, _messages.encode_request(media), timeout)
+        return _messages.gather_embeddings([piece async for piece in pieces])
+
+    async def tokenize(self, prompt: str | Sequence[Message], *, timeout: float | None = None) -> list[int]:
+        return list(
+            (await self._tokenizer.Tokenize(_messages.tokenize_request(prompt), timeout=timeout)).token_ids
+        )
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        return (
+            await self._tokenizer.Detokenize(DetokenizeRequest(token_ids=token_ids), timeout=timeout)
+        ).text
+
+    async def get_model(self, *, timeout: float | None = None) -> GetModelResponse:
+        return await self._inference.GetModel(GetModelRequest(), timeout=timeout)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+async def _stream(method: Callable[..., Any], request: Any, timeout: float | None) -> AsyncGenerator[Any]:
+    call = method(request, timeout=timeout)
+    try:
+        async for response in call:
+            yield response
+    finally:
+        call.cancel()

@@ -1,0 +1,23 @@
+"""The socket between `triptych serve` and a child. It carries the child's last words, and closes with either."""
+
+import os
+import socket
+import threading
+
+VARIABLE = "_TRIPTYCH_LIFELINE_FD"
+
+
+def hold_lifeline() -> socket.socket | None:
+    """In a child, ends the process as soon as the launcher is gone, however it went."""
+    if VARIABLE not in os.environ:
+        return None
+    lifeline = socket.socket(fileno=int(os.environ.pop(VARIABLE)))
+
+    def wait() -> None:
+        try:
+            lifeline.recv(1)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=wait, name="lifeline", daemon=True).start()
+    return lifeline

@@ -1,0 +1,85 @@
+"""The commands."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from triptych.cli import tools
+from triptych.cli.config_file import Values, read_config
+from triptych.cli.flags import VARIABLE_PREFIX, SettingsCommand, given, options_for
+from triptych.core.errors import StartupError
+from triptych.core.settings import DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
+from triptych.telemetry.logs import start_logging
+
+_SERVICES = {
+    GATEWAY: "Run the OpenAI-compatible gateway alone.",
+    TOKENIZER: "Run a model's tokenizer alone: the public gRPC API.",
+    ENCODER: "Run a model's encoder alone.",
+    DECODER: "Run a model's decoder alone.",
+}
+
+
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+        "max_content_width": 110,
+    }
+)
+@click.version_option(package_name="triptych")
+def main() -> None:
+    """An inference server for vision-language and speech models."""
+
+
+@main.command(SERVE, cls=SettingsCommand, params=options_for(SERVE))
+@click.argument("model", nargs=-1)
+@click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar=f"{VARIABLE_PREFIX}CONFIG",
+    help="A YAML file of settings, for all models or for one.",
+)
+def serve(model: tuple[str, ...], config: Path | None, **flags: Any) -> None:
+    """Serve each MODEL, a hub name or a folder, behind one gateway."""
+    from triptych.cli.launcher import launch
+
+    try:
+        server, models = gather_settings(model, config, given(flags))
+        start_logging(SERVE, server.log_level)
+        launch(server, models)
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+
+
+def gather_settings(
+    names: tuple[str, ...], config: Path | None, flags: Values
+) -> tuple[Settings, list[Settings]]:
+    """A model's own entry in the file comes first, then flags and variables, then the top of the file."""
+    shared, entries = read_config(config) if config else ({}, [])
+    server = Settings(**shared | flags)
+    listed = {entry["model"] for entry in entries}
+    entries += [{"model": name} for name in names if name not in listed]
+    if not entries:
+        raise StartupError("name a model, such as: triptych serve HuggingFaceTB/SmolVLM-256M-Instruct")
+    return server, [replace(server, **entry) for entry in entries]
+
+
+def _add_service(service: str, description: str) -> None:
+    def run(**flags: Any) -> None:
+        from triptych.cli.one_service import run_service
+
+        run_service(service, Settings(**given(flags)))
+
+    model = [] if service == GATEWAY else [click.Argument(["model"])]
+    main.add_command(
+        SettingsCommand(service, callback=run, params=[*model, *options_for(service)], help=description)
+    )
+
+
+for _service, _description in _SERVICES.items():
+    _add_service(_service, _description)
+main.add_command(tools.ask)
+main.add_command(tools.transcribe)

@@ -1,0 +1,60 @@
+"""Runs one service in this process. Its module has `load(settings)` and `async serve(settings, loaded)`."""
+
+import gc
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import uvloop
+
+from triptych.cli.lifeline import hold_lifeline
+from triptych.core.errors import StartupError
+from triptych.core.settings import Settings
+from triptych.telemetry.logs import start_logging
+from triptych.telemetry.traces import tracing
+
+_LIBRARY_SETTINGS = {
+    # Their idle threads would spin against the kernels'.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "GRPC_VERBOSITY": "NONE",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def run_service(service: str, settings: Settings) -> NoReturn:
+    lifeline = hold_lifeline()
+    start_logging(f"{service} {short_name(settings.model)}".strip(), settings.log_level)
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    status = 0
+    try:
+        with tracing(service, settings.otlp_traces_endpoint):
+            # The libraries make millions of lasting objects, which the collector would go over again and again.
+            gc.disable()
+            module = importlib.import_module(f"triptych.{service}.service")
+            loaded = module.load(settings)
+            gc.freeze()
+            gc.enable()
+            uvloop.new_event_loop().run_until_complete(module.serve(settings, loaded))
+    except (StartupError, MemoryError) as error:
+        status, problem = 1, str(error) or f"the {service} ran out of memory"
+        if lifeline:
+            lifeline.sendall(problem.encode())
+        else:
+            print(f"error: {problem}", file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        status = 130
+    # Threads may be deep in native code, which an orderly teardown would pull from under them.
+    os._exit(status)
+
+
+def short_name(model: str) -> str:
+    path = Path(model)
+    return (
+        path.parts[-3].split("--")[-1]
+        if path.parent.name == "snapshots" and len(path.parts) > 2
+        else path.name
+    )

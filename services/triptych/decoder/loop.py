@@ -1,0 +1,133 @@
+"""Runs the engine on a thread of its own, and passes messages between it and the event loop."""
+
+import asyncio
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from triptych.core.errors import RequestError, Unavailable
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import FinishReason, SamplingParams
+from triptych.core.watchdog import Watchdog
+from triptych.decoder.engine import Engine, Events
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Update:
+    """All that has happened to a request since its caller last looked."""
+
+    token_ids: list[int] = field(default_factory=list)
+    wanted_spans: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+
+
+class Mailbox:
+    """Updates merge while they wait, so a slow caller costs no more than its own tokens."""
+
+    def __init__(self, request_id: int) -> None:
+        self.request_id = request_id
+        self._update = Update()
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+
+    def post(self) -> Update:
+        self._news.set()
+        return self._update
+
+    def fail(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    async def take(self) -> Update:
+        await self._news.wait()
+        self._news.clear()
+        if self._error:
+            raise self._error
+        update, self._update = self._update, Update()
+        return update
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
+        self._engine, self._watchdog = engine, watchdog
+        self._event_loop = asyncio.get_running_loop()
+        self._ids = itertools.count()
+        self._mailboxes: dict[int, Mailbox] = {}
+        # Bounded by the server's limit on calls: each has a start, an end and the spans it was asked for.
+        self._commands: queue.SimpleQueue[tuple[int, Callable[[], None]]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    def open(self, prompt: Prompt, sampling: SamplingParams) -> Mailbox:
+        if not self._watchdog.healthy:
+            raise Unavailable("the decoder's engine is not making progress")
+        request_id = next(self._ids)
+        self._mailboxes[request_id] = Mailbox(request_id)
+        self._commands.put((request_id, lambda: self._engine.add(request_id, prompt, sampling)))
+        return self._mailboxes[request_id]
+
+    def supply(self, mailbox: Mailbox, span: int, embeddings: Tensor) -> None:
+        self._commands.put(
+            (mailbox.request_id, lambda: self._engine.supply(mailbox.request_id, span, embeddings))
+        )
+
+    def close(self, mailbox: Mailbox) -> None:
+        del self._mailboxes[mailbox.request_id]
+        self._commands.put((mailbox.request_id, lambda: self._engine.abort(mailbox.request_id)))
+
+    def _run(self) -> None:
+        try:
+            idle = True
+            while True:
+                self._obey(wait=idle)
+                with self._watchdog.step():
+                    idle = not self._step()
+        except Exception:
+            logger.exception("the engine has stopped")
+            self._watchdog.dead = True
+            self._event_loop.call_soon_threadsafe(self._fail_all)
+
+    def _obey(self, wait: bool) -> None:
+        while wait or not self._commands.empty():
+            wait = False
+            request_id, command = self._commands.get()
+            try:
+                command()
+            except RequestError as error:
+                self._engine.abort(request_id)
+                self._event_loop.call_soon_threadsafe(self._deliver, Events(failures={request_id: error}))
+
+    def _step(self) -> bool:
+        plan = self._engine.scheduler.schedule()
+        if plan.wanted_spans:
+            # Before the step runs, so that the encoder can work meanwhile.
+            self._event_loop.call_soon_threadsafe(self._ask, plan.wanted_spans)
+        if plan.chunks:
+            self._event_loop.call_soon_threadsafe(self._deliver, self._engine.run(plan))
+        return bool(plan.chunks)
+
+    def _ask(self, wanted_spans: dict[int, list[int]]) -> None:
+        for request_id, spans in wanted_spans.items():
+            if mailbox := self._mailboxes.get(request_id):
+                mailbox.post().wanted_spans += spans
+
+    def _deliver(self, events: Events) -> None:
+        for progress in events.progress:
+            if mailbox := self._mailboxes.get(progress.request_id):
+                update = mailbox.post()
+                update.token_ids.append(progress.token)
+                update.cached_tokens, update.finish_reason = progress.cached_tokens, progress.finish_reason
+        for request_id, error in events.failures.items():
+            if mailbox := self._mailboxes.get(request_id):
+                mailbox.fail(error)
+
+    def _fail_all(self) -> None:
+        for mailbox in self._mailboxes.values():
+            mailbox.fail(Unavailable("the decoder's engine has stopped"))

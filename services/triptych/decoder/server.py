@@ -1,0 +1,68 @@
+"""DecoderService: one stream for each request."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
+
+from triptych.core.errors import RequestError, invalid
+from triptych.decoder.engine import EMBEDDING_BYTES
+from triptych.decoder.loop import EngineLoop, Mailbox
+from triptych.internal.v1 import decoder_pb2_grpc
+from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse
+from triptych.kernels.raw import to_torch
+from triptych.rpc.prompts import from_start
+from triptych.rpc.tensors import TensorAssembler
+
+
+class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
+    def __init__(self, loop: EngineLoop) -> None:
+        self._loop = loop
+
+    async def Generate(
+        self, request_iterator: AsyncIterator[GenerateRequest], context: Any
+    ) -> AsyncIterator[GenerateResponse]:
+        requests = aiter(request_iterator)
+        first = await anext(requests, GenerateRequest())
+        if not first.HasField("start"):
+            raise invalid("start", "the first message must have it")
+        mailbox = self._loop.open(*from_start(first.start))
+        wanted: set[int] = set()
+        receiving = (
+            asyncio.create_task(self._receive(requests, mailbox, wanted)) if first.start.spans else None
+        )
+        try:
+            while True:
+                update = await mailbox.take()
+                wanted.update(update.wanted_spans)
+                yield GenerateResponse(
+                    token_ids=update.token_ids,
+                    wanted_spans=update.wanted_spans,
+                    cached_tokens=update.cached_tokens,
+                    finish_reason=FinishReason.ValueType(
+                        update.finish_reason.value if update.finish_reason else 0
+                    ),
+                )
+                if update.finish_reason:
+                    return
+        finally:
+            if receiving:
+                receiving.cancel()
+            self._loop.close(mailbox)
+
+    async def _receive(
+        self, requests: AsyncIterator[GenerateRequest], mailbox: Mailbox, wanted: set[int]
+    ) -> None:
+        assemblers: dict[int, TensorAssembler] = defaultdict(lambda: TensorAssembler(2 * EMBEDDING_BYTES))
+        try:
+            async for request in requests:
+                index = request.span.index
+                if index not in wanted:
+                    raise invalid("span", f"the embeddings of span {index} were not asked for")
+                if embeddings := assemblers[index].add(request.span.chunk):
+                    del assemblers[index]
+                    wanted.remove(index)
+                    self._loop.supply(mailbox, index, to_torch(embeddings))
+            raise invalid("span", "the stream must stay open, since embeddings may be asked for at any time")
+        except RequestError as error:
+            mailbox.fail(error)

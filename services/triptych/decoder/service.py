@@ -1,0 +1,74 @@
+"""Starts a decoder."""
+
+import logging
+
+import torch
+
+from triptych.core.errors import StartupError
+from triptych.core.machine import require_memory
+from triptych.core.prompt import MediaSpan, Prompt, SpanUse
+from triptych.core.sampling import SamplingParams
+from triptych.core.settings import DECODER, Settings
+from triptych.core.watchdog import Watchdog
+from triptych.decoder.engine import Engine, plan_capacity
+from triptych.decoder.loop import EngineLoop
+from triptych.decoder.server import DecoderServicer
+from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, stage_pb2
+from triptych.kernels.selection import load_kernels
+from triptych.models.family import Family
+from triptych.models.footprint import decoder_footprint
+from triptych.models.language_model import LanguageModel
+from triptych.models.registry import open_family
+from triptych.rpc.server import Server, require_free_port
+from triptych.rpc.stage import StageServicer
+
+logger = logging.getLogger(__name__)
+
+_WARM_UP_ID = -1
+
+
+def load_engine(family: Family, settings: Settings) -> Engine:
+    require_memory(decoder_footprint(family, settings))
+    kernels = load_kernels(settings)
+    logger.info("loading the language model for the kernels: %s", kernels.name)
+    model = family.load_language_model(kernels, settings.max_num_batched_tokens)
+    capacity = plan_capacity(model, settings, settings.context_length(family.context_length))
+    logger.info(
+        "warming up, with a KV cache of %d tokens and requests of up to %d",
+        capacity.blocks * capacity.block_size,
+        capacity.longest_request,
+    )
+    engine = Engine(model, capacity)
+    _warm_up(engine, model)
+    return engine
+
+
+def _warm_up(engine: Engine, model: LanguageModel) -> None:
+    rows = model.cache_spec.cross_length
+    spans = (MediaSpan("warm-up", 0, rows, SpanUse.CROSS_ATTEND),) if rows else ()
+    if engine.scheduler.capacity.longest_request < 2:
+        raise StartupError("--max-model-len must be at least 2")
+    engine.add(_WARM_UP_ID, Prompt((0,), spans), SamplingParams(max_tokens=1))
+    if spans:
+        engine.scheduler.schedule()
+        engine.supply(_WARM_UP_ID, 0, torch.zeros(rows, model.hidden_size))
+    for failure in engine.run(engine.scheduler.schedule()).failures.values():
+        raise StartupError(f"the decoder's warm-up failed: {failure}")
+
+
+def load(settings: Settings) -> tuple[Family, Engine]:
+    require_free_port(settings)
+    family = open_family(settings.model, settings.revision)
+    return family, load_engine(family, settings)
+
+
+async def serve(settings: Settings, loaded: tuple[Family, Engine]) -> None:
+    family, engine = loaded
+    server, watchdog = Server(settings), Watchdog(settings.step_timeout)
+    decoder_pb2_grpc.add_DecoderServiceServicer_to_server(
+        DecoderServicer(EngineLoop(engine, watchdog)), server.grpc
+    )
+    StageServicer(
+        DECODER, family.checkpoint.identity, settings.compute_dtype, watchdog, engine.counters
+    ).add_to(server)
+    await server.run([decoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: watchdog.healthy)

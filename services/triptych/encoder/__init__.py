@@ -1,0 +1,1 @@
+"""The encoder service: `server` speaks gRPC, `cache` remembers and `batcher` feeds the tower."""

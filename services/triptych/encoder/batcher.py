@@ -1,0 +1,87 @@
+"""Feeds the tower batches of tiles, across requests and in order of arrival."""
+
+import asyncio
+import logging
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from triptych.core.errors import InternalError, invalid
+from triptych.core.raw_tensor import RawTensor
+from triptych.core.watchdog import Watchdog
+from triptych.kernels.raw import from_torch, to_torch
+from triptych.models.family import Tower
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Job:
+    tiles: Tensor
+    result: asyncio.Future[RawTensor]
+    outputs: list[Tensor] = field(default_factory=list)
+
+
+_Batch = list[tuple[_Job, Tensor]]
+
+
+class Batcher:
+    def __init__(self, tower: Tower, watchdog: Watchdog) -> None:
+        self._tower, self._watchdog = tower, watchdog
+        self._thread = ThreadPoolExecutor(1, "tower")
+        self._jobs: deque[_Job] = deque()
+        self._worker: asyncio.Task[None] | None = None
+        self._tiles = self._batches = 0
+
+    async def encode(self, tiles: RawTensor) -> RawTensor:
+        """[tiles, ...] -> [rows, width]. Cancelling it drops the tiles that have not been started."""
+        if tiles.shape[1:] != self._tower.tile_shape:
+            raise invalid(
+                "input", f"the tower takes tiles of {self._tower.tile_shape}, not {tiles.shape[1:]}"
+            )
+        job = _Job(to_torch(tiles), asyncio.get_running_loop().create_future())
+        self._jobs.append(job)
+        if not self._worker or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return await job.result
+
+    def counters(self) -> dict[str, int]:
+        return {"encoded_tiles": self._tiles, "batches": self._batches}
+
+    async def _work(self) -> None:
+        while batch := self._next_batch():
+            await self._run(batch)
+
+    def _next_batch(self) -> _Batch:
+        self._jobs = deque(job for job in self._jobs if not job.result.done())
+        return [(job, tile) for job in self._jobs for tile in job.tiles[len(job.outputs) :]][
+            : self._tower.max_tiles
+        ]
+
+    async def _run(self, batch: _Batch) -> None:
+        try:
+            outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, batch)
+        except Exception as error:
+            await self._find_culprit(batch, error)
+            return
+        self._tiles, self._batches = self._tiles + len(batch), self._batches + 1
+        for (job, _), output in zip(batch, outputs, strict=True):
+            job.outputs.append(output)
+            if len(job.outputs) == len(job.tiles) and not job.result.done():
+                job.result.set_result(from_torch(torch.cat(job.outputs)))
+
+    def _encode(self, batch: _Batch) -> Tensor:
+        with self._watchdog.step():
+            return self._tower.encode(torch.stack([tile for _, tile in batch]))
+
+    async def _find_culprit(self, batch: _Batch, error: Exception) -> None:
+        jobs = list(dict.fromkeys(job for job, _ in batch))
+        if len(jobs) > 1:
+            for job in jobs:
+                await self._run([entry for entry in batch if entry[0] is job])
+        elif not jobs[0].result.done():
+            logger.error("a request failed in the tower", exc_info=error)
+            jobs[0].result.set_exception(InternalError(f"the tower failed on this input: {error!r}"))

@@ -1,0 +1,48 @@
+"""Stops a request's handler as soon as its client hangs up, whether or not a response has begun."""
+
+import asyncio
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+
+class CancelOnHangup:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        watcher: asyncio.Future[Message] | None = None
+        answered = False
+
+        def hang_up(_: object) -> None:
+            # The server also reports a disconnect once the response is complete.
+            if not answered:
+                handler.cancel()
+
+        async def receive_then_watch() -> Message:
+            nonlocal watcher
+            if watcher:
+                return await asyncio.shield(watcher)
+            message = await receive()
+            if not message.get("more_body"):
+                # After the body, only a disconnect can come.
+                watcher = asyncio.ensure_future(receive())
+                watcher.add_done_callback(hang_up)
+            return message
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal answered
+            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        handler = asyncio.ensure_future(self._app(scope, receive_then_watch, send_and_note))
+        try:
+            await handler
+        except asyncio.CancelledError:
+            if not (watcher and watcher.done()):
+                raise
+        finally:
+            if watcher:
+                watcher.cancel()
+        return None

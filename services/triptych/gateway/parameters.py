@@ -1,0 +1,41 @@
+"""Request bodies whose every parameter is either honoured or refused by name."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from triptych.core.errors import invalid
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("it has half of a surrogate pair, which is not text") from None
+    return text
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class Parameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    without_effect: ClassVar[tuple[str, ...]] = ()
+    """Unsupported parameters that could not change the answer."""
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Unsupported parameters that clients send anyway, and the values that ask for nothing."""
+
+    def refuse_unsupported(self, path: str = "") -> None:
+        for name, value in (self.model_extra or {}).items():
+            if (
+                value is not None
+                and name not in self.without_effect
+                and value not in self.neutral.get(name, ())
+            ):
+                raise invalid(path + name[:100], "this parameter is not supported" + self._other_than(name))
+
+    def _other_than(self, name: str) -> str:
+        return f" with a value other than {self.neutral[name][0]!r}" if name in self.neutral else ""

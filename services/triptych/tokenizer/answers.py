@@ -1,0 +1,71 @@
+"""Runs jobs, and turns their tokens into the public API's responses."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from triptych.core.errors import InternalError
+from triptych.tokenizer.detokenizer import Detokenizer
+from triptych.tokenizer.job import Job
+from triptych.tokenizer.pipeline import Pipeline
+from triptych.tokenizer.speech import Recording, Speech
+from triptych.tokenizer.vocabulary import Vocabulary
+from triptych.v1.inference_pb2 import (
+    FINISH_REASON_STOP,
+    FinishReason,
+    GenerateResponse,
+    TranscribeResponse,
+    TranscriptionSummary,
+    Usage,
+)
+
+
+async def answer(pipeline: Pipeline, vocabulary: Vocabulary, job: Job) -> AsyncGenerator[GenerateResponse]:
+    detokenizer, generated = Detokenizer(vocabulary, job.stops), 0
+    async with aclosing(pipeline.generate(job)) as updates:
+        async for update in updates:
+            text, token_ids = "", []
+            for token in update.token_ids:
+                token_ids.append(token)
+                if token not in job.sampling.stop_token_ids:
+                    text += detokenizer.push(token)
+                if detokenizer.stopped:
+                    break
+            generated += len(token_ids)
+            if detokenizer.stopped or update.finish_reason:
+                break
+            yield GenerateResponse(text=text, token_ids=token_ids)
+        else:
+            raise InternalError("the decoder's stream ended before the answer did")
+    text += detokenizer.flush()
+    yield GenerateResponse(
+        text=text,
+        token_ids=token_ids,
+        finish_reason=FINISH_REASON_STOP
+        if detokenizer.stopped
+        else FinishReason.ValueType(update.finish_reason),
+        usage=Usage(
+            prompt_tokens=len(job.prompt.token_ids),
+            completion_tokens=generated,
+            cached_tokens=update.cached_tokens,
+        ),
+    )
+
+
+async def transcribe(
+    pipeline: Pipeline, vocabulary: Vocabulary, speech: Speech, task: Job, recording: Recording
+) -> AsyncGenerator[TranscribeResponse]:
+    preprocessor, detokenizer, begun = speech.preprocessor, Detokenizer(vocabulary), False
+    language = preprocessor.language_among(task.prompt.token_ids)
+    for window in recording.windows:
+        async with aclosing(pipeline.generate(speech.job(task, window))) as updates:
+            async for update in updates:
+                if not language and (language := preprocessor.language_among(tuple(update.token_ids))):
+                    # The first window settles the language of the rest.
+                    task = speech.task(language, task.sampling.temperature)
+                token_ids = [token for token in update.token_ids if token < preprocessor.first_control_token]
+                text = "".join(map(detokenizer.push, token_ids))
+                if token_ids:
+                    yield TranscribeResponse(text=text if begun else text.lstrip(), token_ids=token_ids)
+                begun = begun or bool(text.strip())
+    summary = TranscriptionSummary(language=language, duration_seconds=recording.seconds)
+    yield TranscribeResponse(text=detokenizer.flush(), summary=summary)

@@ -1,0 +1,42 @@
+"""A request once it is ready for the decoder."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Media:
+    key: str
+    preprocess: Callable[[], NDArray[np.float32]]
+    """Called, off the event loop, only if the encoder lacks the embeddings."""
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    sampling: SamplingParams
+    media: tuple[Media, ...] = ()
+    """One for each of the prompt's spans."""
+    stops: tuple[str, ...] = ()
+
+
+class MediaKeys:
+    """Makes keys that cover all that embeddings depend on: weights, dtype, processor settings and bytes."""
+
+    def __init__(self, revision: str, dtype: str, processor_settings: Mapping[str, Any]) -> None:
+        circumstances = json.dumps([revision, dtype, processor_settings], sort_keys=True, default=str)
+        self._prefix = hashlib.sha256(circumstances.encode()).digest()
+
+    def key(self, content: bytes) -> str:
+        digest = hashlib.sha256(self._prefix)
+        digest.update(content)
+        return digest.hexdigest()

@@ -1,0 +1,67 @@
+"""A job's way through the decoder and the encoder. Closing either generator ends the work there."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from triptych.core.raw_tensor import RawTensor
+from triptych.internal.v1 import decoder_pb2, encoder_pb2
+from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
+from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+from triptych.rpc.channels import call_options, owning, send
+from triptych.rpc.prompts import to_start
+from triptych.rpc.tensors import to_chunks
+from triptych.telemetry.traces import tracer
+from triptych.tokenizer.job import Job, Media
+from triptych.tokenizer.peer import Peer
+
+
+class Pipeline:
+    def __init__(self, encoder: Peer, decoder: Peer) -> None:
+        self.encoder, self.decoder = encoder, decoder
+
+    async def generate(self, job: Job) -> AsyncGenerator[decoder_pb2.GenerateResponse]:
+        """Yields the decoder's tokens, and fetches embeddings for it whenever it asks."""
+        with owning(DecoderServiceStub(self.decoder.channel).Generate(**call_options()), "decoder") as call:
+            await send(call, decoder_pb2.GenerateRequest(start=to_start(job.prompt, job.sampling)))
+            async for response in call:
+                if response.token_ids:
+                    yield response
+                if response.wanted_spans:
+                    # The decoder has nothing more for this request until they have come.
+                    await self._supply(call, {index: job.media[index] for index in response.wanted_spans})
+
+    async def encode(self, media: Media) -> AsyncGenerator[encoder_pb2.EncodeResponse]:
+        """Yields the embeddings' chunks. The media is preprocessed only if the encoder asks."""
+        with owning(EncoderServiceStub(self.encoder.channel).Encode(**call_options()), "encoder") as call:
+            await send(call, encoder_pb2.EncodeRequest(key=media.key))
+            async for response in call:
+                if response.input_wanted:
+                    await _upload(call, media)
+                else:
+                    yield response
+
+    async def _supply(self, call: Any, wanted: dict[int, Media]) -> None:
+        one_write = asyncio.Lock()
+
+        async def relay(index: int, media: Media) -> None:
+            async with aclosing(self.encode(media)) as responses:
+                async for response in responses:
+                    piece = decoder_pb2.SpanChunk(index=index, chunk=response.embeddings)
+                    async with one_write:
+                        await send(call, decoder_pb2.GenerateRequest(span=piece))
+
+        try:
+            async with asyncio.TaskGroup() as relays:
+                for index, media in wanted.items():
+                    relays.create_task(relay(index, media))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+async def _upload(call: Any, media: Media) -> None:
+    with tracer.start_as_current_span("preprocess", record_exception=False):
+        tiles = await asyncio.to_thread(media.preprocess)
+    for chunk in to_chunks(RawTensor(tiles.shape, tiles.dtype.name, tiles.reshape(-1).view("u1").data)):
+        await send(call, encoder_pb2.EncodeRequest(input=chunk))

@@ -1,0 +1,88 @@
+"""The tokenizer is ready while its peers are well, once a real request has passed through them."""
+
+import asyncio
+import io
+import logging
+from contextlib import aclosing
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image as Pillow
+
+from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from triptych.telemetry.traces import tracer
+from triptych.tokenizer.job import Job
+from triptych.tokenizer.pipeline import Pipeline
+from triptych.tokenizer.served_model import ServedModel
+from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
+from triptych.v1.inference_pb2 import GenerateRequest
+
+logger = logging.getLogger(__name__)
+
+_STARTING_SECONDS, _PROBE_SECONDS = 0.1, 1.0
+
+
+class Readiness:
+    def __init__(self, model: ServedModel, pipeline: Pipeline) -> None:
+        self._model, self._pipeline = model, pipeline
+        self._peers = [peer for peer in (pipeline.encoder, pipeline.decoder) if peer.address]
+        self._warm = False
+
+    def __call__(self) -> bool:
+        return self._warm and not any(peer.problem for peer in self._peers)
+
+    async def watch(self) -> None:
+        """Never returns. Raises if the stages are up but cannot answer."""
+        while True:
+            before = [peer.problem for peer in self._peers]
+            await asyncio.gather(*(peer.probe() for peer in self._peers))
+            for peer, problem in zip(self._peers, before, strict=True):
+                if peer.problem and peer.problem != problem:
+                    level = logging.WARNING if self._warm else logging.INFO
+                    logger.log(
+                        level, "waiting for the %s at %s, which %s", peer.stage, peer.address, peer.problem
+                    )
+            if not self._warm and not any(peer.problem for peer in self._peers):
+                self._warm = await self._warm_up()
+            await asyncio.sleep(_PROBE_SECONDS if self._warm else _STARTING_SECONDS)
+
+    async def _warm_up(self) -> bool:
+        logger.info("sending a warm-up request")
+        with tracer.start_as_current_span("warm-up"):
+            try:
+                await self._send_request()
+            except Unavailable:
+                return False
+            except RequestError as error:
+                raise StartupError(f"the warm-up request failed: {error}") from None
+        return True
+
+    async def _send_request(self) -> None:
+        has_encoder = bool(self._pipeline.encoder.address)
+        try:
+            await self._run(await asyncio.to_thread(self._job, has_encoder))
+        except InvalidRequest:
+            if not (has_encoder and self._model.chat):
+                raise
+            # The limits may leave no room for a picture, and still allow text.
+            await self._run(await asyncio.to_thread(self._job, False))
+
+    async def _run(self, job: Job) -> None:
+        pipeline = self._pipeline
+        if pipeline.decoder.address and (pipeline.encoder.address or not job.media):
+            async with aclosing(
+                pipeline.generate(replace(job, sampling=replace(job.sampling, max_tokens=2)))
+            ) as updates:
+                _ = [update async for update in updates]
+        elif pipeline.encoder.address and job.media:
+            async with aclosing(pipeline.encode(job.media[0])) as chunks:
+                _ = [chunk async for chunk in chunks]
+
+    def _job(self, with_picture: bool) -> Job:
+        if speech := self._model.speech:
+            return speech.job(speech.task(None, 0), speech.media(np.zeros(1600, np.float32)))
+        chat, parts = self._model.require_chat(), [ContentPart(text="Hello")]
+        if chat.pictures and with_picture:
+            Pillow.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")
+            parts.append(ContentPart(image=Image(data=file.getvalue(), detail=IMAGE_DETAIL_LOW)))
+        return chat.job(GenerateRequest(messages=[Message(role="user", content=parts)], cache_salt="warm-up"))

@@ -1,0 +1,103 @@
+"""All that the tokenizer loads from a checkpoint. It reads no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from triptych.core.errors import NotFound, StartupError, invalid
+from triptych.core.limits import MAX_IMAGES
+from triptych.core.settings import Settings
+from triptych.models.family import Family
+from triptych.tokenizer.chat import Chat
+from triptych.tokenizer.defaults import SamplingDefaults
+from triptych.tokenizer.job import MediaKeys
+from triptych.tokenizer.pictures import Pictures
+from triptych.tokenizer.speech import Speech
+from triptych.tokenizer.template import ChatTemplate
+from triptych.tokenizer.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: tuple[str, ...]
+    revision: str
+    vocab_size: int
+    context_length: int
+    vocabulary: Vocabulary
+    chat: Chat | None
+    speech: Speech | None
+
+    def require_name(self, name: str) -> None:
+        if name and name not in self.names:
+            raise NotFound(
+                f"the model {name[:100]!r} is not served here; this port serves {self.names[0]}", "model"
+            )
+
+    def require_chat(self) -> Chat:
+        if not self.chat:
+            raise invalid("model", f"{self.names[0]} transcribes speech, and cannot chat")
+        return self.chat
+
+    def require_pictures(self) -> Pictures:
+        if not self.chat or not self.chat.pictures:
+            raise invalid("model", f"{self.names[0]} does not take pictures")
+        return self.chat.pictures
+
+    def require_speech(self) -> Speech:
+        if not self.speech:
+            raise invalid("model", f"{self.names[0]} does not take audio")
+        return self.speech
+
+
+def load_served_model(family: Family, settings: Settings) -> ServedModel:
+    checkpoint, context = family.checkpoint, settings.context_length(family.context_length)
+    tokenizer = _load_tokenizer(family)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    defaults = SamplingDefaults(
+        checkpoint.generation_config, tokenizer.eos_token_id, family.vocab_size, context
+    )
+    chat = speech = None
+    if hearing := family.load_speech_preprocessor():
+        speech = Speech(
+            hearing, defaults, MediaKeys(checkpoint.identity, settings.compute_dtype, hearing.settings)
+        )
+    else:
+        pictures = _load_pictures(family, settings, vocabulary)
+        # A processor's template, which knows of pictures, may lie beside the tokenizer's.
+        source = checkpoint.read_json("chat_template.json").get("chat_template")
+        template = ChatTemplate(tokenizer, source, vocabulary, takes_parts=pictures is not None)
+        chat = Chat(
+            vocabulary,
+            template,
+            defaults,
+            pictures,
+            context,
+            settings.limit_mm_per_prompt.get("image", MAX_IMAGES),
+        )
+    return ServedModel(
+        settings.model_names, checkpoint.identity, family.vocab_size, context, vocabulary, chat, speech
+    )
+
+
+def _load_tokenizer(family: Family) -> Any:
+    folder = family.checkpoint.folder
+    # Without its files, transformers would make an empty tokenizer and say nothing.
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise StartupError(f"{folder} has no tokenizer.json")
+    try:
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain exceptions.
+        raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
+
+
+def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -> Pictures | None:
+    seeing = family.load_image_preprocessor(settings.mm_processor_kwargs)
+    if not seeing:
+        return None
+    token_id = vocabulary.token_id(seeing.image_token)
+    if token_id is None or not vocabulary.is_control(token_id):
+        raise StartupError(
+            f"the tokenizer in {family.checkpoint.folder} lacks the special token {seeing.image_token}"
+        )
+    return Pictures(seeing, family.checkpoint.identity, settings.compute_dtype, token_id)

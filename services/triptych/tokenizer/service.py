@@ -1,0 +1,45 @@
+"""Starts a tokenizer."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from triptych.core.machine import usable_cores
+from triptych.core.settings import DECODER, ENCODER, Settings
+from triptych.models.registry import open_family
+from triptych.rpc.server import Server, require_free_port
+from triptych.tokenizer.peer import Peer
+from triptych.tokenizer.pipeline import Pipeline
+from triptych.tokenizer.readiness import Readiness
+from triptych.tokenizer.served_model import ServedModel, load_served_model
+from triptych.tokenizer.server import InferenceServicer, TokenizerServicer
+from triptych.v1 import inference_pb2, inference_pb2_grpc, tokenizer_pb2, tokenizer_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+
+def load(settings: Settings) -> ServedModel:
+    require_free_port(settings)
+    family = open_family(settings.model, settings.revision, weights=False)
+    logger.info("loading the tokenizer and the preprocessor")
+    # Requests are prepared side by side, each on one thread.
+    torch.set_num_threads(1)
+    return load_served_model(family, settings)
+
+
+async def serve(settings: Settings, model: ServedModel) -> None:
+    asyncio.get_running_loop().set_default_executor(
+        ThreadPoolExecutor(min(usable_cores() + 2, 16), "prepare")
+    )
+    pipeline = Pipeline(
+        Peer(ENCODER, settings.encoder_address, model.revision, settings.compute_dtype),
+        Peer(DECODER, settings.decoder_address, model.revision, settings.compute_dtype),
+    )
+    server, readiness = Server(settings), Readiness(model, pipeline)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(model, pipeline), server.grpc)
+    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerServicer(model), server.grpc)
+    running = server.run([inference_pb2.DESCRIPTOR, tokenizer_pb2.DESCRIPTOR], readiness)
+    tasks = [asyncio.create_task(running), asyncio.create_task(readiness.watch())]
+    await next(asyncio.as_completed(tasks))

@@ -1,0 +1,1 @@
+"""The one place where services make gRPC servers and channels."""

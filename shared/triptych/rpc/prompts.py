@@ -1,0 +1,42 @@
+"""A prompt and its sampling parameters on the wire to the decoder."""
+
+from typing import Any
+
+from triptych.core.errors import invalid
+from triptych.core.prompt import MediaSpan, Prompt, SpanUse
+from triptych.core.sampling import SamplingParams, TokenRule
+from triptych.internal.v1 import decoder_pb2
+
+
+def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
+    # The messages' fields have the dataclasses' names, and the enums their values.
+    spans: list[Any] = [vars(span) | {"use": span.use.value} for span in prompt.spans]
+    fields = vars(sampling) | {"rules": [vars(rule) for rule in sampling.rules]}
+    return decoder_pb2.Start(
+        token_ids=prompt.token_ids,
+        spans=spans,
+        cache_salt=prompt.cache_salt,
+        sampling=decoder_pb2.Sampling(**fields),
+    )
+
+
+def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
+    try:
+        spans = tuple(
+            MediaSpan(each.key, each.start, each.length, SpanUse(each.use), each.mask) for each in start.spans
+        )
+    except ValueError:
+        raise invalid("spans", "each needs a known use") from None
+    sampling = start.sampling
+    return Prompt(tuple(start.token_ids), spans, start.cache_salt), SamplingParams(
+        max_tokens=sampling.max_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        seed=sampling.seed,
+        stop_token_ids=frozenset(sampling.stop_token_ids),
+        logit_bias=dict(sampling.logit_bias),
+        rules=tuple(
+            TokenRule(each.start, each.end, tuple(each.token_ids), each.choose) for each in sampling.rules
+        ),
+    )

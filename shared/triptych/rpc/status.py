@@ -1,0 +1,46 @@
+"""Request errors as gRPC statuses, and back."""
+
+from typing import Any
+
+import grpc
+from google.protobuf.any_pb2 import Any as AnyMessage
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from triptych.core import errors
+
+_CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
+    errors.InternalError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()}
+_DETAILS_KEY = "grpc-status-details-bin"
+_MAX_MESSAGE_BYTES = 1000
+"""A status travels in headers, and a peer drops a call whose headers pass 8 KiB."""
+
+
+def to_status(error: errors.RequestError) -> Any:
+    message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=_CODES[type(error)].value[0], message=message)
+    if error.param:
+        detail = AnyMessage()
+        detail.Pack(error_details_pb2.BadRequest(field_violations=[{"field": error.param}]))
+        status.details.append(detail)
+    return rpc_status.to_status(status)
+
+
+def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.RequestError:
+    """`peer` names the stage that was called, for the errors that gRPC itself raises."""
+    kind = _ERRORS.get(error.code(), errors.InternalError)
+    packed = (error.trailing_metadata() or grpc.aio.Metadata()).get(_DETAILS_KEY)
+    if packed is None:
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            return errors.Unavailable(f"the {peer} is not reachable")
+        return kind(f"the call to the {peer} failed: {error.details()}")
+    status, violations = status_pb2.Status.FromString(packed), error_details_pb2.BadRequest()
+    named = status.details and status.details[0].Unpack(violations)
+    return kind(status.message, violations.field_violations[0].field if named else None)
