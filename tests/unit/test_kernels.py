@@ -9,6 +9,7 @@ import torch
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.cpu.backend import CpuKernels
+from triptych.kernels.cpu.target import FEATURES
 from triptych.kernels.interface import Activation, Norm, Visibility
 from triptych.kernels.reference import ReferenceKernels
 
@@ -18,11 +19,6 @@ REFERENCE = ReferenceKernels()
 @pytest.fixture(scope="module")
 def cpu():
     return CpuKernels(threads=3)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def assert_agree(cpu, compute):
@@ -168,8 +164,6 @@ def test_a_misshapen_operand_is_refused_before_memory_is_touched(cpu):
 
 def other_processors():
     yield "generic", ""
-    from triptych.kernels.cpu.target import FEATURES
-
     if "+avx512f" in FEATURES:
         yield "haswell", "+avx,+avx2,+fma,+f16c"
 

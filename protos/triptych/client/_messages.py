@@ -19,7 +19,7 @@ File = bytes | str | os.PathLike[str]
 
 
 class Sampling(TypedDict, total=False):
-    """The fields of `triptych.v1.SamplingParams`. What is left out, or None, takes the checkpoint's default."""
+    """The fields of `triptych.v1.SamplingParams`. One left out, or None, takes the model's default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -78,7 +78,7 @@ def transcribe_requests(
     # Built here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
     data, config = (
         recording.data,
-        inference_pb2.TranscriptionConfig(language=language, temperature=temperature),
+        inference_pb2.TranscriptionConfig(language=language or "", temperature=temperature),
     )
     pieces = (
         inference_pb2.TranscribeRequest(audio=data[start : start + _CHUNK_BYTES])

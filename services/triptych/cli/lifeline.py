@@ -1,4 +1,4 @@
-"""The socket between `triptych serve` and a child. It carries the child's last words, and closes with either."""
+"""The socket between `triptych serve` and a child. It carries last words, and closes with either."""
 
 import os
 import socket

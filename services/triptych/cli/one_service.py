@@ -32,7 +32,7 @@ def run_service(service: str, settings: Settings) -> NoReturn:
     status = 0
     try:
         with tracing(service, settings.otlp_traces_endpoint):
-            # The libraries make millions of lasting objects, which the collector would go over again and again.
+            # Imports make millions of lasting objects, which the collector would keep going over.
             gc.disable()
             module = importlib.import_module(f"triptych.{service}.service")
             loaded = module.load(settings)

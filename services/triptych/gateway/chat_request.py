@@ -28,7 +28,8 @@ class Part(BaseModel):
         if self.type == "text" and self.text is not None:
             return content_pb2.ContentPart(text=self.text)
         if self.type == "image_url" and self.image_url:
-            detail = content_pb2.IMAGE_DETAIL_LOW if self.image_url.detail == "low" else None
+            low = self.image_url.detail == "low"
+            detail = content_pb2.IMAGE_DETAIL_LOW if low else content_pb2.IMAGE_DETAIL_UNSPECIFIED
             image = content_pb2.Image(data=_read_data_url(self.image_url.url, param), detail=detail)
             return content_pb2.ContentPart(image=image)
         if self.type in ("text", "image_url"):
@@ -103,7 +104,7 @@ class ChatRequest(Parameters):
         return GenerateRequest(
             model=self.model,
             messages=[message.to_proto(f"messages[{index}]") for index, message in enumerate(self.messages)],
-            cache_salt=self.cache_salt,
+            cache_salt=self.cache_salt or "",
             sampling=SamplingParams(
                 max_tokens=self.max_tokens
                 if self.max_completion_tokens is None
@@ -113,7 +114,7 @@ class ChatRequest(Parameters):
                 top_k=self.top_k,
                 seed=self.seed,
                 stop=self.stop,
-                ignore_eos=self.ignore_eos,
+                ignore_eos=bool(self.ignore_eos),
                 logit_bias=self.logit_bias,
             ),
         )

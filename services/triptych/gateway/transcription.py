@@ -27,7 +27,7 @@ class TranscriptionForm(Parameters):
 
 async def transcribe(backend: Backend, form: TranscriptionForm) -> Response:
     form.refuse_unsupported()
-    config = TranscriptionConfig(model=form.model, language=form.language, temperature=form.temperature)
+    config = TranscriptionConfig(model=form.model, language=form.language or "", temperature=form.temperature)
     try:
         with owning(backend.inference.Transcribe(**call_options()), "tokenizer") as call:
             await send(call, TranscribeRequest(config=config))

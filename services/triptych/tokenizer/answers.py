@@ -67,5 +67,5 @@ async def transcribe(
                 if token_ids:
                     yield TranscribeResponse(text=text if begun else text.lstrip(), token_ids=token_ids)
                 begun = begun or bool(text.strip())
-    summary = TranscriptionSummary(language=language, duration_seconds=recording.seconds)
+    summary = TranscriptionSummary(language=language or "", duration_seconds=recording.seconds)
     yield TranscribeResponse(text=detokenizer.flush(), summary=summary)

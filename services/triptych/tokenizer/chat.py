@@ -62,7 +62,7 @@ class Chat:
         return token_ids, _spans(token_ids, self.pictures.token_id, media, layouts), media
 
     def _screen(self, messages: Sequence[Message]) -> dict[str, Image]:
-        """Refuses what is plainly unusable before any costly work, and returns the pictures by their paths."""
+        """Refuses what is plainly unusable before any costly work. Returns the pictures, by path."""
         if not messages:
             raise invalid("messages", "there must be at least one")
         images, characters, parts = {}, 0, 0

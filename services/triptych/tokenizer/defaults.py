@@ -33,7 +33,7 @@ class SamplingDefaults:
         if asked.max_tokens > room:
             raise invalid(
                 "max_tokens",
-                f"{asked.max_tokens} and the prompt's {prompt_tokens} tokens exceed the context of {self._context}",
+                f"{asked.max_tokens} and the prompt's {prompt_tokens} exceed the context of {self._context}",
             )
         given = {field.name: value for field, value in asked.ListFields()}
         values = {name: given.get(name, default) for name, default in self._values.items()}

@@ -1,4 +1,4 @@
-"""Text to tokens and back, keeping apart the control tokens that a template wrote and those that a user typed.
+"""Text to tokens and back, keeping apart the control tokens that a template wrote and those a user typed.
 
 `escape` marks the typed ones. After rendering, the unmarked ones are renamed to aliases that nobody can
 guess, the marks are dropped, and the whole prompt goes once through a tokenizer whose only control tokens

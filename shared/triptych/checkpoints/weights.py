@@ -21,7 +21,8 @@ def read_tensor(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Te
         raise StartupError(f"{checkpoint.folder} has no tensor {name}{hint}")
     if stored.shape != shape:
         raise StartupError(
-            f"{name} in {stored.file} has the shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            f"{name} in {stored.file} has the shape {list(stored.shape)}, "
+            f"but config.json implies {list(shape)}"
         )
     with safe_open(stored.file, framework="pt") as file:
         tensor: Tensor = file.get_tensor(name)

@@ -64,7 +64,7 @@ class Stack:
         self._buffers = [row_buffer(kernels, max_rows, width) for width in widths]
 
     def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
-        """Passes `hidden` through every layer, in place. It makes kernel calls only, so it can be captured."""
+        """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
         kernels, shape = self.kernels, self.shape
         normed, qkv, attended, activated = (buffer[: len(hidden)] for buffer in self._buffers)
         queries, keys, values = qkv.split_with_sizes([shape.query_width, shape.kv_width, shape.kv_width], 1)
@@ -88,5 +88,5 @@ class Stack:
 
 
 def row_buffer(kernels: Kernels, rows: int, width: int) -> Tensor:
-    """Rows are a little apart, or at widths like 1024 a column of them would share one set of the CPU cache."""
+    """Rows are a little apart, or at widths like 1024 a column would fall into one set of the CPU cache."""
     return torch.empty(rows, width + 16, dtype=kernels.dtype)[:, :width]

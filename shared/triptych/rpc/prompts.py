@@ -11,7 +11,7 @@ from triptych.internal.v1 import decoder_pb2
 def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     # The messages' fields have the dataclasses' names, and the enums their values.
     spans: list[Any] = [vars(span) | {"use": span.use.value} for span in prompt.spans]
-    fields = vars(sampling) | {"rules": [vars(rule) for rule in sampling.rules]}
+    fields: dict[str, Any] = vars(sampling) | {"rules": [vars(rule) for rule in sampling.rules]}
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
         spans=spans,

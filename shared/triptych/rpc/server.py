@@ -44,7 +44,7 @@ class Server:
     async def run(self, protos: Sequence[FileDescriptor], is_ready: Callable[[], bool]) -> None:
         """Serves what was added to `grpc`, which `protos` describe, until SIGTERM or SIGINT."""
         names = [service.full_name for file in protos for service in file.services_by_name.values()]
-        checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, self.grpc)
         reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
         try:

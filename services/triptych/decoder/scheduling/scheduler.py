@@ -102,6 +102,13 @@ class Scheduler:
                     progress.append(self._append(request, tokens[request.id]))
         return progress
 
+    def preempt_newest(self) -> Request:
+        newest = self.running[-1]
+        self.preemptions += 1
+        self._evict(newest)
+        self._enqueue(newest)
+        return newest
+
     def _append(self, request: Request, token: int) -> Progress:
         request.tokens.append(token)
         self.media.release(request)
@@ -145,12 +152,7 @@ class Scheduler:
         while len(request.tokens) > len(request.blocks) * self.capacity.block_size:
             if fresh := self.pool.allocate(1):
                 request.blocks = request.blocks + fresh
-                continue
-            newest = self.running[-1]
-            self.preemptions += 1
-            self._evict(newest)
-            self._enqueue(newest)
-            if newest is request:
+            elif self.preempt_newest() is request:
                 return False
         return True
 

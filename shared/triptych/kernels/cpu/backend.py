@@ -1,4 +1,4 @@
-"""Turns calls on tensors into lines of a program. Kernels trust their operands, so shapes are checked here."""
+"""Turns calls on tensors into lines of a program. Kernels trust their operands, so this checks them."""
 
 import functools
 from collections.abc import Callable

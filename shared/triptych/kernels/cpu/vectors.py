@@ -127,7 +127,7 @@ def _neighbours(builder: Any, vector: Vector) -> Vector:
 
 @native
 def first_lane(builder: Any, vector: Vector) -> float:
-    return builder.extract_element(vector, I64(0))
+    return builder.extract_element(vector, I64(0))  # type: ignore[no-any-return]
 
 
 _HALVINGS = LANES.bit_length() - 1

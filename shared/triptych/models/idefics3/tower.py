@@ -70,19 +70,20 @@ class Idefics3Tower:
         merged = _squares(grid, self._merge).reshape(-1, self._projection.inputs)
         out = merged.new_empty(len(merged), self._projection.outputs)
         self._kernels.linear(merged, self._projection, out)
-        return out.unflatten(0, (count, -1))
+        return out.view(count, -1, out.shape[1])
 
     def _position_ids(self) -> Tensor:
         # Not simply 0, 1, 2...: the model buckets float32 fractions, whose rounding shows at some sizes.
         step = 1 / self._side
         fractions = torch.arange(self._side).float() * (1.0 / torch.tensor(self._side))
         buckets = torch.bucketize(fractions, torch.arange(step, 1.0, step), right=True)
-        return (buckets[:, None] * self._side + buckets).flatten()
+        return torch.flatten(buckets[:, None] * self._side + buckets)
 
 
 def _squares(grid: Tensor, size: int) -> Tensor:
     """[n, height, width, channels] as [n, square's row, square's column, size, size, channels]."""
-    return grid.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)
+    count, height, width, channels = grid.shape
+    return grid.view(count, height // size, size, width // size, size, channels).transpose(2, 3)
 
 
 def _layer(layer: Loader, shape: Shape, activation: Activation, epsilon: float) -> Layer:

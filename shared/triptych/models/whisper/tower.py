@@ -35,7 +35,7 @@ class WhisperTower:
             self._kernels.linear(_windows(frames, stride=1), self._first, middle[1:-1])
             self._kernels.linear(_windows(middle, stride=2), self._second, rows, add=True)
         self._stack.run(count)
-        return hidden.unflatten(0, (count, -1)).clone()
+        return hidden.view(count, -1, hidden.shape[1]).clone()
 
 
 def _windows(frames: Tensor, stride: int) -> Tensor:

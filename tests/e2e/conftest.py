@@ -1,0 +1,44 @@
+import pytest
+
+from support.processes import Pods, eventually
+from triptych.core.cache_spec import CacheSpec
+from triptych.kernels.cpu.backend import CpuKernels
+
+
+@pytest.fixture(scope="session")
+def running_pods(tiny_idefics3):
+    flags = {
+        "encoder": ["--encoder-cache-bytes", 200_000, "--max-num-encoder-tokens", 1],
+        # The pool is smaller than the context of 4,096 tokens.
+        "decoder": [
+            "--kv-cache-memory-bytes",
+            kv_bytes(3072),
+            "--max-num-batched-tokens",
+            4,
+            "--max-num-seqs",
+            2,
+        ],
+        "tokenizer": [
+            "--max-concurrent-requests",
+            24,
+            "--mm-processor-kwargs",
+            '{"size": {"longest_edge": 576}}',
+        ],
+    }
+    with Pods(tiny_idefics3, **flags) as pods:
+        yield pods.start_all()
+
+
+def kv_bytes(tokens):
+    kernels = CpuKernels(threads=1)
+    return tokens // kernels.block_size * kernels.block_bytes(CacheSpec(layers=2, kv_heads=2, head_size=12))
+
+
+@pytest.fixture
+def pods(running_pods):
+    """The tiny Idefics3, a process for each service. Every test must leave them idle and well."""
+    yield running_pods
+    eventually(running_pods.is_idle)
+    eventually(running_pods.is_healthy)
+    for command in running_pods.commands.values():
+        assert "Traceback" not in command.output

@@ -1,0 +1,139 @@
+"""On the real weights, greedy tokens equal transformers' float32 ones, however the work is cut up."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from support import pictures, recordings
+from support.in_process import Stages
+from support.models import SMOLLM, SMOLVLM, WHISPER, folder_of
+from support.oracle import ChatOracle, SpeechOracle
+from triptych.client import image, message
+from triptych.kernels.reference import ReferenceKernels
+
+TWO_BY_ONE = {"size": {"longest_edge": 1024}}
+STORY = "Tell me a long story about a river, a market, a letter and a garden in winter. " * 3
+
+
+@dataclass
+class Cases:
+    name: str
+    stages: Stages
+    jobs: list
+    expected: list
+
+
+def smolvlm(kernels):
+    red, blue = (image(pictures.circle(colour), detail="low") for colour in ("red", "blue"))
+    first_turn = message("user", red, "Describe this image in detail.")
+    conversations = [
+        [message("user", STORY)],
+        [first_turn],
+        [message("user", blue, "Describe this image in detail.")],
+        [message("user", "Here is one", red, "and another", blue, "How do they differ? Explain.")],
+        [
+            message("system", "Be thorough."),
+            first_turn,
+            message("assistant", "A circle."),
+            message("user", "Say more."),
+        ],
+        [message("user", image(pictures.circle("green", (600, 200))), "Describe this image in detail.")],
+    ]
+    oracle, stages = (
+        ChatOracle(folder_of(SMOLVLM)),
+        Stages(folder_of(SMOLVLM), kernels, mm_processor_kwargs=TWO_BY_ONE),
+    )
+    jobs = [stages.chat(each, 24) for each in conversations]
+    assert [span.rows for span in jobs[-1].prompt.spans] == [3 * 64]
+    return stages, jobs, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
+
+
+def smollm(kernels):
+    conversations = [
+        [message("user", "What is the capital of France?")],
+        [message("user", STORY)],
+        [message("system", "Answer in verse."), message("user", "Why is the sky blue? 12345 — naïve 漢字")],
+        [message("user", STORY), message("assistant", "Once upon a time."), message("user", "Go on.")],
+    ]
+    oracle, stages = ChatOracle(folder_of(SMOLLM)), Stages(folder_of(SMOLLM), kernels)
+    return (
+        stages,
+        [stages.chat(each, 40) for each in conversations],
+        [oracle.tokens(each, 40) for each in conversations],
+    )
+
+
+def whisper(kernels):
+    counting = " ".join(
+        f"{word} is a word that we know."
+        for word in ["River", "Market", "Letter", "Garden", "Winter", "Doctor", "Island", "Window", "Forest"]
+    )
+    german = recordings.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
+    clips = [
+        (recordings.speak(counting), "en"),
+        (recordings.speak(counting), None),
+        (recordings.speak(recordings.SENTENCE), "en"),
+        (german, None),
+        (recordings.saved(recordings.tone(440)), "fr"),
+    ]
+    oracle, stages = SpeechOracle(folder_of(WHISPER)), Stages(folder_of(WHISPER), kernels)
+    jobs = [stages.transcription(wav, language, 80 if language else 83) for wav, language in clips]
+    expected = [
+        oracle.tokens(*clip, 80)[len(job.prompt.token_ids) :] for clip, job in zip(clips, jobs, strict=True)
+    ]
+    return stages, jobs, expected
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(SMOLVLM, smolvlm), (SMOLLM, smollm), (WHISPER, whisper)],
+    ids=lambda each: each[1].__name__,
+)
+def cases(request, cpu_kernels):
+    name, build = request.param
+    return Cases(name, *build(cpu_kernels))
+
+
+def test_each_alone_with_cold_caches(cases):
+    assert [cases.stages.tokens([job])[0] for job in cases.jobs] == cases.expected
+    assert len(set(map(tuple, cases.expected))) == len(cases.expected)
+
+
+@pytest.mark.parametrize("step_tokens", [3, 37])
+def test_all_at_once_in_odd_chunks_without_the_prefix_cache(cases, step_tokens):
+    engine = cases.stages.engine(step_tokens=step_tokens, prefix_caching=False)
+    outcomes = cases.stages.run(cases.jobs, engine)
+    assert [outcome.tokens for outcome in outcomes] == cases.expected
+    assert not any(outcome.cached_tokens for outcome in outcomes)
+
+
+def test_with_a_warm_prefix_cache(cases):
+    engine = cases.stages.engine()
+    cases.stages.run(cases.jobs, engine)
+    outcomes = cases.stages.run(cases.jobs, engine)
+    assert [outcome.tokens for outcome in outcomes] == cases.expected
+    size = cases.stages.block_size
+    assert [each.cached_tokens for each in outcomes] == [
+        (len(job.prompt.token_ids) - 1) // size * size for job in cases.jobs
+    ]
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_through_preemption(cases, prefix_caching, monkeypatch):
+    engine = cases.stages.engine(prefix_caching=prefix_caching)
+    scheduler, steps = engine.scheduler, iter(range(1, 10_000))
+    schedule = scheduler.schedule
+
+    def schedule_and_sometimes_preempt():
+        if next(steps) % 9 == 0 and len(scheduler.running) > 1:
+            scheduler.preempt_newest()
+        return schedule()
+
+    monkeypatch.setattr(scheduler, "schedule", schedule_and_sometimes_preempt)
+    assert cases.stages.tokens(cases.jobs, engine) == cases.expected
+    assert scheduler.preemptions >= 2
+
+
+def test_on_the_reference_kernels(cases):
+    stages = Stages(folder_of(cases.name), ReferenceKernels())
+    assert stages.tokens(cases.jobs[1:3], stages.engine(step_tokens=50)) == cases.expected[1:3]

@@ -1,0 +1,1 @@
+"""What the tests share: inputs, checkpoints, the oracle and ways to run the product."""

@@ -1,0 +1,129 @@
+"""A failure in one request ends only that request."""
+
+import asyncio
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support import pictures
+from support.in_process import Stages
+from triptych.client import image, message
+from triptych.core.errors import InternalError, InvalidRequest, Unavailable
+from triptych.core.prompt import MediaSpan, Prompt, SpanUse
+from triptych.core.sampling import SamplingParams
+from triptych.core.watchdog import Watchdog
+from triptych.decoder.loop import EngineLoop
+
+
+@pytest.fixture(scope="module")
+def stages(tiny_idefics3, cpu_kernels):
+    return Stages(tiny_idefics3, cpu_kernels)
+
+
+def question(stages, seed):
+    return stages.chat([message("user", image(pictures.noise(seed), detail="low"), "What?")], 6)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        Prompt(()),
+        Prompt((1, 49280)),
+        Prompt((1, -1)),
+        Prompt((1, 1), (MediaSpan("a", 1, 2),)),
+        Prompt((1, 1, 1), (MediaSpan("a", 0, 2), MediaSpan("b", 1, 2))),
+        Prompt((1, 1), (MediaSpan("a", 0, 2, mask=b"\1"),)),
+        Prompt((1, 1), (MediaSpan("a", 0, 2, SpanUse.CROSS_ATTEND),)),
+        Prompt((1,) * 4096),
+    ],
+)
+def test_a_prompt_that_could_not_run_is_refused_and_leaves_nothing(stages, prompt):
+    engine = stages.engine()
+    with pytest.raises(InvalidRequest):
+        engine.add(0, prompt, SamplingParams(1))
+    assert not any(engine.counters().values())
+
+
+def test_logits_that_are_not_finite_end_one_request_and_taint_no_block(stages, monkeypatch):
+    jobs = [question(stages, seed) for seed in range(3)]
+    expected, true_embeddings = stages.tokens(jobs), stages.embeddings
+    monkeypatch.setattr(
+        stages,
+        "embeddings",
+        lambda media: true_embeddings(media) * (torch.nan if media is jobs[1].media[0] else 1),
+    )
+    engine = stages.engine(prefix_caching=False)
+    first, bad, last = stages.run(jobs, engine)
+    assert (first.tokens, type(bad.error), last.tokens) == (expected[0], InternalError, expected[2])
+    assert stages.tokens([jobs[0], jobs[2]], engine) == [expected[0], expected[2]]
+
+
+def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):
+    jobs = [question(stages, seed) for seed in range(5)]
+    expected, embed = stages.tokens(jobs), stages.model.embed
+
+    def failing_embed(token_ids, *rest):
+        if 4242 in token_ids:
+            raise RuntimeError("poison")
+        embed(token_ids, *rest)
+
+    monkeypatch.setattr(stages.model, "embed", failing_embed)
+    jobs[3] = replace(jobs[3], prompt=replace(jobs[3].prompt, token_ids=(*jobs[3].prompt.token_ids, 4242)))
+    outcomes = stages.run(jobs)
+    assert "poison" in str(outcomes.pop(3).error)
+    assert [outcome.tokens for outcome in outcomes] == expected[:3] + expected[4:]
+
+
+async def drain(mailbox):
+    tokens = []
+    while True:
+        update = await asyncio.wait_for(mailbox.take(), 30)
+        tokens += update.token_ids
+        if update.finish_reason:
+            return tokens
+
+
+async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stages):
+    bad, good = question(stages, 0), question(stages, 1)
+    [expected], engine = stages.tokens([good]), stages.engine()
+    embeddings = stages.embeddings(bad.media[0])[1:], stages.embeddings(good.media[0])
+    loop = EngineLoop(engine, Watchdog(30))
+    mailboxes = [loop.open(job.prompt, job.sampling) for job in (bad, good)]
+    for mailbox, rows in zip(mailboxes, embeddings, strict=True):
+        assert (await mailbox.take()).wanted_spans == [0]
+        loop.supply(mailbox, 0, rows)
+    with pytest.raises(InternalError, match=r"takes \[36, 48\] embeddings, but got \[35, 48\]"):
+        await drain(mailboxes[0])
+    assert await drain(mailboxes[1]) == expected
+    assert engine.computed_tokens == len(good.prompt.token_ids) + 5
+
+
+async def test_a_frozen_loop_is_unhealthy_until_it_moves_again(stages, monkeypatch):
+    engine, watchdog, thaw = stages.engine(), Watchdog(0.05), threading.Event()
+    run = engine.run
+    monkeypatch.setattr(engine, "run", lambda plan: thaw.wait(30) and run(plan))
+    loop = EngineLoop(engine, watchdog)
+    await asyncio.sleep(0.1)
+    mailbox = loop.open(Prompt((1,)), SamplingParams(1))
+    await wait_for_health(watchdog, False)
+    with pytest.raises(Unavailable):
+        loop.open(Prompt((1,)), SamplingParams(1))
+    thaw.set()
+    assert len(await drain(mailbox)) == 1
+    await wait_for_health(watchdog, True)
+
+
+async def wait_for_health(watchdog, healthy):
+    async with asyncio.timeout(30):
+        while watchdog.healthy != healthy:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, monkeypatch):
+    engine, watchdog = stages.engine(), Watchdog(30)
+    monkeypatch.setattr(engine.scheduler, "schedule", lambda: 1 / 0)
+    with pytest.raises(Unavailable, match="has stopped"):
+        await drain(EngineLoop(engine, watchdog).open(Prompt((1,)), SamplingParams(1)))
+    assert not watchdog.healthy
