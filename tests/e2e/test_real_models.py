@@ -45,7 +45,7 @@ def true_answer():
 @pytest.fixture(scope="module")
 def true_transcript(spoken):
     text = SpeechOracle(folder_of(WHISPER)).text(spoken, "en")
-    assert "weather" in text
+    assert "park" in text
     return text
 
 
@@ -137,7 +137,7 @@ def test_a_recording_longer_than_the_window_is_heard_to_its_end(server, spoken):
     text = transcribe(
         server, recordings.saved(np.concatenate([samples, np.zeros(27 * recordings.RATE), samples]))
     ).text
-    assert text.count("weather") == 2
+    assert text.count("park") == 2
 
 
 def test_mixed_requests_at_once_get_their_own_answers(server, spoken, true_answer, true_transcript):
@@ -174,9 +174,11 @@ def test_a_model_is_asked_only_what_it_can_do(server, spoken):
     ],
 )
 def test_a_bad_transcription_names_its_field(server, options, param):
-    with pytest.raises(openai.BadRequestError) as refusal:
-        transcribe(server, b"not audio" * 500_000, **options)
-    assert refusal.value.param == param
+    # The refusal races the upload, so once would prove little.
+    for _ in range(10):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            transcribe(server, b"not audio" * 500_000, **options)
+        assert refusal.value.param == param
 
 
 def test_the_clients_agree(server, spoken, true_answer, true_transcript):
@@ -246,7 +248,7 @@ def test_grpcurl_needs_only_reflection(server):
     request = {"messages": [{"role": "user", "content": [{"text": "Hello"}]}], "sampling": {"max_tokens": 1}}
     command = [require_program("grpcurl"), "-plaintext", "-d", json.dumps(request), server.address]
     output = subprocess.check_output([*command, "triptych.v1.InferenceService/Generate"])
-    assert json.loads(output)["usage"]["completionTokens"] == 1
+    assert json.loads(output)["usage"]["completion_tokens"] == 1
 
 
 def test_one_request_is_one_trace_across_four_processes(server, collector):

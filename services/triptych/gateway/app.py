@@ -9,8 +9,8 @@ from fastapi import FastAPI, Form
 from fastapi.responses import Response
 
 from triptych.core.errors import Unavailable
-from triptych.core.limits import MAX_REQUEST_BYTES
 from triptych.gateway.backends import Backend, Backends
+from triptych.gateway.body_limit import BodyLimit
 from triptych.gateway.chat import complete
 from triptych.gateway.chat_request import ChatRequest
 from triptych.gateway.errors import add_error_handlers
@@ -24,7 +24,6 @@ def make_app(backends: Backends) -> FastAPI:
         title="Triptych",
         version=version("triptych"),
         redoc_url=None,
-        max_body_size=MAX_REQUEST_BYTES,
         telemetry={
             "metrics": False,
             "logs": False,
@@ -33,6 +32,7 @@ def make_app(backends: Backends) -> FastAPI:
         },
     )
     app.add_middleware(CancelOnHangup)
+    app.add_middleware(BodyLimit)
     add_error_handlers(app)
 
     def describe(name: str, backend: Backend) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from triptych.core import errors
-from triptych.core.limits import MAX_REQUEST_BYTES
-from triptych.core.sizes import format_size
 
 _STATUSES: dict[type[errors.RequestError], tuple[int, str | None]] = {
     errors.InvalidRequest: (400, None),
@@ -47,9 +45,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def http_error(_: Request, error: HTTPException) -> JSONResponse:
-        too_large = f"the request is larger than the limit of {format_size(MAX_REQUEST_BYTES)}"
-        message = too_large if error.status_code == 413 else error.detail
-        return JSONResponse(_envelope(error.status_code, message), error.status_code, error.headers)
+        return JSONResponse(_envelope(error.status_code, error.detail), error.status_code, error.headers)
 
     @app.exception_handler(Exception)
     async def unexpected_error(_: Request, error: Exception) -> JSONResponse:

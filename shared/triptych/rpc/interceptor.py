@@ -1,9 +1,10 @@
 """What every call to one of our services gets: admission, a span, its deadline and a true status."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PROBES = ("GetStatus", "GetModel")
 """Neither traced nor turned away when the queue is full."""
+_QUIET_SECONDS, _LANDING_SECONDS = 0.1, 5
 
 
 class CallInterceptor(grpc.aio.ServerInterceptor):
@@ -49,6 +51,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                         async for response in responses:
                             await context.write(response)
             except RequestError as error:
+                if handler.request_streaming:
+                    await _let_writes_land(context)
                 await context.abort_with_status(to_status(error))
             except grpc.aio.InternalError:
                 logger.debug("the caller of %s left during a write", method)
@@ -86,3 +90,11 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                 ) from None
             finally:
                 self._calls -= 1
+
+
+async def _let_writes_land(context: Any) -> None:
+    """grpc.aio's clients lose a status that meets a write in flight, and report INTERNAL instead."""
+    with suppress(TimeoutError, grpc.aio.InternalError):
+        async with asyncio.timeout(_LANDING_SECONDS):
+            while await asyncio.wait_for(context.read(), _QUIET_SECONDS) is not grpc.aio.EOF:
+                pass

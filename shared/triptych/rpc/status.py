@@ -19,6 +19,8 @@ _CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()}
 _DETAILS_KEY = "grpc-status-details-bin"
+_FAILED_WRITE = "Internal error from Core"
+"""What grpc.aio says when the connection breaks during a write."""
 _MAX_MESSAGE_BYTES = 1000
 """A status travels in headers, and a peer drops a call whose headers pass 8 KiB."""
 
@@ -38,7 +40,8 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.RequestErro
     kind = _ERRORS.get(error.code(), errors.InternalError)
     packed = (error.trailing_metadata() or grpc.aio.Metadata()).get(_DETAILS_KEY)
     if packed is None:
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        gone = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        if gone or error.details() == _FAILED_WRITE:
             return errors.Unavailable(f"the {peer} is not reachable")
         return kind(f"the call to the {peer} failed: {error.details()}")
     status, violations = status_pb2.Status.FromString(packed), error_details_pb2.BadRequest()
