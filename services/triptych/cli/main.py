@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from triptych.cli import tools
+from triptych.cli import bench, tools
 from triptych.cli.config_file import Values, read_config
 from triptych.cli.flags import VARIABLE_PREFIX, SettingsCommand, given, options_for
 from triptych.core.errors import StartupError
@@ -81,5 +81,6 @@ def _add_service(service: str, description: str) -> None:
 
 for _service, _description in _SERVICES.items():
     _add_service(_service, _description)
+main.add_command(bench.bench)
 main.add_command(tools.ask)
 main.add_command(tools.transcribe)

@@ -12,7 +12,7 @@ from triptych.cli.flags import DEFAULTS, VARIABLE_PREFIX
 if TYPE_CHECKING:
     from triptych.client import Client
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MAX_MODELS = 16
 _address = click.option(
     "--address",
@@ -24,7 +24,7 @@ _address = click.option(
 
 @click.command()
 @click.argument("question")
-@click.option("--image", "images", type=_FILE, multiple=True, help="A picture to ask about. May be repeated.")
+@click.option("--image", "images", type=FILE, multiple=True, help="A picture to ask about. May be repeated.")
 @click.option(
     "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
 )
@@ -50,7 +50,7 @@ def ask(
 
 
 @click.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=FILE)
 @click.option("--language", help="The spoken language, such as en. By default it is detected.")
 @_address
 def transcribe(file: Path, language: str | None, address: str | None) -> None:
