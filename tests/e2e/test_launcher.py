@@ -1,11 +1,13 @@
 """Starting and stopping."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -111,7 +113,7 @@ def test_a_read_only_folder_needs_no_network_and_ctrl_c_leaves_nothing(tiny_idef
             os.killpg(server.process.pid, signal.SIGINT)
             assert server.process.wait(30) == 0
             assert "compiling" not in server.output
-            assert "Traceback" not in server.output
+            assert server.output.endswith("serve: stopping\n")
         hub.setblocking(False)
         with pytest.raises(BlockingIOError):
             hub.accept()
@@ -125,9 +127,13 @@ def test_a_cached_model_starts_offline_and_its_children_exit_when_the_launcher_i
     folder_of(SMOLLM)
     with Serve(SMOLLM, env={"HF_HUB_OFFLINE": "1"}) as server:
         children = server.process.children()
+        [sockets] = {
+            Path(word[6:]).parent for each in children for word in each.cmdline() if word.startswith("--uds=")
+        }
         server.process.kill()
     assert len(children) == 3
     eventually(lambda: all_gone(children))
+    assert not sockets.exists()
 
 
 @pytest.mark.parametrize("victim", ["launcher", "child"])
@@ -145,3 +151,46 @@ def test_an_end_during_the_start_leaves_nothing(tiny_llama, victim):
         eventually(lambda: all_gone(children))
     finally:
         server.__exit__()
+
+
+def test_a_download_shows_progress_and_ctrl_c_ends_it(tiny_llama, tmp_path):
+    commit, config, done = "c" * 40, (tiny_llama / "config.json").read_bytes(), threading.Event()
+    listing = [{"type": "file", "path": "config.json", "size": len(config), "oid": "a" * 40}]
+
+    class StallingHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            info = {"id": "someone/model", "sha": commit, "siblings": [{"rfilename": "config.json"}]}
+            body = (
+                json.dumps(listing if "/tree/" in self.path else info).encode()
+                if "/api/" in self.path
+                else config
+            )
+            weights = self.path.endswith(".safetensors")
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", "weights" if weights else "config")
+            self.send_header("Content-Length", str(10**9 if weights else len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+            if self.path.endswith(".safetensors"):
+                done.wait(120)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), StallingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        server = Serve("someone/model", env=variables | {"TQDM_POSITION": "-1"})
+        try:
+            server.wait_for("/1.00G")
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(10) == 0
+        finally:
+            done.set()
+            hub.shutdown()
+            server.__exit__()

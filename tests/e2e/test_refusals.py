@@ -33,6 +33,8 @@ def content(*parts):
         ({"max_tokens": 2**40}, 400, "max_tokens"),
         ({"max_tokens": 4096}, 400, "max_tokens"),
         ({"stop": [""]}, 400, "stop"),
+        ({"logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ({"messages": [{"role": "user", "content": None}]}, 400, "messages[0].content"),
         ({"n": 2}, 400, "n"),
         ({"repetition_penalty": 1.2}, 400, "repetition_penalty"),
         ({"messages": []}, 400, "messages"),

@@ -195,7 +195,7 @@ def test_services_come_and_go_in_any_order(tiny_idefics3, monkeypatch):
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "100")
         pods.start("gateway", "tokenizer", "encoder")
         pods.commands["encoder"].wait_for("serving on")
-        pods.commands["tokenizer"].wait_for("waiting for the decoder")
+        pods.commands["tokenizer"].wait_for("waiting for the encoder and the decoder")
 
         def encode():
             with contextlib.suppress(grpc.RpcError):
@@ -213,7 +213,7 @@ def test_services_come_and_go_in_any_order(tiny_idefics3, monkeypatch):
 
         stream = pods.openai.chat.completions.create(**request, stream=True, extra_body=ENDLESS)
         pods.commands["decoder"].process.kill()
-        with pytest.raises(openai.APIError, match="the decoder is not reachable"):
+        with pytest.raises(openai.APIError, match="the decoder has stopped"):
             list(stream)
 
 
@@ -221,5 +221,5 @@ def test_a_stage_with_other_weights_is_not_used(pods, tiny_llama):
     with Pods(tiny_llama) as strangers:
         strangers.ports |= {stage: pods.ports[stage] for stage in ("encoder", "decoder")}
         strangers.start("tokenizer")
-        strangers.commands["tokenizer"].wait_for("which has the revision")
+        strangers.commands["tokenizer"].wait_for("has the revision")
         assert health(strangers, "tokenizer") == "NOT_SERVING"

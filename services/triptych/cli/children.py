@@ -11,14 +11,14 @@ import time
 from triptych.cli import lifeline
 from triptych.cli.flags import VARIABLE_PREFIX, to_arguments
 from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.settings import TOKENIZER, Settings
 
 _STOP_SECONDS = 5
 
 
 class Child:
     def __init__(self, service: str, settings: Settings, name: str) -> None:
-        self.name = name
+        self.service, self.name = service, name
         self._lifeline, theirs = socket.socketpair()
         model = [settings.model] if settings.model else []
         # The launcher has read the variables already, and says all in flags.
@@ -55,6 +55,12 @@ class Child:
 
 
 def stop_all(children: list[Child]) -> None:
+    # Tokenizers first: they end their streams in good order, and do not report the others' going as a fault.
+    _stop([child for child in children if child.service == TOKENIZER])
+    _stop(children)
+
+
+def _stop(children: list[Child]) -> None:
     for child in children:
         child.process.terminate()
     deadline = time.monotonic() + _STOP_SECONDS

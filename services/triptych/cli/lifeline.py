@@ -3,11 +3,12 @@
 import os
 import socket
 import threading
+from pathlib import Path
 
 VARIABLE = "_TRIPTYCH_LIFELINE_FD"
 
 
-def hold_lifeline() -> socket.socket | None:
+def hold_lifeline(uds: str | None) -> socket.socket | None:
     """In a child, ends the process as soon as the launcher is gone, however it went."""
     if VARIABLE not in os.environ:
         return None
@@ -16,6 +17,12 @@ def hold_lifeline() -> socket.socket | None:
     def wait() -> None:
         try:
             lifeline.recv(1)
+            if uds:
+                # The last child out removes the launcher's folder of sockets.
+                Path(uds).unlink(missing_ok=True)
+                Path(uds).parent.rmdir()
+        except OSError:
+            pass
         finally:
             os._exit(1)
 

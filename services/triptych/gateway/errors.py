@@ -57,7 +57,8 @@ def add_error_handlers(app: FastAPI) -> None:
 def _explain(problem: dict[str, Any]) -> errors.InvalidRequest:
     if problem["type"] == "json_invalid":
         return errors.InvalidRequest(f"the body is not JSON: {problem['ctx']['error']}")
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"][1:])
+    steps = problem["loc"][1:-2] if problem["loc"][-1] == "[key]" else problem["loc"][1:]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     if not path:
         return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")
     return errors.invalid(path.lstrip(".")[:200], problem["msg"].removeprefix("Value error, "))

@@ -67,6 +67,10 @@ class Chat:
             raise invalid("messages", "there must be at least one")
         images, characters, parts = {}, 0, 0
         for turn, message in enumerate(messages):
+            if not message.content and message.role not in ("assistant", "tool"):
+                raise invalid(
+                    f"messages[{turn}].content", "only an assistant's or a tool's turn may have none"
+                )
             parts += max(len(message.content), 1)
             if parts > self.context_length:
                 raise invalid(

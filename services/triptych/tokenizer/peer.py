@@ -8,12 +8,13 @@ from triptych.internal.v1.stage_pb2_grpc import StageServiceStub
 from triptych.rpc.channels import open_channel
 
 _PROBE_SECONDS = 5
+_STARTING = "has not started yet"
 
 
 class Peer:
     def __init__(self, stage: str, address: str | None, revision: str, dtype: str) -> None:
         self.stage, self.address = stage, address
-        self.problem: str | None = "is starting" if address else f"is not set; give --{stage}-address"
+        self.problem: str | None = _STARTING if address else f"is not set; give --{stage}-address"
         self._expected = {"stage": stage, "revision": revision, "dtype": dtype}
         self._channel = open_channel(address) if address else None
 
@@ -30,7 +31,8 @@ class Peer:
                 GetStatusRequest(), timeout=_PROBE_SECONDS
             )
         except grpc.aio.AioRpcError:
-            self.problem = "is not reachable"
+            if self.problem != _STARTING:
+                self.problem = "is not reachable"
             return
         self.problem = None if status.healthy else "is not making progress"
         for name, expected in self._expected.items():

@@ -12,6 +12,7 @@ from PIL import Image as Pillow
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.job import Job
+from triptych.tokenizer.peer import Peer
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
@@ -33,18 +34,19 @@ class Readiness:
 
     async def watch(self) -> None:
         """Never returns. Raises if the stages are up but cannot answer."""
+        if self._peers:
+            logger.info("waiting for the %s", " and the ".join(peer.stage for peer in self._peers))
         while True:
-            before = [peer.problem for peer in self._peers]
-            await asyncio.gather(*(peer.probe() for peer in self._peers))
-            for peer, problem in zip(self._peers, before, strict=True):
-                if peer.problem and peer.problem != problem:
-                    level = logging.WARNING if self._warm else logging.INFO
-                    logger.log(
-                        level, "waiting for the %s at %s, which %s", peer.stage, peer.address, peer.problem
-                    )
+            await asyncio.gather(*map(self._probe, self._peers))
             if not self._warm and not any(peer.problem for peer in self._peers):
                 self._warm = await self._warm_up()
             await asyncio.sleep(_PROBE_SECONDS if self._warm else _STARTING_SECONDS)
+
+    async def _probe(self, peer: Peer) -> None:
+        before = peer.problem
+        await peer.probe()
+        if peer.problem and peer.problem != before:
+            logger.warning("the %s at %s %s", peer.stage, peer.address, peer.problem)
 
     async def _warm_up(self) -> bool:
         logger.info("sending a warm-up request")

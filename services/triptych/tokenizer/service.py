@@ -24,6 +24,8 @@ def load(settings: Settings) -> ServedModel:
     require_free_port(settings)
     family = open_family(settings.model, settings.revision, weights=False)
     logger.info("loading the tokenizer and the preprocessor")
+    if (settings.max_model_len or 0) > family.context_length:
+        logger.warning("--max-model-len is past this model's limit, so %d applies", family.context_length)
     # Requests are prepared side by side, each on one thread.
     torch.set_num_threads(1)
     return load_served_model(family, settings)

@@ -1,9 +1,14 @@
 """From a model's name to its folder. The hub client reads its own variables: token, endpoint, offline."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 
@@ -17,34 +22,53 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         raise StartupError(f"{model} is a file; give the checkpoint's folder")
     if model.startswith((".", "/", "~")):
         raise StartupError(f"there is no folder {model}")
-    return Checkpoint(_download(model, revision, _SMALL_FILES))
+    # Imported here so that a start from a folder does not pay for the client.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
+
+    # A snapshot draws its bars even when all is cached, and leaves them open.
+    with (
+        _explained(model, revision),
+        nullcontext() if are_progress_bars_disabled() else disable_progress_bars(),
+    ):
+        snapshot = snapshot_download(
+            model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"
+        )
+    return Checkpoint(Path(snapshot))
 
 
 def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
     """Downloads the weights that a hub model lacks, showing progress."""
-    complete = all((checkpoint.folder / name).exists() for name in checkpoint.weight_files)
-    if not complete and not Path(model).expanduser().is_dir():
-        # By commit, so that a branch that has just moved cannot mix two versions.
-        _download(model, checkpoint.folder.name, checkpoint.weight_files)
+    for name in checkpoint.weight_files:
+        if not (checkpoint.folder / name).exists() and not Path(model).expanduser().is_dir():
+            from huggingface_hub import hf_hub_download
+
+            logger.info("downloading %s of %s", name, model)
+            # By commit, so that a moving branch cannot mix versions; on this thread, so that Ctrl-C stops it.
+            with _explained(model, None):
+                hf_hub_download(model, name, revision=checkpoint.folder.name)
 
 
-def _download(model: str, revision: str | None, files: list[str]) -> Path:
-    # Imported here so that a start from a folder does not pay for the client.
-    from huggingface_hub import errors, snapshot_download
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files, ignore_patterns="*/*"))
+        yield
+        return
     except errors.HFValidationError:
         problem = "it is neither a folder nor a hub name such as owner/model"
     except errors.GatedRepoError:
         problem = "it is gated; accept its terms on the hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
-        problem = f"it has no revision {revision!r}"
+        problem = "there is no such revision"
     except errors.RepositoryNotFoundError:
         problem = "no such folder or hub model; check the name, or set HF_TOKEN if it is private"
+    except errors.RemoteEntryNotFoundError:
+        problem = "its weights are not on the hub in the safetensors format"
     except errors.LocalEntryNotFoundError as error:
         cause = str(error.__cause__ or "HF_HUB_OFFLINE is set").strip().splitlines()[0]
-        problem = f"it is not a folder or in the local cache, and the hub did not give it ({cause})"
+        problem = f"it is not cached, and the hub did not give it; check the name and the network ({cause})"
     except Exception as error:  # The client passes on its HTTP library's errors too.
         problem = f"the download failed ({' '.join(str(error).split())})"
-    raise StartupError(f"cannot load {model}: {problem}")
+    raise StartupError(f"cannot load {model}{f' at the revision {revision}' if revision else ''}: {problem}")

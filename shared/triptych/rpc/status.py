@@ -42,7 +42,7 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.RequestErro
     if packed is None:
         gone = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         if gone or error.details() == _FAILED_WRITE:
-            return errors.Unavailable(f"the {peer} is not reachable")
+            return errors.Unavailable(f"the {peer} has stopped, or is not reachable")
         return kind(f"the call to the {peer} failed: {error.details()}")
     status, violations = status_pb2.Status.FromString(packed), error_details_pb2.BadRequest()
     named = status.details and status.details[0].Unpack(violations)
