@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from triptych.core.errors import InternalError, InvalidRequest
+from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import MAX_INPUTS, EncoderCache
@@ -32,7 +33,7 @@ class DoublingTower:
 class Encoder:
     def __init__(self, cache_bytes=1000, step_timeout=30):
         self.tower, self.watchdog, self.fetched = DoublingTower(), Watchdog(step_timeout), []
-        self.cache = EncoderCache(cache_bytes, Batcher(self.tower, self.watchdog).encode)
+        self.cache = EncoderCache(cache_bytes, Batcher(self.tower, self.watchdog, SharedCores(None)).encode)
 
     def start(self, *tiles, fetch=None):
         async def fetch_input():

@@ -25,10 +25,9 @@ def assert_agree(cpu, compute):
     torch.testing.assert_close(compute(cpu), compute(REFERENCE), atol=2e-5, rtol=2e-5)
 
 
-def product(kernels, x, *layer, onto=None):
-    packed = kernels.pack(*layer)
-    out = torch.empty(len(x), packed.outputs) if onto is None else onto.clone()
-    kernels.linear(x, packed, out, add=onto is not None)
+def product(kernels, x, *layer, few_rows=False):
+    packed = kernels.pack(*layer, few_rows=few_rows)
+    kernels.linear(x, packed, out := torch.empty(len(x), packed.outputs))
     return out
 
 
@@ -63,6 +62,28 @@ def test_float32_weights_are_narrowed_only_where_that_is_exact(cpu):
     assert cpu.pack(weight).weight.dtype == torch.bfloat16
     weight[-1, -1] = 1 + 2**-20
     assert torch.equal(product(cpu, torch.eye(16), weight), weight.T)
+
+
+@pytest.mark.parametrize("rows", [1, 6, 7, 100])
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+def test_compact_weights_are_smaller_and_give_the_same_bits(cpu, rows, activation):
+    x, layer = torch.randn(rows, 300), ((0.05 * torch.randn(1016, 300)).bfloat16(), None, activation)
+    assert cpu.pack(*layer, few_rows=True).weight.nbytes < 0.81 * layer[0].nbytes
+    assert torch.equal(product(cpu, x, *layer, few_rows=True), product(cpu, x, *layer))
+
+
+def test_every_finite_bfloat16_survives_compacting(cpu):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    every = every[every.isfinite()]
+    ordinary = torch.randn(4096 * 128 - len(every)).bfloat16()
+    weight = torch.cat([every[every.abs().argsort()], ordinary]).view(4096, 128)
+    assert cpu.pack(weight, few_rows=True).weight.nbytes < weight.nbytes
+    assert torch.equal(product(cpu, torch.eye(128), weight, few_rows=True), weight.T.float())
+
+
+def test_weights_that_would_hardly_shrink_stay_plain(cpu):
+    sparse = (torch.randn(128, 64) * (torch.rand(128, 64) < 0.5)).bfloat16()
+    assert cpu.pack(sparse, few_rows=True).weight.nbytes == sparse.nbytes
 
 
 @pytest.mark.parametrize("width", [5, 64, 577])

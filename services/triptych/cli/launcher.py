@@ -44,7 +44,8 @@ def launch(server: Settings, models: list[Settings]) -> None:
             families = _check(server, models)
             logger.info("starting the services")
             for index, (model, family) in enumerate(zip(models, families, strict=True)):
-                _start_stages(model, family, f"{sockets}/{index}", children)
+                sharing = replace(model, shared_cores_file=f"{sockets}/cores")
+                _start_stages(sharing, family, f"{sockets}/{index}", children)
             addresses = tuple(join_address(reachable_host(server.host), model.grpc_port) for model in models)
             children.append(Child(GATEWAY, replace(server, tokenizer_address=addresses), "the gateway"))
             _supervise(server, models, children)

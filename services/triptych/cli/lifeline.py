@@ -1,6 +1,7 @@
 """The socket between `triptych serve` and a child. It carries last words, and closes with either."""
 
 import os
+import shutil
 import socket
 import threading
 from pathlib import Path
@@ -18,11 +19,8 @@ def hold_lifeline(uds: str | None) -> socket.socket | None:
         try:
             lifeline.recv(1)
             if uds:
-                # The last child out removes the launcher's folder of sockets.
-                Path(uds).unlink(missing_ok=True)
-                Path(uds).parent.rmdir()
-        except OSError:
-            pass
+                # The launcher made this folder, and can no longer remove it.
+                shutil.rmtree(Path(uds).parent, ignore_errors=True)
         finally:
             os._exit(1)
 

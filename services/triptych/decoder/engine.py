@@ -10,6 +10,7 @@ from triptych.core.errors import InternalError, RequestError, StartupError, inva
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
+from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import MIB, format_size
 from triptych.decoder.execution.runner import ModelRunner, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 EMBEDDING_BYTES = 128 * MIB
 """Room for embeddings that wait to be prefilled. One request alone may exceed it."""
+_FEW_ROWS = 8
 
 
 @dataclass
@@ -52,7 +54,8 @@ def plan_capacity(model: LanguageModel, settings: Settings, context_length: int)
 
 
 class Engine:
-    def __init__(self, model: LanguageModel, capacity: Capacity) -> None:
+    def __init__(self, model: LanguageModel, capacity: Capacity, cores: SharedCores | None = None) -> None:
+        self._kernels, self._cores = model.kernels, cores or SharedCores(None)
         self.scheduler = Scheduler(capacity)
         self.runner = ModelRunner(model, capacity)
         self.computed_tokens = 0
@@ -78,6 +81,9 @@ class Engine:
 
     def run(self, plan: StepPlan) -> Events:
         """Executes and commits what `scheduler.schedule` planned."""
+        # Such a step waits on memory, so half the threads do most of it, and a tower gains the rest.
+        waits_on_memory = plan.only_decodes and len(plan.chunks) <= _FEW_ROWS
+        self._kernels.halve_threads(waits_on_memory and self._cores.is_encoding())
         output = self._execute(plan.chunks)
         for request_id in output.failures:
             self.abort(request_id)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from triptych.core.prompt import Prompt
 from triptych.core.sampling import FinishReason, SamplingParams
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
+from triptych.decoder.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +58,12 @@ class Mailbox:
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
+    def __init__(self, engine: Engine, watchdog: Watchdog, stream_interval: float = 0) -> None:
         self._engine, self._watchdog = engine, watchdog
         self._event_loop = asyncio.get_running_loop()
+        self._outbox = Outbox(
+            stream_interval, lambda events: self._event_loop.call_soon_threadsafe(self._deliver, events)
+        )
         self._ids = itertools.count()
         self._mailboxes: dict[int, Mailbox] = {}
         # Bounded by the server's limit on calls: each has a start, an end and the spans it was asked for.
@@ -102,15 +107,18 @@ class EngineLoop:
                 command()
             except RequestError as error:
                 self._engine.abort(request_id)
-                self._event_loop.call_soon_threadsafe(self._deliver, Events(failures={request_id: error}))
+                self._outbox.post(Events(failures={request_id: error}), time.monotonic())
 
     def _step(self) -> bool:
         plan = self._engine.scheduler.schedule()
         if plan.wanted_spans:
             # Before the step runs, so that the encoder can work meanwhile.
             self._event_loop.call_soon_threadsafe(self._ask, plan.wanted_spans)
+        if not plan.chunks or not plan.only_decodes:
+            # The next chance to send may be far off.
+            self._outbox.flush(time.monotonic())
         if plan.chunks:
-            self._event_loop.call_soon_threadsafe(self._deliver, self._engine.run(plan))
+            self._outbox.post(self._engine.run(plan), time.monotonic())
         return bool(plan.chunks)
 
     def _ask(self, wanted_spans: dict[int, list[int]]) -> None:

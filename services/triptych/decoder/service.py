@@ -9,6 +9,7 @@ from triptych.core.machine import require_memory
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import DECODER, Settings
+from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, plan_capacity
 from triptych.decoder.loop import EngineLoop
@@ -38,7 +39,7 @@ def load_engine(family: Family, settings: Settings) -> Engine:
         capacity.blocks * capacity.block_size,
         capacity.longest_request,
     )
-    engine = Engine(model, capacity)
+    engine = Engine(model, capacity, SharedCores(settings.shared_cores_file))
     _warm_up(engine, model)
     return engine
 
@@ -66,7 +67,7 @@ async def serve(settings: Settings, loaded: tuple[Family, Engine]) -> None:
     family, engine = loaded
     server, watchdog = Server(settings), Watchdog(settings.step_timeout)
     decoder_pb2_grpc.add_DecoderServiceServicer_to_server(
-        DecoderServicer(EngineLoop(engine, watchdog)), server.grpc
+        DecoderServicer(EngineLoop(engine, watchdog, settings.stream_interval_ms / 1000)), server.grpc
     )
     StageServicer(
         DECODER, family.checkpoint.identity, settings.compute_dtype, watchdog, engine.counters

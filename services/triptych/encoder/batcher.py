@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triptych.core.errors import InternalError, invalid
 from triptych.core.raw_tensor import RawTensor
+from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.kernels.raw import from_torch, to_torch
 from triptych.models.family import Tower
@@ -29,8 +30,8 @@ _Batch = list[tuple[_Job, Tensor]]
 
 
 class Batcher:
-    def __init__(self, tower: Tower, watchdog: Watchdog) -> None:
-        self._tower, self._watchdog = tower, watchdog
+    def __init__(self, tower: Tower, watchdog: Watchdog, cores: SharedCores) -> None:
+        self._tower, self._watchdog, self._cores = tower, watchdog, cores
         self._thread = ThreadPoolExecutor(1, "tower")
         self._jobs: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
@@ -53,7 +54,8 @@ class Batcher:
 
     async def _work(self) -> None:
         while batch := self._next_batch():
-            await self._run(batch)
+            with self._cores.encoding():
+                await self._run(batch)
 
     def _next_batch(self) -> _Batch:
         self._jobs = deque(job for job in self._jobs if not job.result.done())

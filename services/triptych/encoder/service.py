@@ -7,6 +7,7 @@ import torch
 from triptych.core.errors import StartupError
 from triptych.core.machine import require_memory
 from triptych.core.settings import ENCODER, Settings
+from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
@@ -42,7 +43,7 @@ def load(settings: Settings) -> tuple[Family, Tower]:
 async def serve(settings: Settings, loaded: tuple[Family, Tower]) -> None:
     family, tower = loaded
     server, watchdog = Server(settings), Watchdog(settings.step_timeout)
-    batcher = Batcher(tower, watchdog)
+    batcher = Batcher(tower, watchdog, SharedCores(settings.shared_cores_file))
     cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode)
 
     def counters() -> dict[str, int]:

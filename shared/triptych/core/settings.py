@@ -42,14 +42,18 @@ def _model_setting(
     return field(default_factory=lambda: default, metadata={"declaration": declaration})
 
 
-def _whole(text: str, highest: int = 2**31 - 1) -> int:
-    if not text.strip().isdecimal() or not 1 <= int(text) <= highest:
-        raise ValueError(f"{text!r} is not a whole number from 1 to {highest}")
+def _whole(text: str, lowest: int = 1, highest: int = 2**31 - 1) -> int:
+    if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
+        raise ValueError(f"{text!r} is not a whole number from {lowest} to {highest}")
     return int(text)
 
 
 def _port(text: str) -> int:
-    return _whole(text, 65535)
+    return _whole(text, 1, 65535)
+
+
+def _milliseconds(text: str) -> int:
+    return _whole(text, 0, 1000)
 
 
 def _seconds(text: str) -> float:
@@ -100,6 +104,13 @@ class Settings:
         50051, _port, "PORT", (*_STAGES, SERVE), "The gRPC port. With serve it counts up for further models."
     )
     uds: str | None = _setting(None, str, "PATH", _COMPUTE, "Listen on this Unix socket instead of a port.")
+    shared_cores_file: str | None = _setting(
+        None,
+        str,
+        "PATH",
+        _COMPUTE,
+        "Stages on the same cores name the same file, and make room for each other.",
+    )
     tokenizer_address: tuple[str, ...] = _setting(
         (), str, "ADDRESS", (GATEWAY,), "The HOST:PORT of each model's tokenizer."
     )
@@ -151,6 +162,13 @@ class Settings:
         256, _whole, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
     )
     max_num_seqs: int = _model_setting(256, _whole, "N", (DECODER,), "Requests in one decoder step.")
+    stream_interval_ms: int = _model_setting(
+        50,
+        _milliseconds,
+        "N",
+        (DECODER,),
+        "Tokens that come within this time are sent together; 0 sends each.",
+    )
     max_concurrent_requests: int = _model_setting(
         4096, _whole, "N", _STAGES, "Calls that a stage holds, running or queued. More are refused."
     )

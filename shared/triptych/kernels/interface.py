@@ -69,15 +69,29 @@ class Kernels(Protocol):
     block_size: int
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        *,
+        few_rows: bool = False,
     ) -> Linear:
-        """Copies an [outputs, inputs] weight, of any floating type, into the back end's layout."""
+        """Copies an [outputs, inputs] weight, of any floating type, into the back end's layout.
+
+        `few_rows` says that most calls will have few, as a language model's do and a tower's do not.
+        """
 
     def block_bytes(self, spec: CacheSpec) -> int:
         """The size of one cache block, over all layers."""
 
     def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
         """Reserves the cache without touching its pages."""
+
+    def allocate_rows(self, rows: int, width: int) -> Tensor:
+        """A matrix for activations, which lasts as long as the back end."""
+
+    def halve_threads(self, halved: bool) -> None:
+        """From now on, leaves half the cores to other processes, or takes them back."""
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         """Writes activation(x @ weight.T + bias) to `out`, or adds it to `out`."""

@@ -18,7 +18,12 @@ class ReferenceKernels:
         self.dtype = dtype
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        *,
+        few_rows: bool = False,
     ) -> Linear:
         outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
         bias = None if bias is None else bias.to(self.dtype, copy=True)
@@ -30,6 +35,12 @@ class ReferenceKernels:
     def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
         shape = (spec.layers, 2, blocks, spec.kv_heads, self.block_size, spec.head_size)
         return [LayerCache(keys, values) for keys, values in torch.empty(shape, dtype=self.dtype)]
+
+    def allocate_rows(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=self.dtype)
+
+    def halve_threads(self, halved: bool) -> None:
+        """torch's threads belong to the process, and are left as they are."""
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         y = functional.linear(x, layer.weight, layer.bias)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from triptych.core.cache_spec import CacheSpec
 from triptych.kernels.interface import LayerCache, Linear, Norm
-from triptych.models.stack import Stack, row_buffer
+from triptych.models.stack import Stack
 
 
 class LanguageModel:
@@ -26,7 +26,7 @@ class LanguageModel:
         )
         self._token_table, self._position_table = token_table, position_table
         self._final_norm, self._head = final_norm, head
-        self._cross_buffer = row_buffer(self.kernels, cross_length, 2 * stack.shape.kv_width)
+        self._cross_buffer = self.kernels.allocate_rows(cross_length, 2 * stack.shape.kv_width)
 
     def embed(self, token_ids: Tensor, positions: Tensor, out: Tensor) -> None:
         out.copy_(self._token_table.index_select(0, token_ids))

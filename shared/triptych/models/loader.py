@@ -27,6 +27,7 @@ def activation_named(name: str) -> Activation:
 class Loader:
     checkpoint: Checkpoint
     kernels: Kernels
+    few_rows: bool = False
     prefix: str = ""
 
     def under(self, name: str) -> "Loader":
@@ -53,7 +54,12 @@ class Loader:
         ]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = torch.cat(biases)
-        return self.kernels.pack(weight, bias if bias.any() else None, activation)
+        return self.pack(weight, bias if bias.any() else None, activation)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> Linear:
+        return self.kernels.pack(weight, bias, activation, few_rows=self.few_rows)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
         return Norm(self._vector(f"{name}.weight", width), None, epsilon)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from triptych.kernels.interface import Kernels, LayerCache, Linear, Norm, Visibility
@@ -61,7 +60,7 @@ class Stack:
     ) -> None:
         self.kernels, self.shape, self.layers, self._rotary = kernels, shape, layers, rotary
         widths = shape.hidden, shape.query_width + 2 * shape.kv_width, shape.query_width, shape.intermediate
-        self._buffers = [row_buffer(kernels, max_rows, width) for width in widths]
+        self._buffers = [kernels.allocate_rows(max_rows, width) for width in widths]
 
     def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
         """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
@@ -85,8 +84,3 @@ class Stack:
             kernels.norm(hidden, layer.mlp_norm, normed)
             kernels.linear(normed, layer.up, activated)
             kernels.linear(activated, layer.down, hidden, add=True)
-
-
-def row_buffer(kernels: Kernels, rows: int, width: int) -> Tensor:
-    """Rows are a little apart, or at widths like 1024 a column would fall into one set of the CPU cache."""
-    return torch.empty(rows, width + 16, dtype=kernels.dtype)[:, :width]

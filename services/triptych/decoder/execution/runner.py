@@ -15,7 +15,6 @@ from triptych.decoder.execution.sampler import Sampler
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.language_model import LanguageModel
-from triptych.models.stack import row_buffer
 
 CAPTURED_SHAPES = 64
 """Passes kept for replay, by their numbers of rows and of sampling rows."""
@@ -50,9 +49,9 @@ class ModelRunner:
         self._model, kernels = model, model.kernels
         self._caches = kernels.allocate_cache(model.cache_spec, capacity.blocks)
         self._batch = Batch(capacity, model.cache_spec.cross_length)
-        self._hidden = row_buffer(kernels, capacity.step_tokens, model.hidden_size)
-        self._last_hidden = row_buffer(kernels, capacity.step_requests, model.hidden_size)
-        self._logits = row_buffer(kernels, capacity.step_requests, model.vocab_size)
+        self._hidden = kernels.allocate_rows(capacity.step_tokens, model.hidden_size)
+        self._last_hidden = kernels.allocate_rows(capacity.step_requests, model.hidden_size)
+        self._logits = kernels.allocate_rows(capacity.step_requests, model.vocab_size)
         self._inputs: dict[int, _Inputs] = {}
         self._passes = functools.lru_cache(CAPTURED_SHAPES)(self._capture)
 

@@ -30,6 +30,11 @@ class StepPlan:
     wanted_spans: dict[int, list[int]] = field(default_factory=dict)
     """For each request id, the spans whose embeddings should be fetched now."""
 
+    @property
+    def only_decodes(self) -> bool:
+        """One token for each request: the shortest kind of step."""
+        return all(len(chunk.tokens) == 1 and not chunk.fills_cross for chunk in self.chunks)
+
 
 @dataclass(frozen=True, slots=True)
 class Progress:
@@ -37,5 +42,6 @@ class Progress:
 
     request_id: int
     token: int
+    is_first: bool
     cached_tokens: int
     finish_reason: FinishReason | None

@@ -119,7 +119,8 @@ class Scheduler:
             finish_reason = FinishReason.LENGTH
         if finish_reason:
             self.abort(request.id)
-        return Progress(request.id, token, request.cached_tokens or 0, finish_reason)
+        is_first = len(request.tokens) == len(request.prompt.token_ids) + 1
+        return Progress(request.id, token, is_first, request.cached_tokens or 0, finish_reason)
 
     def _enqueue(self, request: Request) -> None:
         """A request without its embeddings waits at the gate instead, where it holds up no other."""

@@ -16,11 +16,7 @@ from triptych.kernels.cpu.program import Operation, Program
 from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
 
-_WEIGHT_TYPES = {
-    torch.float32: linear.FLOAT32,
-    torch.bfloat16: linear.BFLOAT16,
-    torch.float16: linear.FLOAT16,
-}
+_NO_BIAS = torch.zeros(PANEL)
 _ROW_BLOCK_BYTES = 384 * KIB
 """A block of input rows stays in the core's own cache while the panels pass by."""
 
@@ -58,14 +54,19 @@ class CpuKernels:
 
     def __init__(self, threads: int) -> None:
         self.name = f"cpu ({CPU_NAME}, {32 * LANES}-bit vectors, {threads} threads)"
-        self._pool = Pool(threads)
-        self._weights = Arena()
+        self._pool, self._half_pool, self._halved = Pool(threads), Pool(max(threads // 2, 1)), False
+        self._arena = Arena()
         self._recording: Program | None = None
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        *,
+        few_rows: bool = False,
     ) -> Linear:
-        return packing.pack(weight, bias, activation, self._weights)
+        return packing.pack(weight, bias, activation, few_rows, self._arena)
 
     def block_bytes(self, spec: CacheSpec) -> int:
         return 4 * spec.layers * spec.kv_heads * sum(_head_floats(spec))
@@ -79,9 +80,17 @@ class CpuKernels:
         keys = keys.unflatten(3, (spec.head_size, PANEL))
         return [LayerCache(keys[:, layer], values[:, layer]) for layer in range(spec.layers)]
 
+    def allocate_rows(self, rows: int, width: int) -> Tensor:
+        # Rows lie a little apart, or at widths like 1024 a column would fall into one set of the CPU cache.
+        stride = (blocks_for(width, 16) | 1) * 16
+        return self._arena.take(rows * stride, self.dtype).view(rows, stride)[:, :width]
+
+    def halve_threads(self, halved: bool) -> None:
+        self._halved = halved
+
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        assert layer.bias is not None
-        rows, panels = x.shape[0], layer.weight.shape[0]
+        assert isinstance(layer, packing.PackedLinear)
+        rows, panels = x.shape[0], layer.offsets.shape[0] - 1
         most_tiles = max(_ROW_BLOCK_BYTES // (4 * layer.inputs * TILE_ROWS), 4)
         tiles = blocks_for(max(rows, 1), TILE_ROWS)
         block_rows = blocks_for(tiles, blocks_for(tiles, most_tiles)) * TILE_ROWS
@@ -91,15 +100,22 @@ class CpuKernels:
             block_rows,
             layer.inputs,
             layer.weight.data_ptr(),
-            _WEIGHT_TYPES[layer.weight.dtype],
+            layer.weight_type,
+            layer.floor,
+            layer.offsets.data_ptr(),
             panels,
-            layer.bias.data_ptr(),
+            *((_NO_BIAS.data_ptr(), 0) if layer.bias is None else (layer.bias.data_ptr(), PANEL)),
             layer.activation,
             *_matrix(out, rows, layer.outputs),
             layer.outputs,
             add,
         )
-        self._launch(product, blocks_for(rows, block_rows) * panels, (x, layer, out), linear.SCRATCH_FLOATS)
+        self._launch(
+            product,
+            blocks_for(rows, block_rows) * panels,
+            (x, layer, out),
+            linear.scratch_floats(layer.inputs),
+        )
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
         rows, width = x.shape
@@ -176,10 +192,13 @@ class CpuKernels:
             launch()
         finally:
             self._recording = None
-        return functools.partial(self._pool.run, program, program.seal())
+        return functools.partial(self._run, program, program.seal())
 
     def _launch(self, operation: Operation, tasks: int, owners: Any, scratch_floats: int = 0) -> None:
         program = self._recording or Program()
         program.append(operation, tasks, owners, scratch_floats)
         if not self._recording:
-            self._pool.run(program, program.seal())
+            self._run(program, program.seal())
+
+    def _run(self, program: Program, first_line: int) -> None:
+        (self._half_pool if self._halved else self._pool).run(program, first_line)

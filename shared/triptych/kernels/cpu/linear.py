@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
+from triptych.kernels.cpu.compact import GROUP_BYTES, GROUP_LINES, expand, read_flags
 from triptych.kernels.cpu.functions import gelu, gelu_tanh, silu
-from triptych.kernels.cpu.jit import Bytes, Floats, Ints, at, inlined, kernel, reader
+from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, at, inlined, kernel, reader
 from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from triptych.kernels.cpu.tile import multiply_bfloat16, multiply_float16, multiply_float32
 from triptych.kernels.cpu.vectors import load, load_within, store_within
 from triptych.kernels.interface import Activation
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-SCRATCH_FLOATS = TILE_ROWS * PANEL
+FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
+_SUMS = TILE_ROWS * PANEL
 _GELU, _GELU_TANH, _SWIGLU = int(Activation.GELU), int(Activation.GELU_TANH), int(Activation.SWIGLU)
 _STREAM_AHEAD_BYTES = 4096
+_STREAM_LINES = 32
 
 
 class Product(NamedTuple):
@@ -23,8 +25,11 @@ class Product(NamedTuple):
     depth: int
     weights: Bytes
     weight_type: int
+    floor: int
+    offsets: Ints
     panels: int
     bias: Floats
+    bias_stride: int
     activation: int
     out: Floats
     out_stride: int
@@ -35,10 +40,15 @@ class Product(NamedTuple):
 _read = reader(Product)
 
 
+def scratch_floats(depth: int) -> int:
+    """Room for a tile's sums, an expanded panel and its flags."""
+    return _SUMS + depth * PANEL // 2 + depth + GROUP_BYTES
+
+
 @inlined
 def _finish(op: Product, sums: Floats, first_row: int, rows: int, panel: int) -> None:
     width = PANEL // 2 if op.activation == _SWIGLU else PANEL
-    bias = at(op.bias, panel * PANEL)
+    bias = at(op.bias, panel * op.bias_stride)
     columns = min(width, op.columns - panel * width)
     for row in range(rows):
         out = at(op.out, (first_row + row) * op.out_stride + panel * width)
@@ -61,24 +71,37 @@ def run_product(operands: Ints, task: int, sums: Floats) -> None:
     block, panel = divmod(task, op.panels)
     row = block * op.block_rows
     end = min(row + op.block_rows, op.rows)
-    line_bytes = PANEL * (4 if op.weight_type == FLOAT32 else 2)
-    weights = at(op.weights, panel * op.depth * line_bytes)
+    weights, size = at(op.weights, op.offsets[panel]), op.offsets[panel + 1] - op.offsets[panel]
 
     # One tile is bound by memory, and fetches just ahead of itself. Several share out the next panel,
     # which then arrives while they compute.
     tiles = -((row - end) // TILE_ROWS)
-    pace = -(-line_bytes // tiles)
-    ahead = at(weights, _STREAM_AHEAD_BYTES if tiles == 1 else op.depth * line_bytes)
+    pace = -(-size // (op.depth * tiles))
+    ahead = at(weights, _STREAM_AHEAD_BYTES if tiles == 1 else size)
+    if op.weight_type == COMPACT:
+        plain = as_bytes(at(sums, _SUMS))
+        flags = at(plain, 2 * PANEL * op.depth)
+        source = read_flags(weights, op.depth, flags, tiles == 1)
+        if tiles == 1:
+            # A few lines at a time, so that reading never pauses for long.
+            for line in range(0, op.depth, _STREAM_LINES):
+                lines, x = min(_STREAM_LINES, op.depth - line), at(op.x, row * op.x_stride + line)
+                source = expand(at(flags, line // GROUP_LINES), source, lines, op.floor, plain, True)
+                multiply_bfloat16(end - row, x, op.x_stride, plain, lines, sums, PANEL, line > 0, plain, 0)
+            _finish(op, sums, row, end - row, panel)
+            return
+        expand(flags, source, op.depth, op.floor, plain, False)
+        weights = plain
     for left in range(tiles, 0, -1):
         rows = -((row - end) // left)
         x = at(op.x, row * op.x_stride)
         tile = rows, x, op.x_stride, weights, op.depth, sums, PANEL, False, ahead, pace
-        if op.weight_type == BFLOAT16:
-            multiply_bfloat16(*tile)
+        if op.weight_type == FLOAT32:
+            multiply_float32(*tile)
         elif op.weight_type == FLOAT16:
             multiply_float16(*tile)
         else:
-            multiply_float32(*tile)
+            multiply_bfloat16(*tile)
         _finish(op, sums, row, rows, panel)
         row += rows
         ahead = at(ahead, pace * op.depth)

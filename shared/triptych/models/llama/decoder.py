@@ -13,10 +13,13 @@ from triptych.models.stack import Layer, Shape, Stack
 
 
 def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageModel:
-    return load_llama(Loader(checkpoint, kernels), "model", checkpoint.config, max_rows)
+    return load_llama(checkpoint, kernels, max_rows, "model", checkpoint.config)
 
 
-def load_llama(root: Loader, prefix: str, config: dict[str, Any], max_rows: int) -> LanguageModel:
+def load_llama(
+    checkpoint: Checkpoint, kernels: Kernels, max_rows: int, prefix: str, config: dict[str, Any]
+) -> LanguageModel:
+    root = Loader(checkpoint, kernels, few_rows=True)
     config, body = with_defaults(config), root.under(prefix)
     if config["hidden_act"] != "silu":
         raise StartupError(f"config.json names the activation {config['hidden_act']!r}; supported: silu")
@@ -28,13 +31,13 @@ def load_llama(root: Loader, prefix: str, config: dict[str, Any], max_rows: int)
         kv_heads=config.get("num_key_value_heads") or heads,
         head_size=config.get("head_dim") or hidden // heads,
     )
-    rotary = rotary_table(config, shape.head_size, config["max_position_embeddings"]).to(root.kernels.dtype)
+    rotary = rotary_table(config, shape.head_size, config["max_position_embeddings"]).to(kernels.dtype)
     layers = [_layer(body.under(f"layers.{i}"), shape, epsilon) for i in range(config["num_hidden_layers"])]
     tokens = body.table("embed_tokens", config["vocab_size"], hidden)
-    may_tie = config.get("tie_word_embeddings") or root.checkpoint.config.get("tie_word_embeddings")
+    may_tie = config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings")
     tied = may_tie and not root.has("lm_head.weight")
-    head = root.kernels.pack(tokens) if tied else root.linear({"lm_head": len(tokens)}, hidden)
-    stack = Stack(root.kernels, shape, layers, max_rows, rotary)
+    head = root.pack(tokens) if tied else root.linear({"lm_head": len(tokens)}, hidden)
+    stack = Stack(kernels, shape, layers, max_rows, rotary)
     return LanguageModel(stack, tokens, body.rms_norm("norm", hidden, epsilon), head)
 
 

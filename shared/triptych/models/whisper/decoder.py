@@ -9,7 +9,7 @@ from triptych.models.whisper.layers import load_half
 
 
 def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageModel:
-    config, root = checkpoint.config, Loader(checkpoint, kernels)
+    config, root = checkpoint.config, Loader(checkpoint, kernels, few_rows=True)
     shape, layers, final_norm = load_half(root, "decoder")
     tokens = root.table("model.decoder.embed_tokens", config["vocab_size"], shape.hidden)
     tied = not root.has("proj_out.weight")
@@ -17,7 +17,7 @@ def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageMod
         Stack(kernels, shape, layers, max_rows),
         tokens,
         final_norm,
-        head=kernels.pack(tokens) if tied else root.linear({"proj_out": len(tokens)}, shape.hidden),
+        head=root.pack(tokens) if tied else root.linear({"proj_out": len(tokens)}, shape.hidden),
         position_table=root.table(
             "model.decoder.embed_positions", config["max_target_positions"], shape.hidden
         ),

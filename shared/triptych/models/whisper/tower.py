@@ -45,4 +45,4 @@ def _windows(frames: Tensor, stride: int) -> Tensor:
 
 def _convolution(layer: Loader, inputs: int, outputs: int) -> Linear:
     weight = layer.tensor("weight", outputs, inputs, _TAPS).transpose(1, 2).flatten(1)
-    return layer.kernels.pack(weight, layer.tensor("bias", outputs), Activation.GELU)
+    return layer.pack(weight, layer.tensor("bias", outputs), Activation.GELU)
