@@ -1,5 +1,6 @@
 """Runs one service in this process. Its module has `load(settings)` and `async serve(settings, loaded)`."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -12,9 +13,11 @@ import uvloop
 from triptych.cli.lifeline import hold_lifeline
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
+from triptych.core.sizes import MIB
 from triptych.telemetry.logs import start_logging
 from triptych.telemetry.traces import tracing
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LIBRARY_SETTINGS = {
     # Their idle threads would spin against the kernels'.
     "OPENBLAS_NUM_THREADS": "1",
@@ -36,6 +39,7 @@ def run_service(service: str, settings: Settings) -> NoReturn:
             gc.disable()
             module = importlib.import_module(f"triptych.{service}.service")
             loaded = module.load(settings)
+            _keep_freed_memory()
             gc.freeze()
             gc.enable()
             uvloop.new_event_loop().run_until_complete(module.serve(settings, loaded))
@@ -49,6 +53,16 @@ def run_service(service: str, settings: Settings) -> NoReturn:
         status = 130
     # Threads may be deep in native code, which an orderly teardown would pull from under them.
     os._exit(status)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large buffers back at once, so each picture's would be faulted in and zeroed anew."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        # What loading left behind is not needed again.
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 48 * MIB)
 
 
 def short_name(model: str) -> str:

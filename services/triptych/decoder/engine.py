@@ -12,6 +12,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import MIB, format_size
+from triptych.decoder.courtesy import Courtesy
 from triptych.decoder.execution.runner import ModelRunner, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 EMBEDDING_BYTES = 128 * MIB
 """Room for embeddings that wait to be prefilled. One request alone may exceed it."""
-_FEW_ROWS = 8
 
 
 @dataclass
@@ -55,7 +55,7 @@ def plan_capacity(model: LanguageModel, settings: Settings, context_length: int)
 
 class Engine:
     def __init__(self, model: LanguageModel, capacity: Capacity, cores: SharedCores | None = None) -> None:
-        self._kernels, self._cores = model.kernels, cores or SharedCores(None)
+        self._courtesy = Courtesy(model.kernels, cores or SharedCores(None))
         self.scheduler = Scheduler(capacity)
         self.runner = ModelRunner(model, capacity)
         self.computed_tokens = 0
@@ -81,9 +81,7 @@ class Engine:
 
     def run(self, plan: StepPlan) -> Events:
         """Executes and commits what `scheduler.schedule` planned."""
-        # Such a step waits on memory, so half the threads do most of it, and a tower gains the rest.
-        waits_on_memory = plan.only_decodes and len(plan.chunks) <= _FEW_ROWS
-        self._kernels.halve_threads(waits_on_memory and self._cores.is_encoding())
+        self._courtesy.before(plan)
         output = self._execute(plan.chunks)
         for request_id in output.failures:
             self.abort(request_id)
