@@ -9,7 +9,7 @@ import torch
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.cpu.backend import CpuKernels
-from triptych.kernels.cpu.target import FEATURES
+from triptych.kernels.cpu.target import COMPACTS, FEATURES
 from triptych.kernels.interface import Activation, Norm, Visibility
 from triptych.kernels.reference import ReferenceKernels
 
@@ -68,7 +68,7 @@ def test_float32_weights_are_narrowed_only_where_that_is_exact(cpu):
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
 def test_compact_weights_are_smaller_and_give_the_same_bits(cpu, rows, activation):
     x, layer = torch.randn(rows, 300), ((0.05 * torch.randn(1016, 300)).bfloat16(), None, activation)
-    assert cpu.pack(*layer, few_rows=True).weight.nbytes < 0.81 * layer[0].nbytes
+    assert (cpu.pack(*layer, few_rows=True).weight.nbytes < 0.81 * layer[0].nbytes) == COMPACTS
     assert torch.equal(product(cpu, x, *layer, few_rows=True), product(cpu, x, *layer))
 
 
@@ -77,7 +77,7 @@ def test_every_finite_bfloat16_survives_compacting(cpu):
     every = every[every.isfinite()]
     ordinary = torch.randn(4096 * 128 - len(every)).bfloat16()
     weight = torch.cat([every[every.abs().argsort()], ordinary]).view(4096, 128)
-    assert cpu.pack(weight, few_rows=True).weight.nbytes < weight.nbytes
+    assert (cpu.pack(weight, few_rows=True).weight.nbytes < weight.nbytes) == COMPACTS
     assert torch.equal(product(cpu, torch.eye(128), weight, few_rows=True), weight.T.float())
 
 

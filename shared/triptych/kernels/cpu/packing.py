@@ -9,7 +9,7 @@ from torch import Tensor
 from triptych.kernels.cpu import compact
 from triptych.kernels.cpu.linear import BFLOAT16, COMPACT, FLOAT16, FLOAT32
 from triptych.kernels.cpu.memory import Arena
-from triptych.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
+from triptych.kernels.cpu.target import COMPACTS, LANES, PANEL, WIDENS_FLOAT16
 from triptych.kernels.interface import Activation, Linear
 
 _WEIGHT_TYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -38,7 +38,7 @@ def pack(
         values = panels.transpose(1, 2)
     sizes = np.full(len(values), inputs * PANEL * values.dtype.itemsize)
 
-    if few_rows and weight_type == BFLOAT16 and inputs % compact.GROUP_LINES == 0:
+    if COMPACTS and few_rows and weight_type == BFLOAT16 and inputs % compact.GROUP_LINES == 0:
         halves = values.view(torch.uint16).numpy().reshape(len(values), inputs, PANEL)
         floor = compact.choose_floor(halves)
         # A few panels at a time, which stay in the processor's cache through all the passes.

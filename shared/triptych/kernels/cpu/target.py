@@ -23,4 +23,6 @@ TILE_ROWS = 6
 PANEL = LANES * TILE_VECTORS
 """The columns of a tile, and so of a panel of weights and of a cache block."""
 
+COMPACTS = LANES == 16
+"""With narrower vectors, expanding compact weights takes longer than reading plain ones."""
 WIDENS_FLOAT16 = _has("f16c") or platform.machine().lower() in ("aarch64", "arm64")
