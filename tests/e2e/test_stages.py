@@ -63,6 +63,13 @@ def test_eight_requests_run_the_tower_once_and_a_second_turn_not_at_all(pods, ti
     assert answers == [oracle.tokens(each, 6) for each in (*conversations, second_turn)]
 
 
+def test_quick_tokens_travel_together(pods):
+    with pods.client() as client:
+        sizes = [len(piece.token_ids) for piece in client.generate("Hello", max_tokens=500, ignore_eos=True)]
+    assert sum(sizes) == 500
+    assert len(sizes) < 100
+
+
 def test_media_larger_than_grpcs_default_message_passes(pods):
     large = pictures.saved(pictures.noise_image(2, (1500, 1500)), "BMP")
     with pods.client() as client:

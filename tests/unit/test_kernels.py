@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -172,10 +173,22 @@ def test_a_captured_program_replays_in_order_on_new_contents():
             crowded.linear(second, shift, first)
 
     replay = crowded.capture(launch)
-    for _ in range(100):
+    for turn in range(100):
+        crowded.halve_threads(turn % 3 == 0)
         first.copy_(start := torch.randn(7, 192))
         replay()
         assert torch.equal(first, start.roll(50, 1))
+
+
+def test_the_caches_pages_are_not_touched_until_used(cpu):
+    def resident_mib():
+        return psutil.Process().memory_info().rss / 2**20
+
+    spec, before = CacheSpec(30, 3, 64), resident_mib()
+    caches = cpu.allocate_cache(spec, 2**30 // cpu.block_bytes(spec))
+    for cache in caches:
+        cpu.write_cache(*torch.ones(2, 100, 192), torch.arange(100), cache)
+    assert resident_mib() - before < 32
 
 
 def test_a_misshapen_operand_is_refused_before_memory_is_touched(cpu):
