@@ -60,12 +60,19 @@ def test_speech_as_a_table_and_a_file(tiny_whisper, tmp_path):
             assert "Audio seconds a second" in result.stdout
 
 
+def test_a_run_that_cannot_begin_leaves_an_earlier_result(tmp_path):
+    (earlier := tmp_path / "result.json").write_text("{}")
+    assert bench("text", "--address", f"127.0.0.1:{free_port()}", "--json", earlier).returncode == 1
+    assert earlier.read_text() == "{}"
+
+
 def test_failures_are_reported_with_their_cause(pods):
     for flags, problem in [
-        (["text", *target(pods, "rest"), "--output-len", 9000, "--num-prompts", 2], "2 requests failed"),
+        (["text", *target(pods, "rest"), "--output-len", 9000, "--num-prompts", 2], "2 of 2 failed"),
         (["text", "--base-url", pods.url], "serves model, alias; choose with --model"),
         (["text", "--address", f"127.0.0.1:{free_port()}"], "cannot list the models"),
-        (["speech"], "takes --audio FILE"),
+        (["speech"], "needs --audio FILE"),
+        (["text", "--address", "50051"], "must be HOST:PORT"),
         (["image", "--image", __file__], "cannot read the media"),
     ]:
         result = bench(*flags)

@@ -13,7 +13,9 @@ from triptych.client import image, message
 from triptych.core.errors import InternalError, InvalidRequest, Unavailable
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
+from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
+from triptych.decoder.engine import Engine
 from triptych.decoder.loop import EngineLoop
 
 
@@ -76,6 +78,20 @@ def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):
     assert [outcome.tokens for outcome in outcomes] == expected[:3] + expected[4:]
 
 
+def test_prompts_go_in_short_chunks_while_an_encoder_shares_the_cores(stages, tmp_path):
+    path = str(tmp_path / "cores")
+    engine = Engine(stages.model, stages.engine().scheduler.capacity, SharedCores(path))
+    engine.add(0, Prompt((1,)), SamplingParams(9))
+    engine.run(engine.plan())
+    engine.add(1, Prompt((2,) * 300), SamplingParams(9))
+    with SharedCores(path).encoding():
+        engine.run(beside := engine.plan())
+    assert [[len(chunk.tokens) for chunk in plan.chunks] for plan in (beside, engine.plan())] == [
+        [1, 64],
+        [1, 236],
+    ]
+
+
 async def drain(mailbox):
     tokens = []
     while True:
@@ -123,7 +139,7 @@ async def wait_for_health(watchdog, healthy):
 
 async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, monkeypatch):
     engine, watchdog = stages.engine(), Watchdog(30)
-    monkeypatch.setattr(engine.scheduler, "schedule", lambda: 1 / 0)
+    monkeypatch.setattr(engine.scheduler, "schedule", lambda _: 1 / 0)
     with pytest.raises(Unavailable, match="has stopped"):
         await drain(EngineLoop(engine, watchdog).open(Prompt((1,)), SamplingParams(1)))
     assert not watchdog.healthy

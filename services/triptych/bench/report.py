@@ -77,4 +77,4 @@ def as_tables(summary: dict[str, Any]) -> Group:
     for key, label in _TIMES.items():
         if summary[key]:
             times.add_row(label, *(f"{value:.1f}" for value in summary[key].values()))
-    return Group(totals, times)
+    return Group(totals, times) if times.rows else Group(totals)

@@ -88,14 +88,10 @@ async def run_benchmark(options: Options) -> dict[str, Any]:
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
             bar = progress.add_task(options.workload, total=len(requests))
             outcomes = await apply_load(send, requests, pace, rng, lambda: progress.advance(bar))
-    setting = {
-        "workload": options.workload,
-        "model": model,
-        "seed": options.seed,
-        "max_concurrency": pace.concurrency,
-        "request_rate": pace.rate,
-    }
-    return setting | summarise(outcomes)
+    asked = vars(options) | {"model": model, "max_concurrency": pace.concurrency}
+    asked |= {name: list(map(str, asked[name])) for name in ("images", "audio")}
+    del asked["api_key"]
+    return {"options": asked} | summarise(outcomes)
 
 
 async def _choose_model(target: Target, options: Options) -> str:
@@ -106,6 +102,8 @@ async def _choose_model(target: Target, options: Options) -> str:
         raise Failure(f"cannot list the models at {where}: {str(error) or 'no answer'}") from None
     if options.model in served or (options.model and not options.address):
         return options.model
-    if options.model or not served or (len(served) > 1 and not options.address):
-        raise Failure(f"{where} serves {', '.join(served) or 'no model'}; choose with --model")
+    if not served:
+        raise Failure(f"{where} lists no model; it may still be starting")
+    if options.model or (len(served) > 1 and not options.address):
+        raise Failure(f"{where} serves {', '.join(served)}; choose with --model")
     return served[0]

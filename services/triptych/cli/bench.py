@@ -1,23 +1,24 @@
 """`triptych bench`. Flags that vLLM's own load tool has mean the same."""
 
 import json
+import math
 import secrets
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
 from triptych.cli.flags import DEFAULTS
 from triptych.cli.tools import FILE
 
+_BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
 _COUNT = click.IntRange(1, 100_000)
 _POSITIVE = click.FloatRange(0, 10**6, min_open=True)
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("workload", type=click.Choice(["text", "image", "speech"]))
-@click.option(
-    "--base-url", default=f"http://{DEFAULTS.host}:{DEFAULTS.port}", help="Any OpenAI-compatible server."
-)
+@click.option("--base-url", default=_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
 @click.option("--api-key", help="Sent to --base-url as a bearer token.")
 @click.option("--model", help="Needed where the server lists several.")
@@ -37,9 +38,12 @@ _POSITIVE = click.FloatRange(0, 10**6, min_open=True)
 )
 @click.option("--timeout", type=_POSITIVE, default=600.0, help="Seconds after which a request has failed.")
 @click.option(
-    "--json", "json_file", type=click.File("w", lazy=False), help="Write JSON here too; - prints it alone."
+    "--json",
+    "json_file",
+    type=click.Path(dir_okay=False, writable=True, allow_dash=True),
+    help="Write JSON here too; - prints it alone.",
 )
-def bench(json_file: IO[str] | None, seed: int | None, **options: Any) -> None:
+def bench(json_file: str | None, seed: int | None, **options: Any) -> None:
     """Load a running server, and report its throughput and latencies."""
     import uvloop
     from rich.console import Console
@@ -48,23 +52,40 @@ def bench(json_file: IO[str] | None, seed: int | None, **options: Any) -> None:
     from triptych.bench.run import Options, run_benchmark
     from triptych.bench.targets import Failure
 
-    workload = options["workload"]
-    if (workload == "speech") != bool(options["audio"]):
-        raise click.UsageError("the speech workload, and no other, takes --audio FILE")
-    if workload != "image" and (
-        options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
-    ):
-        raise click.UsageError("only the image workload takes pictures")
+    _check(options, json_file)
     try:
         summary = uvloop.run(
             run_benchmark(Options(seed=secrets.randbits(31) if seed is None else seed, **options))
         )
     except Failure as failure:
         raise click.ClickException(str(failure)) from None
-    if json_file:
-        print(json.dumps(summary, indent=2), file=json_file)
-    if not json_file or json_file.name != "<stdout>":
+    if json_file != "-":
         Console().print(as_tables(summary))
+    if json_file:
+        with click.open_file(json_file, "w") as file:
+            print(json.dumps(summary, indent=2), file=file)
     if summary["failed"]:
         causes = "".join(f"\n  {count} x {cause}" for cause, count in list(summary["errors"].items())[:5])
-        raise click.ClickException(f"{summary['failed']} requests failed:{causes}")
+        raise click.ClickException(f"{summary['failed']} of {options['num_prompts']} failed:{causes}")
+
+
+def _check(options: dict[str, Any], json_file: str | None) -> None:
+    workload, address = options["workload"], options["address"]
+    pictures = options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
+    problems = {
+        "the speech workload needs --audio FILE": workload == "speech" and not options["audio"],
+        "only the speech workload takes --audio": workload != "speech" and options["audio"],
+        "only the image workload takes pictures": workload != "image" and pictures,
+        "give --base-url or --address, not both": address and options["base_url"] != _BASE_URL,
+        "--address must be HOST:PORT": address and ":" not in address,
+        "--base-url must start with http:// or https://": not options["base_url"].startswith(
+            ("http://", "https://")
+        ),
+        "--request-rate and --timeout must be numbers": math.isnan(
+            (options["request_rate"] or 0) + options["timeout"]
+        ),
+        "the folder of --json does not exist": json_file and not Path(json_file).parent.is_dir(),
+    }
+    for problem, present in problems.items():
+        if present:
+            raise click.UsageError(problem)

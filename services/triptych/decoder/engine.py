@@ -79,8 +79,11 @@ class Engine:
         self.scheduler.abort(request_id)
         self.runner.remove(request_id)
 
+    def plan(self) -> StepPlan:
+        return self.scheduler.schedule(self._courtesy.prefill_limit())
+
     def run(self, plan: StepPlan) -> Events:
-        """Executes and commits what `scheduler.schedule` planned."""
+        """Executes and commits a plan."""
         self._courtesy.before(plan)
         output = self._execute(plan.chunks)
         for request_id in output.failures:

@@ -110,7 +110,7 @@ class EngineLoop:
                 self._outbox.post(Events(failures={request_id: error}), time.monotonic())
 
     def _step(self) -> bool:
-        plan = self._engine.scheduler.schedule()
+        plan = self._engine.plan()
         if plan.wanted_spans:
             # Before the step runs, so that the encoder can work meanwhile.
             self._event_loop.call_soon_threadsafe(self._ask, plan.wanted_spans)

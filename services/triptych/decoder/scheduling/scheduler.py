@@ -76,9 +76,12 @@ class Scheduler:
             elif request in self._waiting:
                 self._waiting.remove(request)
 
-    def schedule(self) -> StepPlan:
+    def schedule(self, extra_tokens: int | None = None) -> StepPlan:
+        """`extra_tokens` shortens this step, to one token for each running request and so many more."""
         chunks: list[Chunk] = []
         budget, preemptions = self.capacity.step_tokens, self.preemptions
+        if extra_tokens is not None:
+            budget = min(budget, len(self.running) + extra_tokens)
         while budget and len(chunks) < len(self.running):
             request = self.running[len(chunks)]
             if self._grow(request):
