@@ -89,7 +89,7 @@ async def run_benchmark(options: Options) -> dict[str, Any]:
             bar = progress.add_task(options.workload, total=len(requests))
             outcomes = await apply_load(send, requests, pace, rng, lambda: progress.advance(bar))
     asked = vars(options) | {"model": model, "max_concurrency": pace.concurrency}
-    asked |= {name: list(map(str, asked[name])) for name in ("images", "audio")}
+    asked |= {name: list(map(str, getattr(options, name))) for name in ("images", "audio")}
     del asked["api_key"]
     return {"options": asked} | summarise(outcomes)
 
