@@ -19,8 +19,8 @@ lint: $(ENVIRONMENT)
 	$(BIN)/lint-imports
 
 format: $(ENVIRONMENT)
+	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/ruff check --fix
 
 stubs: $(ENVIRONMENT)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iprotos \

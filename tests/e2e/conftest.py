@@ -21,6 +21,9 @@ def running_pods(tiny_idefics3):
         "tokenizer": [
             "--max-concurrent-requests",
             24,
+            # No generated request may reach past loopback.
+            "--allowed-media-domains",
+            "127.0.0.1",
             "--mm-processor-kwargs",
             '{"size": {"longest_edge": 576}}',
         ],

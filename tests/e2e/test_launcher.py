@@ -182,12 +182,12 @@ def test_a_download_shows_progress_and_ctrl_c_ends_it(tiny_llama, tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_CACHE": str(tmp_path),
             "HF_HUB_OFFLINE": "0",
         }
-        server = Serve("someone/model", env=variables | {"TQDM_POSITION": "-1"})
+        server = Serve("someone/model", "--download-dir", tmp_path, env=variables | {"TQDM_POSITION": "-1"})
         try:
             server.wait_for("/1.00G")
+            assert list(tmp_path.glob("models--someone--model/snapshots/*/config.json"))
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(10) == 0
         finally:

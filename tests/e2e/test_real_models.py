@@ -1,5 +1,7 @@
 """`triptych serve` on real weights, as its users call it."""
 
+import base64
+import functools
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -155,8 +157,21 @@ def test_mixed_requests_at_once_get_their_own_answers(server, spoken, true_answe
     assert results == [true_answer, None, true_transcript] * 3
 
 
+def test_a_recording_in_a_chat_goes_to_a_model_that_hears(server, spoken, true_transcript):
+    part = {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(spoken).decode(), "format": "wav"},
+    }
+    ask = functools.partial(server.openai.chat.completions.create, messages=[user("Write this down", part)])
+    assert ask(model=WHISPER).choices[0].message.content == true_transcript
+    chunks = ask(model=WHISPER, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == true_transcript
+    with pytest.raises(openai.BadRequestError, match=r"content\[1\]: this model does not take recordings"):
+        ask(model=SMOLVLM)
+
+
 def test_a_model_is_asked_only_what_it_can_do(server, spoken):
-    with pytest.raises(openai.BadRequestError, match="cannot chat"):
+    with pytest.raises(openai.BadRequestError, match="needs a recording"):
         server.openai.chat.completions.create(model=WHISPER, messages=[user("Hello")])
     with pytest.raises(openai.BadRequestError, match="does not take pictures"):
         server.openai.chat.completions.create(model=SMOLLM, messages=[user(image_part(RED))])

@@ -127,6 +127,23 @@ class TestHangingUp:
         assert pods.counters("encoder")["encoded_tiles"] < before[1] + 2 * 37
 
 
+def test_a_client_that_stops_reading_holds_no_more_than_its_tokens(pods):
+    def memory():
+        return sum(pods.commands[each].process.memory_info().rss for each in ("gateway", "tokenizer"))
+
+    before, tokens = memory(), computed(pods)
+    # Read to its end, this answer is over 15 MB of JSON.
+    with hanging_up(pods, True, "Hello", n=4, logprobs=True, top_logprobs=20):
+        eventually(lambda: computed(pods) > tokens + 4 * 2900, 120)
+        assert memory() - before < 12e6
+
+
+@pytest.mark.parametrize("size", [(1, 1), (40, 3), (3, 40), (4000, 2)])
+def test_a_picture_of_any_shape_is_answered(pods, size):
+    with pods.client() as client:
+        assert list(client.generate([message("user", image(pictures.noise(3, size)))], max_tokens=1))
+
+
 def test_a_deadline_or_a_closed_generator_stops_the_decoder(pods):
     before = computed(pods)
     with pods.client() as client:

@@ -26,7 +26,7 @@ class Outcome:
 
 class Stages:
     def __init__(self, folder, kernels, **settings):
-        self.family = open_family(str(folder))
+        self.family = open_family(Settings(str(folder)))
         self.served = load_served_model(self.family, Settings(str(folder), **settings))
         self.model = self.family.load_language_model(kernels, MAX_STEP_TOKENS)
         self.tower = self.family.load_tower(kernels, 2048) if self.family.media else None
@@ -37,7 +37,7 @@ class Stages:
 
     def chat(self, messages, max_tokens, **sampling):
         sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
-        return self.served.chat.job(GenerateRequest(messages=messages, sampling=sampling))
+        return self.served.questions.read(GenerateRequest(messages=messages, sampling=sampling)).job
 
     def transcription(self, wav, language, max_tokens):
         speech = self.served.speech

@@ -7,6 +7,7 @@ import shutil
 import torch
 import transformers
 
+from triptych.core.settings import Settings
 from triptych.models.registry import open_family
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,7 +26,7 @@ TINY_TEXT = {
 
 @functools.cache
 def folder_of(name):
-    return open_family(name).checkpoint.folder
+    return open_family(Settings(name)).checkpoint.folder
 
 
 def edit_json(path, **changes):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from support.models import edit_json
 from triptych.core.errors import StartupError
+from triptych.core.settings import Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.registry import open_family
 
@@ -22,11 +23,11 @@ def edit_tensors(folder, edit):
 
 
 def load_decoder(folder):
-    return open_family(str(folder)).load_language_model(ReferenceKernels(), 8)
+    return open_family(Settings(str(folder))).load_language_model(ReferenceKernels(), 8)
 
 
 def load_tower(folder):
-    return open_family(str(folder)).load_tower(ReferenceKernels(), 8)
+    return open_family(Settings(str(folder))).load_tower(ReferenceKernels(), 8)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_a_damaged_file_is_named(copy, name, damage, problem):
 
 def test_identity_follows_the_weights_and_not_the_path(tiny_idefics3, copy):
     def identity(folder):
-        return open_family(str(folder)).checkpoint.identity
+        return open_family(Settings(str(folder))).checkpoint.identity
 
     assert identity(copy) == identity(tiny_idefics3)
     edit_tensors(copy, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})

@@ -16,7 +16,7 @@ LOGITS = [0.5, 2.0, -1.0, 1.5, 0.0, 1.0]
 
 def draws(count, logits=LOGITS, **params):
     sampler = Sampler(SamplingParams(1, **params))
-    return [sampler.choose(np.array(logits, np.float32), index) for index in range(count)]
+    return [sampler.next_token(np.array(logits, np.float32))[0] for _ in range(count)]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,12 @@ from click.testing import CliRunner
 from triptych.cli import launcher, one_service
 from triptych.cli.flags import flag, to_arguments
 from triptych.cli.main import main
+from triptych.cli.vllm_flags import VLLM_FLAGS
 from triptych.core.machine import usable_cores, usable_memory
 from triptych.core.settings import DECLARATIONS, Settings
 from triptych.core.sizes import parse_size
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture
@@ -142,5 +145,20 @@ def test_a_container_without_limits_has_the_whole_machine(tmp_path):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    manual = (DOCS / "configuration.md").read_text() + (DOCS / "security.md").read_text()
     assert [name for name in DECLARATIONS if f"| `{flag(name)}`" not in manual] == []
+    moving = (DOCS / "vllm.md").read_text()
+    assert [name for name in VLLM_FLAGS if f"`{flag(name)}`" not in moving] == []
+
+
+def test_vllms_flags_are_honoured_ignored_or_refused(parse):
+    typed = "--model a --trust_remote_code -tp 1 --gpu-memory-utilization=0.9 --limit-mm-per-prompt.image 4"
+    assert parse("serve", *typed.split()) == [Settings("a", limit_mm_per_prompt={"image": 4})]
+    assert "--enable-lora is not supported" in parse("serve", "a", "--enable-lora")
+    assert "--max-model-len" in parse("serve", "a", "--max-model-length", 5)
+
+
+def test_a_key_comes_from_vllms_variable_and_is_never_an_argument(parse):
+    [settings] = parse("tokenizer", "a", VLLM_API_KEY="secret\n")
+    assert settings.api_key == ("secret",)
+    assert "secret" not in str(to_arguments(settings, "tokenizer"))

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from triptych.v1 import content_pb2, inference_pb2, tokenizer_pb2
-from triptych.v1.content_pb2 import Audio, ContentPart, Image, Message
+from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image, Message
+from triptych.v1.inference_pb2 import RawPrompt
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHUNK_BYTES = 1 << 20
 _DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMAGE_DETAIL_LOW}
 
 File = bytes | str | os.PathLike[str]
-"""A file's bytes, or its path."""
+"""A file's bytes, its path, or a URL for the server to read."""
 
 
 class Sampling(TypedDict, total=False):
@@ -29,6 +29,16 @@ class Sampling(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     logit_bias: Mapping[int, float] | None
+    n: int | None
+    logprobs: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
 
 
 @dataclass(frozen=True)
@@ -44,37 +54,46 @@ class Embeddings:
 def image(file: File, *, detail: Literal["auto", "low"] = "auto") -> Image:
     if detail not in _DETAILS:
         raise ValueError(f"detail must be 'auto' or 'low', not {detail!r}")
-    return Image(data=_read(file), detail=_DETAILS[detail])
+    return Image(**_source(file), detail=_DETAILS[detail])
 
 
 def audio(file: File) -> Audio:
-    return Audio(data=_read(file))
+    return Audio(**_source(file))
 
 
-def message(role: str, *content: str | Image) -> Message:
-    parts = [ContentPart(text=part) if isinstance(part, str) else ContentPart(image=part) for part in content]
-    return Message(role=role, content=parts)
+def message(role: str, *content: str | Image | Audio) -> Message:
+    return Message(role=role, content=map(_part, content))
 
 
-def _read(file: File) -> bytes:
-    return file if isinstance(file, bytes) else Path(file).read_bytes()
+def _part(content: str | Image | Audio) -> ContentPart:
+    if isinstance(content, str):
+        return ContentPart(text=content)
+    return ContentPart(audio=content) if isinstance(content, Audio) else ContentPart(image=content)
+
+
+def _source(file: File) -> dict[str, Any]:
+    if isinstance(file, str) and file.lower().startswith(("http://", "https://", "data:")):
+        return {"url": file}
+    return {"data": file if isinstance(file, bytes) else Path(file).read_bytes()}
 
 
 def generate_request(
-    messages: str | Sequence[Message], cache_salt: str, sampling: Sampling
+    messages: str | Sequence[Message] | RawPrompt, sampling: Sampling, **fields: Any
 ) -> inference_pb2.GenerateRequest:
     stop = sampling.get("stop")
-    fields: dict[str, Any] = {**sampling, "stop": [stop] if isinstance(stop, str) else stop}
-    return inference_pb2.GenerateRequest(
-        messages=[message("user", messages)] if isinstance(messages, str) else messages,
-        cache_salt=cache_salt,
-        sampling=inference_pb2.SamplingParams(**fields),
-    )
+    values: dict[str, Any] = {**sampling, "stop": [stop] if isinstance(stop, str) else stop}
+    if isinstance(messages, RawPrompt):
+        fields["prompt"] = messages
+    else:
+        fields["messages"] = [message("user", messages)] if isinstance(messages, str) else messages
+    return inference_pb2.GenerateRequest(sampling=inference_pb2.SamplingParams(**values), **fields)
 
 
 def transcribe_requests(
     recording: Audio, language: str | None, temperature: float | None
 ) -> Iterator[inference_pb2.TranscribeRequest]:
+    if recording.HasField("url"):
+        raise ValueError("a recording to transcribe must be a file or its bytes, not a URL")
     # Built here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
     data, config = (
         recording.data,
@@ -93,10 +112,12 @@ def encode_request(media: Image | Audio) -> inference_pb2.EncodeRequest:
     return inference_pb2.EncodeRequest(audio=media)
 
 
-def tokenize_request(prompt: str | Sequence[Message]) -> tokenizer_pb2.TokenizeRequest:
+def tokenize_request(
+    prompt: str | Sequence[Message], chat: ChatOptions | None
+) -> tokenizer_pb2.TokenizeRequest:
     if isinstance(prompt, str):
-        return tokenizer_pb2.TokenizeRequest(prompt=prompt)
-    return tokenizer_pb2.TokenizeRequest(messages=prompt)
+        return tokenizer_pb2.TokenizeRequest(prompt=prompt, chat=chat)
+    return tokenizer_pb2.TokenizeRequest(messages=prompt, chat=chat)
 
 
 def gather_embeddings(pieces: Sequence[inference_pb2.EncodeResponse]) -> Embeddings:

@@ -6,32 +6,58 @@ from typing import Any, Self, Unpack
 import grpc
 
 from triptych.client import _messages
-from triptych.v1.content_pb2 import Audio, Image, Message
-from triptych.v1.inference_pb2 import GenerateResponse, GetModelRequest, GetModelResponse, TranscribeResponse
+from triptych.client._connection import DEFAULT_ADDRESS, CaFile, credentials, key_metadata
+from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
+from triptych.v1.inference_pb2 import (
+    GenerateResponse,
+    GetModelRequest,
+    GetModelResponse,
+    RawPrompt,
+    StructuredOutput,
+    TranscribeResponse,
+)
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 
 class Client:
-    """Talks to one model's gRPC port. Timeouts are in seconds, for the whole call."""
+    """Talks to one model's gRPC port. Timeouts are in seconds, for the whole call.
 
-    def __init__(self, address: str = _messages.DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address)
+    `tls` trusts the usual authorities; `ca_file` also turns TLS on, and trusts its certificates instead.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: CaFile = None,
+    ) -> None:
+        trust = credentials(tls, ca_file)
+        self._channel = grpc.secure_channel(address, trust) if trust else grpc.insecure_channel(address)
+        self._metadata = key_metadata(api_key)
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
     def generate(
         self,
-        messages: str | Sequence[Message],
+        messages: str | Sequence[Message] | RawPrompt,
         *,
+        chat: ChatOptions | None = None,
+        structured_output: StructuredOutput | None = None,
         cache_salt: str = "",
         timeout: float | None = None,
         **sampling: Unpack[_messages.Sampling],
     ) -> Generator[GenerateResponse]:
-        """Answers a conversation, or one user's turn. Closing the generator cancels the request."""
-        request = _messages.generate_request(messages, cache_salt, sampling)
-        yield from _stream(self._inference.Generate(request, timeout=timeout))
+        """Answers a conversation or one user's turn, or continues a raw prompt.
+
+        Closing the generator cancels the request."""
+        request = _messages.generate_request(
+            messages, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
+        )
+        yield from _stream(self._inference.Generate(request, timeout=timeout, metadata=self._metadata))
 
     def transcribe(
         self,
@@ -42,21 +68,35 @@ class Client:
         timeout: float | None = None,
     ) -> Generator[TranscribeResponse]:
         requests = _messages.transcribe_requests(recording, language, temperature)
-        yield from _stream(self._inference.Transcribe(requests, timeout=timeout))
+        yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:
-        call = self._inference.Encode(_messages.encode_request(media), timeout=timeout)
+        call = self._inference.Encode(
+            _messages.encode_request(media), timeout=timeout, metadata=self._metadata
+        )
         return _messages.gather_embeddings(list(_stream(call)))
 
-    def tokenize(self, prompt: str | Sequence[Message], *, timeout: float | None = None) -> list[int]:
+    def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        chat: ChatOptions | None = None,
+        timeout: float | None = None,
+    ) -> list[int]:
         """The tokens of a raw text, or of the prompt that a conversation makes."""
-        return list(self._tokenizer.Tokenize(_messages.tokenize_request(prompt), timeout=timeout).token_ids)
+        return list(
+            self._tokenizer.Tokenize(
+                _messages.tokenize_request(prompt, chat), timeout=timeout, metadata=self._metadata
+            ).token_ids
+        )
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return self._tokenizer.Detokenize(DetokenizeRequest(token_ids=token_ids), timeout=timeout).text
+        return self._tokenizer.Detokenize(
+            DetokenizeRequest(token_ids=token_ids), timeout=timeout, metadata=self._metadata
+        ).text
 
     def get_model(self, *, timeout: float | None = None) -> GetModelResponse:
-        return self._inference.GetModel(GetModelRequest(), timeout=timeout)
+        return self._inference.GetModel(GetModelRequest(), timeout=timeout, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()

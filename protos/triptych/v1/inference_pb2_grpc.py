@@ -29,8 +29,10 @@ class InferenceServiceStub:
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     def __init__(self, channel):
@@ -65,12 +67,15 @@ class InferenceServiceServicer:
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     def Generate(self, request, context):
-        """Answers a conversation, a piece at a time.
+        """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
+        transcript of the last turn's recordings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,8 +137,10 @@ class InferenceService:
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     @staticmethod

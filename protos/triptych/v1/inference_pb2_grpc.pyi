@@ -30,8 +30,10 @@ class InferenceServiceStub:
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     @_typing.overload
@@ -39,7 +41,9 @@ class InferenceServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """Answers a conversation, a piece at a time."""
+    """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
+    transcript of the last turn's recordings.
+    """
     Transcribe: _grpc.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]
     """Writes down a recording. Send the config, then the file in pieces, then close the sending side."""
     Encode: _grpc.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]
@@ -52,13 +56,17 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Answers a conversation, a piece at a time."""
+    """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
+    transcript of the last turn's recordings.
+    """
     Transcribe: _aio.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]  # type: ignore[assignment]
     """Writes down a recording. Send the config, then the file in pieces, then close the sending side."""
     Encode: _aio.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]  # type: ignore[assignment]
@@ -70,8 +78,10 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
 
     Errors: INVALID_ARGUMENT for a request that can never succeed, with the field in a google.rpc.BadRequest
-    detail; NOT_FOUND for another model's name; RESOURCE_EXHAUSTED when the queue is full; UNAVAILABLE while
-    a stage that the call needs is starting or gone; INTERNAL for the server's own faults.
+    detail; NOT_FOUND for another model's name; UNAUTHENTICATED without the server's key, which goes in the
+    metadata as "authorization: Bearer KEY"; RESOURCE_EXHAUSTED for too large an input or, with a
+    google.rpc.RetryInfo detail, a full queue; UNAVAILABLE while a stage that the call needs is starting or gone;
+    INTERNAL for the server's own faults.
     """
 
     @_abc_1.abstractmethod
@@ -80,7 +90,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """Answers a conversation, a piece at a time."""
+        """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
+        transcript of the last turn's recordings.
+        """
 
     @_abc_1.abstractmethod
     def Transcribe(

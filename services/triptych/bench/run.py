@@ -68,7 +68,9 @@ async def run_benchmark(options: Options) -> dict[str, Any]:
     except (OSError, RuntimeError) as error:
         raise Failure(f"cannot read the media: {error}") from None
     target: Target = (
-        GrpcTarget(options.address) if options.address else OpenAiTarget(options.base_url, options.api_key)
+        GrpcTarget(options.address, options.api_key)
+        if options.address
+        else OpenAiTarget(options.base_url, options.api_key)
     )
     async with aclosing(target):
         model = await _choose_model(target, options)

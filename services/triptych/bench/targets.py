@@ -109,8 +109,8 @@ class OpenAiTarget:
 class GrpcTarget:
     """A port serves one model, so calls need no name."""
 
-    def __init__(self, address: str) -> None:
-        self._client = AsyncClient(address)
+    def __init__(self, address: str, api_key: str | None) -> None:
+        self._client = AsyncClient(address, api_key=api_key)
 
     async def models(self) -> list[str]:
         with _as_failure():

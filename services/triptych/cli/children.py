@@ -9,7 +9,7 @@ import sys
 import time
 
 from triptych.cli import lifeline
-from triptych.cli.flags import VARIABLE_PREFIX, to_arguments
+from triptych.cli.flags import VARIABLE_PREFIX, to_arguments, to_variables
 from triptych.core.errors import StartupError
 from triptych.core.settings import TOKENIZER, Settings
 
@@ -17,11 +17,11 @@ _STOP_SECONDS = 5
 
 
 class Child:
-    def __init__(self, service: str, settings: Settings, name: str) -> None:
+    def __init__(self, service: str, settings: Settings, name: str, folder: str) -> None:
         self.service, self.name = service, name
         self._lifeline, theirs = socket.socketpair()
         model = [settings.model] if settings.model else []
-        # The launcher has read the variables already, and says all in flags.
+        # The launcher has read the variables already, and says all but the secrets in flags.
         environment = {key: value for key, value in os.environ.items() if not key.startswith(VARIABLE_PREFIX)}
         with theirs:
             self.process = subprocess.Popen(
@@ -35,7 +35,9 @@ class Child:
                     *model,
                     *to_arguments(settings, service),
                 ],
-                env=environment | {lifeline.VARIABLE: str(theirs.fileno())},
+                env=environment
+                | to_variables(settings, service)
+                | {lifeline.VARIABLE: f"{theirs.fileno()}:{folder}"},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C goes to the launcher alone, which stops the children.

@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from triptych.cli.flags import as_text, takes_many
+from triptych.cli.flags import as_text, note_foreign, takes_many
+from triptych.cli.vllm_flags import VLLM_FLAGS
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECLARATIONS, SERVE
 
@@ -48,10 +49,14 @@ def _parse(values: Values, where: str, one_model: bool) -> Values:
     parsed = {}
     for name, value in values.items():
         key = name.replace("_", "-")
+        if name in VLLM_FLAGS:
+            if value is not None:
+                note_foreign(name, value)
+            continue
         if name not in known:
             hint = "".join(
                 f"; did you mean {near.replace('_', '-')}?"
-                for near in difflib.get_close_matches(name, known, 1)
+                for near in difflib.get_close_matches(name, [*known, *VLLM_FLAGS], 1)
             )
             raise StartupError(f"{where}: {key} is not a setting{hint}")
         if one_model and not DECLARATIONS[name].per_model:

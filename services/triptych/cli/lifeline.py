@@ -4,23 +4,23 @@ import os
 import shutil
 import socket
 import threading
-from pathlib import Path
 
-VARIABLE = "_TRIPTYCH_LIFELINE_FD"
+VARIABLE = "_TRIPTYCH_LIFELINE"
+"""The socket's descriptor, a colon and the launcher's temporary folder."""
 
 
-def hold_lifeline(uds: str | None) -> socket.socket | None:
+def hold_lifeline() -> socket.socket | None:
     """In a child, ends the process as soon as the launcher is gone, however it went."""
     if VARIABLE not in os.environ:
         return None
-    lifeline = socket.socket(fileno=int(os.environ.pop(VARIABLE)))
+    descriptor, _, folder = os.environ.pop(VARIABLE).partition(":")
+    lifeline = socket.socket(fileno=int(descriptor))
 
     def wait() -> None:
         try:
             lifeline.recv(1)
-            if uds:
-                # The launcher made this folder, and can no longer remove it.
-                shutil.rmtree(Path(uds).parent, ignore_errors=True)
+            # The launcher can no longer remove it.
+            shutil.rmtree(folder, ignore_errors=True)
         finally:
             os._exit(1)
 

@@ -36,18 +36,19 @@ def main() -> None:
 
 @main.command(SERVE, cls=SettingsCommand, params=options_for(SERVE))
 @click.argument("model", nargs=-1)
+@click.option("--model", "flagged", multiple=True, hidden=True)
 @click.option(
     "--config",
     type=click.Path(dir_okay=False, path_type=Path),
     envvar=f"{VARIABLE_PREFIX}CONFIG",
     help="A YAML file of settings, for all models or for one.",
 )
-def serve(model: tuple[str, ...], config: Path | None, **flags: Any) -> None:
+def serve(model: tuple[str, ...], flagged: tuple[str, ...], config: Path | None, **flags: Any) -> None:
     """Serve each MODEL, a hub name or a folder, behind one gateway."""
     from triptych.cli.launcher import launch
 
     try:
-        server, models = gather_settings(model, config, given(flags))
+        server, models = gather_settings(model + flagged, config, given(flags))
         start_logging(SERVE, server.log_level)
         launch(server, models)
     except StartupError as error:

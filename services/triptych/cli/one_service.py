@@ -28,7 +28,7 @@ _LIBRARY_SETTINGS = {
 
 
 def run_service(service: str, settings: Settings) -> NoReturn:
-    lifeline = hold_lifeline(settings.uds)
+    lifeline = hold_lifeline()
     start_logging(f"{service} {short_name(settings.model)}".strip(), settings.log_level)
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)

@@ -1,7 +1,7 @@
 """The decoder's state and its step: schedule, execute, commit. One thread calls all of it."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import MIB, format_size
 from triptych.decoder.courtesy import Courtesy
+from triptych.decoder.execution.grammar import Grammar
 from triptych.decoder.execution.runner import ModelRunner, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
@@ -60,8 +61,10 @@ class Engine:
         self.runner = ModelRunner(model, capacity)
         self.computed_tokens = 0
 
-    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
-        self.runner.add(request_id, prompt, sampling)
+    def add(
+        self, request_id: int, prompt: Prompt, sampling: SamplingParams, grammar: Grammar | None = None
+    ) -> None:
+        self.runner.add(request_id, prompt, sampling, grammar)
         try:
             self.scheduler.add(request_id, prompt, sampling)
         except RequestError:
@@ -89,6 +92,8 @@ class Engine:
         for request_id in output.failures:
             self.abort(request_id)
         progress = self.scheduler.commit(plan, output.tokens)
+        if output.logprobs:
+            progress = [replace(each, logprobs=output.logprobs.get(each.request_id)) for each in progress]
         for each in progress:
             if each.finish_reason:
                 self.runner.remove(each.request_id)
@@ -115,5 +120,4 @@ class Engine:
                 logger.exception("a request failed in the model")
                 failure = InternalError(f"the model failed on this request: {error!r}")
                 return StepOutput(failures={chunks[0].request_id: failure})
-        first, second = self._execute(chunks[: len(chunks) // 2]), self._execute(chunks[len(chunks) // 2 :])
-        return StepOutput(first.tokens | second.tokens, first.failures | second.failures)
+        return self._execute(chunks[: len(chunks) // 2]) | self._execute(chunks[len(chunks) // 2 :])

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from triptych.core.errors import RequestError, Unavailable
 from triptych.core.prompt import Prompt
-from triptych.core.sampling import FinishReason, SamplingParams
+from triptych.core.sampling import FinishReason, Logprobs, SamplingParams
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
+from triptych.decoder.execution.grammar import Grammar
 from triptych.decoder.outbox import Outbox
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Update:
     """All that has happened to a request since its caller last looked."""
 
     token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
     wanted_spans: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
@@ -70,12 +72,12 @@ class EngineLoop:
         self._commands: queue.SimpleQueue[tuple[int, Callable[[], None]]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
-    def open(self, prompt: Prompt, sampling: SamplingParams) -> Mailbox:
+    def open(self, prompt: Prompt, sampling: SamplingParams, grammar: Grammar | None = None) -> Mailbox:
         if not self._watchdog.healthy:
             raise Unavailable("the decoder's engine is not making progress")
         request_id = next(self._ids)
         self._mailboxes[request_id] = Mailbox(request_id)
-        self._commands.put((request_id, lambda: self._engine.add(request_id, prompt, sampling)))
+        self._commands.put((request_id, lambda: self._engine.add(request_id, prompt, sampling, grammar)))
         return self._mailboxes[request_id]
 
     def supply(self, mailbox: Mailbox, span: int, embeddings: Tensor) -> None:
@@ -131,6 +133,8 @@ class EngineLoop:
             if mailbox := self._mailboxes.get(progress.request_id):
                 update = mailbox.post()
                 update.token_ids.append(progress.token)
+                if progress.logprobs:
+                    update.logprobs.append(progress.logprobs)
                 update.cached_tokens, update.finish_reason = progress.cached_tokens, progress.finish_reason
         for request_id, error in events.failures.items():
             if mailbox := self._mailboxes.get(request_id):

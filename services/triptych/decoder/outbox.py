@@ -7,6 +7,7 @@ a small model's step. Nobody reads a hundred updates a second.
 import math
 from collections.abc import Callable
 
+from triptych.core.errors import RequestError
 from triptych.decoder.engine import Events
 from triptych.decoder.scheduling.plan import Progress
 
@@ -22,10 +23,12 @@ class Outbox:
         self._held += events.progress
         urgent = events.failures or any(each.is_first or each.finish_reason for each in events.progress)
         if urgent or now - self._flushed_at >= self._interval:
-            self._deliver(Events(self._held, events.failures))
-            self._held, self._flushed_at = [], now
+            self._send(events.failures, now)
 
     def flush(self, now: float) -> None:
         if self._held:
-            self._deliver(Events(self._held))
-            self._held, self._flushed_at = [], now
+            self._send({}, now)
+
+    def _send(self, failures: dict[int, RequestError], now: float) -> None:
+        self._deliver(Events(self._held, failures))
+        self._held, self._flushed_at = [], now

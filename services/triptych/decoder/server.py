@@ -7,17 +7,18 @@ from typing import Any
 
 from triptych.core.errors import RequestError, invalid
 from triptych.decoder.engine import EMBEDDING_BYTES
+from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.loop import EngineLoop, Mailbox
 from triptych.internal.v1 import decoder_pb2_grpc
-from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse
+from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
 from triptych.kernels.raw import to_torch
 from triptych.rpc.prompts import from_start
 from triptych.rpc.tensors import TensorAssembler
 
 
 class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
-    def __init__(self, loop: EngineLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: EngineLoop, grammars: GrammarCompiler) -> None:
+        self._loop, self._grammars = loop, grammars
 
     async def Generate(
         self, request_iterator: AsyncIterator[GenerateRequest], context: Any
@@ -26,7 +27,9 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
         first = await anext(requests, GenerateRequest())
         if not first.HasField("start"):
             raise invalid("start", "the first message must have it")
-        mailbox = self._loop.open(*from_start(first.start))
+        prompt, sampling = from_start(first.start)
+        grammar = await self._grammars.compile(sampling.grammar) if sampling.grammar else None
+        mailbox = self._loop.open(prompt, sampling, grammar)
         wanted: set[int] = set()
         receiving = (
             asyncio.create_task(self._receive(requests, mailbox, wanted)) if first.start.spans else None
@@ -37,6 +40,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
                 wanted.update(update.wanted_spans)
                 yield GenerateResponse(
                     token_ids=update.token_ids,
+                    logprobs=[Logprobs(**vars(each)) for each in update.logprobs],
                     wanted_spans=update.wanted_spans,
                     cached_tokens=update.cached_tokens,
                     finish_reason=FinishReason.ValueType(

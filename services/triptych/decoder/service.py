@@ -12,6 +12,7 @@ from triptych.core.settings import DECODER, Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, plan_capacity
+from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.loop import EngineLoop
 from triptych.decoder.server import DecoderServicer
 from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, stage_pb2
@@ -57,17 +58,18 @@ def _warm_up(engine: Engine, model: LanguageModel) -> None:
         raise StartupError(f"the decoder's warm-up failed: {failure}")
 
 
-def load(settings: Settings) -> tuple[Family, Engine]:
+def load(settings: Settings) -> tuple[Family, Engine, GrammarCompiler]:
     require_free_port(settings)
-    family = open_family(settings.model, settings.revision)
-    return family, load_engine(family, settings)
+    family = open_family(settings)
+    return family, load_engine(family, settings), GrammarCompiler(family)
 
 
-async def serve(settings: Settings, loaded: tuple[Family, Engine]) -> None:
-    family, engine = loaded
+async def serve(settings: Settings, loaded: tuple[Family, Engine, GrammarCompiler]) -> None:
+    family, engine, grammars = loaded
     server, watchdog = Server(settings), Watchdog(settings.step_timeout)
     decoder_pb2_grpc.add_DecoderServiceServicer_to_server(
-        DecoderServicer(EngineLoop(engine, watchdog, settings.stream_interval_ms / 1000)), server.grpc
+        DecoderServicer(EngineLoop(engine, watchdog, settings.stream_interval_ms / 1000), grammars),
+        server.grpc,
     )
     StageServicer(
         DECODER, family.checkpoint.identity, settings.compute_dtype, watchdog, engine.counters

@@ -53,8 +53,8 @@ class Batcher:
         return {"encoded_tiles": self._tiles, "batches": self._batches}
 
     async def _work(self) -> None:
-        while batch := self._next_batch():
-            with self._cores.encoding():
+        with self._cores.encoding():
+            while batch := self._next_batch():
                 await self._run(batch)
 
     def _next_batch(self) -> _Batch:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 def load(settings: Settings) -> tuple[Family, Tower]:
     require_free_port(settings)
-    family = open_family(settings.model, settings.revision)
+    family = open_family(settings)
     if not family.media:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     require_memory(encoder_footprint(family, settings))

@@ -1,56 +1,123 @@
-"""The routes."""
+"""The routes, and the guards before them."""
 
-import asyncio
 import time
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Form
-from fastapi.responses import Response
+from fastapi import APIRouter, Depends, FastAPI, Form
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, Response
+from fastapi.security import HTTPBearer
+from starlette.types import ASGIApp
 
-from triptych.core.errors import Unavailable
+from triptych.core.admission import Admission
+from triptych.core.api_keys import ApiKeys
+from triptych.core.request_ids import HEADER
+from triptych.core.settings import Settings
 from triptych.gateway.backends import Backend, Backends
-from triptych.gateway.body_limit import BodyLimit
-from triptych.gateway.chat import complete
-from triptych.gateway.chat_request import ChatRequest
-from triptych.gateway.errors import add_error_handlers
-from triptych.gateway.hangups import CancelOnHangup
+from triptych.gateway.chat import ChatDialect
+from triptych.gateway.completions import CompletionDialect
+from triptych.gateway.errors import ERROR_RESPONSES, add_error_handlers
+from triptych.gateway.generation import generate
+from triptych.gateway.guards.hangups import CancelOnHangup
+from triptych.gateway.guards.json_bodies import BoundedJsonRoute
+from triptych.gateway.guards.keys import RequireKey
+from triptych.gateway.guards.limits import Limits
+from triptych.gateway.guards.request_ids import RequestIds
+from triptych.gateway.requests.chat import ChatRequest
+from triptych.gateway.requests.completion import CompletionRequest
+from triptych.gateway.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from triptych.gateway.transcription import TranscriptionForm, transcribe
 
+_TELEMETRY: Any = {
+    "metrics": False,
+    "logs": False,
+    "operation_spans": False,
+    "exclude": lambda scope: scope.get("method") != "POST",
+}
 
-def make_app(backends: Backends) -> FastAPI:
-    started = int(time.time())
+
+def make_app(backends: Backends, settings: Settings) -> ASGIApp:
     app = FastAPI(
         title="Triptych",
         version=version("triptych"),
         redoc_url=None,
-        telemetry={
-            "metrics": False,
-            "logs": False,
-            "operation_spans": False,
-            "exclude": lambda scope: scope.get("method") != "POST",
-        },
+        root_path=settings.root_path,
+        responses=ERROR_RESPONSES,
+        telemetry=_TELEMETRY,
     )
+    app.state.max_json_depth = settings.max_json_depth
+    # This only gives /docs a place to enter the key, which RequireKey checks.
+    described = [Depends(HTTPBearer(auto_error=False))] if settings.api_key else []
+    app.include_router(_model_routes(backends), dependencies=described)
+    _add_health(app, backends)
+
+    # The last added is the first to see a request.
     app.add_middleware(CancelOnHangup)
-    app.add_middleware(BodyLimit)
+    admission = Admission(settings.max_concurrent_requests * len(backends.all), settings.max_queued_bytes)
+    app.add_middleware(Limits, admission, settings.max_request_bytes)
+    app.add_middleware(RequireKey, ApiKeys(settings.api_key), settings.root_path)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_credentials=settings.allow_credentials,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[HEADER, "retry-after"],
+        )
+    return RequestIds(app)
+
+
+def make_health_app(backends: Backends) -> ASGIApp:
+    app = FastAPI(openapi_url=None, telemetry=_TELEMETRY)
+    _add_health(app, backends)
+    return app
+
+
+def _add_health(app: FastAPI, backends: Backends) -> None:
     add_error_handlers(app)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        await backends.require_ready()
+        return {"status": "ready"}
+
+
+def _model_routes(backends: Backends) -> APIRouter:
+    routes, started = APIRouter(route_class=BoundedJsonRoute), int(time.time())
 
     def describe(name: str, backend: Backend) -> dict[str, Any]:
         assert backend.model
         fields = {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
         return fields | {"max_model_len": backend.model.max_model_len}
 
-    @app.post("/v1/chat/completions")
+    @routes.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return await complete(await backends.find(request.model), request)
+        return await generate(
+            await backends.find(request.model), request, ChatDialect(bool(request.logprobs))
+        )
 
-    @app.post("/v1/audio/transcriptions")
+    @routes.post("/v1/completions")
+    async def create_completion(request: CompletionRequest) -> Response:
+        backend = await backends.find(request.model)
+        return await generate(backend, request, await CompletionDialect.of(backend, request))
+
+    @routes.post("/v1/audio/transcriptions")
     async def create_transcription(
         form: Annotated[TranscriptionForm, Form(media_type="multipart/form-data")],
     ) -> Response:
         return await transcribe(await backends.find(form.model), form)
 
-    @app.get("/v1/models")
+    @routes.post("/tokenize")
+    async def create_tokens(request: TokenizeRequest) -> Response:
+        return JSONResponse(await tokenize(await backends.find(request.model), request))
+
+    @routes.post("/detokenize")
+    async def create_text(request: DetokenizeRequest) -> dict[str, str]:
+        return {"prompt": await detokenize(await backends.find(request.model), request)}
+
+    @routes.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         await backends.refresh()
         return {
@@ -58,22 +125,12 @@ def make_app(backends: Backends) -> FastAPI:
             "data": [describe(name, each) for each in backends.all for name in each.names],
         }
 
-    @app.get("/v1/models/{model:path}")
+    @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        return describe(model, await backends.find(model))
+        return describe(model, await backends.find(model)) if model else await list_models()
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        ready = await asyncio.gather(*(backend.is_ready() for backend in backends.all))
-        waiting = [
-            (each.names or [each.address])[0] for each, ok in zip(backends.all, ready, strict=True) if not ok
-        ]
-        if waiting:
-            raise Unavailable(f"not ready: {', '.join(waiting)}")
-        return {"status": "ready"}
-
-    @app.get("/version")
+    @routes.get("/version")
     async def get_version() -> dict[str, str]:
-        return {"version": app.version}
+        return {"version": version("triptych")}
 
-    return app
+    return routes

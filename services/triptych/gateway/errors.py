@@ -5,18 +5,48 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from triptych.core import errors
 
 _STATUSES: dict[type[errors.RequestError], tuple[int, str | None]] = {
     errors.InvalidRequest: (400, None),
+    errors.Unauthenticated: (401, "invalid_api_key"),
+    errors.TooLarge: (413, "request_too_large"),
     errors.NotFound: (404, "model_not_found"),
     errors.Overloaded: (429, "overloaded"),
     errors.InternalError: (500, None),
     errors.Unavailable: (503, "unavailable"),
     errors.DeadlineExceeded: (504, "timeout"),
 }
+_RETRY = {"Retry-After": str(errors.RETRY_SECONDS)}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    error: Error
+
+
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorResponse},
+    "5XX": {"model": ErrorResponse},
+}
+
+
+class Refusal(HTTPException):
+    """Carries an error out of the reading of a body, where FastAPI lets only its own kind pass."""
+
+    def __init__(self, error: errors.RequestError) -> None:
+        super().__init__(400)
+        self.error = error
 
 
 def _envelope(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
@@ -33,18 +63,24 @@ def envelope(error: errors.RequestError) -> dict[str, Any]:
     return _envelope(status, error.message, error.param, code)
 
 
+def error_response(error: errors.RequestError) -> JSONResponse:
+    status = _STATUSES[type(error)][0]
+    return JSONResponse(envelope(error), status, _HEADERS.get(status))
+
+
 def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(errors.RequestError)
     async def request_error(_: Request, error: errors.RequestError) -> JSONResponse:
-        status = _STATUSES[type(error)][0]
-        return JSONResponse(envelope(error), status, {"Retry-After": "1"} if status in (429, 503) else None)
+        return error_response(error)
 
     @app.exception_handler(RequestValidationError)
-    async def validation_error(request: Request, error: RequestValidationError) -> JSONResponse:
-        return await request_error(request, _explain(error.errors()[0]))
+    async def validation_error(_: Request, error: RequestValidationError) -> JSONResponse:
+        return error_response(_explain(error.errors()[0]))
 
     @app.exception_handler(HTTPException)
     async def http_error(_: Request, error: HTTPException) -> JSONResponse:
+        if isinstance(error, Refusal):
+            return error_response(error.error)
         return JSONResponse(_envelope(error.status_code, error.detail), error.status_code, error.headers)
 
     @app.exception_handler(Exception)
@@ -55,9 +91,9 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 def _explain(problem: dict[str, Any]) -> errors.InvalidRequest:
-    if problem["type"] == "json_invalid":
-        return errors.InvalidRequest(f"the body is not JSON: {problem['ctx']['error']}")
     steps = problem["loc"][1:-2] if problem["loc"][-1] == "[key]" else problem["loc"][1:]
+    # pydantic also names the alternative of a union that it tried.
+    steps = [step for step in steps if isinstance(step, int) or "[" not in step]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     if not path:
         return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")

@@ -6,10 +6,10 @@ from typing import ClassVar, Literal
 from fastapi import UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
-from triptych.core.errors import InvalidRequest, invalid
+from triptych.core.errors import renaming
 from triptych.gateway.backends import Backend
-from triptych.gateway.parameters import Parameters, Text
-from triptych.rpc.channels import call_options, owning, send
+from triptych.gateway.requests.parameters import Parameters, Text
+from triptych.rpc.channels import owning, send
 from triptych.rpc.tensors import CHUNK_BYTES
 from triptych.v1.inference_pb2 import TranscribeRequest, TranscriptionConfig
 
@@ -28,17 +28,13 @@ class TranscriptionForm(Parameters):
 async def transcribe(backend: Backend, form: TranscriptionForm) -> Response:
     form.refuse_unsupported()
     config = TranscriptionConfig(model=form.model, language=form.language or "", temperature=form.temperature)
-    try:
-        with owning(backend.inference.Transcribe(**call_options()), "tokenizer") as call:
-            await send(call, TranscribeRequest(config=config))
-            while not call.done() and (audio := await form.file.read(CHUNK_BYTES)):
-                await send(call, TranscribeRequest(audio=audio))
-            await call.done_writing()
-            pieces = [piece async for piece in call]
-    except InvalidRequest as error:
-        if error.param == "audio":
-            raise invalid("file", error.message.removeprefix("audio: ")) from None
-        raise
+    call = backend.inference.Transcribe(**backend.call_options())
+    with renaming({"audio": "file"}), owning(call, "tokenizer"):
+        await send(call, TranscribeRequest(config=config))
+        while not call.done() and (audio := await form.file.read(CHUNK_BYTES)):
+            await send(call, TranscribeRequest(audio=audio))
+        await call.done_writing()
+        pieces = [piece async for piece in call]
     text = "".join(piece.text for piece in pieces)
     if form.response_format == "text":
         return PlainTextResponse(text + "\n")

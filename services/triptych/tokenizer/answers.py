@@ -1,71 +1,57 @@
-"""Runs jobs, and turns their tokens into the public API's responses."""
+"""Runs a question's choices side by side, and gives their pieces as they come."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+import hashlib
+import struct
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 
 from triptych.core.errors import InternalError
-from triptych.tokenizer.detokenizer import Detokenizer
+from triptych.core.streams import merge
+from triptych.internal.v1 import decoder_pb2
+from triptych.tokenizer.choice import Choice
 from triptych.tokenizer.job import Job
-from triptych.tokenizer.pipeline import Pipeline
-from triptych.tokenizer.speech import Recording, Speech
+from triptych.tokenizer.questions import Question
 from triptych.tokenizer.vocabulary import Vocabulary
-from triptych.v1.inference_pb2 import (
-    FINISH_REASON_STOP,
-    FinishReason,
-    GenerateResponse,
-    TranscribeResponse,
-    TranscriptionSummary,
-    Usage,
-)
+from triptych.v1.inference_pb2 import GenerateResponse, Usage
+
+Generate = Callable[[Job], AsyncGenerator[decoder_pb2.GenerateResponse]]
+_MAX_TOKENS_AT_ONCE = 256
+"""With their log-probabilities, far more would pass a client's message limit."""
 
 
-async def answer(pipeline: Pipeline, vocabulary: Vocabulary, job: Job) -> AsyncGenerator[GenerateResponse]:
-    detokenizer, generated = Detokenizer(vocabulary, job.stops), 0
-    async with aclosing(pipeline.generate(job)) as updates:
-        async for update in updates:
-            text, token_ids = "", []
-            for token in update.token_ids:
-                token_ids.append(token)
-                if token not in job.sampling.stop_token_ids:
-                    text += detokenizer.push(token)
-                if detokenizer.stopped:
-                    break
-            generated += len(token_ids)
-            if detokenizer.stopped or update.finish_reason:
-                break
-            yield GenerateResponse(text=text, token_ids=token_ids)
-        else:
-            raise InternalError("the decoder's stream ended before the answer did")
-    text += detokenizer.flush()
-    yield GenerateResponse(
-        text=text,
-        token_ids=token_ids,
-        finish_reason=FINISH_REASON_STOP
-        if detokenizer.stopped
-        else FinishReason.ValueType(update.finish_reason),
-        usage=Usage(
-            prompt_tokens=len(job.prompt.token_ids),
-            completion_tokens=generated,
-            cached_tokens=update.cached_tokens,
-        ),
-    )
+def answer(
+    generate: Generate, vocabulary: Vocabulary, question: Question
+) -> AsyncGenerator[GenerateResponse]:
+    usage, prompt_is_cached = Usage(prompt_tokens=len(question.job.prompt.token_ids)), asyncio.Event()
 
-
-async def transcribe(
-    pipeline: Pipeline, vocabulary: Vocabulary, speech: Speech, task: Job, recording: Recording
-) -> AsyncGenerator[TranscribeResponse]:
-    preprocessor, detokenizer, begun = speech.preprocessor, Detokenizer(vocabulary), False
-    language = preprocessor.language_among(task.prompt.token_ids)
-    for window in recording.windows:
-        async with aclosing(pipeline.generate(speech.job(task, window))) as updates:
+    async def pieces(index: int) -> AsyncGenerator[GenerateResponse]:
+        if index:
+            await prompt_is_cached.wait()
+        choice = Choice(index, question, vocabulary)
+        async with aclosing(generate(_for_choice(question.job, index))) as updates:
             async for update in updates:
-                if not language and (language := preprocessor.language_among(tuple(update.token_ids))):
-                    # The first window settles the language of the rest.
-                    task = speech.task(language, task.sampling.temperature)
-                token_ids = [token for token in update.token_ids if token < preprocessor.first_control_token]
-                text = "".join(map(detokenizer.push, token_ids))
-                if token_ids:
-                    yield TranscribeResponse(text=text if begun else text.lstrip(), token_ids=token_ids)
-                begun = begun or bool(text.strip())
-    summary = TranscriptionSummary(language=language or "", duration_seconds=recording.seconds)
-    yield TranscribeResponse(text=detokenizer.flush(), summary=summary)
+                if not prompt_is_cached.is_set():
+                    usage.cached_tokens = update.cached_tokens
+                    prompt_is_cached.set()
+                for start in range(0, len(update.token_ids) or 1, _MAX_TOKENS_AT_ONCE):
+                    end = start + _MAX_TOKENS_AT_ONCE
+                    finish = update.finish_reason if end >= len(update.token_ids) else 0
+                    piece = choice.take(update.token_ids[start:end], update.logprobs[start:end], finish)
+                    usage.completion_tokens += len(piece.token_ids)
+                    piece.usage.CopyFrom(usage)
+                    yield piece
+                    if piece.finish_reason:
+                        return
+        raise InternalError("the decoder's stream ended before the answer did")
+
+    return merge([pieces(index) for index in range(question.reading.choices)])
+
+
+def _for_choice(job: Job, index: int) -> Job:
+    """The first choice is the one that the seed gives alone."""
+    if not index:
+        return job
+    digest = hashlib.blake2b(struct.pack("<qq", job.sampling.seed, index), digest_size=7).digest()
+    return replace(job, sampling=replace(job.sampling, seed=int.from_bytes(digest)))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,8 @@ class Job:
     sampling: SamplingParams
     media: tuple[Media, ...] = ()
     """One for each of the prompt's spans."""
-    stops: tuple[str, ...] = ()
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """The request's own names for what the decoder's errors may blame."""
 
 
 class MediaKeys:
@@ -36,7 +37,7 @@ class MediaKeys:
         circumstances = json.dumps([revision, dtype, processor_settings], sort_keys=True, default=str)
         self._prefix = hashlib.sha256(circumstances.encode()).digest()
 
-    def key(self, content: bytes) -> str:
-        digest = hashlib.sha256(self._prefix)
+    def key(self, content: bytes, options: Mapping[str, Any] | None = None) -> str:
+        digest = hashlib.sha256(self._prefix + json.dumps(options, sort_keys=True).encode())
         digest.update(content)
         return digest.hexdigest()

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from triptych.core.errors import renaming
 from triptych.core.raw_tensor import RawTensor
 from triptych.internal.v1 import decoder_pb2, encoder_pb2
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -12,9 +13,9 @@ from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from triptych.rpc.channels import call_options, owning, send
 from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunks
-from triptych.telemetry.traces import tracer
 from triptych.tokenizer.job import Job, Media
 from triptych.tokenizer.peer import Peer
+from triptych.tokenizer.threads import on_media_thread
 
 
 class Pipeline:
@@ -23,7 +24,8 @@ class Pipeline:
 
     async def generate(self, job: Job) -> AsyncGenerator[decoder_pb2.GenerateResponse]:
         """Yields the decoder's tokens, and fetches embeddings for it whenever it asks."""
-        with owning(DecoderServiceStub(self.decoder.channel).Generate(**call_options()), "decoder") as call:
+        call = DecoderServiceStub(self.decoder.channel).Generate(**call_options())
+        with renaming(job.field_names), owning(call, "decoder"):
             await send(call, decoder_pb2.GenerateRequest(start=to_start(job.prompt, job.sampling)))
             async for response in call:
                 if response.token_ids:
@@ -61,7 +63,6 @@ class Pipeline:
 
 
 async def _upload(call: Any, media: Media) -> None:
-    with tracer.start_as_current_span("preprocess", record_exception=False):
-        tiles = await asyncio.to_thread(media.preprocess)
+    tiles = await on_media_thread("preprocess", media.preprocess)
     for chunk in to_chunks(RawTensor(tiles.shape, tiles.dtype.name, tiles.reshape(-1).view("u1").data)):
         await send(call, encoder_pb2.EncodeRequest(input=chunk))

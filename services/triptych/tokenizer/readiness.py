@@ -16,7 +16,7 @@ from triptych.tokenizer.peer import Peer
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
-from triptych.v1.inference_pb2 import GenerateRequest
+from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -87,4 +87,7 @@ class Readiness:
         if chat.pictures and with_picture:
             Pillow.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")
             parts.append(ContentPart(image=Image(data=file.getvalue(), detail=IMAGE_DETAIL_LOW)))
-        return chat.job(GenerateRequest(messages=[Message(role="user", content=parts)], cache_salt="warm-up"))
+        request = GenerateRequest(messages=[Message(role="user", content=parts)], cache_salt="warm-up")
+        if not chat.template.exists:
+            request = GenerateRequest(prompt=RawPrompt(text="Hello"), cache_salt="warm-up")
+        return self._model.require_questions().read(request).job

@@ -6,15 +6,15 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from triptych.core.errors import NotFound, StartupError, invalid
-from triptych.core.limits import MAX_IMAGES
 from triptych.core.settings import Settings
 from triptych.models.family import Family
-from triptych.tokenizer.chat import Chat
-from triptych.tokenizer.defaults import SamplingDefaults
+from triptych.tokenizer.chat.prompts import Chat
+from triptych.tokenizer.chat.template import ChatTemplate, template_source
+from triptych.tokenizer.defaults import SamplingDefaults, generation_config
 from triptych.tokenizer.job import MediaKeys
 from triptych.tokenizer.pictures import Pictures
+from triptych.tokenizer.questions import Questions
 from triptych.tokenizer.speech import Speech
-from triptych.tokenizer.template import ChatTemplate
 from triptych.tokenizer.vocabulary import Vocabulary
 
 
@@ -25,8 +25,12 @@ class ServedModel:
     vocab_size: int
     context_length: int
     vocabulary: Vocabulary
-    chat: Chat | None
+    questions: Questions | None
     speech: Speech | None
+
+    @property
+    def chat(self) -> Chat | None:
+        return self.questions.chat if self.questions else None
 
     def require_name(self, name: str) -> None:
         if name and name not in self.names:
@@ -34,10 +38,13 @@ class ServedModel:
                 f"the model {name[:100]!r} is not served here; this port serves {self.names[0]}", "model"
             )
 
+    def require_questions(self) -> Questions:
+        if not self.questions:
+            raise invalid("model", f"{self.names[0]} transcribes speech, and takes no text")
+        return self.questions
+
     def require_chat(self) -> Chat:
-        if not self.chat:
-            raise invalid("model", f"{self.names[0]} transcribes speech, and cannot chat")
-        return self.chat
+        return self.require_questions().chat
 
     def require_pictures(self) -> Pictures:
         if not self.chat or not self.chat.pictures:
@@ -55,28 +62,20 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
     tokenizer = _load_tokenizer(family)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     defaults = SamplingDefaults(
-        checkpoint.generation_config, tokenizer.eos_token_id, family.vocab_size, context
+        generation_config(checkpoint, settings), tokenizer.eos_token_id, family.vocab_size, context
     )
-    chat = speech = None
+    questions = speech = None
     if hearing := family.load_speech_preprocessor():
         speech = Speech(
             hearing, defaults, MediaKeys(checkpoint.identity, settings.compute_dtype, hearing.settings)
         )
     else:
         pictures = _load_pictures(family, settings, vocabulary)
-        # A processor's template, which knows of pictures, may lie beside the tokenizer's.
-        source = checkpoint.read_json("chat_template.json").get("chat_template")
-        template = ChatTemplate(tokenizer, source, vocabulary, takes_parts=pictures is not None)
-        chat = Chat(
-            vocabulary,
-            template,
-            defaults,
-            pictures,
-            context,
-            settings.limit_mm_per_prompt.get("image", MAX_IMAGES),
-        )
+        source = template_source(checkpoint, settings.chat_template)
+        template = ChatTemplate(tokenizer, source, pictures.token if pictures else None)
+        questions = Questions(Chat(vocabulary, template, pictures, context, settings), defaults, settings)
     return ServedModel(
-        settings.model_names, checkpoint.identity, family.vocab_size, context, vocabulary, chat, speech
+        settings.model_names, checkpoint.identity, family.vocab_size, context, vocabulary, questions, speech
     )
 
 
@@ -92,7 +91,7 @@ def _load_tokenizer(family: Family) -> Any:
 
 
 def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -> Pictures | None:
-    seeing = family.load_image_preprocessor(settings.mm_processor_kwargs)
+    seeing = family.load_image_preprocessor()
     if not seeing:
         return None
     token_id = vocabulary.token_id(seeing.image_token)
@@ -100,4 +99,4 @@ def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -
         raise StartupError(
             f"the tokenizer in {family.checkpoint.folder} lacks the special token {seeing.image_token}"
         )
-    return Pictures(seeing, family.checkpoint.identity, settings.compute_dtype, token_id)
+    return Pictures(seeing, family.checkpoint.identity, token_id, settings)

@@ -1,43 +1,41 @@
 """The public gRPC services. Whatever takes more than a moment of CPU runs off the event loop."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+import functools
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
-from triptych.core.errors import invalid
-from triptych.core.limits import MAX_REQUEST_BYTES
+from triptych.core.admission import charge
+from triptych.core.errors import TooLarge, invalid
+from triptych.core.limits import MAX_TOKENIZE_LENGTH
 from triptych.core.sampling import check_token_ids
-from triptych.core.sizes import MIB, format_size
-from triptych.telemetry.traces import tracer
-from triptych.tokenizer.answers import answer, transcribe
-from triptych.tokenizer.job import Media
+from triptych.core.sizes import format_size
+from triptych.tokenizer.answers import Generate, answer
+from triptych.tokenizer.intake import Intake
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
+from triptych.tokenizer.threads import on_media_thread, on_text_thread
+from triptych.tokenizer.transcripts import transcribe
 from triptych.v1 import inference_pb2 as inference
 from triptych.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse
 
-Result = TypeVar("Result")
-MAX_TOKENIZE_LENGTH = 1 * MIB
-"""Characters to tokenize, or tokens to detokenize."""
-
-
-async def _prepare(work: Callable[..., Result], *arguments: Any) -> Result:
-    with tracer.start_as_current_span("prepare", record_exception=False, set_status_on_exception=False):
-        return await asyncio.to_thread(work, *arguments)
-
 
 class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, model: ServedModel, pipeline: Pipeline) -> None:
-        self._model, self._pipeline = model, pipeline
+    def __init__(self, model: ServedModel, intake: Intake, pipeline: Pipeline) -> None:
+        self._model, self._intake, self._pipeline = model, intake, pipeline
 
     async def Generate(
         self, request: inference.GenerateRequest, context: Any
     ) -> AsyncIterator[inference.GenerateResponse]:
         self._model.require_name(request.model)
-        job = await _prepare(self._model.require_chat().job, request)
-        async with aclosing(answer(self._pipeline, self._model.vocabulary, job)) as responses:
+        generate: Generate = self._pipeline.generate
+        if self._model.speech and not request.HasField("prompt"):
+            dictation = await self._intake.dictation(request)
+            question, generate = dictation.question, functools.partial(dictation.generate, self._pipeline)
+        else:
+            question = await self._intake.question(request)
+        async with aclosing(answer(generate, self._model.vocabulary, question)) as responses:
             async for response in responses:
                 yield response
 
@@ -51,7 +49,9 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         self._model.require_name(first.config.model)
         speech = self._model.require_speech()
         task = speech.task(first.config.language or None, first.config.temperature)
-        recording = await _prepare(speech.read, await _receive_file(requests))
+        recording = await on_media_thread(
+            "prepare", speech.read, await _receive_file(requests, self._intake.max_bytes)
+        )
         async with aclosing(
             transcribe(self._pipeline, self._model.vocabulary, speech, task, recording)
         ) as responses:
@@ -62,7 +62,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         self, request: inference.EncodeRequest, context: Any
     ) -> AsyncIterator[inference.EncodeResponse]:
         self._model.require_name(request.model)
-        media = await _prepare(self._media, request)
+        media = await self._intake.media(request)
         async with aclosing(self._pipeline.encode(media)) as responses:
             async for response in responses:
                 chunk, info = response.embeddings, None
@@ -88,48 +88,50 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             revision=model.revision,
         )
 
-    def _media(self, request: inference.EncodeRequest) -> Media:
-        if request.HasField("image"):
-            return self._model.require_pictures().prepare(request.image, "image")[0]
-        if request.HasField("audio"):
-            return self._model.require_speech().read_one_window(request.audio.data)
-        raise invalid("media", "give an image or audio")
 
-
-async def _receive_file(requests: AsyncIterator[inference.TranscribeRequest]) -> bytes:
+async def _receive_file(requests: AsyncIterator[inference.TranscribeRequest], max_bytes: int) -> bytes:
     data = bytearray()
     async for request in requests:
         if not request.HasField("audio"):
             raise invalid("audio", "every message after the first must have it")
+        if len(data) + len(request.audio) > max_bytes:
+            raise TooLarge(f"audio: the file is larger than the limit of {format_size(max_bytes)}", "audio")
+        charge(len(request.audio))
         data += request.audio
-        if len(data) > MAX_REQUEST_BYTES:
-            raise invalid("audio", f"the file is larger than the limit of {format_size(MAX_REQUEST_BYTES)}")
     return bytes(data)
 
 
 class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, model: ServedModel, intake: Intake) -> None:
+        self._model, self._intake = model, intake
 
     async def Tokenize(self, request: TokenizeRequest, context: Any) -> TokenizeResponse:
         self._model.require_name(request.model)
-        return TokenizeResponse(token_ids=await _prepare(self._tokenize, request))
+        if request.HasField("prompt") == bool(request.messages):
+            raise invalid("prompt", "give either a prompt or messages")
+        if request.messages and request.add_special_tokens:
+            raise invalid("add_special_tokens", "with messages, the chat template writes them")
+        if request.messages:
+            token_ids = await self._intake.token_ids(request.messages, request.chat)
+        else:
+            token_ids = await on_text_thread("prepare", self._tokenize, request)
+        names = map(self._model.vocabulary.token_name, token_ids) if request.return_token_strs else None
+        return await on_text_thread("spell", lambda: TokenizeResponse(token_ids=token_ids, token_strs=names))
 
     async def Detokenize(self, request: DetokenizeRequest, context: Any) -> DetokenizeResponse:
         self._model.require_name(request.model)
-        return DetokenizeResponse(text=await _prepare(self._detokenize, request))
+        return DetokenizeResponse(text=await on_text_thread("prepare", self._detokenize, request))
 
     def _tokenize(self, request: TokenizeRequest) -> list[int]:
-        if request.HasField("prompt") == bool(request.messages):
-            raise invalid("prompt", "give either a prompt or messages")
-        if request.messages:
-            return self._model.require_chat().tokenize(request.messages)[0]
+        if request.chat.ListFields():
+            raise invalid(request.chat.ListFields()[0][0].name, "it goes with messages, not with a prompt")
         if len(request.prompt) > MAX_TOKENIZE_LENGTH:
             raise invalid("prompt", f"it is longer than the limit of {MAX_TOKENIZE_LENGTH} characters")
-        return self._model.vocabulary.encode_raw(request.prompt)
+        add_special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return self._model.vocabulary.encode_raw(request.prompt, add_special)
 
     def _detokenize(self, request: DetokenizeRequest) -> str:
         if len(request.token_ids) > MAX_TOKENIZE_LENGTH:
             raise invalid("token_ids", f"there are more than the limit of {MAX_TOKENIZE_LENGTH}")
-        check_token_ids("token_ids", tuple(request.token_ids), self._model.vocab_size)
+        check_token_ids("token_ids", request.token_ids, self._model.vocab_size)
         return self._model.vocabulary.decode(request.token_ids, controls=True)

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from triptych.core.machine import usable_cores
 from triptych.core.settings import DECODER, ENCODER, Settings
+from triptych.core.tls import Certificate
 from triptych.models.registry import open_family
 from triptych.rpc.server import Server, require_free_port
+from triptych.tokenizer.intake import Intake
+from triptych.tokenizer.media.fetcher import Fetcher
 from triptych.tokenizer.peer import Peer
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.readiness import Readiness
@@ -21,8 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 def load(settings: Settings) -> ServedModel:
-    require_free_port(settings)
-    family = open_family(settings.model, settings.revision, weights=False)
+    require_free_port(settings, public=True)
+    Certificate.of(settings)
+    family = open_family(settings, weights=False)
     logger.info("loading the tokenizer and the preprocessor")
     if (settings.max_model_len or 0) > family.context_length:
         logger.warning("--max-model-len is past this model's limit, so %d applies", family.context_length)
@@ -32,16 +34,16 @@ def load(settings: Settings) -> ServedModel:
 
 
 async def serve(settings: Settings, model: ServedModel) -> None:
-    asyncio.get_running_loop().set_default_executor(
-        ThreadPoolExecutor(min(usable_cores() + 2, 16), "prepare")
-    )
     pipeline = Pipeline(
         Peer(ENCODER, settings.encoder_address, model.revision, settings.compute_dtype),
         Peer(DECODER, settings.decoder_address, model.revision, settings.compute_dtype),
     )
-    server, readiness = Server(settings), Readiness(model, pipeline)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(model, pipeline), server.grpc)
-    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerServicer(model), server.grpc)
+    server, readiness = Server(settings, public=True), Readiness(model, pipeline)
+    intake = Intake(model, Fetcher(settings), settings)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(
+        InferenceServicer(model, intake, pipeline), server.grpc
+    )
+    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(TokenizerServicer(model, intake), server.grpc)
     running = server.run([inference_pb2.DESCRIPTOR, tokenizer_pb2.DESCRIPTOR], readiness)
     tasks = [asyncio.create_task(running), asyncio.create_task(readiness.watch())]
     await next(asyncio.as_completed(tasks))

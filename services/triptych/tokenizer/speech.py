@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from triptych.core.errors import invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.models.family import SpeechPreprocessor
-from triptych.tokenizer.audio import Samples, is_silent, read_audio, split_at_pauses
 from triptych.tokenizer.defaults import SamplingDefaults
 from triptych.tokenizer.job import Job, Media, MediaKeys
+from triptych.tokenizer.media.audio import Samples, is_silent, read_audio, split_at_pauses
 from triptych.v1.inference_pb2 import SamplingParams
 
 
@@ -23,9 +23,9 @@ class Speech:
     defaults: SamplingDefaults
     keys: MediaKeys
 
-    def read(self, data: bytes) -> Recording:
+    def read(self, data: bytes, param: str = "audio") -> Recording:
         rate = self.preprocessor.sample_rate
-        samples = read_audio(data, rate, "audio")
+        samples = read_audio(data, rate, param)
         windows = split_at_pauses(samples, self.preprocessor.window_samples)
         # Given silence, the model invents words.
         return Recording(

@@ -9,8 +9,12 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from tokenizers import Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Vocabulary:
@@ -21,6 +25,7 @@ class Vocabulary:
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         added = tokenizer.get_added_tokens_decoder()
         controls = sorted((token.content for token in added.values() if token.special), key=len, reverse=True)
+        self._added = {token_id: token.content for token_id, token in added.items()}
         self._control_ids = {token_id for token_id, token in added.items() if token.special}
         # Digits pass unchanged through a template's filters.
         self._mark, secret = (f"{secrets.randbits(96):029}" for _ in range(2))
@@ -31,6 +36,7 @@ class Vocabulary:
         description = json.loads(tokenizer.to_str())
         for token in description["added_tokens"]:
             token["content"] = self._aliases.get(token["content"], token["content"])
+        self._is_byte_level = '"ByteLevel"' in json.dumps(description["decoder"])
         self._aliased = Tokenizer.from_str(json.dumps(description))
         self._true_ids = {
             self._aliased.token_to_id(self._aliases.get(token.content, token.content)): token_id
@@ -45,15 +51,41 @@ class Vocabulary:
             return body + self._mark + text[len(body) :]
         return text
 
+    def escape_all(self, value: Any) -> Any:
+        """Escapes every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_all(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escape_all, value))
+        return self.escape(value) if isinstance(value, str) else value
+
     def encode_rendered(self, text: str) -> list[int]:
         text = self._control.sub(lambda found: self._aliases[found[0]], text).replace(self._mark, "")
         return [self._true_ids.get(token, token) for token in _encode(self._aliased, text, add_special=False)]
 
-    def encode_raw(self, text: str) -> list[int]:
-        return _encode(self._tokenizer, text, add_special=True)
+    def encode_raw(self, text: str, add_special: bool = True) -> list[int]:
+        return _encode(self._tokenizer, text, add_special)
 
     def decode(self, token_ids: Sequence[int], *, controls: bool = False) -> str:
         return self._tokenizer.decode(list(token_ids), skip_special_tokens=not controls)
+
+    def spelling(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        name = self.token_name(token_id)
+        if token_id in self._added:
+            return name.encode()
+        if self._is_byte_level:
+            return bytes(_BYTES[character] for character in name)
+        if lone := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(lone[1])
+        return name.replace("\u2581", " ").encode()
+
+    def token_name(self, token_id: int) -> str:
+        """Empty for the rows with which a model pads its vocabulary."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def is_added(self, token: str) -> bool:
+        return token in self._added.values()
 
     def is_control(self, token_id: int) -> bool:
         return token_id in self._control_ids

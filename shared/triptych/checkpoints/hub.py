@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(model: str, revision: str | None = None, cache: str | None = None) -> Checkpoint:
     """Downloads the small files only. A folder is used as it is, without the network."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -32,7 +32,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         nullcontext() if are_progress_bars_disabled() else disable_progress_bars(),
     ):
         snapshot = snapshot_download(
-            model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"
+            model, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"
         )
     return Checkpoint(Path(snapshot))
 
@@ -46,7 +46,9 @@ def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
             logger.info("downloading %s of %s", name, model)
             # By commit, so that a moving branch cannot mix versions; on this thread, so that Ctrl-C stops it.
             with _explained(model, None):
-                hf_hub_download(model, name, revision=checkpoint.folder.name)
+                hf_hub_download(
+                    model, name, revision=checkpoint.folder.name, cache_dir=checkpoint.folder.parents[2]
+                )
 
 
 @contextmanager

@@ -1,5 +1,11 @@
 """The ways a request or a start can fail. Each kind has one gRPC status and one HTTP status."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+RETRY_SECONDS = 1
+"""What a caller that was turned away is told to wait."""
+
 
 class StartupError(Exception):
     """A service cannot start. The message is all that the operator sees, so it names the cause."""
@@ -16,6 +22,14 @@ class RequestError(Exception):
 
 class InvalidRequest(RequestError):
     """It can never succeed as sent."""
+
+
+class TooLarge(RequestError):
+    """It has more bytes than a request may."""
+
+
+class Unauthenticated(RequestError):
+    """It lacks the server's key."""
 
 
 class NotFound(RequestError):
@@ -41,3 +55,15 @@ class InternalError(RequestError):
 def invalid(param: str, problem: str) -> InvalidRequest:
     """An error whose message starts with the field's name, for clients that show only the message."""
     return InvalidRequest(f"{param}: {problem}", param)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors name the field that the caller sent, where a later stage knows it by another name."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        raise type(error)(f"{name}: {error.message.removeprefix(f'{error.param}: ')}", name) from None

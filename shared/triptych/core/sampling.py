@@ -1,13 +1,15 @@
 """How a request chooses its tokens, and why it stops."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
 from triptych.core.errors import invalid
+from triptych.core.limits import MAX_LOGPROBS
 
 MAX_LOGIT_BIAS = 100
+MAX_PENALTY = 2
 
 
 class FinishReason(Enum):
@@ -27,6 +29,15 @@ class TokenRule:
 
 
 @dataclass(frozen=True)
+class Logprobs:
+    """The model's own, at one position."""
+
+    chosen: float
+    top_token_ids: list[int]
+    top: list[float]
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     """Complete: the tokenizer has filled in every default, the seed too, so a rerun gives the same tokens."""
 
@@ -39,6 +50,14 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     rules: tuple[TokenRule, ...] = ()
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+    grammar: str = ""
 
     def validate(self, vocab_size: int) -> None:
         if self.max_tokens < 1:
@@ -49,7 +68,25 @@ class SamplingParams:
             raise invalid("top_p", f"must be above 0 and at most 1, not {self.top_p}")
         if self.top_k < 0:
             raise invalid("top_k", f"must be positive, or 0 or -1 for no limit, not {self.top_k}")
-        check_token_ids("logit_bias", tuple(self.logit_bias), vocab_size)
+        if not 0 <= self.min_p <= 1:
+            raise invalid("min_p", f"must be from 0 to 1, not {self.min_p}")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not abs(penalty := getattr(self, name)) <= MAX_PENALTY:
+                raise invalid(name, f"must be from -{MAX_PENALTY} to {MAX_PENALTY}, not {penalty}")
+        if not 1e-6 <= self.repetition_penalty <= 1e6:
+            raise invalid(
+                "repetition_penalty", f"must be from a millionth to a million, not {self.repetition_penalty}"
+            )
+        if not 0 <= self.min_tokens <= self.max_tokens:
+            raise invalid(
+                "min_tokens", f"must be from 0 to the token limit of {self.max_tokens}, not {self.min_tokens}"
+            )
+        if not 0 <= (self.logprobs or 0) <= MAX_LOGPROBS:
+            raise invalid("logprobs", f"must be from 0 to {MAX_LOGPROBS}, not {self.logprobs}")
+        check_token_ids("stop_token_ids", self.stop_token_ids, vocab_size)
+        if self.min_tokens and len(self.stop_token_ids) == vocab_size:
+            raise invalid("min_tokens", "every token is a stop token")
+        check_token_ids("logit_bias", self.logit_bias, vocab_size)
         for bias in self.logit_bias.values():
             if not abs(bias) <= MAX_LOGIT_BIAS:
                 raise invalid("logit_bias", f"{bias} is outside -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}")
@@ -57,7 +94,7 @@ class SamplingParams:
             check_token_ids("rules", rule.token_ids, vocab_size)
 
 
-def check_token_ids(param: str, token_ids: tuple[int, ...], vocab_size: int) -> None:
+def check_token_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
     for token in token_ids:
         if not 0 <= token < vocab_size:
             raise invalid(param, f"token {token} is outside the vocabulary, which ends at {vocab_size - 1}")

@@ -1,12 +1,10 @@
 """Every setting, declared once. Flags, TRIPTYCH_* variables and the config file's keys all come from here."""
 
-import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from triptych.core.limits import MAX_IMAGES
+from triptych.core import setting_values as read
 from triptych.core.sizes import GIB, MIB, parse_size
 
 Value = TypeVar("Value")
@@ -14,6 +12,10 @@ Value = TypeVar("Value")
 GATEWAY, TOKENIZER, ENCODER, DECODER, SERVE = "gateway", "tokenizer", "encoder", "decoder", "serve"
 _COMPUTE = (ENCODER, DECODER)
 _STAGES = (TOKENIZER, *_COMPUTE)
+_PUBLIC = (GATEWAY, TOKENIZER, SERVE)
+SECRETS = ("api_key", "media_proxy")
+"""Settings that are never put on a command line, which every user of a machine can read."""
+_MAX_MEDIA = 32
 _DTYPE_ALIASES = {"auto": "float32", "float": "float32", "half": "float16"}
 
 
@@ -42,68 +44,23 @@ def _model_setting(
     return field(default_factory=lambda: default, metadata={"declaration": declaration})
 
 
-def _whole(text: str, lowest: int = 1, highest: int = 2**31 - 1) -> int:
-    if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
-        raise ValueError(f"{text!r} is not a whole number from {lowest} to {highest}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    return _whole(text, 1, 65535)
-
-
-def _milliseconds(text: str) -> int:
-    return _whole(text, 0, 1000)
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(f"{text!r} is not a positive number of seconds")
-    return float(text)
-
-
-def _switch(text: str) -> bool:
-    return _one_of("true", "false", "yes", "no", "on", "off", "1", "0")(text) in ("true", "yes", "on", "1")
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{text!r} is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{text!r} is not a JSON object")
-    return value
-
-
-def _media_limits(text: str) -> dict[str, int]:
-    limits = _json_object(text)
-    for kind, count in limits.items():
-        if kind not in ("image", "audio", "video") or type(count) is not int or count < 0:
-            raise ValueError(f'expected counts such as {{"image": 4}}, not {json.dumps({kind: count})}')
-    return limits
-
-
 @dataclass(frozen=True)
 class Settings:
     model: str = ""
     """A hub name or a folder. It is an argument, not a flag."""
 
     host: str = _setting("127.0.0.1", str, "HOST", (GATEWAY, *_STAGES, SERVE), "The address to listen on.")
-    port: int = _setting(8000, _port, "PORT", (GATEWAY, SERVE), "The port of the OpenAI API.")
+    port: int = _setting(8000, read.port, "PORT", (GATEWAY, SERVE), "The port of the OpenAI API.")
     grpc_port: int = _setting(
-        50051, _port, "PORT", (*_STAGES, SERVE), "The gRPC port. With serve it counts up for further models."
+        50051,
+        read.port,
+        "PORT",
+        (*_STAGES, SERVE),
+        "The gRPC port. With serve it counts up for further models.",
     )
-    uds: str | None = _setting(None, str, "PATH", _COMPUTE, "Listen on this Unix socket instead of a port.")
+    uds: str | None = _setting(
+        None, str, "PATH", _STAGES, "Listen on this Unix socket. An encoder or a decoder then opens no port."
+    )
     shared_cores_file: str | None = _setting(
         None,
         str,
@@ -125,71 +82,174 @@ class Settings:
     )
     log_level: str = _setting(
         "info",
-        _one_of("debug", "info", "warning", "error"),
+        read.one_of("debug", "info", "warning", "error"),
         "LEVEL",
         (GATEWAY, *_STAGES, SERVE),
         "debug, info, warning or error.",
     )
 
+    root_path: str = _setting(
+        "", read.url_path, "PATH", (GATEWAY, SERVE), "The path under which a proxy offers the routes."
+    )
+    allowed_origins: Sequence[str] = _setting(
+        [], read.origins, "JSON", (GATEWAY, SERVE), "The web origins that may call, such as '[\"*\"]'."
+    )
+    allow_credentials: bool = _setting(
+        False, read.switch, "", (GATEWAY, SERVE), "Let those origins send cookies too."
+    )
+
+    api_key: tuple[str, ...] = _setting(
+        (), read.api_key, "KEY", _PUBLIC, "Callers must give one of these keys."
+    )
+    ssl_certfile: str | None = _setting(
+        None, read.file, "PATH", _PUBLIC, "Serve REST and gRPC over TLS, with this PEM certificate chain."
+    )
+    ssl_keyfile: str | None = _setting(
+        None, read.file, "PATH", _PUBLIC, "The certificate's private key, unless the same file holds it."
+    )
+    tokenizer_ca_file: str | None = _setting(
+        None, read.file, "PATH", (GATEWAY,), "Call the tokenizers over TLS, trusting these PEM certificates."
+    )
+    health_port: int | None = _setting(
+        None, read.port, "PORT", (GATEWAY, SERVE), "A port without TLS that serves only /health."
+    )
+    grpc_health_port: int | None = _setting(
+        None, read.port, "PORT", (TOKENIZER, SERVE), "A port without TLS that serves only gRPC health checks."
+    )
+    max_request_bytes: int = _setting(
+        128 * MIB,
+        read.message_size,
+        "SIZE",
+        _PUBLIC,
+        "A body, a gRPC message, or all that a request has fetched.",
+    )
+    max_queued_bytes: int = _setting(
+        1 * GIB, parse_size, "SIZE", _PUBLIC, "The requests that a service holds, together. More are refused."
+    )
+    max_json_depth: int = _setting(64, read.depth, "N", _PUBLIC, "Levels of nesting in a request's JSON.")
+
+    download_dir: str | None = _model_setting(
+        None, str, "PATH", _STAGES, "Where hub models are kept, instead of the hub client's cache."
+    )
     revision: str | None = _model_setting(None, str, "REVISION", _STAGES, "A hub branch, tag or commit.")
     served_model_name: tuple[str, ...] = _model_setting(
         (), str, "NAME", (TOKENIZER,), "The model's name in the APIs; further names are aliases."
     )
     dtype: str = _model_setting(
         "auto",
-        _one_of("auto", "float32", "float", "bfloat16", "float16", "half"),
+        read.one_of("auto", "float32", "float", "bfloat16", "float16", "half"),
         "DTYPE",
         _STAGES,
         "The type of activations and caches: auto (float32), float32, bfloat16 or float16.",
     )
     kernels: str = _model_setting(
         "auto",
-        _one_of("auto", "reference"),
+        read.one_of("auto", "reference"),
         "NAME",
         _COMPUTE,
         "auto takes the tuned kernels for float32; reference is plain torch.",
     )
     threads: int | None = _model_setting(
-        None, _whole, "N", _COMPUTE, "Threads for arithmetic. By default, one for each usable core."
+        None, read.whole, "N", _COMPUTE, "Threads for arithmetic. By default, one for each usable core."
     )
     step_timeout: float = _model_setting(
-        120.0, _seconds, "SECONDS", _COMPUTE, "A stage is not ready while one step has run for longer."
+        120.0, read.seconds, "SECONDS", _COMPUTE, "A stage is not ready while one step has run for longer."
     )
     max_model_len: int | None = _model_setting(
-        None, _whole, "N", (TOKENIZER, DECODER), "Lowers the checkpoint's limit on prompt plus answer tokens."
+        None,
+        read.whole,
+        "N",
+        (TOKENIZER, DECODER),
+        "Lowers the checkpoint's limit on prompt plus answer tokens.",
     )
     max_num_batched_tokens: int = _model_setting(
-        256, _whole, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
+        256, read.whole, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
     )
-    max_num_seqs: int = _model_setting(256, _whole, "N", (DECODER,), "Requests in one decoder step.")
+    max_num_seqs: int = _model_setting(256, read.whole, "N", (DECODER,), "Requests in one decoder step.")
     stream_interval_ms: int = _model_setting(
         50,
-        _milliseconds,
+        read.milliseconds,
         "N",
         (DECODER,),
         "Tokens that come within this time are sent together; 0 sends each.",
     )
     max_concurrent_requests: int = _model_setting(
-        4096, _whole, "N", _STAGES, "Calls that a stage holds, running or queued. More are refused."
+        4096,
+        read.whole,
+        "N",
+        (GATEWAY, *_STAGES),
+        "Calls that a service holds, running or queued. More are refused.",
     )
     kv_cache_memory_bytes: int = _model_setting(
         1 * GIB, parse_size, "SIZE", (DECODER,), "The size of the KV cache."
     )
     enable_prefix_caching: bool = _model_setting(
-        True, _switch, "", (DECODER,), "Reuse the KV blocks of equal prompt beginnings."
+        True, read.switch, "", (DECODER,), "Reuse the KV blocks of equal prompt beginnings."
     )
     encoder_cache_bytes: int = _model_setting(
         256 * MIB, parse_size, "SIZE", (ENCODER,), "The size of the embedding cache; 0 turns it off."
     )
     max_num_encoder_tokens: int = _model_setting(
-        2048, _whole, "N", (ENCODER,), "Patches or frames in one tower batch, which holds at least one tile."
+        2048,
+        read.whole,
+        "N",
+        (ENCODER,),
+        "Patches or frames in one tower batch, which holds at least one tile.",
     )
     mm_processor_kwargs: Mapping[str, Any] = _model_setting(
-        {}, _json_object, "JSON", (TOKENIZER,), "Overrides settings of the checkpoint's image processor."
+        {}, read.json_object, "JSON", (TOKENIZER,), "Overrides settings of the checkpoint's image processor."
     )
     limit_mm_per_prompt: Mapping[str, int] = _model_setting(
-        {"image": MAX_IMAGES}, _media_limits, "JSON", (TOKENIZER,), "The most pictures in one request."
+        {"image": _MAX_MEDIA},
+        read.media_limits,
+        "JSON",
+        (TOKENIZER,),
+        "The most pictures or recordings in one request.",
     )
+    max_image_pixels: int = _model_setting(
+        128_000_000, read.whole, "N", (TOKENIZER,), "The most pixels in a picture."
+    )
+    allowed_media_domains: tuple[str, ...] = _model_setting(
+        (), read.domain, "DOMAIN", (TOKENIZER,), "Fetch media from these hosts only."
+    )
+    allowed_media_networks: tuple[str, ...] = _model_setting(
+        (), read.network, "CIDR", (TOKENIZER,), "Private or local networks that media may be fetched from."
+    )
+    media_proxy: str | None = _model_setting(
+        None, read.proxy, "URL", (TOKENIZER,), "Fetch media through this HTTP proxy."
+    )
+    media_fetch_timeout: float = _model_setting(
+        10.0, read.seconds, "SECONDS", (TOKENIZER,), "The time to fetch one URL, redirects included."
+    )
+    max_media_redirects: int = _model_setting(
+        3, read.count, "N", (TOKENIZER,), "Redirects to follow for one URL."
+    )
+    chat_template: str | None = _model_setting(
+        None, str, "PATH", (TOKENIZER,), "A file with a Jinja chat template, or the template itself."
+    )
+    generation_config: str = _model_setting(
+        "auto",
+        str,
+        "SOURCE",
+        (TOKENIZER,),
+        "Where sampling defaults come from: auto (the checkpoint), vllm (nowhere) or a folder.",
+    )
+    override_generation_config: Mapping[str, Any] = _model_setting(
+        {}, read.json_object, "JSON", (TOKENIZER,), "Overrides those defaults."
+    )
+    enable_auto_tool_choice: bool = _model_setting(
+        True, read.switch, "", (TOKENIZER,), "Let the model decide whether to call a tool."
+    )
+    tool_call_parser: str | None = _model_setting(
+        None,
+        read.one_of("hermes"),
+        "NAME",
+        (TOKENIZER,),
+        "The model's way of writing tool calls: hermes. By default, the chat template tells.",
+    )
+
+    def media_limit(self, kind: str) -> int:
+        return self.limit_mm_per_prompt.get(kind, _MAX_MEDIA)
 
     @property
     def compute_dtype(self) -> str:

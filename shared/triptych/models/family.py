@@ -45,13 +45,15 @@ class ImageLayout:
 
 class ImagePreprocessor(Protocol):
     image_token: str
+    settings: Mapping[str, Any]
+    """With a picture's options, all that decides its pixels."""
 
-    def settings(self, low_detail: bool) -> Mapping[str, Any]:
-        """All that decides the pixels, beside the picture itself."""
+    def options(self, overrides: Mapping[str, Any], low_detail: bool) -> Mapping[str, Any]:
+        """Raises ValueError for an override that is not known to be safe."""
 
-    def layout(self, width: int, height: int, low_detail: bool) -> ImageLayout: ...
+    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout: ...
 
-    def tiles(self, image: Image, low_detail: bool) -> NDArray[np.float32]: ...
+    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]: ...
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,8 @@ class Family:
         tower: Tower = pkgutil.resolve_name(self.tower)(self.checkpoint, kernels, max_rows)
         return tower
 
-    def load_image_preprocessor(self, overrides: Mapping[str, Any]) -> ImagePreprocessor | None:
-        return (
-            pkgutil.resolve_name(self.preprocessor)(self.checkpoint, overrides)
-            if self.media == "image"
-            else None
-        )
+    def load_image_preprocessor(self) -> ImagePreprocessor | None:
+        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "image" else None
 
     def load_speech_preprocessor(self) -> SpeechPreprocessor | None:
         return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "audio" else None

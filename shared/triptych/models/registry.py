@@ -6,6 +6,7 @@ from typing import cast
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.core.errors import StartupError
+from triptych.core.settings import Settings
 from triptych.models.family import Family
 
 _FAMILIES = {
@@ -15,11 +16,11 @@ _FAMILIES = {
 }
 
 
-def open_family(model: str, revision: str | None = None, *, weights: bool = True) -> Family:
+def open_family(settings: Settings, *, weights: bool = True) -> Family:
     """An unsupported model is refused before its weights are downloaded."""
-    family = _describe(open_checkpoint(model, revision))
+    family = _describe(open_checkpoint(settings.model, settings.revision, settings.download_dir))
     if weights:
-        fetch_weights(model, family.checkpoint)
+        fetch_weights(settings.model, family.checkpoint)
     return family
 
 

@@ -5,20 +5,19 @@ from asyncio import InvalidStateError
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import grpc
 from opentelemetry import propagate
 
-from triptych.core.limits import MAX_REQUEST_BYTES
+from triptych.core.request_ids import HEADER, request_id
+from triptych.core.sizes import MIB
 from triptych.rpc.status import from_rpc_error
 
 Call = TypeVar("Call", bound=grpc.aio.Call)
 
-MESSAGE_LIMITS = [
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.max_send_message_length", MAX_REQUEST_BYTES),
-]
+_MAX_RESPONSE_BYTES = 128 * MIB
 
 deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 """That of the call being served, on the monotonic clock."""
@@ -29,20 +28,26 @@ class CallOptions(TypedDict):
     metadata: tuple[tuple[str, str], ...]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, ca_file: str | None = None) -> grpc.aio.Channel:
     options = [
-        *MESSAGE_LIMITS,
+        ("grpc.max_receive_message_length", _MAX_RESPONSE_BYTES),
         # Stages are neighbours: no proxy lies between them, and one that comes back is wanted at once.
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 500),
     ]
+    if ca_file:
+        return grpc.aio.secure_channel(
+            address, grpc.ssl_channel_credentials(Path(ca_file).read_bytes()), options
+        )
     return grpc.aio.insecure_channel(address, options)
 
 
-def call_options() -> CallOptions:
-    """Passes on the current deadline and trace."""
-    carrier: dict[str, str] = {}
+def call_options(api_key: str | None = None) -> CallOptions:
+    """Passes on the current deadline, trace and request id."""
+    carrier = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    if current := request_id.get():
+        carrier[HEADER] = current
     propagate.inject(carrier)
     ends = deadline.get()
     return CallOptions(

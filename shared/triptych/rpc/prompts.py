@@ -28,15 +28,13 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     except ValueError:
         raise invalid("spans", "each needs a known use") from None
     sampling = start.sampling
-    return Prompt(tuple(start.token_ids), spans, start.cache_salt), SamplingParams(
-        max_tokens=sampling.max_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        seed=sampling.seed,
-        stop_token_ids=frozenset(sampling.stop_token_ids),
-        logit_bias=dict(sampling.logit_bias),
-        rules=tuple(
+    fields = {field.name: getattr(sampling, field.name) for field in sampling.DESCRIPTOR.fields}
+    fields |= {
+        "stop_token_ids": frozenset(sampling.stop_token_ids),
+        "logit_bias": dict(sampling.logit_bias),
+        "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
+        "rules": tuple(
             TokenRule(each.start, each.end, tuple(each.token_ids), each.choose) for each in sampling.rules
         ),
-    )
+    }
+    return Prompt(tuple(start.token_ids), spans, start.cache_salt), SamplingParams(**fields)

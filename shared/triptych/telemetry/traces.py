@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +13,11 @@ from triptych.core.errors import StartupError
 
 tracer = trace.get_tracer("triptych")
 _FLUSH_SECONDS = 2
+
+
+def span(name: str) -> AbstractContextManager[trace.Span]:
+    """A span that says nothing of an error, whose message may quote the request."""
+    return tracer.start_as_current_span(name, record_exception=False, set_status_on_exception=False)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Runs a step's chunks through the model as one packed batch."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from triptych.core.errors import InternalError, RequestError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
-from triptych.core.sampling import SamplingParams, check_token_ids
+from triptych.core.sampling import Logprobs, SamplingParams, check_token_ids
 from triptych.decoder.execution.batch import Batch
-from triptych.decoder.execution.sampler import Sampler
+from triptych.decoder.execution.grammar import Grammar
+from triptych.decoder.execution.sampler import Logits, Sampler
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
 
 CAPTURED_SHAPES = 64
 """Passes kept for replay, by their numbers of rows and of sampling rows."""
@@ -25,7 +29,11 @@ class StepOutput:
     """By request id."""
 
     tokens: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)
     failures: dict[int, RequestError] = field(default_factory=dict)
+
+    def __or__(self, other: "StepOutput") -> "StepOutput":
+        return StepOutput(**{name: values | getattr(other, name) for name, values in vars(self).items()})
 
 
 @dataclass
@@ -55,14 +63,14 @@ class ModelRunner:
         self._inputs: dict[int, _Inputs] = {}
         self._passes = functools.lru_cache(CAPTURED_SHAPES)(self._capture)
 
-    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
+    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams, grammar: Grammar | None) -> None:
         """Refuses whatever would fail inside a batch."""
         if not prompt.token_ids:
             raise invalid("prompt", "it has no tokens")
         check_token_ids("prompt", prompt.token_ids, self._model.vocab_size)
         _check_spans(prompt, self._model.cache_spec.cross_length)
         sampling.validate(self._model.vocab_size)
-        self._inputs[request_id] = _Inputs(prompt, Sampler(sampling))
+        self._inputs[request_id] = _Inputs(prompt, Sampler(sampling, prompt.token_ids, grammar))
 
     def supply(self, request_id: int, span: int, embeddings: Tensor) -> None:
         inputs = self._inputs[request_id]
@@ -90,16 +98,22 @@ class ModelRunner:
         output = StepOutput()
         sampling = [chunk for chunk in chunks if chunk.samples]
         for chunk, logits in zip(sampling, step.logits.float().numpy(), strict=True):
-            inputs = self._inputs[chunk.request_id]
-            try:
-                output.tokens[chunk.request_id] = inputs.sampler.choose(
-                    logits, chunk.end - len(inputs.prompt.token_ids)
-                )
-            except RequestError as error:
-                output.failures[chunk.request_id] = error
-        for chunk in sampling:
-            self._inputs[chunk.request_id].embeddings.clear()
+            self._sample(chunk.request_id, logits, output)
         return output
+
+    def _sample(self, request_id: int, logits: Logits, output: StepOutput) -> None:
+        """Never raises: a sampler that has moved on cannot be run again."""
+        inputs = self._inputs[request_id]
+        inputs.embeddings.clear()
+        try:
+            output.tokens[request_id], logprobs = inputs.sampler.next_token(logits)
+            if logprobs:
+                output.logprobs[request_id] = logprobs
+        except RequestError as error:
+            output.failures[request_id] = error
+        except Exception as error:
+            logger.exception("a request failed in the sampler")
+            output.failures[request_id] = InternalError(f"sampling failed on this request: {error!r}")
 
     def _place_media(self, chunk: Chunk, hidden: Tensor) -> None:
         inputs = self._inputs[chunk.request_id]

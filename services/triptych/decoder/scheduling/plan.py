@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from triptych.core.sampling import FinishReason
+from triptych.core.sampling import FinishReason, Logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +45,5 @@ class Progress:
     is_first: bool
     cached_tokens: int
     finish_reason: FinishReason | None
+    logprobs: Logprobs | None = None
+    """Added by the engine."""

@@ -13,34 +13,30 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
 )
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.core.errors import StartupError
 from triptych.models.family import ImageLayout
 
 _BORDER, _WHOLE_PICTURE = "<fake_token_around_image>", "<global-img>"
 _OVERRIDABLE = ("size", "do_image_splitting")
+_LONGEST_EDGE = 4096
 
 
 class Idefics3Preprocessor:
     image_token = "<image>"
 
-    def __init__(self, checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> None:
-        _check(overrides)
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder, local_files_only=True)
-        self._base = self._processor.to_dict()
-        self._tile = self._base["max_image_size"]["longest_edge"]
+        self.settings: Mapping[str, Any] = self._processor.to_dict()
+        self._tile = self.settings["max_image_size"]["longest_edge"]
         self._tile_rows = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
-        usual = {name: overrides.get(name, self._base[name]) for name in _OVERRIDABLE}
-        self._options = {
-            False: usual,
-            True: {"size": {"longest_edge": self._tile}, "do_image_splitting": True},
-        }
 
-    def settings(self, low_detail: bool) -> Mapping[str, Any]:
-        settings: dict[str, Any] = self._base | self._options[low_detail]
-        return settings
+    def options(self, overrides: Mapping[str, Any], low_detail: bool) -> Mapping[str, Any]:
+        _check(overrides)
+        if low_detail:
+            return {"size": {"longest_edge": self._tile}, "do_image_splitting": True}
+        return {name: overrides.get(name, self.settings[name]) for name in _OVERRIDABLE}
 
-    def layout(self, width: int, height: int, low_detail: bool) -> ImageLayout:
-        rows, columns = self._grid(width, height, self._options[low_detail])
+    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout:
+        rows, columns = self._grid(width, height, options)
         tile = self.image_token * self._tile_rows
         whole = f"{_BORDER}{_WHOLE_PICTURE}{tile}{_BORDER}"
         if rows * columns == 1:
@@ -51,15 +47,15 @@ class Idefics3Preprocessor:
         ]
         return ImageLayout("\n".join([*lines, "", whole]), (rows * columns + 1) * self._tile_rows)
 
-    def tiles(self, image: Image, low_detail: bool) -> NDArray[np.float32]:
-        output = self._processor([image], do_pad=False, **self._options[low_detail])
+    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]:
+        output = self._processor([image], do_pad=False, **options)
         return np.stack(output["pixel_values"][0], dtype=np.float32)
 
-    def _grid(self, width: int, height: int, options: dict[str, Any]) -> tuple[int, int]:
+    def _grid(self, width: int, height: int, options: Mapping[str, Any]) -> tuple[int, int]:
         """The processor's tiling, from the size alone, so that a cached picture is never resized."""
         if not options["do_image_splitting"]:
             return 1, 1
-        if self._base["do_resize"]:
+        if self.settings["do_resize"]:
             no_pixels = np.empty((0, height, width))
             height, width = get_resize_output_image_size(no_pixels, options["size"]["longest_edge"])
         aspect = width / height
@@ -74,10 +70,11 @@ def _check(overrides: Mapping[str, Any]) -> None:
         match name, value:
             case "do_image_splitting", bool():
                 pass
-            case "size", {"longest_edge": int(edge), **others} if edge > 0 and not others:
+            case "size", {"longest_edge": int(edge), **others} if 1 < edge <= _LONGEST_EDGE and not others:
                 pass
             case _:
-                raise StartupError(
-                    f"--mm-processor-kwargs: cannot use {name}={value!r}; this model takes "
-                    '{"size": {"longest_edge": PIXELS}} and {"do_image_splitting": true or false}'
+                raise ValueError(
+                    f"cannot use {name[:40]}={value!r:.80}; this model takes "
+                    f'{{"size": {{"longest_edge": 2 to {_LONGEST_EDGE}}}}} and '
+                    '{"do_image_splitting": true or false}'
                 )

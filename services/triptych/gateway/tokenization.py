@@ -1,0 +1,56 @@
+"""/tokenize and /detokenize, in vLLM's shape."""
+
+import asyncio
+from typing import Any
+
+from triptych.core.errors import renaming
+from triptych.gateway.backends import Backend
+from triptych.gateway.requests.conversation import Conversation
+from triptych.gateway.requests.messages import Message
+from triptych.gateway.requests.parameters import Int32, Items, Parameters, Text
+from triptych.rpc.channels import owning
+from triptych.v1 import tokenizer_pb2
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: Text | None = None
+    messages: Items[Message] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+    def to_proto(self) -> tokenizer_pb2.TokenizeRequest:
+        self.refuse_unsupported()
+        return tokenizer_pb2.TokenizeRequest(
+            model=self.model or "",
+            prompt=self.prompt,
+            add_special_tokens=self.add_special_tokens,
+            return_token_strs=bool(self.return_token_strs),
+            **self.conversation_fields(self.messages or ()),
+        )
+
+
+class DetokenizeRequest(Parameters):
+    model: str | None = None
+    tokens: Items[Int32]
+
+
+async def tokenize(backend: Backend, request: TokenizeRequest) -> dict[str, Any]:
+    assert backend.model
+    call = backend.tokenizer.Tokenize(await asyncio.to_thread(request.to_proto), **backend.call_options())
+    with owning(call, "tokenizer"):
+        response = await call
+    return {
+        "count": len(response.token_ids),
+        "max_model_len": backend.model.max_model_len,
+        "tokens": list(response.token_ids),
+        "token_strs": list(response.token_strs) if request.return_token_strs else None,
+    }
+
+
+async def detokenize(backend: Backend, request: DetokenizeRequest, param: str = "tokens") -> str:
+    request.refuse_unsupported()
+    message = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
+    call = backend.tokenizer.Detokenize(message, **backend.call_options())
+    with renaming({"token_ids": param}), owning(call, "tokenizer"):
+        return (await call).text
