@@ -162,6 +162,8 @@ def test_completions_continue_texts_and_tokens(pods, oracle, tokenizer):
     assert [each.text for each in complete(token_ids).choices] == expected
     chunks = complete(prompts[0], stream=True, echo=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == prompts[0] + expected[0]
+    short = complete(prompts[0], extra_body={"max_completion_tokens": 2, "logprobs": False})
+    assert (short.usage.completion_tokens, short.choices[0].logprobs) == (2, None)
     logprobs = complete(token_ids[0], logprobs=2).choices[0].logprobs
     assert logprobs.token_logprobs == [max(each.values()) for each in logprobs.top_logprobs]
     assert logprobs.text_offset[:2] == [0, len(logprobs.tokens[0])]
@@ -190,6 +192,8 @@ def test_random_weights_are_held_to_each_form(pods, seed):
     jsonschema.validate(json.loads(answer(extra_body={"guided_json": CITY})), CITY)
     assert json.loads(answer(response_format={"type": "json_object"}, logit_bias={CLOSING_BRACE: 100})) == {}
     assert re.fullmatch(r"\d{3}-[a-c]{2}", answer(extra_body={"guided_regex": r"[0-9]{3}-[a-c]{2}"}))
+    typed = "a<end_of_utterance><image>"
+    assert answer(extra_body={"guided_choice": [typed]}) == typed
     assert answer(extra_body={"guided_choice": ["", "é"]}) in ("", "é")
     assert answer(extra_body={"structured_outputs": {"choice": ['say "yes"', "no\n"]}}) in (
         'say "yes"',
@@ -215,6 +219,7 @@ def test_the_clients_own_parser_gets_its_model(pods):
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
         ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_regex": "a,b", "stop_token_ids": [28]}, "stop_token_ids"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
     ],
 )
@@ -259,7 +264,7 @@ def test_a_named_tool_is_called_once_and_its_result_goes_back(pods):
         "tool_choice": {"type": "function", "function": {"name": "describe"}},
         "max_tokens": 150,
     }
-    answer = chat(pods, **options)
+    answer = chat(pods, **options, stop=["\n", "size"])
     [(name, arguments)] = calls_of(answer)
     jsonschema.validate(arguments, CITY)
     assert [("describe", arguments)] == [(name, arguments)] == calls_of(streamed(pods, **options))
@@ -288,6 +293,11 @@ def test_a_request_keeps_its_id_or_is_given_one(pods):
     assert ids(**{"X-Request-Id": "order-17"}) == ("order-17", "chatcmpl-order-17")
     assert ids() != ids()
     assert pods.http.get("/nowhere").headers["x-request-id"]
+
+
+def test_an_offer_of_http_2_is_passed_over(pods):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert pods.http.post("/tokenize", json={"prompt": "Hi"}, headers=offer).json()["count"] == 1
 
 
 def test_there_are_docs_and_no_cors(pods):

@@ -36,6 +36,7 @@ def content(*parts):
         ({"logit_bias": {"a": 1}}, 400, "logit_bias"),
         ({"messages": [{"role": "user", "content": None}]}, 400, "messages[0].content"),
         ({"n": 129}, 400, "n"),
+        ({"n": 25}, 400, "n"),
         ({"repetition_penalty": 0}, 400, "repetition_penalty"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, 400, "messages[0].role"),

@@ -40,6 +40,12 @@ def chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
+def keyed_png(depth, colour_type, pixel, key):
+    header = chunk(b"IHDR", struct.pack(">IIBB3x", 1, 1, depth, colour_type))
+    body = chunk(b"tRNS", key) + chunk(b"IDAT", zlib.compress(b"\0" + pixel)) + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + header + body
+
+
 def with_chunk(png, new):
     return png[:33] + new + png[33:]
 
@@ -81,8 +87,11 @@ def test_transparent_noise_is_white(format):
         saved(Image.new("I;16", (2, 2), 700), transparency=700),
         saved(Image.new("P", (2, 2)), transparency=0),
         saved(Image.new("P", (2, 2)), "GIF", transparency=0),
+        keyed_png(2, 0, b"\x55", b"\0\1"),
+        keyed_png(4, 0, b"\x55", b"\0\5"),
+        keyed_png(16, 2, b"\x12\x34" * 3, b"\x12\x34" * 3),
     ],
-    ids=["rgb", "grey", "deep", "palette", "gif"],
+    ids=["rgb", "grey", "deep", "palette", "gif", "2-bit", "4-bit", "48-bit"],
 )
 def test_a_transparent_colour_is_white(data):
     assert read(data).getpixel((0, 0)) == WHITE
@@ -118,11 +127,15 @@ def test_the_first_frame_or_page_is_shown(format):
     assert_looks_like(read(saved(scene(), format, save_all=True, append_images=[blank])), scene())
 
 
-def test_a_fax_gets_square_pixels():
-    assert read(saved(Image.new("1", (200, 100)), "TIFF", compression="group4", dpi=(204, 98))).size == (
-        200,
-        208,
+@pytest.mark.parametrize(
+    ("dpi", "orientation", "size"),
+    [((204, 98), 1, (200, 208)), ((200, 400), 1, (400, 100)), ((200, 100), 6, (200, 200))],
+)
+def test_a_fax_gets_square_pixels(dpi, orientation, size):
+    fax = saved(
+        Image.new("1", (200, 100)), "TIFF", compression="group4", dpi=dpi, tiffinfo={274: orientation}
     )
+    assert read(fax).size == size
 
 
 @pytest.mark.parametrize(
@@ -179,10 +192,14 @@ BASE64, HEADER = base64.b64encode(FILE).decode(), "data:image/png;base64,"
         HEADER + HEADER + BASE64,
         f' DATA:image/jpg;charset=utf-8;name="a,b.png";BASE64, {BASE64}\n',
         "data:;base64," + BASE64,
+        "data:image/png," + BASE64,
+        "data:image/png;name=a,b.png;base64," + BASE64,
+        "image/png;base64," + BASE64,
+        HEADER + BASE64.replace("+", " "),
         "data:image/png," + quote(FILE),
         BASE64,
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_spellings_of_a_data_url(url):
     assert file_bytes(content_pb2.Image(url=url), "part") == FILE

@@ -154,6 +154,10 @@ def test_the_manual_lists_every_flag():
 def test_vllms_flags_are_honoured_ignored_or_refused(parse):
     typed = "--model a --trust_remote_code -tp 1 --gpu-memory-utilization=0.9 --limit-mm-per-prompt.image 4"
     assert parse("serve", *typed.split()) == [Settings("a", limit_mm_per_prompt={"image": 4})]
+    assert [parse("serve", "a", "--max-model-len", each)[0].max_model_len for each in ("8k", "8K")] == [
+        8000,
+        8192,
+    ]
     assert "--enable-lora is not supported" in parse("serve", "a", "--enable-lora")
     assert "--max-model-len" in parse("serve", "a", "--max-model-length", 5)
 

@@ -168,7 +168,7 @@ Global___RawPrompt: _TypeAlias = RawPrompt  # noqa: Y015
 
 @_typing.final
 class StructuredOutput(_message.Message):
-    """A form of answer. Only an answer that ends with FINISH_REASON_STOP is sure to be complete."""
+    """A form of answer. The answer is complete unless a limit on tokens or a stop string cuts it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -42,10 +42,11 @@ def make_app(backends: Backends, settings: Settings) -> ASGIApp:
         title="Triptych",
         version=version("triptych"),
         redoc_url=None,
-        root_path=settings.root_path,
         responses=ERROR_RESPONSES,
         telemetry=_TELEMETRY,
     )
+    # The server's own option would refuse a proxy that leaves the path on.
+    app.root_path = settings.root_path
     app.state.max_json_depth = settings.max_json_depth
     # This only gives /docs a place to enter the key, which RequireKey checks.
     described = [Depends(HTTPBearer(auto_error=False))] if settings.api_key else []

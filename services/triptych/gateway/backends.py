@@ -22,6 +22,7 @@ class Backend:
         self.address = address
         self.inference = InferenceServiceStub(channel)
         self.tokenizer = TokenizerServiceStub(channel)
+        self.max_calls = settings.max_concurrent_requests
         self.refuses_key = False
         self._key = next(iter(settings.api_key), None)
         self.model: GetModelResponse | None = None

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from fastapi.responses import JSONResponse, Response
 
 from triptych.core.admission import charge
-from triptych.core.errors import RequestError, renaming
+from triptych.core.errors import RequestError, invalid, renaming
 from triptych.core.request_ids import request_id
 from triptych.core.streams import merge
 from triptych.gateway.backends import Backend
@@ -85,6 +85,10 @@ class _Run:
 
 async def generate(backend: Backend, request: ChatRequest | CompletionRequest, dialect: Dialect) -> Response:
     protos = await asyncio.to_thread(request.to_protos)
+    if len(protos) > 1 and len(protos) * (request.n or 1) > backend.max_calls:
+        raise invalid(
+            "prompt", f"each choice is a request, and --max-concurrent-requests allows {backend.max_calls}"
+        )
     charge(sum(each.ByteSize() for each in protos[1:]))
     run = _Run(backend, request, protos)
     del protos

@@ -49,8 +49,6 @@ async def serve(settings: Settings, listeners: Listeners) -> None:
 
 
 def _server(app: ASGIApp, **options: Any) -> uvicorn.Server:
-    return uvicorn.Server(
-        uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1, **options
-        )
-    )
+    # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
+    options |= {"http": "h11", "lifespan": "off", "timeout_graceful_shutdown": 1}
+    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, **options))

@@ -49,9 +49,7 @@ class Choice:
                     self._held_logprobs.append(
                         (self._detokenizer.decoded, self._spell(token, logprobs[position]))
                     )
-                self._release(
-                    self._detokenizer.push(token, self._tokens > self._sampling.min_tokens), response
-                )
+                self._release(self._detokenizer.push(token, self._may_stop()), response)
             if self._has_stopped():
                 finish = FINISH_REASON_STOP
                 break
@@ -61,6 +59,10 @@ class Choice:
             called = finish == FINISH_REASON_STOP and self._parser and self._parser.calls
             response.finish_reason = FINISH_REASON_TOOL_CALLS if called else FinishReason.ValueType(finish)
         return response
+
+    def _may_stop(self) -> bool:
+        """Stop strings are for text, and never cut a call."""
+        return self._tokens > self._sampling.min_tokens and not (self._parser and self._parser.has_begun)
 
     def _has_stopped(self) -> bool:
         return self._detokenizer.stopped or bool(self._parser and self._parser.done)

@@ -59,6 +59,8 @@ class Questions:
         reading, is_raw = Reading.of(request.sampling), request.HasField("prompt")
         if len(request.cache_salt) > _MAX_SALT_LENGTH:
             raise invalid("cache_salt", f"it is longer than {_MAX_SALT_LENGTH} characters")
+        if reading.choices > (most := self.settings.max_concurrent_requests):
+            raise invalid("n", f"each choice is a request, and --max-concurrent-requests allows {most}")
         if is_raw and (request.messages or request.chat.ListFields()):
             raise invalid("prompt", "it cannot be combined with messages or chat options")
         source = "prompt" if is_raw else "messages"
@@ -75,6 +77,10 @@ class Questions:
         for name in ("ignore_eos", "min_tokens"):
             if grammar and getattr(request.sampling, name):
                 raise invalid(name, "it cannot be combined with structured output or enforced tool calls")
+        if grammar and not all(map(self.chat.vocabulary.is_control, request.sampling.stop_token_ids)):
+            raise invalid(
+                "stop_token_ids", "with structured output or enforced calls, give only control tokens"
+            )
         shapes_answer = request.structured_output.ListFields() and not (use and use.rules.only_calls)
         job = Job(
             Prompt(tuple(token_ids), spans, request.cache_salt),

@@ -22,6 +22,11 @@ def count(text: str) -> int:
     return whole(text, 0)
 
 
+def tokens(text: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    return whole(str(parse_size(text)) if re.fullmatch(r"[\d.]+[kKmM]", text.strip()) else text)
+
+
 def port(text: str) -> int:
     return whole(text, 1, 65535)
 

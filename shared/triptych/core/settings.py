@@ -157,13 +157,13 @@ class Settings:
     )
     max_model_len: int | None = _model_setting(
         None,
-        read.whole,
+        read.tokens,
         "N",
         (TOKENIZER, DECODER),
         "Lowers the checkpoint's limit on prompt plus answer tokens.",
     )
     max_num_batched_tokens: int = _model_setting(
-        256, read.whole, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
+        256, read.tokens, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
     )
     max_num_seqs: int = _model_setting(256, read.whole, "N", (DECODER,), "Requests in one decoder step.")
     stream_interval_ms: int = _model_setting(

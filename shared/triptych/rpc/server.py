@@ -55,7 +55,8 @@ class Server:
         checks = health.aio.HealthServicer()
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+            own = names if server is self.grpc else []
+            reflection.enable_server_reflection([*own, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
         async def report(ready: bool) -> None:
             statuses = health_pb2.HealthCheckResponse

@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import json
 import re
+import secrets
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,11 +63,13 @@ class GrammarCompiler:
         if family.media != "audio":
             # Now, not at the first use: this does hold the GIL, for half a second or more.
             try:
-                description = (family.checkpoint.folder / "tokenizer.json").read_text("utf-8-sig")
+                description = _with_controls_renamed(
+                    (family.checkpoint.folder / "tokenizer.json").read_bytes()
+                )
                 ends = family.checkpoint.generation_config.get("eos_token_id") or None
                 end = ends[0] if isinstance(ends, list) else ends
                 self._vocabulary = LLTokenizer(description, n_vocab=family.vocab_size, eos_token=end)
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, KeyError) as error:
                 self._problem = f"the checkpoint has no usable tokenizer.json ({type(error).__name__})"
 
     async def compile(self, source: str) -> Grammar:
@@ -80,3 +84,16 @@ class GrammarCompiler:
                 raise invalid("grammar", f"it cannot be enforced: {problem}")
             self._passed.append(digest)
         return Grammar(self._vocabulary, source)
+
+
+def _with_controls_renamed(tokenizer_json: bytes) -> str:
+    """Or a grammar's text that spells one would be forced as that token, which no text matches."""
+    description, secret = json.loads(tokenizer_json), secrets.token_hex(8)
+    vocab = description["model"]["vocab"]
+    for token in description["added_tokens"]:
+        name = token["content"]
+        if isinstance(vocab, dict) and (token["special"] or re.fullmatch("<.*>", name)):
+            token["content"] = f"<{secret}{token['id']}>"
+            if name in vocab:
+                vocab[token["content"]] = vocab.pop(name)
+    return json.dumps(description)

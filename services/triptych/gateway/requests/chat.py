@@ -14,30 +14,22 @@ class ChatRequest(Generation, Conversation):
     neutral: ClassVar = Generation.neutral | {
         "add_special_tokens": (False,),
         "echo": (False,),
+        "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
         "modalities": (["text"],),
     }
 
     messages: Items[Message]
-    max_completion_tokens: Int32 | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
 
     def field_names(self) -> dict[str, str]:
-        names = super().field_names() | {"logprobs": "top_logprobs" if self.top_logprobs else "logprobs"}
-        return (
-            names if self.max_completion_tokens is None else names | {"max_tokens": "max_completion_tokens"}
-        )
+        return super().field_names() | {"logprobs": "top_logprobs" if self.top_logprobs else "logprobs"}
 
     def to_protos(self) -> list[GenerateRequest]:
         self.refuse_unsupported()
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        sampling = {
-            "max_tokens": self.max_tokens
-            if self.max_completion_tokens is None
-            else self.max_completion_tokens,
-            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-        }
-        return [self.generate_request(sampling, **self.conversation_fields(self.messages))]
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        return [self.generate_request(logprobs, **self.conversation_fields(self.messages))]

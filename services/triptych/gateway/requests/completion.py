@@ -26,7 +26,7 @@ class CompletionRequest(Generation):
         Items[Text | Items[Int32]], BeforeValidator(_as_batch, str | list[str] | list[int] | list[list[int]])
     ]
     max_tokens: Int32 | None = _DEFAULT_MAX_TOKENS
-    logprobs: Int32 | None = None
+    logprobs: Annotated[Int32 | None, BeforeValidator(lambda count: None if count is False else count)] = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
 
@@ -40,7 +40,7 @@ class CompletionRequest(Generation):
             raise invalid(
                 "prompt", f"the prompts, times n, make more than the limit of {MAX_CHOICES} choices"
             )
-        common = self.generate_request({"logprobs": self.logprobs}).SerializeToString()
+        common = self.generate_request(self.logprobs).SerializeToString()
         if len(self.prompt) > 1 and len(common) > MAX_JSON_FIELD_LENGTH:
             raise invalid(
                 "prompt", "with several, each takes a copy of the other parameters, which are too large"

@@ -46,6 +46,8 @@ class Generation(Structured):
     stream_options: StreamOptions | None = None
     cache_salt: Text | None = None
 
+    max_completion_tokens: Int32 | None = None
+
     # These have the names of SamplingParams' fields.
     n: Int32 | None = None
     max_tokens: Int32 | None = None
@@ -70,12 +72,14 @@ class Generation(Structured):
 
     def field_names(self) -> dict[str, str]:
         """This request's names for the gRPC fields that an error may blame."""
-        return {"structured_output": self.structured_output()[0]}
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return {"structured_output": self.structured_output()[0], "max_tokens": limit}
 
-    def generate_request(self, sampling: dict[str, int | None], **prompt: Any) -> GenerateRequest:
-        """`sampling` has the fields that chat and completions spell differently."""
+    def generate_request(self, logprobs: int | None, **prompt: Any) -> GenerateRequest:
         names = [name for name in SamplingParams.DESCRIPTOR.fields_by_name if name in Generation.model_fields]
-        values: dict[str, Any] = {name: getattr(self, name) for name in names} | sampling
+        values: dict[str, Any] = {name: getattr(self, name) for name in names} | {"logprobs": logprobs}
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = self.max_completion_tokens
         return GenerateRequest(
             model=self.model or "",
             cache_salt=self.cache_salt or "",

@@ -30,6 +30,8 @@ class CallParser:
         self.calls = 0
         self.done = False
         """The one call that was allowed is complete."""
+        self.has_begun = rules.only_calls
+        """The plain text before the calls is over."""
         self._rules = rules
         self._unread = self._text = ""
         self._deltas: list[ToolCallDelta] = []
@@ -64,6 +66,7 @@ class CallParser:
             self._unread = self._unread[len(certain) :]
             return False
         self._opening, self._unread, self._state = before[len(certain) :] + tag, after, self._read_head
+        self.has_begun = True
         return True
 
     def _read_head(self) -> bool:

@@ -85,8 +85,21 @@ def _decode(data: bytes) -> Image.Image:
     if image.info.get("default_image"):
         # What an animated PNG holds for programs that cannot play it.
         image.seek(1)
+    if image.format == "TIFF" and image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8):
+        # Pillow turns a TIFF as it loads it.
+        image.info["dpi"] = image.info.get("dpi", (1, 1))[::-1]
     image.load()
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_colour_key(image, depth=data[24])
     return image
+
+
+def _scale_colour_key(png: Image.Image, depth: int) -> None:
+    """Pillow brings the samples to 8 bits, but not the colour that is transparent."""
+    if png.mode == "L" and png.info["transparency"] < 2**depth:
+        png.info["transparency"] *= 255 // (2**depth - 1)
+    elif png.mode == "RGB" and depth == 16:
+        png.info["transparency"] = tuple(sample >> 8 for sample in png.info["transparency"])
 
 
 def _decode_leniently(data: bytes) -> Image.Image:
@@ -119,15 +132,13 @@ def _only_sound_chunks(png: bytes) -> bytes:
 
 
 def _square_pixels(pixels: Image.Image, file: Image.Image, max_pixels: int) -> Image.Image:
-    """A fax has about half as many lines to the inch as it has dots."""
+    """A fax or a scan may have half, or twice, as many lines to the inch as it has dots."""
     across, down = map(float, file.info.get("dpi", (1, 1))) if file.format == "TIFF" else (1, 1)
-    if not (
-        down > 0
-        and 1.25 < across / down <= 4.5
-        and pixels.width * pixels.height * across / down <= max_pixels
-    ):
+    if not (across > 0 and down > 0 and 1.25 < (stretch := max(across / down, down / across)) <= 4.5):
         return pixels
-    return pixels.resize((pixels.width, round(pixels.height * across / down)), Image.Resampling.BILINEAR)
+    size = round(pixels.width * max(down / across, 1)), round(pixels.height * max(across / down, 1))
+    fits = pixels.width * pixels.height * stretch <= max_pixels
+    return pixels.resize(size, Image.Resampling.BILINEAR) if fits else pixels
 
 
 def _upright(pixels: Image.Image, file: Image.Image) -> Image.Image:
