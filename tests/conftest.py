@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from support import models, recordings
+from support import models, recordings, voxtral
 from triptych.kernels.cpu.backend import CpuKernels
 
 _skipped = []
@@ -54,6 +54,16 @@ def tiny_idefics3(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_whisper(tmp_path_factory):
     return models.save_tiny_whisper(tmp_path_factory.mktemp("tiny-whisper"))
+
+
+@pytest.fixture(scope="session")
+def tiny_voxtral(tmp_path_factory):
+    return voxtral.save_tiny(tmp_path_factory.mktemp("tiny-voxtral"))
+
+
+@pytest.fixture(scope="session")
+def spoken_samples(spoken):
+    return recordings.samples_of(spoken)
 
 
 @pytest.fixture(scope="session")

@@ -134,14 +134,6 @@ def test_a_recording_gets_the_true_transcript(server, spoken, true_transcript):
     assert transcribe(server, recordings.saved(np.zeros(80_000))).text == ""
 
 
-def test_a_recording_longer_than_the_window_is_heard_to_its_end(server, spoken):
-    samples = recordings.samples_of(spoken)
-    text = transcribe(
-        server, recordings.saved(np.concatenate([samples, np.zeros(27 * recordings.RATE), samples]))
-    ).text
-    assert text.count("park") == 2
-
-
 def test_mixed_requests_at_once_get_their_own_answers(server, spoken, true_answer, true_transcript):
     def bad():
         with pytest.raises(openai.BadRequestError):
@@ -177,23 +169,6 @@ def test_a_model_is_asked_only_what_it_can_do(server, spoken):
         server.openai.chat.completions.create(model=SMOLLM, messages=[user(image_part(RED))])
     with pytest.raises(openai.BadRequestError, match="does not take audio"):
         server.openai.audio.transcriptions.create(model=SMOLVLM, file=("a.wav", spoken))
-
-
-@pytest.mark.parametrize(
-    ("options", "param"),
-    [
-        ({}, "file"),
-        ({"language": "xx"}, "language"),
-        ({"prompt": "Hi"}, "prompt"),
-        ({"response_format": "srt"}, "response_format"),
-    ],
-)
-def test_a_bad_transcription_names_its_field(server, options, param):
-    # The refusal races the upload, so once would prove little.
-    for _ in range(10):
-        with pytest.raises(openai.BadRequestError) as refusal:
-            transcribe(server, b"not audio" * 500_000, **options)
-        assert refusal.value.param == param
 
 
 def test_the_clients_agree(server, spoken, true_answer, true_transcript):

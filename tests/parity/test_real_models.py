@@ -77,7 +77,7 @@ def whisper(kernels):
         (recordings.saved(recordings.tone(440)), "fr"),
     ]
     oracle, stages = SpeechOracle(folder_of(WHISPER)), Stages(folder_of(WHISPER), kernels)
-    jobs = [stages.transcription(wav, language, 80 if language else 83) for wav, language in clips]
+    jobs = [stages.transcription(wav, language, 83) for wav, language in clips]
     expected = [
         oracle.tokens(*clip, 80)[len(job.prompt.token_ids) :] for clip, job in zip(clips, jobs, strict=True)
     ]

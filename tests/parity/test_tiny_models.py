@@ -12,6 +12,7 @@ from support.oracle import ChatOracle, SpeechOracle
 from triptych.client import image, message
 from triptych.core.errors import InvalidRequest, StartupError
 from triptych.kernels.reference import ReferenceKernels
+from triptych.v1.transcription_pb2 import TranscriptionConfig as Config
 
 
 @pytest.fixture(scope="module", params=["cpu", "reference"])
@@ -155,19 +156,21 @@ def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whispe
 def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
     stages, oracle = Stages(tiny_whisper, kernels), SpeechOracle(tiny_whisper)
     clips = [recordings.saved(recordings.tone(pitch, 30)) for pitch in (200, 900, 3000)]
-    jobs = [stages.transcription(wav, "en", 100) for wav in clips]
+    jobs = [stages.transcription(wav, "en", 103) for wav in clips]
     engine = stages.engine(blocks=2 * stages.blocks_for(jobs[0]) - 1)
     answers = stages.tokens(jobs, engine)
-    assert answers == [oracle.tokens(wav, "en", 100)[4:] for wav in clips]
+    assert answers == [oracle.tokens(wav, "en", 100)[1:] for wav in clips]
     assert len(set(map(tuple, answers))) == 3
     assert engine.scheduler.preemptions
 
 
 def test_languages_go_by_code_name_or_locale(tiny_whisper, cpu_kernels):
     speech = Stages(tiny_whisper, cpu_kernels).served.speech
-    assert len({speech.task(language, 0).prompt for language in ("de", "German", "de-AT", "DE_de")}) == 1
+    assert (
+        len({speech.task(Config(language=each)).language for each in ("de", "German", "de-AT", "DE_de")}) == 1
+    )
     with pytest.raises(InvalidRequest, match="'klingon' is not one of"):
-        speech.task("klingon", 0)
+        speech.task(Config(language="klingon"))
 
 
 LLAMA3_ROPE = {

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from support.recordings import samples_of
 from triptych.core.cache_spec import blocks_for
 from triptych.core.settings import Settings
 from triptych.decoder.engine import Engine
+from triptych.decoder.execution.runner import Order
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.registry import open_family
 from triptych.tokenizer.served_model import load_served_model
 from triptych.v1.inference_pb2 import GenerateRequest, SamplingParams
+from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 MAX_STEP_TOKENS = 512
 
@@ -29,7 +32,10 @@ class Stages:
         self.family = open_family(Settings(str(folder)))
         self.served = load_served_model(self.family, Settings(str(folder), **settings))
         self.model = self.family.load_language_model(kernels, MAX_STEP_TOKENS)
-        self.tower = self.family.load_tower(kernels, 2048) if self.family.media else None
+        if self.family.stream_values:
+            self.tower = self.family.load_stream_tower(kernels, 2048, streams=3)
+        elif self.family.media:
+            self.tower = self.family.load_tower(kernels, 2048)
         self.block_size = kernels.block_size
         self.cross_blocks = blocks_for(self.model.cache_spec.cross_length, self.block_size)
         self._embeddings = {}
@@ -39,9 +45,9 @@ class Stages:
         sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
         return self.served.questions.read(GenerateRequest(messages=messages, sampling=sampling)).job
 
-    def transcription(self, wav, language, max_tokens):
+    def transcription(self, wav, language, max_tokens, **config):
         speech = self.served.speech
-        job = speech.job(speech.task(language, 0), speech.read_one_window(wav))
+        job = speech.job(speech.task(TranscriptionConfig(language=language or "", **config)), samples_of(wav))
         return replace(job, sampling=replace(job.sampling, max_tokens=max_tokens))
 
     def embeddings(self, media):
@@ -61,6 +67,7 @@ class Stages:
             context_length=self.served.context_length,
             embedding_rows=100_000,
             cross_blocks=self.cross_blocks,
+            window=self.model.cache_spec.window,
         )
         return Engine(self.model, replace(capacity, **changes))
 
@@ -76,7 +83,7 @@ class Stages:
         by_id = {next(self._ids): job for job in jobs}
         outcomes = {request_id: Outcome() for request_id in by_id}
         for request_id, job in by_id.items():
-            engine.add(request_id, job.prompt, job.sampling)
+            engine.add(request_id, Order(job.prompt, job.sampling))
         while engine.scheduler.requests:
             plan = engine.scheduler.schedule()
             assert plan.chunks or plan.wanted_spans, "requests wait, but nothing happens"

@@ -33,7 +33,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def _save(model_class, config, folder, borrowed_from, **options):
+def save_random(model_class, config, folder, **options):
     torch.manual_seed(0)
     model = model_class(config)
     # The default initialisation is so timid that a wrong position or picture hardly moves the logits.
@@ -43,6 +43,11 @@ def _save(model_class, config, folder, borrowed_from, **options):
         else:
             parameter.data.normal_(0, 1 if "embed_" in name else 1.5 / parameter[0].numel() ** 0.5)
     model.save_pretrained(folder, **options)
+    return model
+
+
+def _save(model_class, config, folder, borrowed_from, **options):
+    save_random(model_class, config, folder, **options)
     for file in folder_of(borrowed_from).iterdir():
         if file.suffix in (".json", ".txt") and file.name != "config.json":
             shutil.copyfile(file, folder / file.name)

@@ -66,14 +66,29 @@ class SpeechOracle:
     def _features(self, wav):
         return self._processor(samples_of(wav), sampling_rate=RATE, return_tensors="pt").input_features
 
-    def tokens(self, wav, language, count):
+    def tokens(self, wav, language, count, **options):
         """The prompt's tokens and the answer's."""
-        options = {"language": language, "task": "transcribe", "max_new_tokens": count}
+        options |= {"language": language, "task": "transcribe", "max_new_tokens": count}
         output = self.model.generate(self._features(wav), force_unique_generate_call=True, **options)
         return output[0].tolist()
 
-    def text(self, wav, language):
-        return self._processor.decode(self.tokens(wav, language, 200), skip_special_tokens=True).strip()
+    def text(self, wav, language, prompt=None):
+        options = {"prompt_ids": self._processor.get_prompt_ids(prompt, "pt")} if prompt else {}
+        tokens = self.tokens(wav, language, 200, **options)
+        return self._processor.decode(tokens, skip_special_tokens=True).strip()
+
+    @torch.no_grad()
+    def timed(self, wav):
+        """The tokens with timestamps, their log-probabilities, and the probability of no speech."""
+        features = self._features(wav)
+        options = {"return_timestamps": True, "return_dict_in_generate": True, "output_scores": True}
+        output = self.model.generate(features, language="en", force_unique_generate_call=True, **options)
+        tokens = output.sequences[0, -len(output.scores) :].tolist()
+        logprobs = [
+            scores[0].log_softmax(0)[token] for scores, token in zip(output.scores, tokens, strict=True)
+        ]
+        first = self.model(features, decoder_input_ids=output.sequences[:, :1]).logits[0, 0].softmax(0)
+        return tokens, logprobs, first[self.model.generation_config.no_timestamps_token_id - 1].item()
 
     @torch.no_grad()
     def embeddings(self, wav):

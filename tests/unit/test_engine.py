@@ -16,6 +16,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine
+from triptych.decoder.execution.runner import Order
 from triptych.decoder.loop import EngineLoop
 
 
@@ -44,7 +45,7 @@ def question(stages, seed):
 def test_a_prompt_that_could_not_run_is_refused_and_leaves_nothing(stages, prompt):
     engine = stages.engine()
     with pytest.raises(InvalidRequest):
-        engine.add(0, prompt, SamplingParams(1))
+        engine.add(0, Order(prompt, SamplingParams(1)))
     assert not any(engine.counters().values())
 
 
@@ -81,9 +82,9 @@ def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):
 def test_prompts_go_in_short_chunks_while_an_encoder_shares_the_cores(stages, tmp_path):
     path = str(tmp_path / "cores")
     engine = Engine(stages.model, stages.engine().scheduler.capacity, SharedCores(path))
-    engine.add(0, Prompt((1,)), SamplingParams(9))
+    engine.add(0, Order(Prompt((1,)), SamplingParams(9)))
     engine.run(engine.plan())
-    engine.add(1, Prompt((2,) * 300), SamplingParams(9))
+    engine.add(1, Order(Prompt((2,) * 300), SamplingParams(9)))
     with SharedCores(path).encoding():
         engine.run(beside := engine.plan())
     assert [[len(chunk.tokens) for chunk in plan.chunks] for plan in (beside, engine.plan())] == [
@@ -106,7 +107,7 @@ async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stag
     [expected], engine = stages.tokens([good]), stages.engine()
     embeddings = stages.embeddings(bad.media[0])[1:], stages.embeddings(good.media[0])
     loop = EngineLoop(engine, Watchdog(30))
-    mailboxes = [loop.open(job.prompt, job.sampling) for job in (bad, good)]
+    mailboxes = [loop.open(Order(job.prompt, job.sampling)) for job in (bad, good)]
     for mailbox, rows in zip(mailboxes, embeddings, strict=True):
         assert (await mailbox.take()).wanted_spans == [0]
         loop.supply(mailbox, 0, rows)
@@ -122,10 +123,10 @@ async def test_a_frozen_loop_is_unhealthy_until_it_moves_again(stages, monkeypat
     monkeypatch.setattr(engine, "run", lambda plan: thaw.wait(30) and run(plan))
     loop = EngineLoop(engine, watchdog)
     await asyncio.sleep(0.1)
-    mailbox = loop.open(Prompt((1,)), SamplingParams(1))
+    mailbox = loop.open(Order(Prompt((1,)), SamplingParams(1)))
     await wait_for_health(watchdog, False)
     with pytest.raises(Unavailable):
-        loop.open(Prompt((1,)), SamplingParams(1))
+        loop.open(Order(Prompt((1,)), SamplingParams(1)))
     thaw.set()
     assert len(await drain(mailbox)) == 1
     await wait_for_health(watchdog, True)
@@ -141,5 +142,5 @@ async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, mon
     engine, watchdog = stages.engine(), Watchdog(30)
     monkeypatch.setattr(engine.scheduler, "schedule", lambda _: 1 / 0)
     with pytest.raises(Unavailable, match="has stopped"):
-        await drain(EngineLoop(engine, watchdog).open(Prompt((1,)), SamplingParams(1)))
+        await drain(EngineLoop(engine, watchdog).open(Order(Prompt((1,)), SamplingParams(1))))
     assert not watchdog.healthy

@@ -117,7 +117,7 @@ def test_select_rows(cpu):
     assert torch.equal(out, x[rows])
 
 
-def attend(kernels, sequences, kv_heads, head_size, causal=True):
+def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0):
     """Each sequence is (queries, keys, values); the queries are its last positions."""
     size = kernels.block_size
     width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
@@ -133,7 +133,7 @@ def attend(kernels, sequences, kv_heads, head_size, causal=True):
         owners += [index] * len(queries)
         lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
     queries = torch.cat([queries for queries, _, _ in sequences])
-    visible = Visibility(torch.tensor(owners), torch.tensor(lengths), tables)
+    visible = Visibility(torch.tensor(owners), torch.tensor(lengths), tables, window)
     kernels.attend(queries, cache, visible, out := torch.empty_like(queries))
     return out
 
@@ -208,3 +208,16 @@ def test_all_of_this_holds_when_compiled_for_another_processor(name, features):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("window", [1, 17, 100])
+def test_a_window_hides_all_but_the_last_positions(cpu, window):
+    queries, keys, values = long = sequence(90, 200, 4, 2, 16)
+    attended = attend(cpu, [long], 2, 16, window=window)
+    torch.testing.assert_close(attended, attend(ReferenceKernels(), [long], 2, 16, window=window))
+    torch.testing.assert_close(
+        attended[-1:], attend(cpu, [(queries[-1:], keys[-window:], values[-window:])], 2, 16)
+    )
+    assert torch.equal(
+        attended[-1:], attend(cpu, [(queries[-1:], keys[64:], values[64:])], 2, 16, window=window)
+    )

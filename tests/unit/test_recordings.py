@@ -1,44 +1,151 @@
-"""Reading recordings."""
+"""Reading recordings and live samples."""
+
+import io
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from support import recordings
-from support.recordings import RATE, tone
+from support.recordings import RATE, encoded, saved, tone
 from triptych.core.errors import InvalidRequest
-from triptych.tokenizer.media.audio import read_audio, split_at_pauses
+from triptych.tokenizer.media.audio import AudioFile
+from triptych.tokenizer.media.samples import LiveDecoder
+from triptych.v1 import transcription_pb2 as wire
+
+
+def blocks(data, max_seconds=10_800):
+    recording = AudioFile(io.BytesIO(data), RATE, max_seconds, "file")
+    while len(block := recording.read()):
+        yield block
+
+
+def read(data, **options):
+    return np.concatenate(list(blocks(data, **options)))
+
+
+def assert_tone(samples, seconds=2, slack=0.0):
+    assert samples.dtype == np.float32
+    assert len(samples) == pytest.approx(seconds * RATE, abs=slack * RATE)
+    assert np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples) == pytest.approx(440, abs=1)
+    assert 0.1 < samples.std() < 0.25
 
 
 @pytest.mark.parametrize(
-    ("rate", "channels", "format"),
-    [(16_000, 2, "WAV"), (8_000, 1, "WAV"), (22_050, 1, "FLAC"), (44_100, 2, "MP3"), (48_000, 6, "OGG")],
+    ("rate", "channels", "format", "subtype"),
+    [
+        (16_000, 2, "WAV", "PCM_16"),
+        (8_000, 1, "WAV", "ULAW"),
+        (11_025, 1, "WAV", "PCM_U8"),
+        (96_000, 12, "WAVEX", "PCM_24"),
+        (48_000, 1, "RF64", "FLOAT"),
+        (22_050, 1, "FLAC", None),
+        (44_100, 2, "AIFF", None),
+        (44_100, 2, "MP3", None),
+        (48_000, 6, "OGG", None),
+    ],
 )
-def test_a_tone_keeps_its_pitch_and_length(rate, channels, format):
-    data = recordings.saved(np.stack([tone(440, 2, rate)] * channels, axis=1), rate, format)
-    samples = read_audio(data, RATE, "audio")
-    assert (samples.dtype, samples.shape) == (np.float32, (2 * RATE,))
-    assert np.abs(np.fft.rfft(samples)).argmax() == 880
+def test_a_tone_keeps_its_pitch_and_length(rate, channels, format, subtype):
+    assert_tone(read(saved(np.stack([tone(440, 2, rate)] * channels, axis=1), rate, format, subtype=subtype)))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "layout"),
+    [
+        ("mp4", "aac", "stereo"),
+        ("ipod", "alac", "mono"),
+        ("adts", "aac", "5.1"),
+        ("webm", "libopus", "mono"),
+        ("ogg", "libopus", "stereo"),
+        ("matroska", "flac", "7.1"),
+        ("asf", "wmav2", "stereo"),
+        ("mpegts", "mp2", "stereo"),
+        ("wav", "libmp3lame", "mono"),
+    ],
+)
+def test_containers_and_codecs(container, codec, layout):
+    assert_tone(read(encoded(tone(440, 2), container, codec, layout)), slack=0.1)
+
+
+@pytest.mark.parametrize("size", [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\xff\xff\xff\x7f"])
+def test_a_wav_that_was_written_to_a_pipe_is_read_to_its_end(size):
+    wav = saved(tone(440, 2))
+    assert np.array_equal(read(wav[:4] + size + wav[8:40] + size + wav[44:]), read(wav))
+
+
+@pytest.mark.parametrize(("format", "second_rate"), [("MP3", 44_100), ("MP3", 22_050), ("OGG", 44_100)])
+def test_files_that_were_joined_are_read_whole(format, second_rate):
+    joined = b"".join(saved(tone(440, 2, rate), rate, format) for rate in (44_100, second_rate))
+    assert len(read(joined)) == pytest.approx(4 * RATE, abs=0.2 * RATE)
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
+def test_a_file_that_is_cut_short_gives_what_it_has(format):
+    data = saved(recordings.warble(0, 20), format=format)
+    assert 7 * RATE < len(read(data[: len(data) // 2])) < 11 * RATE
+
+
+def test_a_channel_that_is_wired_backwards_does_not_cancel():
+    assert_tone(read(saved(np.stack([tone(440, 2), -tone(440, 2)], axis=1))))
+
+
+def test_memory_does_not_grow_with_length():
+    hour = saved(np.zeros(3600 * 8000, np.int16), 8000, "FLAC")
+    tracemalloc.start()
+    try:
+        assert sum(map(len, blocks(hour))) == 3600 * RATE
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (b"not audio", "cannot read"),
-        (recordings.saved(np.zeros(0)), "no samples"),
-        (recordings.saved(np.full(9, np.nan), subtype="FLOAT"), "not finite"),
-        (recordings.saved(np.zeros(601_000), 1000, "FLAC"), "longer than"),
+        (b"", "cannot read"),
+        (b"not audio" * 999, "cannot read"),
+        (saved(np.zeros(0)), "no samples"),
+        (saved(np.full(9, np.nan), subtype="FLOAT"), "not finite"),
+        (saved(np.zeros(61_000), 1000, "FLAC"), "--max-audio-seconds"),
+        (saved(np.zeros(61 * 8000), 8000, "OGG"), "--max-audio-seconds"),
     ],
-    ids=["text", "empty", "nan", "long"],
+    ids=["nothing", "text", "empty", "nan", "long", "long-ogg"],
 )
 def test_a_bad_recording_is_refused(data, problem):
-    with pytest.raises(InvalidRequest, match=problem):
-        read_audio(data, RATE, "audio")
+    with pytest.raises(InvalidRequest, match=f"^file: .*{problem}"):
+        read(data, max_seconds=60)
 
 
-def test_a_long_recording_is_cut_at_its_pauses_and_loses_nothing():
-    samples = tone(440, 70)
-    for second in (23, 50):
-        samples[second * RATE : (second + 1) * RATE] = 0
-    windows = list(split_at_pauses(samples, 30 * RATE))
-    assert [end // RATE for end in np.cumsum([len(window) for window in windows])] == [23, 50, 70]
-    assert np.array_equal(np.concatenate(windows), samples)
+@pytest.mark.parametrize(
+    "playlist",
+    [
+        "ffconcat version 1.0\nfile a.mp3\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\na.mp3\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_file_named_inside_another_is_not_opened(playlist, tmp_path, monkeypatch):
+    (tmp_path / "a.mp3").write_bytes(saved(tone(440, 2), format="MP3"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidRequest, match="cannot read"):
+        read(playlist.encode())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "subtype", "rate"),
+    [
+        (0, "PCM_16", 24_000),
+        (wire.SAMPLE_ENCODING_MULAW, "ULAW", 8000),
+        (wire.SAMPLE_ENCODING_ALAW, "ALAW", 8000),
+    ],
+)
+def test_live_samples_are_the_same_however_they_are_sliced(encoding, subtype, rate):
+    data = saved(tone(440, 2, rate), rate, "RAW", subtype=subtype)
+
+    def decode(step):
+        decoder = LiveDecoder(wire.LiveAudio(encoding=encoding, sample_rate=rate), RATE)
+        return np.concatenate(
+            [*(decoder.push(data[at : at + step]) for at in range(0, len(data), step)), decoder.flush()]
+        )
+
+    assert_tone(decode(333))
+    assert np.array_equal(decode(333), decode(len(data)))

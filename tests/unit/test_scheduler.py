@@ -128,3 +128,27 @@ def test_blocks_are_not_shared_before_they_are_computed():
     add(s, 0, 9)
     add(s, 1, 9)
     assert step(s) == [(0, 0, 9), (1, 0, 9)]
+
+
+def test_a_live_request_waits_for_its_audio_and_holds_up_no_other():
+    s = scheduler()
+    add(s, 0, 3, MediaSpan("", 0, 20, SpanUse.ADD))
+    add(s, 1, 2)
+    assert step(s) == [(1, 0, 2)]
+    s.extend(0, 2)
+    assert step(s) == [(1, 2, 3), (0, 0, 2)]
+    assert step(s) == [(1, 3, 4)]
+    s.extend(0, 2)
+    assert [step(s)[1:] for _ in range(3)] == [[(0, 2, 3)], [(0, 3, 4)], []]
+
+
+def test_a_live_request_that_could_outgrow_the_pool_is_refused_unless_a_window_bounds_it():
+    span = MediaSpan("", 0, 60, SpanUse.ADD)
+    with pytest.raises(InvalidRequest, match="--max-segment-seconds makes 60 tokens"):
+        add(scheduler(blocks=4), 0, 3, span)
+    s = scheduler(blocks=4, window=6, step_tokens=4)
+    add(s, 0, 3, span)
+    step(s)
+    s.extend(0, 60)
+    assert [step(s) for _ in range(50)][-1] == [(0, 51, 52)]
+    assert (s.pool.free, s.preemptions) == (4, 0)

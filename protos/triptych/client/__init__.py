@@ -7,7 +7,7 @@ with Client("127.0.0.1:50051") as client:
 """
 
 from triptych.client._async import AsyncClient
-from triptych.client._messages import Embeddings, Sampling, audio, image, message
+from triptych.client._messages import Embeddings, Sampling, Transcription, audio, image, message
 from triptych.client._sync import Client
 
-__all__ = ["AsyncClient", "Client", "Embeddings", "Sampling", "audio", "image", "message"]
+__all__ = ["AsyncClient", "Client", "Embeddings", "Sampling", "Transcription", "audio", "image", "message"]

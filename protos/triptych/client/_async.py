@@ -1,6 +1,6 @@
 """The asyncio client."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
@@ -14,11 +14,11 @@ from triptych.v1.inference_pb2 import (
     GetModelResponse,
     RawPrompt,
     StructuredOutput,
-    TranscribeResponse,
 )
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
+from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
 
 class AsyncClient:
@@ -60,14 +60,32 @@ class AsyncClient:
 
     def transcribe(
         self,
-        recording: Audio,
+        recording: Audio | _messages.File,
         *,
-        language: str | None = None,
-        temperature: float | None = None,
         timeout: float | None = None,
+        **options: Unpack[_messages.Transcription],
     ) -> AsyncGenerator[TranscribeResponse]:
-        requests = _messages.transcribe_requests(recording, language, temperature)
-        return self._stream(self._inference.Transcribe, requests, timeout)
+        return self._stream(
+            self._inference.Transcribe, _messages.transcribe_requests(recording, options), timeout
+        )
+
+    def transcribe_live(
+        self,
+        samples: AsyncIterable[bytes],
+        *,
+        sample_rate: int = 16_000,
+        detect_pauses: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[_messages.Transcription],
+    ) -> AsyncGenerator[TranscribeResponse]:
+        config = _messages.live_config(sample_rate, detect_pauses, options)
+
+        async def requests() -> AsyncGenerator[TranscribeRequest]:
+            yield config
+            async for data in samples:
+                yield TranscribeRequest(audio=data)
+
+        return self._stream(self._inference.Transcribe, requests(), timeout)
 
     async def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:
         pieces = self._stream(self._inference.Encode, _messages.encode_request(media), timeout)

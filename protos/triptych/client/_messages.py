@@ -1,18 +1,20 @@
 """Builds requests and gathers responses, for both clients."""
 
-import itertools
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from triptych.v1 import content_pb2, inference_pb2, tokenizer_pb2
+from triptych.v1 import content_pb2, inference_pb2, tokenizer_pb2, transcription_pb2
 from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image, Message
 from triptych.v1.inference_pb2 import RawPrompt
+from triptych.v1.transcription_pb2 import TranscribeRequest
 
 _CHUNK_BYTES = 1 << 20
 _DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMAGE_DETAIL_LOW}
+_TIMESTAMPS = {None: None, "segments": "TIMESTAMPS_SEGMENTS", "words": "TIMESTAMPS_WORDS"}
 
 File = bytes | str | os.PathLike[str]
 """A file's bytes, its path, or a URL for the server to read."""
@@ -39,6 +41,17 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
+
+
+class Transcription(TypedDict, total=False):
+    """The fields of `triptych.v1.TranscriptionConfig`."""
+
+    language: str | None
+    prompt: str | None
+    translate: bool | None
+    timestamps: Literal["segments", "words"] | None
+    temperature: float | None
+    seed: int | None
 
 
 @dataclass(frozen=True)
@@ -89,21 +102,36 @@ def generate_request(
     return inference_pb2.GenerateRequest(sampling=inference_pb2.SamplingParams(**values), **fields)
 
 
-def transcribe_requests(
-    recording: Audio, language: str | None, temperature: float | None
-) -> Iterator[inference_pb2.TranscribeRequest]:
-    if recording.HasField("url"):
+def transcribe_requests(recording: Audio | File, options: Transcription) -> Iterator[TranscribeRequest]:
+    # Done here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
+    config = _config(options)
+    if isinstance(recording, Audio) and recording.HasField("url"):
         raise ValueError("a recording to transcribe must be a file or its bytes, not a URL")
-    # Built here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
-    data, config = (
-        recording.data,
-        inference_pb2.TranscriptionConfig(language=language or "", temperature=temperature),
-    )
-    pieces = (
-        inference_pb2.TranscribeRequest(audio=data[start : start + _CHUNK_BYTES])
-        for start in range(0, len(data), _CHUNK_BYTES)
-    )
-    return itertools.chain([inference_pb2.TranscribeRequest(config=config)], pieces)
+    source = recording.data if isinstance(recording, Audio) else recording
+    file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+
+    def requests() -> Iterator[TranscribeRequest]:
+        with file:
+            yield TranscribeRequest(config=config)
+            while data := file.read(_CHUNK_BYTES):
+                yield TranscribeRequest(audio=data)
+
+    return requests()
+
+
+def live_config(sample_rate: int, detect_pauses: bool, options: Transcription) -> TranscribeRequest:
+    config = _config(options)
+    config.live.sample_rate = sample_rate
+    if detect_pauses:
+        config.live.pause_detection.SetInParent()
+    return TranscribeRequest(config=config)
+
+
+def _config(options: Transcription) -> transcription_pb2.TranscriptionConfig:
+    if (timestamps := options.get("timestamps")) not in _TIMESTAMPS:
+        raise ValueError(f"timestamps must be 'segments', 'words' or None, not {timestamps!r}")
+    values: dict[str, Any] = {**options, "timestamps": _TIMESTAMPS[timestamps]}
+    return transcription_pb2.TranscriptionConfig(**values)
 
 
 def encode_request(media: Image | Audio) -> inference_pb2.EncodeRequest:

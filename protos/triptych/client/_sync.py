@@ -1,6 +1,7 @@
 """The blocking client."""
 
-from collections.abc import Generator, Sequence
+import itertools
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
@@ -14,11 +15,11 @@ from triptych.v1.inference_pb2 import (
     GetModelResponse,
     RawPrompt,
     StructuredOutput,
-    TranscribeResponse,
 )
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
+from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
 
 class Client:
@@ -61,13 +62,27 @@ class Client:
 
     def transcribe(
         self,
-        recording: Audio,
+        recording: Audio | _messages.File,
         *,
-        language: str | None = None,
-        temperature: float | None = None,
         timeout: float | None = None,
+        **options: Unpack[_messages.Transcription],
     ) -> Generator[TranscribeResponse]:
-        requests = _messages.transcribe_requests(recording, language, temperature)
+        """A file that is given by its path is read a piece at a time."""
+        requests = _messages.transcribe_requests(recording, options)
+        yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
+
+    def transcribe_live(
+        self,
+        samples: Iterable[bytes],
+        *,
+        sample_rate: int = 16_000,
+        detect_pauses: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[_messages.Transcription],
+    ) -> Generator[TranscribeResponse]:
+        """Takes 16-bit samples of one channel as they come. gRPC reads them on a thread of its own."""
+        config = _messages.live_config(sample_rate, detect_pauses, options)
+        requests = itertools.chain([config], (TranscribeRequest(audio=data) for data in samples))
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:

@@ -566,128 +566,6 @@ class Usage(_message.Message):
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
-class TranscribeRequest(_message.Message):
-    """A piece of a transcription's input."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    CONFIG_FIELD_NUMBER: _builtins.int
-    AUDIO_FIELD_NUMBER: _builtins.int
-    audio: _builtins.bytes
-    """The next bytes of an audio file, cut anywhere."""
-    @_builtins.property
-    def config(self) -> Global___TranscriptionConfig:
-        """What to do with the recording."""
-
-    def __init__(
-        self,
-        *,
-        config: Global___TranscriptionConfig | None = ...,
-        audio: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "config", b"config", "request", b"request"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "config", b"config", "request", b"request"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["config", "audio"]  # noqa: Y015
-    _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
-
-Global___TranscribeRequest: _TypeAlias = TranscribeRequest  # noqa: Y015
-
-@_typing.final
-class TranscriptionConfig(_message.Message):
-    """How to transcribe."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    MODEL_FIELD_NUMBER: _builtins.int
-    LANGUAGE_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
-    language: _builtins.str
-    """The spoken language as an ISO 639-1 code, such as "en". Empty to have it detected."""
-    temperature: _builtins.float
-    """As in SamplingParams, but unset means 0."""
-    def __init__(
-        self,
-        *,
-        model: _builtins.str = ...,
-        language: _builtins.str = ...,
-        temperature: _builtins.float | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "temperature", b"temperature"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_temperature", b"_temperature", "language", b"language", "model", b"model", "temperature", b"temperature"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
-    _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
-
-Global___TranscriptionConfig: _TypeAlias = TranscriptionConfig  # noqa: Y015
-
-@_typing.final
-class TranscribeResponse(_message.Message):
-    """The next piece of a transcript."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TEXT_FIELD_NUMBER: _builtins.int
-    TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    SUMMARY_FIELD_NUMBER: _builtins.int
-    text: _builtins.str
-    """New text. The pieces join into the transcript."""
-    @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """New tokens of the text; control tokens are left out."""
-
-    @_builtins.property
-    def summary(self) -> Global___TranscriptionSummary:
-        """Set in the last message only."""
-
-    def __init__(
-        self,
-        *,
-        text: _builtins.str = ...,
-        token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        summary: Global___TranscriptionSummary | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___TranscribeResponse: _TypeAlias = TranscribeResponse  # noqa: Y015
-
-@_typing.final
-class TranscriptionSummary(_message.Message):
-    """Facts about a whole recording."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    LANGUAGE_FIELD_NUMBER: _builtins.int
-    DURATION_SECONDS_FIELD_NUMBER: _builtins.int
-    language: _builtins.str
-    """The language given or detected, as a code. Empty if none was given and there was only silence."""
-    duration_seconds: _builtins.float
-    """The recording's length."""
-    def __init__(
-        self,
-        *,
-        language: _builtins.str = ...,
-        duration_seconds: _builtins.float = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_seconds", b"duration_seconds", "language", b"language"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___TranscriptionSummary: _TypeAlias = TranscriptionSummary  # noqa: Y015
-
-@_typing.final
 class EncodeRequest(_message.Message):
     """Media to encode."""
 
@@ -707,7 +585,7 @@ class EncodeRequest(_message.Message):
 
     @_builtins.property
     def audio(self) -> _content_pb2.Audio:
-        """A recording no longer than the model's window (30 s for Whisper), for a model that hears."""
+        """A recording no longer than the model's window (30 s for Whisper), for a model that hears windows."""
 
     def __init__(
         self,
@@ -824,12 +702,15 @@ class GetModelResponse(_message.Message):
     MODALITIES_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    STREAMS_AUDIO_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that it is served under."""
     max_model_len: _builtins.int
     """The most tokens in a prompt and its answer together."""
     revision: _builtins.str
     """The hub commit of the weights, or a folder's fingerprint."""
+    streams_audio: _builtins.bool
+    """Whether it writes live audio down as it comes, rather than an utterance at a time."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Further names that it answers to."""
@@ -846,10 +727,11 @@ class GetModelResponse(_message.Message):
         modalities: _abc.Iterable[Global___Modality.ValueType] | None = ...,
         max_model_len: _builtins.int = ...,
         revision: _builtins.str = ...,
+        streams_audio: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision", "streams_audio", b"streams_audio"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

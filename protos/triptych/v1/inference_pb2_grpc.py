@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from triptych.v1 import inference_pb2 as triptych_dot_v1_dot_inference__pb2
+from triptych.v1 import transcription_pb2 as triptych_dot_v1_dot_transcription__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -48,8 +49,8 @@ class InferenceServiceStub:
                 _registered_method=True)
         self.Transcribe = channel.stream_stream(
                 '/triptych.v1.InferenceService/Transcribe',
-                request_serializer=triptych_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
-                response_deserializer=triptych_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
+                request_serializer=triptych_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
                 _registered_method=True)
         self.Encode = channel.unary_stream(
                 '/triptych.v1.InferenceService/Encode',
@@ -82,7 +83,8 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Transcribe(self, request_iterator, context):
-        """Writes down a recording. Send the config, then the file in pieces, then close the sending side.
+        """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+        sending side.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,8 +114,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
             ),
             'Transcribe': grpc.stream_stream_rpc_method_handler(
                     servicer.Transcribe,
-                    request_deserializer=triptych_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
-                    response_serializer=triptych_dot_v1_dot_inference__pb2.TranscribeResponse.SerializeToString,
+                    request_deserializer=triptych_dot_v1_dot_transcription__pb2.TranscribeRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_transcription__pb2.TranscribeResponse.SerializeToString,
             ),
             'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
@@ -185,8 +187,8 @@ class InferenceService:
             request_iterator,
             target,
             '/triptych.v1.InferenceService/Transcribe',
-            triptych_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
-            triptych_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
+            triptych_dot_v1_dot_transcription__pb2.TranscribeRequest.SerializeToString,
+            triptych_dot_v1_dot_transcription__pb2.TranscribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from triptych.v1 import inference_pb2 as _inference_pb2
+from triptych.v1 import transcription_pb2 as _transcription_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -44,8 +45,10 @@ class InferenceServiceStub:
     """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
     transcript of the last turn's recordings.
     """
-    Transcribe: _grpc.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]
-    """Writes down a recording. Send the config, then the file in pieces, then close the sending side."""
+    Transcribe: _grpc.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]
+    """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+    sending side.
+    """
     Encode: _grpc.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]
     """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]
@@ -67,8 +70,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
     transcript of the last turn's recordings.
     """
-    Transcribe: _aio.StreamStreamMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]  # type: ignore[assignment]
-    """Writes down a recording. Send the config, then the file in pieces, then close the sending side."""
+    Transcribe: _aio.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]  # type: ignore[assignment]
+    """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+    sending side.
+    """
     Encode: _aio.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]  # type: ignore[assignment]
     """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder."""
     GetModel: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]  # type: ignore[assignment]
@@ -97,10 +102,12 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Transcribe(
         self,
-        request_iterator: _MaybeAsyncIterator[_inference_pb2.TranscribeRequest],
+        request_iterator: _MaybeAsyncIterator[_transcription_pb2.TranscribeRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_inference_pb2.TranscribeResponse], _abc.AsyncIterator[_inference_pb2.TranscribeResponse]]:
-        """Writes down a recording. Send the config, then the file in pieces, then close the sending side."""
+    ) -> _typing.Union[_abc.Iterator[_transcription_pb2.TranscribeResponse], _abc.AsyncIterator[_transcription_pb2.TranscribeResponse]]:
+        """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+        sending side.
+        """
 
     @_abc_1.abstractmethod
     def Encode(

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from triptych.cli.connection import FILE
 from triptych.cli.flags import DEFAULTS
-from triptych.cli.tools import FILE
 
 _BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
 _COUNT = click.IntRange(1, 100_000)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from triptych.cli import bench, tools
+from triptych.cli import ask, bench, transcribe
 from triptych.cli.config_file import Values, read_config
 from triptych.cli.flags import VARIABLE_PREFIX, SettingsCommand, given, options_for
 from triptych.core.errors import StartupError
@@ -83,5 +83,5 @@ def _add_service(service: str, description: str) -> None:
 for _service, _description in _SERVICES.items():
     _add_service(_service, _description)
 main.add_command(bench.bench)
-main.add_command(tools.ask)
-main.add_command(tools.transcribe)
+main.add_command(ask.ask)
+main.add_command(transcribe.transcribe)

@@ -7,14 +7,11 @@ from torch import Tensor
 
 from triptych.core.cache_spec import blocks_for
 from triptych.core.errors import InternalError, RequestError, StartupError, invalid
-from triptych.core.prompt import Prompt
-from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import MIB, format_size
 from triptych.decoder.courtesy import Courtesy
-from triptych.decoder.execution.grammar import Grammar
-from triptych.decoder.execution.runner import ModelRunner, StepOutput
+from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
 from triptych.models.language_model import LanguageModel
@@ -22,7 +19,7 @@ from triptych.models.language_model import LanguageModel
 logger = logging.getLogger(__name__)
 
 EMBEDDING_BYTES = 128 * MIB
-"""Room for embeddings that wait to be prefilled. One request alone may exceed it."""
+"""Room for embeddings, unless the KV cache has more tokens. One request alone may exceed it."""
 
 
 @dataclass
@@ -42,15 +39,18 @@ def plan_capacity(model: LanguageModel, settings: Settings, context_length: int)
             f"--kv-cache-memory-bytes is {format_size(settings.kv_cache_memory_bytes)}, "
             f"but this model's shortest request needs {format_size(least)}"
         )
+    blocks = settings.kv_cache_memory_bytes // block_bytes
+    embedding_rows = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
     return Capacity(
-        blocks=settings.kv_cache_memory_bytes // block_bytes,
+        blocks=blocks,
         block_size=kernels.block_size,
         step_tokens=settings.max_num_batched_tokens,
         step_requests=min(settings.max_num_seqs, settings.max_num_batched_tokens),
         context_length=context_length,
-        embedding_rows=EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize),
+        embedding_rows=max(embedding_rows, blocks * kernels.block_size),
         cross_blocks=cross_blocks,
         prefix_caching=settings.enable_prefix_caching,
+        window=spec.window,
     )
 
 
@@ -61,22 +61,23 @@ class Engine:
         self.runner = ModelRunner(model, capacity)
         self.computed_tokens = 0
 
-    def add(
-        self, request_id: int, prompt: Prompt, sampling: SamplingParams, grammar: Grammar | None = None
-    ) -> None:
-        self.runner.add(request_id, prompt, sampling, grammar)
+    def add(self, request_id: int, order: Order) -> None:
+        self.runner.add(request_id, order)
         try:
-            self.scheduler.add(request_id, prompt, sampling)
+            self.scheduler.add(request_id, order.prompt, order.sampling)
         except RequestError:
             self.runner.remove(request_id)
             raise
 
     def supply(self, request_id: int, span: int, embeddings: Tensor) -> None:
         if request := self.scheduler.requests.get(request_id):
-            if not self.scheduler.media.awaits(request, span):
+            if not (request.heard or self.scheduler.media.awaits(request, span)):
                 raise invalid("span", f"the embeddings of span {span} were not asked for")
             self.runner.supply(request_id, span, embeddings)
-            self.scheduler.supply(request_id, span)
+            if request.prompt.is_live:
+                self.scheduler.extend(request_id, len(embeddings))
+            else:
+                self.scheduler.supply(request_id, span)
 
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from triptych.core.errors import RequestError, Unavailable
-from triptych.core.prompt import Prompt
-from triptych.core.sampling import FinishReason, Logprobs, SamplingParams
+from triptych.core.sampling import FinishReason, Logprobs
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
-from triptych.decoder.execution.grammar import Grammar
+from triptych.decoder.execution.runner import Order
 from triptych.decoder.outbox import Outbox
 
 logger = logging.getLogger(__name__)
@@ -72,12 +71,12 @@ class EngineLoop:
         self._commands: queue.SimpleQueue[tuple[int, Callable[[], None]]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
-    def open(self, prompt: Prompt, sampling: SamplingParams, grammar: Grammar | None = None) -> Mailbox:
+    def open(self, order: Order) -> Mailbox:
         if not self._watchdog.healthy:
             raise Unavailable("the decoder's engine is not making progress")
         request_id = next(self._ids)
         self._mailboxes[request_id] = Mailbox(request_id)
-        self._commands.put((request_id, lambda: self._engine.add(request_id, prompt, sampling, grammar)))
+        self._commands.put((request_id, lambda: self._engine.add(request_id, order)))
         return self._mailboxes[request_id]
 
     def supply(self, mailbox: Mailbox, span: int, embeddings: Tensor) -> None:

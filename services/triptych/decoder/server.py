@@ -7,7 +7,9 @@ from typing import Any
 
 from triptych.core.errors import RequestError, invalid
 from triptych.decoder.engine import EMBEDDING_BYTES
+from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.execution.grammar import GrammarCompiler
+from triptych.decoder.execution.runner import Order
 from triptych.decoder.loop import EngineLoop, Mailbox
 from triptych.internal.v1 import decoder_pb2_grpc
 from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
@@ -29,16 +31,21 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             raise invalid("start", "the first message must have it")
         prompt, sampling = from_start(first.start)
         grammar = await self._grammars.compile(sampling.grammar) if sampling.grammar else None
-        mailbox = self._loop.open(prompt, sampling, grammar)
+        aligner = Aligner(prompt.alignment) if prompt.alignment else None
+        mailbox = self._loop.open(Order(prompt, sampling, grammar, aligner))
         wanted: set[int] = set()
         receiving = (
-            asyncio.create_task(self._receive(requests, mailbox, wanted)) if first.start.spans else None
+            asyncio.create_task(self._receive(requests, mailbox, wanted, prompt.is_live))
+            if first.start.spans
+            else None
         )
         try:
             while True:
                 update = await mailbox.take()
                 wanted.update(update.wanted_spans)
+                aligned = await asyncio.to_thread(aligner.rows) if aligner and update.finish_reason else ()
                 yield GenerateResponse(
+                    aligned_rows=aligned,
                     token_ids=update.token_ids,
                     logprobs=[Logprobs(**vars(each)) for each in update.logprobs],
                     wanted_spans=update.wanted_spans,
@@ -55,7 +62,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             self._loop.close(mailbox)
 
     async def _receive(
-        self, requests: AsyncIterator[GenerateRequest], mailbox: Mailbox, wanted: set[int]
+        self, requests: AsyncIterator[GenerateRequest], mailbox: Mailbox, wanted: set[int], is_live: bool
     ) -> None:
         assemblers: dict[int, TensorAssembler] = defaultdict(lambda: TensorAssembler(2 * EMBEDDING_BYTES))
         try:
@@ -65,7 +72,8 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
                     raise invalid("span", f"the embeddings of span {index} were not asked for")
                 if embeddings := assemblers[index].add(request.span.chunk):
                     del assemblers[index]
-                    wanted.remove(index)
+                    if not is_live:
+                        wanted.remove(index)
                     self._loop.supply(mailbox, index, to_torch(embeddings))
             raise invalid("span", "the stream must stay open, since embeddings may be asked for at any time")
         except RequestError as error:

@@ -13,6 +13,7 @@ from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, plan_capacity
 from triptych.decoder.execution.grammar import GrammarCompiler
+from triptych.decoder.execution.runner import Order
 from triptych.decoder.loop import EngineLoop
 from triptych.decoder.server import DecoderServicer
 from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, stage_pb2
@@ -50,7 +51,7 @@ def _warm_up(engine: Engine, model: LanguageModel) -> None:
     spans = (MediaSpan("warm-up", 0, rows, SpanUse.CROSS_ATTEND),) if rows else ()
     if engine.scheduler.capacity.longest_request < 2:
         raise StartupError("--max-model-len must be at least 2")
-    engine.add(_WARM_UP_ID, Prompt((0,), spans), SamplingParams(max_tokens=1))
+    engine.add(_WARM_UP_ID, Order(Prompt((0,), spans), SamplingParams(max_tokens=1)))
     if spans:
         engine.scheduler.schedule()
         engine.supply(_WARM_UP_ID, 0, torch.zeros(rows, model.hidden_size))

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from triptych.core.raw_tensor import RawTensor
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.kernels.raw import from_torch, to_torch
-from triptych.models.family import Tower
+from triptych.models.family import StreamTower, Tower, TowerStream
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class _Job:
     tiles: Tensor
+    stream: TowerStream | None
     result: asyncio.Future[RawTensor]
     outputs: list[Tensor] = field(default_factory=list)
 
@@ -30,20 +32,20 @@ _Batch = list[tuple[_Job, Tensor]]
 
 
 class Batcher:
-    def __init__(self, tower: Tower, watchdog: Watchdog, cores: SharedCores) -> None:
+    def __init__(self, tower: Tower | StreamTower, watchdog: Watchdog, cores: SharedCores) -> None:
         self._tower, self._watchdog, self._cores = tower, watchdog, cores
         self._thread = ThreadPoolExecutor(1, "tower")
         self._jobs: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._tiles = self._batches = 0
 
-    async def encode(self, tiles: RawTensor) -> RawTensor:
+    async def encode(self, tiles: RawTensor, stream: TowerStream | None = None) -> RawTensor:
         """[tiles, ...] -> [rows, width]. Cancelling it drops the tiles that have not been started."""
         if tiles.shape[1:] != self._tower.tile_shape:
             raise invalid(
                 "input", f"the tower takes tiles of {self._tower.tile_shape}, not {tiles.shape[1:]}"
             )
-        job = _Job(to_torch(tiles), asyncio.get_running_loop().create_future())
+        job = _Job(to_torch(tiles), stream, asyncio.get_running_loop().create_future())
         self._jobs.append(job)
         if not self._worker or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -77,7 +79,10 @@ class Batcher:
 
     def _encode(self, batch: _Batch) -> Tensor:
         with self._watchdog.step():
-            return self._tower.encode(torch.stack([tile for _, tile in batch]))
+            tiles = torch.stack([tile for _, tile in batch])
+            if streams := [job.stream for job, _ in batch if job.stream]:
+                return cast(StreamTower, self._tower).encode(tiles, streams)
+            return cast(Tower, self._tower).encode(tiles)
 
     async def _find_culprit(self, batch: _Batch, error: Exception) -> None:
         jobs = list(dict.fromkeys(job for job, _ in batch))

@@ -4,7 +4,7 @@ import time
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Form
+from fastapi import APIRouter, Depends, FastAPI, Form, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from fastapi.security import HTTPBearer
@@ -26,9 +26,11 @@ from triptych.gateway.guards.limits import Limits
 from triptych.gateway.guards.request_ids import RequestIds
 from triptych.gateway.requests.chat import ChatRequest
 from triptych.gateway.requests.completion import CompletionRequest
+from triptych.gateway.speech.files import AudioForm, transcribe
+from triptych.gateway.speech.realtime import serve_realtime
 from triptych.gateway.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
-from triptych.gateway.transcription import TranscriptionForm, transcribe
 
+_Upload = Annotated[AudioForm, Form(media_type="multipart/form-data")]
 _TELEMETRY: Any = {
     "metrics": False,
     "logs": False,
@@ -53,10 +55,14 @@ def make_app(backends: Backends, settings: Settings) -> ASGIApp:
     app.include_router(_model_routes(backends), dependencies=described)
     _add_health(app, backends)
 
+    @app.websocket("/v1/realtime")
+    async def realtime(socket: WebSocket) -> None:
+        await serve_realtime(socket, backends, settings)
+
     # The last added is the first to see a request.
     app.add_middleware(CancelOnHangup)
     admission = Admission(settings.max_concurrent_requests * len(backends.all), settings.max_queued_bytes)
-    app.add_middleware(Limits, admission, settings.max_request_bytes)
+    app.add_middleware(Limits, admission, settings)
     app.add_middleware(RequireKey, ApiKeys(settings.api_key), settings.root_path)
     if settings.allowed_origins:
         app.add_middleware(
@@ -105,10 +111,12 @@ def _model_routes(backends: Backends) -> APIRouter:
         return await generate(backend, request, await CompletionDialect.of(backend, request))
 
     @routes.post("/v1/audio/transcriptions")
-    async def create_transcription(
-        form: Annotated[TranscriptionForm, Form(media_type="multipart/form-data")],
-    ) -> Response:
-        return await transcribe(await backends.find(form.model), form)
+    async def create_transcription(form: _Upload) -> Response:
+        return await transcribe(await backends.find_hearing(form.model), form)
+
+    @routes.post("/v1/audio/translations")
+    async def create_translation(form: _Upload) -> Response:
+        return await transcribe(await backends.find_hearing(form.model), form, translate=True)
 
     @routes.post("/tokenize")
     async def create_tokens(request: TokenizeRequest) -> Response:

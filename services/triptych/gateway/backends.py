@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from triptych.core.errors import NotFound, Unavailable
 from triptych.core.settings import Settings
 from triptych.rpc.channels import CallOptions, call_options, open_channel
-from triptych.v1.inference_pb2 import GetModelRequest, GetModelResponse
+from triptych.v1.inference_pb2 import MODALITY_AUDIO, GetModelRequest, GetModelResponse
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
@@ -85,6 +85,13 @@ class Backends:
             )
         served = ", ".join(backend.names[0] for backend in self.all)
         raise NotFound(f"the model {name[:100]!r} is not served here; choose from {served}", "model")
+
+    async def find_hearing(self, name: str | None) -> Backend:
+        """With no name, the first that takes audio."""
+        if not name and not all(backend.model for backend in self.all):
+            await self.refresh()
+        hearing = [each for each in self.all if each.model and MODALITY_AUDIO in each.model.modalities]
+        return hearing[0] if hearing and not name else await self.find(name)
 
     def _known_as(self, name: str | None) -> Backend | None:
         if not name:

@@ -1,5 +1,6 @@
 """Every failure in OpenAI's error envelope, with a true status."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -75,7 +76,8 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def validation_error(_: Request, error: RequestValidationError) -> JSONResponse:
-        return error_response(_explain(error.errors()[0]))
+        problem = error.errors()[0]
+        return error_response(explain(problem["loc"][1:], problem["msg"]))
 
     @app.exception_handler(HTTPException)
     async def http_error(_: Request, error: HTTPException) -> JSONResponse:
@@ -90,11 +92,12 @@ def add_error_handlers(app: FastAPI) -> None:
         )
 
 
-def _explain(problem: dict[str, Any]) -> errors.InvalidRequest:
-    steps = problem["loc"][1:-2] if problem["loc"][-1] == "[key]" else problem["loc"][1:]
+def explain(place: Sequence[int | str], message: str) -> errors.InvalidRequest:
+    """One of pydantic's errors as ours."""
+    steps = place[:-2] if place and place[-1] == "[key]" else place
     # pydantic also names the alternative of a union that it tried.
     steps = [step for step in steps if isinstance(step, int) or "[" not in step]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     if not path:
         return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")
-    return errors.invalid(path.lstrip(".")[:200], problem["msg"].removeprefix("Value error, "))
+    return errors.invalid(path.lstrip(".")[:200], message.removeprefix("Value error, "))

@@ -1,29 +1,35 @@
 """Readies a request: screens it, fetches its media, and has the rest done on the right thread."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import io
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import IO, Any, TypeVar
+
+import numpy as np
 
 from triptych.core.errors import invalid
 from triptych.core.settings import Settings
 from triptych.tokenizer.chat.attachments import attachments
-from triptych.tokenizer.dictation import Dictation, last_recordings
 from triptych.tokenizer.job import Media
+from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.fetcher import Fetcher
 from triptych.tokenizer.media.sources import Source, file_bytes
 from triptych.tokenizer.questions import Question
 from triptych.tokenizer.served_model import ServedModel
+from triptych.tokenizer.speech.dictation import Dictation, last_recordings
+from triptych.tokenizer.speech.files import receive_file
 from triptych.tokenizer.threads import on_media_thread, on_text_thread
 from triptych.v1.content_pb2 import ChatOptions, Message
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest
+from triptych.v1.transcription_pb2 import TranscribeRequest
 
 Result = TypeVar("Result")
-_FEW_PARTS = 64
+_FEW_PARTS, _CLIP_BLOCKS = 64, 7
 
 
 class Intake:
     def __init__(self, model: ServedModel, fetcher: Fetcher, settings: Settings) -> None:
         self._model, self._fetcher = model, fetcher
-        self.max_bytes = settings.max_request_bytes
+        self._settings = settings
         kinds = {"image": model.chat and model.chat.pictures, "audio": model.speech}
         self._limits = {kind: settings.media_limit(kind) for kind, taken in kinds.items() if taken}
 
@@ -34,8 +40,12 @@ class Intake:
 
     async def dictation(self, request: GenerateRequest) -> Dictation:
         sources = last_recordings(request, await self._attachments(request.messages))
-        speech, vocabulary = self._model.require_speech(), self._model.vocabulary
-        return await self._prepare(sources, Dictation.read, speech, vocabulary, request, sources)
+        speech = self._model.require_speech()
+        return await self._prepare(sources, Dictation.read, speech, request, sources, self._open)
+
+    async def recording(self, requests: AsyncIterator[TranscribeRequest]) -> AudioFile:
+        file = await receive_file(requests, self._settings.max_audio_bytes)
+        return await on_media_thread("prepare", self._open, file, "audio")
 
     async def token_ids(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
         tokenize = self._model.require_chat().tokenize
@@ -47,11 +57,21 @@ class Intake:
             overrides = await on_text_thread("screen", pictures.overrides, request.mm_processor_kwargs)
             return (await self._prepare({"image": image}, pictures.prepare, image, "image", overrides))[0]
         if request.HasField("audio"):
-            speech, audio = self._model.require_speech(), request.audio
-            return await self._prepare(
-                {"audio": audio}, lambda: speech.read_one_window(file_bytes(audio, "audio"))
-            )
+            self._model.require_speech()
+            return await self._prepare({"audio": request.audio}, self._clip, request.audio)
         raise invalid("media", "give an image or audio")
+
+    def _open(self, file: IO[bytes], param: str) -> AudioFile:
+        return AudioFile(
+            file, self._model.require_speech().sample_rate, self._settings.max_audio_seconds, param
+        )
+
+    def _clip(self, audio: Source) -> Media:
+        recording = self._open(io.BytesIO(file_bytes(audio, "audio")), "audio")
+        # More than any window, and no more.
+        return self._model.require_speech().media(
+            np.concatenate([recording.read() for _ in range(_CLIP_BLOCKS)])
+        )
 
     async def _attachments(self, messages: Sequence[Message]) -> dict[str, Source]:
         arguments = messages, self._limits, self._model.context_length

@@ -5,15 +5,19 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from triptych.core.errors import renaming
 from triptych.core.raw_tensor import RawTensor
+from triptych.core.streams import merge
 from triptych.internal.v1 import decoder_pb2, encoder_pb2
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from triptych.rpc.channels import call_options, owning, send
 from triptych.rpc.prompts import to_start
-from triptych.rpc.tensors import to_chunks
-from triptych.tokenizer.job import Job, Media
+from triptych.rpc.tensors import to_chunk, to_chunks
+from triptych.tokenizer.job import Job, LiveMedia, Media
 from triptych.tokenizer.peer import Peer
 from triptych.tokenizer.threads import on_media_thread
 
@@ -27,6 +31,11 @@ class Pipeline:
         call = DecoderServiceStub(self.decoder.channel).Generate(**call_options())
         with renaming(job.field_names), owning(call, "decoder"):
             await send(call, decoder_pb2.GenerateRequest(start=to_start(job.prompt, job.sampling)))
+            if job.live:
+                async with aclosing(self._follow(call, job.live, len(job.prompt.token_ids))) as responses:
+                    async for response in responses:
+                        yield response
+                return
             async for response in call:
                 if response.token_ids:
                     yield response
@@ -43,6 +52,33 @@ class Pipeline:
                     await _upload(call, media)
                 else:
                     yield response
+
+    async def _follow(
+        self, call: Any, live: LiveMedia, prompt_length: int
+    ) -> AsyncGenerator[decoder_pb2.GenerateResponse]:
+        """Relays embeddings as the audio comes, until the last has given its token."""
+        responses, tokens = aiter(call), 0
+
+        async def relay() -> AsyncGenerator[decoder_pb2.GenerateResponse]:
+            with owning(
+                EncoderServiceStub(self.encoder.channel).EncodeStream(**call_options()), "encoder"
+            ) as stream:
+                answers = aiter(stream)
+                async for tiles in live.pieces():
+                    await send(stream, encoder_pb2.EncodeStreamRequest(input=to_chunk(_raw(tiles))))
+                    piece = decoder_pb2.SpanChunk(chunk=(await anext(answers)).embeddings)
+                    await send(call, decoder_pb2.GenerateRequest(span=piece))
+            yield decoder_pb2.GenerateResponse()
+
+        # The decoder asks once it has room for the whole span.
+        await anext(responses)
+        async with aclosing(merge([relay(), (each async for each in responses)])) as updates:
+            async for update in updates:
+                if update.token_ids:
+                    tokens += len(update.token_ids)
+                    yield update
+                if update.finish_reason or (live.is_complete and prompt_length + tokens > len(live.tiles)):
+                    return
 
     async def _supply(self, call: Any, wanted: dict[int, Media]) -> None:
         one_write = asyncio.Lock()
@@ -64,5 +100,9 @@ class Pipeline:
 
 async def _upload(call: Any, media: Media) -> None:
     tiles = await on_media_thread("preprocess", media.preprocess)
-    for chunk in to_chunks(RawTensor(tiles.shape, tiles.dtype.name, tiles.reshape(-1).view("u1").data)):
+    for chunk in to_chunks(_raw(tiles)):
         await send(call, encoder_pb2.EncodeRequest(input=chunk))
+
+
+def _raw(tiles: NDArray[np.float32]) -> RawTensor:
+    return RawTensor(tiles.shape, tiles.dtype.name, tiles.reshape(-1).view("u1").data)

@@ -17,6 +17,7 @@ from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
 from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
+from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Readiness:
 
     async def _run(self, job: Job) -> None:
         pipeline = self._pipeline
-        if pipeline.decoder.address and (pipeline.encoder.address or not job.media):
+        if pipeline.decoder.address and (pipeline.encoder.address or not job.prompt.spans):
             async with aclosing(
                 pipeline.generate(replace(job, sampling=replace(job.sampling, max_tokens=2)))
             ) as updates:
@@ -82,7 +83,7 @@ class Readiness:
 
     def _job(self, with_picture: bool) -> Job:
         if speech := self._model.speech:
-            return speech.job(speech.task(None, 0), speech.media(np.zeros(1600, np.float32)))
+            return speech.job(speech.task(TranscriptionConfig()), np.zeros(1600, np.float32))
         chat, parts = self._model.require_chat(), [ContentPart(text="Hello")]
         if chat.pictures and with_picture:
             Pillow.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from triptych.core.errors import NotFound, StartupError, invalid
 from triptych.core.settings import Settings
+from triptych.core.streams import Allowance
 from triptych.models.family import Family
 from triptych.tokenizer.chat.prompts import Chat
 from triptych.tokenizer.chat.template import ChatTemplate, template_source
@@ -14,7 +16,10 @@ from triptych.tokenizer.defaults import SamplingDefaults, generation_config
 from triptych.tokenizer.job import MediaKeys
 from triptych.tokenizer.pictures import Pictures
 from triptych.tokenizer.questions import Questions
-from triptych.tokenizer.speech import Speech
+from triptych.tokenizer.speech.streaming import StreamingTranscriber
+from triptych.tokenizer.speech.transcriber import Transcriber
+from triptych.tokenizer.speech.window_reader import WindowModel
+from triptych.tokenizer.speech.windowed import WindowedTranscriber
 from triptych.tokenizer.vocabulary import Vocabulary
 
 
@@ -26,7 +31,7 @@ class ServedModel:
     context_length: int
     vocabulary: Vocabulary
     questions: Questions | None
-    speech: Speech | None
+    speech: Transcriber | None
 
     @property
     def chat(self) -> Chat | None:
@@ -51,7 +56,7 @@ class ServedModel:
             raise invalid("model", f"{self.names[0]} does not take pictures")
         return self.chat.pictures
 
-    def require_speech(self) -> Speech:
+    def require_speech(self) -> Transcriber:
         if not self.speech:
             raise invalid("model", f"{self.names[0]} does not take audio")
         return self.speech
@@ -61,15 +66,12 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
     checkpoint, context = family.checkpoint, settings.context_length(family.context_length)
     tokenizer = _load_tokenizer(family)
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-    defaults = SamplingDefaults(
-        generation_config(checkpoint, settings), tokenizer.eos_token_id, family.vocab_size, context
-    )
     questions = speech = None
-    if hearing := family.load_speech_preprocessor():
-        speech = Speech(
-            hearing, defaults, MediaKeys(checkpoint.identity, settings.compute_dtype, hearing.settings)
-        )
+    if family.media == "audio":
+        speech = _load_speech(family, settings, vocabulary, context)
     else:
+        config = generation_config(checkpoint, settings)
+        defaults = SamplingDefaults(config, tokenizer.eos_token_id, family.vocab_size, context)
         pictures = _load_pictures(family, settings, vocabulary)
         source = template_source(checkpoint, settings.chat_template)
         template = ChatTemplate(tokenizer, source, pictures.token if pictures else None)
@@ -81,19 +83,35 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
 
 def _load_tokenizer(family: Family) -> Any:
     folder = family.checkpoint.folder
+    is_tekken = (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists()
     # Without its files, transformers would make an empty tokenizer and say nothing.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not any(
+        (folder / name).exists()
+        for name in ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+    ):
         raise StartupError(f"{folder} has no tokenizer.json")
     try:
+        if is_tekken:
+            return TokenizersBackend(
+                tokenizer_object=MistralConverter(str(folder / "tekken.json")).converted()
+            )
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
         raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
 
 
+def _load_speech(family: Family, settings: Settings, vocabulary: Vocabulary, context: int) -> Transcriber:
+    hearing, allowance = family.load_preprocessor(), Allowance(settings.max_parallel_windows)
+    if family.stream_values:
+        return StreamingTranscriber(hearing, vocabulary, context, settings.max_segment_seconds, allowance)
+    keys = MediaKeys(family.checkpoint.identity, settings.compute_dtype, hearing.settings)
+    return WindowedTranscriber(WindowModel(hearing, vocabulary, keys, context), allowance)
+
+
 def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -> Pictures | None:
-    seeing = family.load_image_preprocessor()
-    if not seeing:
+    if family.media != "image":
         return None
+    seeing = family.load_preprocessor()
     token_id = vocabulary.token_id(seeing.image_token)
     if token_id is None or not vocabulary.is_control(token_id):
         raise StartupError(

@@ -5,20 +5,21 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from triptych.core.admission import charge
-from triptych.core.errors import TooLarge, invalid
+from triptych.core.errors import invalid
 from triptych.core.limits import MAX_TOKENIZE_LENGTH
 from triptych.core.sampling import check_token_ids
-from triptych.core.sizes import format_size
 from triptych.tokenizer.answers import Generate, answer
 from triptych.tokenizer.intake import Intake
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
-from triptych.tokenizer.threads import on_media_thread, on_text_thread
-from triptych.tokenizer.transcripts import transcribe
+from triptych.tokenizer.speech.files import blocks_of
+from triptych.tokenizer.speech.live import LiveCall
+from triptych.tokenizer.speech.transcriber import transcribe
+from triptych.tokenizer.threads import on_text_thread
 from triptych.v1 import inference_pb2 as inference
 from triptych.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse
+from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
 
 class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
@@ -40,21 +41,23 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                 yield response
 
     async def Transcribe(
-        self, request_iterator: AsyncIterator[inference.TranscribeRequest], context: Any
-    ) -> AsyncIterator[inference.TranscribeResponse]:
+        self, request_iterator: AsyncIterator[TranscribeRequest], context: Any
+    ) -> AsyncIterator[TranscribeResponse]:
         requests = aiter(request_iterator)
-        first = await anext(requests, inference.TranscribeRequest())
+        first = await anext(requests, TranscribeRequest())
         if not first.HasField("config"):
             raise invalid("config", "the first message must have it")
         self._model.require_name(first.config.model)
         speech = self._model.require_speech()
-        task = speech.task(first.config.language or None, first.config.temperature)
-        recording = await on_media_thread(
-            "prepare", speech.read, await _receive_file(requests, self._intake.max_bytes)
-        )
-        async with aclosing(
-            transcribe(self._pipeline, self._model.vocabulary, speech, task, recording)
-        ) as responses:
+        if first.config.HasField("live"):
+            responses = LiveCall(speech, self._pipeline, first.config).run(requests)
+        else:
+            # Bad options are refused before the upload.
+            task = speech.task(first.config)
+            recording = await self._intake.recording(requests)
+            yield TranscribeResponse(expected_seconds=recording.expected_seconds)
+            responses = transcribe(speech, self._pipeline, task, blocks_of(recording))
+        async with aclosing(responses):
             async for response in responses:
                 yield response
 
@@ -86,19 +89,8 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             modalities=[modality for modality, part in parts.items() if part],
             max_model_len=model.context_length,
             revision=model.revision,
+            streams_audio=bool(model.speech and model.speech.is_streaming),
         )
-
-
-async def _receive_file(requests: AsyncIterator[inference.TranscribeRequest], max_bytes: int) -> bytes:
-    data = bytearray()
-    async for request in requests:
-        if not request.HasField("audio"):
-            raise invalid("audio", "every message after the first must have it")
-        if len(data) + len(request.audio) > max_bytes:
-            raise TooLarge(f"audio: the file is larger than the limit of {format_size(max_bytes)}", "audio")
-        charge(len(request.audio))
-        data += request.audio
-    return bytes(data)
 
 
 class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from triptych.core.machine import usable_cores
@@ -20,14 +21,15 @@ async def on_text_thread(name: str, work: Callable[..., Result], *arguments: Any
     return await _run(_TEXT, name, work, arguments)
 
 
-async def on_media_thread(name: str, work: Callable[..., Result], *arguments: Any) -> Result:
+async def on_media_thread(name: str | None, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Without a name there is no span, for work that a request repeats without end."""
     return await _run(_MEDIA, name, work, arguments)
 
 
 async def _run(
-    threads: Executor, name: str, work: Callable[..., Result], arguments: tuple[Any, ...]
+    threads: Executor, name: str | None, work: Callable[..., Result], arguments: tuple[Any, ...]
 ) -> Result:
-    with span(name):
+    with span(name) if name else nullcontext():
         context = contextvars.copy_context()
         return await asyncio.get_running_loop().run_in_executor(
             threads, lambda: context.run(work, *arguments)

@@ -12,6 +12,8 @@ class CacheSpec:
     head_size: int
     cross_length: int = 0
     """Encoder positions that a request keeps in a second, write-once block table (Whisper)."""
+    window: int = 0
+    """A token sees only this many positions, itself included. 0 is no limit."""
 
 
 def blocks_for(tokens: int, block_size: int) -> int:

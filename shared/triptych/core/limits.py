@@ -2,7 +2,6 @@
 
 from triptych.core.sizes import MIB
 
-MAX_AUDIO_SECONDS = 600
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 MAX_CHOICES = 128

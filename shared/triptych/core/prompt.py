@@ -9,6 +9,8 @@ class SpanUse(Enum):
     """The embeddings stand in for those of the span's tokens (images)."""
     CROSS_ATTEND = 2
     """The embeddings fill the cross-attention table, and the span's range counts in that table (Whisper)."""
+    ADD = 3
+    """They come as the audio does, and are added to those of the tokens, generated ones too (Voxtral)."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,22 @@ class MediaSpan:
 
 
 @dataclass(frozen=True)
+class Alignment:
+    """Asks where, in the first `rows` of the cross-attention table, each position from `first` looks."""
+
+    first: int
+    rows: int
+
+
+@dataclass(frozen=True)
 class Prompt:
     token_ids: tuple[int, ...]
     spans: tuple[MediaSpan, ...] = ()
     cache_salt: str = ""
     """Prompts share cached blocks only if their salts are equal."""
+    alignment: Alignment | None = None
+
+    @property
+    def is_live(self) -> bool:
+        """Its one span's embeddings come bit by bit, and no key names them."""
+        return bool(self.spans) and self.spans[0].use is SpanUse.ADD

@@ -29,12 +29,24 @@ class TokenRule:
 
 
 @dataclass(frozen=True)
+class TimestampRule:
+    """From the output token numbered `start`, text comes between timestamps, which end the vocabulary."""
+
+    start: int
+    end_token: int
+    first_token: int
+    latest_first: int
+    """How many timestamps after `first_token` the output may open with."""
+
+
+@dataclass(frozen=True)
 class Logprobs:
-    """The model's own, at one position."""
+    """At one position, after the family's rules and before all else."""
 
     chosen: float
     top_token_ids: list[int]
     top: list[float]
+    watched: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,9 @@ class SamplingParams:
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
     grammar: str = ""
+    timestamps: TimestampRule | None = None
+    watched_token: int | None = None
+    """The first log-probabilities include this token's, before any rule."""
 
     def validate(self, vocab_size: int) -> None:
         if self.max_tokens < 1:

@@ -123,6 +123,7 @@ class Settings:
         _PUBLIC,
         "A body, a gRPC message, or all that a request has fetched.",
     )
+    max_audio_bytes: int = _setting(512 * MIB, parse_size, "SIZE", _PUBLIC, "A file to transcribe.")
     max_queued_bytes: int = _setting(
         1 * GIB, parse_size, "SIZE", _PUBLIC, "The requests that a service holds, together. More are refused."
     )
@@ -208,6 +209,18 @@ class Settings:
     )
     max_image_pixels: int = _model_setting(
         128_000_000, read.whole, "N", (TOKENIZER,), "The most pixels in a picture."
+    )
+    max_audio_seconds: float = _model_setting(
+        3 * 3600.0, read.seconds, "SECONDS", (TOKENIZER,), "The longest recording. Live audio has no limit."
+    )
+    max_parallel_windows: int = _model_setting(
+        4, read.whole, "N", (TOKENIZER,), "Windows of long recordings at work at once. Each always has one."
+    )
+    max_segment_seconds: float = _model_setting(
+        120.0, read.seconds, "SECONDS", (TOKENIZER,), "A model that hears streams starts afresh within this."
+    )
+    max_encoder_streams: int = _model_setting(
+        8, read.whole, "N", (ENCODER,), "Streams that such a model's encoder holds at once. Others wait."
     )
     allowed_media_domains: tuple[str, ...] = _model_setting(
         (), read.domain, "DOMAIN", (TOKENIZER,), "Fetch media from these hosts only."

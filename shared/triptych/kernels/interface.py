@@ -52,7 +52,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which cached positions each row attends to. All three are int64; a sequence's rows are adjacent."""
+    """Which cached positions each row attends to. The tensors are int64; a sequence's rows are adjacent."""
 
     sequences: Tensor
     """[rows] The row's line in `block_tables`."""
@@ -60,6 +60,8 @@ class Visibility:
     """[rows] The row sees this many positions, from the first."""
     block_tables: Tensor
     """[sequences, blocks]"""
+    window: int = 0
+    """Unless 0, the row sees only the last so many of its positions."""
 
 
 class Kernels(Protocol):

@@ -85,6 +85,8 @@ class ReferenceKernels:
             )
             heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
             mask = torch.arange(longest) < lengths[:, None]
+            if visible.window:
+                mask &= torch.arange(longest) >= lengths[:, None] - visible.window
             attended = functional.scaled_dot_product_attention(heads, keys, values, mask, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 

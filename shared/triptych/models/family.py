@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from triptych.checkpoints.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     import numpy as np
     from numpy.typing import NDArray
     from PIL.Image import Image
     from torch import Tensor
 
-    from triptych.core.sampling import TokenRule
     from triptych.kernels.interface import Kernels
     from triptych.models.language_model import LanguageModel
 
@@ -33,6 +32,26 @@ class Tower(Protocol):
 
     def encode(self, tiles: Tensor) -> Tensor:
         """[tiles, *tile_shape] of any floating type -> [tiles, rows, width] of the tower's."""
+
+
+@dataclass(eq=False)
+class TowerStream:
+    """What a tower remembers of a stream."""
+
+    slot: int
+    """Its place in the tower's cache."""
+    rows: int = 0
+    tails: tuple[Tensor, ...] = ()
+
+
+class StreamTower(Protocol):
+    """A tower whose tiles follow on from one another."""
+
+    tile_shape: tuple[int, ...]
+    max_tiles: int
+
+    def encode(self, tiles: Tensor, streams: Sequence[TowerStream]) -> Tensor:
+        """Takes each tile's stream too. A stream's tiles are adjacent. A failure moves no stream on."""
 
 
 @dataclass(frozen=True)
@@ -57,29 +76,6 @@ class ImagePreprocessor(Protocol):
 
 
 @dataclass(frozen=True)
-class SpeechTask:
-    prompt_ids: tuple[int, ...]
-    rules: tuple[TokenRule, ...]
-
-
-class SpeechPreprocessor(Protocol):
-    sample_rate: int
-    window_samples: int
-    rows: int
-    """The embeddings that the tower gives for one window."""
-    settings: Mapping[str, Any]
-    first_control_token: int
-    """Tokens from this one on are not part of a transcript."""
-
-    def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]: ...
-
-    def task(self, language: str | None) -> SpeechTask:
-        """With no language, the model names it before it transcribes."""
-
-    def language_among(self, token_ids: tuple[int, ...]) -> str | None: ...
-
-
-@dataclass(frozen=True)
 class Family:
     checkpoint: Checkpoint
     vocab_size: int
@@ -91,6 +87,8 @@ class Family:
     preprocessor: str = ""
     tower_prefixes: tuple[str, ...] = ()
     """The beginnings of the tower's tensor names."""
+    stream_values: int = 0
+    """If the tower hears streams, the values that it keeps for each."""
 
     def load_language_model(self, kernels: Kernels, max_rows: int) -> LanguageModel:
         model: LanguageModel = pkgutil.resolve_name(self.language_model)(self.checkpoint, kernels, max_rows)
@@ -100,8 +98,10 @@ class Family:
         tower: Tower = pkgutil.resolve_name(self.tower)(self.checkpoint, kernels, max_rows)
         return tower
 
-    def load_image_preprocessor(self) -> ImagePreprocessor | None:
-        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "image" else None
+    def load_stream_tower(self, kernels: Kernels, max_rows: int, streams: int) -> StreamTower:
+        tower: StreamTower = pkgutil.resolve_name(self.tower)(self.checkpoint, kernels, max_rows, streams)
+        return tower
 
-    def load_speech_preprocessor(self) -> SpeechPreprocessor | None:
-        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint) if self.media == "audio" else None
+    def load_preprocessor(self) -> Any:
+        """An ImagePreprocessor, a WindowPreprocessor or a StreamPreprocessor."""
+        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint)

@@ -12,14 +12,19 @@ def _weight_bytes(family: Family, settings: Settings, *, tower: bool) -> int:
     ]
     if settings.uses_tuned_kernels:
         return sum(tensor.size for tensor in tensors)
-    return sum(tensor.count for tensor in tensors) * (4 if settings.compute_dtype == "float32" else 2)
+    return sum(tensor.count for tensor in tensors) * _value_bytes(settings)
+
+
+def _value_bytes(settings: Settings) -> int:
+    return 4 if settings.compute_dtype == "float32" else 2
 
 
 def encoder_footprint(family: Family, settings: Settings) -> dict[str, int]:
-    return {
-        "tower weights": _weight_bytes(family, settings, tower=True),
-        "--encoder-cache-bytes": settings.encoder_cache_bytes if family.media else 0,
-    }
+    weights = {"tower weights": _weight_bytes(family, settings, tower=True)}
+    if family.stream_values:
+        values = settings.max_encoder_streams * family.stream_values
+        return weights | {"--max-encoder-streams": values * _value_bytes(settings)}
+    return weights | {"--encoder-cache-bytes": settings.encoder_cache_bytes if family.media else 0}
 
 
 def decoder_footprint(family: Family, settings: Settings) -> dict[str, int]:

@@ -53,8 +53,8 @@ class Loader:
             for name, width in outputs.items()
         ]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        bias = torch.cat(biases)
-        return self.pack(weight, bias if bias.any() else None, activation)
+        biased = any(self.has(f"{name}.bias") for name in outputs)
+        return self.pack(weight, torch.cat(biases) if biased else None, activation)
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE

@@ -12,6 +12,7 @@ from triptych.models.family import Family
 _FAMILIES = {
     "idefics3": "triptych.models.idefics3",
     "llama": "triptych.models.llama",
+    "voxtral_realtime": "triptych.models.voxtral_realtime",
     "whisper": "triptych.models.whisper",
 }
 

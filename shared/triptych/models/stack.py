@@ -31,6 +31,8 @@ class CrossAttention:
     query: Linear
     key_value: Linear
     output: Linear
+    watched_heads: tuple[int, ...] = ()
+    """The heads that follow the audio in time."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ class Stack:
         self.kernels, self.shape, self.layers, self._rotary = kernels, shape, layers, rotary
         widths = shape.hidden, shape.query_width + 2 * shape.kv_width, shape.query_width, shape.intermediate
         self._buffers = [kernels.allocate_rows(max_rows, width) for width in widths]
+        self.cross_queries = {
+            index: kernels.allocate_rows(max_rows, shape.query_width)
+            for index, layer in enumerate(layers)
+            if layer.cross and layer.cross.watched_heads
+        }
+        """Those of the last pass, for the layers with watched heads."""
 
     def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
         """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
@@ -68,7 +76,7 @@ class Stack:
         normed, qkv, attended, activated = (buffer[: len(hidden)] for buffer in self._buffers)
         queries, keys, values = qkv.split_with_sizes([shape.query_width, shape.kv_width, shape.kv_width], 1)
         queries_and_keys = qkv[:, : shape.query_width + shape.kv_width]
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             kernels.norm(hidden, layer.attention_norm, normed)
             kernels.linear(normed, layer.qkv, qkv)
             if self._rotary is not None:
@@ -78,8 +86,9 @@ class Stack:
             kernels.linear(attended, layer.output, hidden, add=True)
             if layer.cross and place.cross_visible:
                 kernels.norm(hidden, layer.cross.norm, normed)
-                kernels.linear(normed, layer.cross.query, queries)
-                kernels.attend(queries, cache, place.cross_visible, attended)
+                asking = self.cross_queries.get(index, queries)[: len(hidden)]
+                kernels.linear(normed, layer.cross.query, asking)
+                kernels.attend(asking, cache, place.cross_visible, attended)
                 kernels.linear(attended, layer.cross.output, hidden, add=True)
             kernels.norm(hidden, layer.mlp_norm, normed)
             kernels.linear(normed, layer.up, activated)

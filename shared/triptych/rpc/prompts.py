@@ -3,8 +3,8 @@
 from typing import Any
 
 from triptych.core.errors import invalid
-from triptych.core.prompt import MediaSpan, Prompt, SpanUse
-from triptych.core.sampling import SamplingParams, TokenRule
+from triptych.core.prompt import Alignment, MediaSpan, Prompt, SpanUse
+from triptych.core.sampling import SamplingParams, TimestampRule, TokenRule
 from triptych.internal.v1 import decoder_pb2
 
 
@@ -12,11 +12,13 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     # The messages' fields have the dataclasses' names, and the enums their values.
     spans: list[Any] = [vars(span) | {"use": span.use.value} for span in prompt.spans]
     fields: dict[str, Any] = vars(sampling) | {"rules": [vars(rule) for rule in sampling.rules]}
+    fields["timestamps"] = sampling.timestamps and vars(sampling.timestamps)
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
         spans=spans,
         cache_salt=prompt.cache_salt,
         sampling=decoder_pb2.Sampling(**fields),
+        alignment=decoder_pb2.Alignment(**vars(prompt.alignment)) if prompt.alignment else None,
     )
 
 
@@ -28,13 +30,24 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     except ValueError:
         raise invalid("spans", "each needs a known use") from None
     sampling = start.sampling
-    fields = {field.name: getattr(sampling, field.name) for field in sampling.DESCRIPTOR.fields}
+    fields = _fields(sampling)
     fields |= {
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
-        "logprobs": sampling.logprobs if sampling.HasField("logprobs") else None,
         "rules": tuple(
             TokenRule(each.start, each.end, tuple(each.token_ids), each.choose) for each in sampling.rules
         ),
     }
-    return Prompt(tuple(start.token_ids), spans, start.cache_salt), SamplingParams(**fields)
+    if sampling.HasField("timestamps"):
+        fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
+    alignment = Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None
+    return Prompt(tuple(start.token_ids), spans, start.cache_salt, alignment), SamplingParams(**fields)
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    """Leaves out the optional ones that are not set."""
+    return {
+        field.name: getattr(message, field.name)
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }

@@ -11,6 +11,11 @@ from triptych.internal.v1.tensor_pb2 import TensorChunk
 CHUNK_BYTES = 1 * MIB
 
 
+def to_chunk(tensor: RawTensor) -> TensorChunk:
+    """For a small one."""
+    return TensorChunk(shape=tensor.shape, dtype=tensor.dtype, data=bytes(tensor.data))
+
+
 def to_chunks(tensor: RawTensor) -> Iterator[TensorChunk]:
     yield TensorChunk(shape=tensor.shape, dtype=tensor.dtype, data=bytes(tensor.data[:CHUNK_BYTES]))
     for start in range(CHUNK_BYTES, len(tensor.data), CHUNK_BYTES):

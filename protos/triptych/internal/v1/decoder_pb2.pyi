@@ -32,6 +32,8 @@ class _SpanUseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SpanUse.Value
     """They stand in for those of the span's tokens."""
     SPAN_USE_CROSS_ATTEND: _SpanUse.ValueType  # 2
     """They fill the cross-attention table."""
+    SPAN_USE_ADD: _SpanUse.ValueType  # 3
+    """They are added to those of the tokens, generated ones too. Once asked for, they come as many tensors."""
 
 class SpanUse(_SpanUse, metaclass=_SpanUseEnumTypeWrapper):
     """What a span's embeddings are for."""
@@ -42,6 +44,8 @@ SPAN_USE_REPLACE: SpanUse.ValueType  # 1
 """They stand in for those of the span's tokens."""
 SPAN_USE_CROSS_ATTEND: SpanUse.ValueType  # 2
 """They fill the cross-attention table."""
+SPAN_USE_ADD: SpanUse.ValueType  # 3
+"""They are added to those of the tokens, generated ones too. Once asked for, they come as many tensors."""
 Global___SpanUse: _TypeAlias = SpanUse  # noqa: Y015
 
 class _FinishReason:
@@ -110,6 +114,7 @@ class Start(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    ALIGNMENT_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
     @_builtins.property
@@ -124,6 +129,10 @@ class Start(_message.Message):
     def sampling(self) -> Global___Sampling:
         """How tokens are chosen."""
 
+    @_builtins.property
+    def alignment(self) -> Global___Alignment:
+        """If set, the last message says where in the recording the prompt's tokens were said."""
+
     def __init__(
         self,
         *,
@@ -131,14 +140,41 @@ class Start(_message.Message):
         spans: _abc.Iterable[Global___MediaSpan] | None = ...,
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
+        alignment: Global___Alignment | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Alignment(_message.Message):
+    """The part of a prompt and of its recording to align."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    """The first position."""
+    rows: _builtins.int
+    """The encoder's rows that are not padding."""
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        rows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Alignment: _TypeAlias = Alignment  # noqa: Y015
 
 @_typing.final
 class MediaSpan(_message.Message):
@@ -219,6 +255,8 @@ class Sampling(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    WATCHED_TOKEN_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate."""
     temperature: _builtins.float
@@ -243,6 +281,8 @@ class Sampling(_message.Message):
     """If set, tokens come with their log-probabilities and those of this many of the likeliest."""
     grammar: _builtins.str
     """An llguidance grammar that the output must fit, or empty."""
+    watched_token: _builtins.int
+    """If set, the first log-probabilities include this token's, before any rule."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end the request."""
@@ -254,6 +294,10 @@ class Sampling(_message.Message):
     @_builtins.property
     def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenRule]:
         """Limits on which tokens may come where."""
+
+    @_builtins.property
+    def timestamps(self) -> Global___TimestampRule:
+        """If set, the output is text between timestamps."""
 
     def __init__(
         self,
@@ -273,16 +317,57 @@ class Sampling(_message.Message):
         min_tokens: _builtins.int = ...,
         logprobs: _builtins.int | None = ...,
         grammar: _builtins.str = ...,
+        timestamps: Global___TimestampRule | None = ...,
+        watched_token: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_watched_token", b"_watched_token", "logprobs", b"logprobs", "timestamps", b"timestamps", "watched_token", b"watched_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_watched_token", b"_watched_token", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p", "watched_token", b"watched_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__watched_token: _TypeAlias = _typing.Literal["watched_token"]  # noqa: Y015
+    _WhichOneofArgType__watched_token: _TypeAlias = _typing.Literal["_watched_token", b"_watched_token"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__watched_token) -> _WhichOneofReturnType__watched_token | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class TimestampRule(_message.Message):
+    """Describes a vocabulary that ends in timestamps."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    END_TOKEN_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    LATEST_FIRST_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The index of the first output token that it applies to."""
+    end_token: _builtins.int
+    """The token that ends the output. Text comes before it."""
+    first_token: _builtins.int
+    """The timestamp of time 0."""
+    latest_first: _builtins.int
+    """How many timestamps after that the output may open with."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        end_token: _builtins.int = ...,
+        first_token: _builtins.int = ...,
+        latest_first: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "first_token", b"first_token", "latest_first", b"latest_first", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimestampRule: _TypeAlias = TimestampRule  # noqa: Y015
 
 @_typing.final
 class TokenRule(_message.Message):
@@ -359,6 +444,7 @@ class GenerateResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    ALIGNED_ROWS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache; set with the first tokens and after."""
     finish_reason: Global___FinishReason.ValueType
@@ -375,6 +461,10 @@ class GenerateResponse(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
         """If asked for, one for each new token."""
 
+    @_builtins.property
+    def aligned_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If asked for, an encoder row for each position from Alignment.first."""
+
     def __init__(
         self,
         *,
@@ -383,10 +473,11 @@ class GenerateResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
+        aligned_rows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids", "wanted_spans", b"wanted_spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_rows", b"aligned_rows", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids", "wanted_spans", b"wanted_spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,15 +485,18 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):
-    """The model's own log-probabilities at one position."""
+    """The log-probabilities at one position, after the family's rules and before all else."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CHOSEN_FIELD_NUMBER: _builtins.int
     TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    WATCHED_FIELD_NUMBER: _builtins.int
     chosen: _builtins.float
     """That of the token taken."""
+    watched: _builtins.float
+    """That of Sampling.watched_token."""
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The likeliest tokens, in falling order."""
@@ -417,10 +511,11 @@ class Logprobs(_message.Message):
         chosen: _builtins.float = ...,
         top_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         top: _abc.Iterable[_builtins.float] | None = ...,
+        watched: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "top", b"top", "top_token_ids", b"top_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "top", b"top", "top_token_ids", b"top_token_ids", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import blocks_for
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.interface import Visibility
@@ -18,7 +17,8 @@ class Batch:
         rows, requests, self._block_size = capacity.step_tokens, capacity.step_requests, capacity.block_size
         columns = np.zeros((6, rows), np.int64)
         self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = columns
-        self._tables = np.zeros((requests, blocks_for(capacity.longest_request, self._block_size)), np.int64)
+        self._tables = np.zeros((requests, min(capacity.most_blocks, capacity.blocks)), np.int64)
+        self._passed, self._window = np.zeros(requests, np.int64), capacity.window
         self._cross_tables = np.zeros((requests, capacity.cross_blocks), np.int64)
         self._cross_length = cross_length
 
@@ -33,6 +33,7 @@ class Batch:
             positions += range(chunk.start, chunk.end)
             sequences += [sequence] * len(chunk.tokens)
             self._tables[sequence, : len(chunk.blocks)] = chunk.blocks
+            self._passed[sequence] = chunk.passed
             if chunk.cross_blocks:
                 self._cross_tables[sequence] = chunk.cross_blocks
             if chunk.samples:
@@ -40,8 +41,9 @@ class Batch:
         rows = len(tokens)
         self._tokens[:rows], self._positions[:rows], self._sequences[:rows] = tokens, positions, sequences
         self._sampled[: len(sampled)] = sampled
-        self._lengths[:rows] = self._positions[:rows] + 1
-        blocks, offsets = np.divmod(self._positions[:rows], self._block_size)
+        in_table = self._positions[:rows] - self._passed[self._sequences[:rows]]
+        self._lengths[:rows] = in_table + 1
+        blocks, offsets = np.divmod(in_table, self._block_size)
         self._slots[:rows] = self._tables[self._sequences[:rows], blocks] * self._block_size + offsets
         return rows, len(sampled)
 
@@ -61,9 +63,8 @@ class Batch:
             cross = Visibility(
                 sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables)
             )
-        return Placement(
-            positions, slots, Visibility(sequences, lengths, torch.from_numpy(self._tables)), cross
-        )
+        visible = Visibility(sequences, lengths, torch.from_numpy(self._tables), self._window)
+        return Placement(positions, slots, visible, cross)
 
     def cross_slots(self, blocks: list[int]) -> Tensor:
         slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from triptych.core.errors import InternalError
 from triptych.core.sampling import Logprobs, SamplingParams
 from triptych.decoder.execution.grammar import Grammar
+from triptych.decoder.execution.timestamps import Timestamps
 
 Logits = NDArray[np.float32]
 GREEDY_BELOW = 1e-5
@@ -34,14 +35,20 @@ class Sampler:
         )
         self._counts: Counter[int] = Counter()
         self._index = 0
+        self._timestamps = Timestamps(params.timestamps) if params.timestamps else None
 
     def next_token(self, logits: Logits) -> tuple[int, Logprobs | None]:
         """Overwrites `logits`."""
-        count = self._params.logprobs
-        scores = None if count is None else _log_softmax(logits)
-        token = self._choose(logits)
+        count, watched = self._params.logprobs, self._params.watched_token
+        watched_score = 0.0 if self._index or watched is None else float(_log_softmax(logits)[watched])
+        if (token := self._apply_rules(logits)) is not None:
+            logprobs = None if count is None else Logprobs(0.0, [], [], watched_score)
+        else:
+            scores = None if count is None else _log_softmax(logits)
+            token = self._choose(logits)
+            logprobs = None if scores is None else _report(scores, token, count or 0, watched_score)
         self.observe(token)
-        return token, None if scores is None else _report(scores, token, count or 0)
+        return token, logprobs
 
     def observe(self, token: int) -> None:
         """Takes `token` as the output's next."""
@@ -49,6 +56,19 @@ class Sampler:
         self._counts[token] += 1
         if self._grammar and token not in self._params.stop_token_ids:
             self._grammar.advance(token)
+        if self._timestamps:
+            self._timestamps.advance(token)
+
+    def _apply_rules(self, logits: Logits) -> int | None:
+        """Returns the token, if a rule settles it."""
+        for rule, tokens in self._rules:
+            if rule.start <= self._index < rule.end:
+                if rule.choose:
+                    return int(tokens[_likeliest(logits[tokens])])
+                logits[tokens] = -np.inf
+        if self._timestamps:
+            self._timestamps.constrain(logits)
+        return None
 
     def _choose(self, logits: Logits) -> int:
         params = self._params
@@ -56,11 +76,6 @@ class Sampler:
             logits[self._biased] += self._biases
         if self._penalises:
             self._penalise(logits)
-        for rule, tokens in self._rules:
-            if rule.start <= self._index < rule.end:
-                if rule.choose:
-                    return int(tokens[_likeliest(logits[tokens])])
-                logits[tokens] = -np.inf
         if self._index < params.min_tokens:
             logits[self._stop_tokens] = -np.inf
         if self._grammar:
@@ -94,10 +109,10 @@ def _log_softmax(logits: Logits) -> Logits:
     return shifted.clip(min=LOWEST_LOGPROB)
 
 
-def _report(scores: Logits, token: int, count: int) -> Logprobs:
+def _report(scores: Logits, token: int, count: int, watched: float) -> Logprobs:
     top = np.argpartition(scores, -count)[-count:] if count else np.empty(0, np.int64)
     top = top[np.lexsort((top, -scores[top]))]
-    return Logprobs(float(scores[token]), top.tolist(), scores[top].tolist())
+    return Logprobs(float(scores[token]), top.tolist(), scores[top].tolist(), watched)
 
 
 def _likeliest(logits: Logits) -> int:

@@ -17,7 +17,9 @@ class Chunk:
     fills_cross: bool
     """The cross-attention blocks are new, and must be written first."""
     samples: bool
-    """It reaches the last token, so the next can be chosen. The request's embeddings are then let go."""
+    """It reaches the last token, so the next can be chosen. Embeddings are then let go, unless live."""
+    passed: int = 0
+    """The positions before `blocks`."""
 
     @property
     def end(self) -> int:

@@ -22,7 +22,16 @@ class Request:
     """What the prefix cache saved when the request first ran."""
     blocks: list[int] = field(default_factory=list)
     cross_blocks: list[int] = field(default_factory=list)
+    passed: int = 0
+    """The positions before `blocks`, which the window has left behind."""
+    heard: int | None = None
+    """For a live request, the positions whose audio has come."""
     _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def ready(self) -> int:
+        """The tokens that could be computed."""
+        return len(self.tokens) if self.heard is None else min(len(self.tokens), self.heard)
 
     def spans_needed_after(self, position: int) -> set[int]:
         """The spans whose embeddings it takes to go on from `position`."""
@@ -34,7 +43,8 @@ class Request:
 
     def block_hashes(self, tokens: int, block_size: int) -> list[bytes]:
         """For each full block among the first `tokens`, a hash of all that its contents depend on."""
-        count = tokens // block_size
+        # Live audio has no key, and an alignment needs every position computed.
+        count = 0 if self.prompt.is_live or self.prompt.alignment else tokens // block_size
         for start in range(len(self._hashes) * block_size, count * block_size, block_size):
             end = start + block_size
             before = self._hashes[-1] if start else hashlib.sha256(self.prompt.cache_salt.encode()).digest()

@@ -2,7 +2,8 @@
 
 There is no prefill or decode phase: a request has tokens, some of them computed, and each step computes
 as many more as the budget allows. Running requests come first. When blocks run out the newest is preempted,
-and later recomputed. A step is `schedule`, then the model, then `commit`.
+and later recomputed. A live request is passed over while it waits for audio. A step is `schedule`, then the
+model, then `commit`.
 """
 
 import bisect
@@ -31,9 +32,19 @@ class Capacity:
     cross_blocks: int = 0
     """What each request needs for cross-attention."""
     prefix_caching: bool = True
+    window: int = 0
+
+    @property
+    def most_blocks(self) -> int:
+        """The most that one request holds, apart from cross-attention."""
+        whole = blocks_for(self.context_length, self.block_size)
+        sliding = blocks_for(self.window + self.step_tokens, self.block_size) + 1
+        return min(whole, sliding) if self.window else whole
 
     @property
     def longest_request(self) -> int:
+        if self.blocks - self.cross_blocks >= self.most_blocks:
+            return self.context_length
         # A request's last token is never computed, so it needs no slot.
         return min(self.context_length, (self.blocks - self.cross_blocks) * self.block_size + 1)
 
@@ -47,17 +58,20 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self._waiting: list[Request] = []
+        self._most_blocks = capacity.most_blocks
 
     def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
         """Refuses, and changes nothing, if the request could not run even alone."""
         length, longest = len(prompt.token_ids), self.capacity.longest_request
+        limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
+        if prompt.is_live and (segment := prompt.spans[0].length) >= longest:
+            problem = f"--max-segment-seconds makes {segment} tokens, but {limit} allows {longest - 1}"
+            raise invalid("audio", problem)
         if length >= longest:
-            limit = (
-                "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
-            )
             raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
         max_length = min(length + sampling.max_tokens, longest)
         request = Request(request_id, prompt, max_length, sampling.stop_token_ids, list(prompt.token_ids))
+        request.heard = 0 if prompt.is_live else None
         self.requests[request_id] = request
         self._enqueue(request)
 
@@ -67,11 +81,18 @@ class Scheduler:
         if self.media.supply(request, span):
             self._enqueue(request)
 
+    def extend(self, request_id: int, positions: int) -> None:
+        """A live request's audio has come for so many more positions."""
+        request = self.requests[request_id]
+        if not request.heard:
+            self.supply(request_id, 0)
+        request.heard = (request.heard or 0) + positions
+
     def abort(self, request_id: int) -> None:
         """Also ends a finished request. An unknown id is no error."""
         if request := self.requests.pop(request_id, None):
             self.media.release(request)
-            if request.blocks:
+            if request in self.running:
                 self._evict(request)
             elif request in self._waiting:
                 self._waiting.remove(request)
@@ -82,9 +103,9 @@ class Scheduler:
         budget, preemptions = self.capacity.step_tokens, self.preemptions
         if extra_tokens is not None:
             budget = min(budget, len(self.running) + extra_tokens)
-        while budget and len(chunks) < len(self.running):
-            request = self.running[len(chunks)]
-            if self._grow(request):
+        # A preemption shortens the list, but only from its end.
+        for request in self.running:
+            if budget and request.computed < request.ready and self._grow(request):
                 chunks.append(_next_chunk(request, budget, fills_cross=False))
                 budget -= len(chunks[-1].tokens)
         # Blocks that a preemption has just freed are for those still running.
@@ -101,6 +122,8 @@ class Scheduler:
             if request := self.requests.get(chunk.request_id):
                 request.computed = chunk.end
                 self._publish(request, chunk)
+                if self.capacity.window:
+                    self._slide(request)
                 if chunk.samples:
                     progress.append(self._append(request, tokens[request.id]))
         return progress
@@ -114,7 +137,8 @@ class Scheduler:
 
     def _append(self, request: Request, token: int) -> Progress:
         request.tokens.append(token)
-        self.media.release(request)
+        if request.heard is None:
+            self.media.release(request)
         finish_reason = None
         if token in request.stop_token_ids:
             finish_reason = FinishReason.STOP
@@ -139,7 +163,7 @@ class Scheduler:
                 # The cached blocks that covered a picture have been overwritten meanwhile.
                 del self._waiting[0]
                 continue
-            own = blocks_for(len(request.tokens), self.capacity.block_size) - len(matched)
+            own = self._blocks_needed(request) - len(matched)
             fresh = self.pool.allocate(own + self.capacity.cross_blocks, matched)
             if fresh is None:
                 return None
@@ -153,17 +177,30 @@ class Scheduler:
 
     def _grow(self, request: Request) -> bool:
         """Finds a slot for the request's newest token. False if it had to be preempted itself."""
-        while len(request.tokens) > len(request.blocks) * self.capacity.block_size:
+        while len(request.blocks) < self._blocks_needed(request):
             if fresh := self.pool.allocate(1):
                 request.blocks = request.blocks + fresh
             elif self.preempt_newest() is request:
                 return False
         return True
 
+    def _blocks_needed(self, request: Request) -> int:
+        return min(
+            blocks_for(len(request.tokens) - request.passed, self.capacity.block_size), self._most_blocks
+        )
+
+    def _slide(self, request: Request) -> None:
+        """Frees the blocks that no later token will see."""
+        count = (request.computed + 1 - self.capacity.window - request.passed) // self.capacity.block_size
+        if count > 0:
+            self.pool.release(request.blocks[:count])
+            request.blocks = request.blocks[count:]
+            request.passed += count * self.capacity.block_size
+
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
         self.pool.release(request.blocks + request.cross_blocks)
-        request.blocks, request.cross_blocks, request.computed = [], [], 0
+        request.blocks, request.cross_blocks, request.computed, request.passed = [], [], 0, 0
 
     def _has_media(self, request: Request, matched: list[int]) -> bool:
         return self.media.lets_pass(
@@ -176,7 +213,8 @@ class Scheduler:
 
     def _publish(self, request: Request, chunk: Chunk) -> None:
         size = self.capacity.block_size
-        if self.capacity.prefix_caching and chunk.end // size > chunk.start // size:
+        in_window = chunk.end <= (self.capacity.window or chunk.end)
+        if self.capacity.prefix_caching and in_window and chunk.end // size > chunk.start // size:
             hashes = request.block_hashes(chunk.end, size)
             for index in range(chunk.start // size, len(hashes)):
                 self.pool.publish(request.blocks[index], hashes[index])
@@ -184,6 +222,8 @@ class Scheduler:
 
 def _next_chunk(request: Request, budget: int, fills_cross: bool) -> Chunk:
     start = request.computed
-    tokens = request.tokens[start : start + budget]
+    tokens = request.tokens[start : min(start + budget, request.ready)]
     samples = start + len(tokens) == len(request.tokens)
-    return Chunk(request.id, start, tokens, request.blocks, request.cross_blocks, fills_cross, samples)
+    return Chunk(
+        request.id, start, tokens, request.blocks, request.cross_blocks, fills_cross, samples, request.passed
+    )

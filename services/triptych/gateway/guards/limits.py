@@ -8,21 +8,27 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych.core.admission import Admission, charge, require_room
 from triptych.core.errors import Overloaded, RequestError, TooLarge
-from triptych.core.sizes import format_size
+from triptych.core.settings import Settings
+from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import Refusal, error_response
 
 SILENCE_SECONDS = 60
 """A client that stops in the middle of its body must not keep its place."""
+_FORM_BYTES = 1 * MIB
+"""Room for the fields beside a file, whose own size the tokenizer checks."""
 
 
 class Limits:
-    def __init__(self, app: ASGIApp, admission: Admission, max_body_bytes: int) -> None:
-        self._app, self._admission, self._max_body_bytes = app, admission, max_body_bytes
+    def __init__(self, app: ASGIApp, admission: Admission, settings: Settings) -> None:
+        self._app, self._admission, self._settings = app, admission, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope["type"] == "http" and scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        received, complete = 0, False
+        # A WebSocket takes a place, but has no body.
+        received, complete = 0, scope["type"] == "websocket"
+        headers = Headers(scope=scope)
+        is_upload = "/v1/audio/" in scope["path"] and headers.get("content-type", "").startswith("multipart/")
 
         async def receive_within_limits() -> Message:
             nonlocal received, complete
@@ -32,7 +38,7 @@ class Limits:
                 message = await asyncio.wait_for(receive(), SILENCE_SECONDS)
                 size, complete = len(message.get("body", b"")), not message.get("more_body")
                 received += size
-                self._require_size(received)
+                self._require_size(received, is_upload)
                 # Only what has come is counted, or a few idle connections could claim it all.
                 charge(size)
             except TimeoutError:
@@ -43,15 +49,16 @@ class Limits:
 
         try:
             with self._admission.admit():
-                self._require_size(declared := int(Headers(scope=scope).get("content-length", 0)))
+                self._require_size(declared := int(headers.get("content-length", 0)), is_upload)
                 require_room(declared)
                 await self._app(scope, receive_within_limits, send)
         except (Overloaded, TooLarge) as error:
             await error_response(error)(scope, receive, send)
         return None
 
-    def _require_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            raise TooLarge(
-                f"the request is larger than {format_size(self._max_body_bytes)} (--max-request-bytes)"
-            )
+    def _require_size(self, size: int, is_upload: bool) -> None:
+        limit, slack, flag = self._settings.max_request_bytes, 0, "--max-request-bytes"
+        if is_upload:
+            limit, slack, flag = self._settings.max_audio_bytes, _FORM_BYTES, "--max-audio-bytes"
+        if size > limit + slack:
+            raise TooLarge(f"the request is larger than {format_size(limit)} ({flag})")

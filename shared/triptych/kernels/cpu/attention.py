@@ -57,6 +57,7 @@ class Attention(NamedTuple):
     head_stride: int
     sequences: Ints
     lengths: Ints
+    window: int
     block_tables: Ints
     table_stride: int
     out: Floats
@@ -167,7 +168,14 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
         target = at(scores, block * PANEL)
         _multiply_block(count, queries, width, panel, op.head_size, target, stride, False, coming)
     for query in range(count):
-        totals[query] = _weigh(at(scores, query * stride), op.lengths[start + query // op.group], longest)
+        own, length = at(scores, query * stride), op.lengths[start + query // op.group]
+        passed = length - op.window if op.window else 0
+        for index in range(passed):
+            own[index] = -math.inf
+        totals[query] = _weigh(own, length, longest)
+        # Our exponential never quite reaches zero.
+        for index in range(passed):
+            own[index] = 0.0
     for block in range(blocks):
         weights, depth = at(scores, block * PANEL), min(PANEL, longest - block * PANEL)
         for column in range(0, width, PANEL):

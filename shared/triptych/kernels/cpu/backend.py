@@ -178,6 +178,7 @@ class CpuKernels:
             *_blocks(cache),
             _vector(visible.sequences, rows),
             _vector(visible.lengths, rows),
+            visible.window,
             *_matrix(visible.block_tables, sequences, blocks, torch.int64),
             *_matrix(out, rows, width),
         )

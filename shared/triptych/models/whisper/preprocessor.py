@@ -1,6 +1,6 @@
 """Log-mel features, and the tokens and rules that make Whisper transcribe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError, invalid
-from triptych.core.sampling import TokenRule
-from triptych.models.family import SpeechTask
+from triptych.core.sampling import TimestampRule, TokenRule
+from triptych.models.speech import Opening
 
 
 class WhisperPreprocessor:
@@ -29,48 +29,65 @@ class WhisperPreprocessor:
         }
         try:
             self.first_control_token: int = int(np.min(generation["eos_token_id"]))
-            self._start = generation["decoder_start_token_id"]
-            transcribe = [generation["task_to_id"]["transcribe"]] if self._languages else []
-            self._after_language = (*transcribe, generation["no_timestamps_token_id"])
+            self._start, self._untimed = (
+                generation["decoder_start_token_id"],
+                generation["no_timestamps_token_id"],
+            )
+            self._tasks = generation["task_to_id"] if self._languages else {}
         except KeyError as error:
             raise StartupError(
                 f"{checkpoint.folder / 'generation_config.json'} lacks the field {error}"
             ) from None
+        # Every Whisper vocabulary has these around the token that turns timestamps off.
+        self._context_token = self._untimed - 2
+        self.no_speech_token: int = self._untimed - 1
+        self.first_timestamp: int = self._untimed + 1
 
     def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]:
-        return np.asarray(
-            self._extractor(window, sampling_rate=self.sample_rate)["input_features"], np.float32
-        )
+        # Frames of the padding are all alike, so only the first few are computed.
+        hop = self._extractor.hop_length
+        length = min((len(window) // hop + 6) * hop, self.window_samples)
+        features = self._extractor(window, sampling_rate=self.sample_rate, max_length=length)[
+            "input_features"
+        ]
+        padding = (self.window_samples - length) // hop
+        return np.pad(np.asarray(features, np.float32), ((0, 0), (0, 0), (0, padding)), "edge")
 
-    def task(self, language: str | None) -> SpeechTask:
-        if language is None and self._languages:
-            prompt = (self._start,)
-            choices = [tuple(self._languages.values()), *((token,) for token in self._after_language)]
-            return SpeechTask(prompt, self._rules(choices))
-        return SpeechTask(
-            (self._start, *self._language_tokens(language), *self._after_language), self._rules([])
-        )
+    def language(self, asked: str, translate: bool) -> str:
+        if translate and not self._languages:
+            raise invalid("model", "it knows only English, so it cannot translate")
+        name = asked.strip().lower()
+        if name in ("", "auto"):
+            return "" if self._languages else "en"
+        code: str = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+        if code not in (known := self._languages or ["en"]):
+            raise invalid(
+                "language", f"{name[:40]!r} is not one of this model's languages: {', '.join(known)}"
+            )
+        return code
 
-    def language_among(self, token_ids: tuple[int, ...]) -> str | None:
-        if not self._languages:
-            return "en"
-        return next((code for code, token in self._languages.items() if token in token_ids), None)
+    def language_among(self, token_ids: Sequence[int]) -> str:
+        return next((code for code, token in self._languages.items() if token in token_ids), "")
 
-    def _language_tokens(self, language: str | None) -> tuple[int, ...]:
-        name = (language or "en").strip().lower()
-        code = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
-        if code in self._languages:
-            return (self._languages[code],)
-        if code == "en":
-            return ()
-        known = ", ".join(self._languages) or "en"
-        raise invalid("language", f"{name[:40]!r} is not one of this model's languages: {known}")
-
-    def _rules(self, choices: list[tuple[int, ...]]) -> tuple[TokenRule, ...]:
-        """The output opens with one token from each of `choices`; the text follows."""
-        text = len(choices)
-        return (
+    def opening(self, language: str, translate: bool, timed: bool, context: Sequence[int]) -> Opening:
+        choices = self._choices(language, translate) + ([] if timed else [(self._untimed,)])
+        text, generation = len(choices), self._generation
+        rules = (
             *(TokenRule(index, index + 1, tokens, choose=True) for index, tokens in enumerate(choices)),
-            TokenRule(text, text + 1, tuple(self._generation.get("begin_suppress_tokens", ()))),
-            TokenRule(text, self._context_length, tuple(self._generation.get("suppress_tokens", ()))),
+            TokenRule(text, text + 1, tuple(generation.get("begin_suppress_tokens", ()))),
+            TokenRule(text, self._context_length, (*generation.get("suppress_tokens", ()), self._untimed)),
         )
+        latest_first = generation.get("max_initial_timestamp_index", 50)
+        timestamps = TimestampRule(text, self.first_control_token, self.first_timestamp, latest_first)
+        before = (self._context_token, *context[1 - self._context_length // 2 :]) if context else ()
+        return Opening((*before, self._start), rules, timestamps if timed else None)
+
+    def alignment_opening(self, language: str, translate: bool) -> tuple[int, ...]:
+        return self._start, *(token for [token] in self._choices(language, translate)), self._untimed
+
+    def _choices(self, language: str, translate: bool) -> list[tuple[int, ...]]:
+        """The output opens with one token from each."""
+        if not self._languages:
+            return []
+        languages = (self._languages[language],) if language else tuple(self._languages.values())
+        return [languages, (self._tasks["translate" if translate else "transcribe"],)]

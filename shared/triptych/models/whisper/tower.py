@@ -1,15 +1,14 @@
-"""Whisper's encoder. Its two convolutions are products over three neighbouring frames."""
+"""Whisper's encoder."""
 
 from torch import Tensor
 from torch.nn import functional
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.kernels.interface import Activation, Kernels, Linear
+from triptych.kernels.interface import Kernels
+from triptych.models.convolution import load_convolution, neighbourhoods
 from triptych.models.loader import Loader
 from triptych.models.tile_stack import TileStack
 from triptych.models.whisper.layers import load_half
-
-_TAPS = 3
 
 
 class WhisperTower:
@@ -19,8 +18,8 @@ class WhisperTower:
         mel_bins, rows = checkpoint.config["num_mel_bins"], checkpoint.config["max_source_positions"]
         shape, layers, final_norm = load_half(root, "encoder")
         self._kernels = kernels
-        self._first = _convolution(encoder.under("conv1"), mel_bins, shape.hidden)
-        self._second = _convolution(encoder.under("conv2"), shape.hidden, shape.hidden)
+        self._first = load_convolution(encoder.under("conv1"), mel_bins, shape.hidden)
+        self._second = load_convolution(encoder.under("conv2"), shape.hidden, shape.hidden)
         self._positions = encoder.table("embed_positions", rows, shape.hidden)
         self._stack = TileStack(kernels, shape, layers, final_norm, rows, max_rows)
         self.tile_shape: tuple[int, ...] = (mel_bins, 2 * rows)
@@ -32,17 +31,7 @@ class WhisperTower:
         for features, rows in zip(tiles.to(self._kernels.dtype), hidden.chunk(count), strict=True):
             frames = functional.pad(features.T, (0, 0, 1, 1)).contiguous()
             middle = frames.new_zeros(len(frames), self._first.outputs)
-            self._kernels.linear(_windows(frames, stride=1), self._first, middle[1:-1])
-            self._kernels.linear(_windows(middle, stride=2), self._second, rows, add=True)
+            self._kernels.linear(neighbourhoods(frames, stride=1), self._first, middle[1:-1])
+            self._kernels.linear(neighbourhoods(middle, stride=2), self._second, rows, add=True)
         self._stack.run(count)
         return hidden.view(count, -1, hidden.shape[1]).clone()
-
-
-def _windows(frames: Tensor, stride: int) -> Tensor:
-    """Overlapping views of padded frames, one row for each output."""
-    return frames.view(-1).unfold(0, _TAPS * frames.shape[1], stride * frames.shape[1])
-
-
-def _convolution(layer: Loader, inputs: int, outputs: int) -> Linear:
-    weight = layer.tensor("weight", outputs, inputs, _TAPS).transpose(1, 2).flatten(1)
-    return layer.pack(weight, layer.tensor("bias", outputs), Activation.GELU)

@@ -1,20 +1,27 @@
 """A conversation with a speech model, which answers with the transcript of the last turn's recordings."""
 
-from collections.abc import AsyncGenerator, Mapping
+import io
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from typing import IO
 
 from triptych.core.errors import invalid
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import SamplingParams
 from triptych.internal.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from triptych.tokenizer.job import Job
+from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.sources import Source, file_bytes
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.questions import Question, Reading
-from triptych.tokenizer.speech import Recording, Speech
-from triptych.tokenizer.transcripts import transcribe
-from triptych.tokenizer.vocabulary import Vocabulary
+from triptych.tokenizer.speech.files import blocks_of
+from triptych.tokenizer.speech.transcriber import Task, Transcriber, transcribe
+from triptych.tokenizer.threads import on_media_thread
 from triptych.v1.inference_pb2 import GenerateRequest
+from triptych.v1.transcription_pb2 import TranscriptionConfig
 
+Opener = Callable[[IO[bytes], str], AudioFile]
 _HONOURED = ("max_tokens", "temperature", "seed", "stop", "include_stop_str_in_output", "n")
 _NEUTRAL = {
     "top_p": (1,),
@@ -42,33 +49,35 @@ def last_recordings(request: GenerateRequest, sources: Mapping[str, Source]) -> 
 
 @dataclass(frozen=True)
 class Dictation:
-    speech: Speech
-    vocabulary: Vocabulary
+    speech: Transcriber
+    task: Task
     question: Question
-    recordings: list[Recording]
+    files: dict[str, bytes]
+    open: Opener
     max_tokens: int | None
 
     @classmethod
     def read(
-        cls, speech: Speech, vocabulary: Vocabulary, request: GenerateRequest, sources: Mapping[str, Source]
+        cls, speech: Transcriber, request: GenerateRequest, sources: Mapping[str, Source], open: Opener
     ) -> "Dictation":
         asked = request.sampling
         if asked.HasField("max_tokens") and asked.max_tokens < 1:
             raise invalid("max_tokens", f"must be at least 1, not {asked.max_tokens}")
-        task = speech.task(None, asked.temperature)
-        if asked.HasField("seed"):
-            task = replace(task, sampling=replace(task.sampling, seed=asked.seed))
-        question = Question(task, replace(Reading.of(asked), strips_start=True))
-        recordings = [speech.read(file_bytes(source, param), param) for param, source in sources.items()]
-        return cls(speech, vocabulary, question, recordings, asked.max_tokens or None)
+        task = speech.task(TranscriptionConfig(temperature=asked.temperature))
+        job = Job(Prompt(speech.prompt_ids(task)), SamplingParams(1, seed=asked.seed))
+        files = {param: file_bytes(source, param) for param, source in sources.items()}
+        for param, data in files.items():
+            # So that a bad one is refused before the stream starts.
+            open(io.BytesIO(data), param)
+        question = Question(job, replace(Reading.of(asked), strips_start=True))
+        return cls(speech, task, question, files, open, asked.max_tokens or None)
 
-    async def generate(self, pipeline: Pipeline, task: Job) -> AsyncGenerator[GenerateResponse]:
+    async def generate(self, pipeline: Pipeline, job: Job) -> AsyncGenerator[GenerateResponse]:
         """The transcript's tokens, as if one job had made them."""
-        count = 0
-        for recording in self.recordings:
-            async with aclosing(
-                transcribe(pipeline, self.vocabulary, self.speech, task, recording)
-            ) as pieces:
+        count, task = 0, replace(self.task, seed=job.sampling.seed)
+        for param, data in self.files.items():
+            blocks = blocks_of(await on_media_thread(None, self.open, io.BytesIO(data), param))
+            async with aclosing(transcribe(self.speech, pipeline, task, blocks)) as pieces:
                 async for piece in pieces:
                     if self.max_tokens and count + len(piece.token_ids) >= self.max_tokens:
                         token_ids = piece.token_ids[: self.max_tokens - count]

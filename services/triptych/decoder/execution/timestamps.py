@@ -1,0 +1,35 @@
+"""Holds a transcript to its form: text between pairs of timestamps that never go back."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triptych.core.sampling import TimestampRule
+
+
+class Timestamps:
+    def __init__(self, rule: TimestampRule) -> None:
+        self._rule = rule
+        self._tokens: list[int] = []
+        self._latest = rule.first_token
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+        self._latest = max(self._latest, token)
+
+    def constrain(self, logits: NDArray[np.float32]) -> None:
+        rule, first = self._rule, self._rule.first_token
+        if len(self._tokens) < rule.start:
+            return
+        recent = [token >= first for token in self._tokens[rule.start :][-2:]]
+        if not recent:
+            logits[:first] = logits[first + rule.latest_first + 1 :] = -np.inf
+        elif all(recent):
+            logits[first:] = -np.inf
+        elif recent[-1]:
+            # A segment has closed: the next opens, or the transcript ends.
+            logits[: rule.end_token] = logits[first : self._latest] = -np.inf
+        else:
+            logits[first : self._latest + 1] = -np.inf
+        # The wish for a timestamp is spread over many tokens.
+        if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
+            logits[:first] = -np.inf
