@@ -30,7 +30,7 @@ def main(url: str, name: str) -> None:
     texts, rng = speaker.sentences(140, seed=7), random.Random(7)
     sets = {
         "sentences": list(map(speaker.say, texts[:40])),
-        "one recording": [speaker.talk(texts, [rng.uniform(0.3, 1.2) for _ in texts])],
+        "one recording": [speaker.talk(texts, [rng.uniform(0.3, 1.5) for _ in texts])],
         "without pauses": [speaker.talk([text[:-1] for text in texts[:32]], [0] * 32)],
     }
     ways = "ours", "theirs", "ours timed", "theirs timed"

@@ -133,6 +133,8 @@ def test_silence_and_noise_give_no_words(pods):
     hiss = np.random.default_rng(0).normal(0, 0.02, 5 * RATE)
     for samples in (np.zeros(5 * RATE), np.zeros(160), hiss, hiss[:160], recordings.tone(50, 40)):
         assert transcribe(pods, saved(samples)).text == ""
+    hum = recordings.encoded(recordings.tone(50, 10), "ipod", "aac")
+    assert transcribe(pods, hum, chunking_strategy={"type": "server_vad"}).text == ""
     assert transcribe(pods, saved(hiss), response_format="vtt") == "WEBVTT\n\n"
 
 
@@ -260,6 +262,15 @@ def test_vllms_dialect(pods):
         assert same_words(live.vllm_transcript(send, events, pcm(speech.samples)), speech.text)
         send("nonsense")
         assert "nonsense" in next(events)["error"]
+
+
+def test_a_refused_first_event_settles_no_dialect(pods):
+    with pods.openai.realtime.connect() as connection:
+        connection.send({"type": "session.update", "model": "other"})
+        connection.session.update(
+            session={"type": "transcription", "audio": {"input": {"transcription": None}}}
+        )
+        assert [connection.recv().type for _ in range(3)] == ["session.created", "error", "session.updated"]
 
 
 def test_another_sites_page_may_not_connect(pods):

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+from support import recordings
 from support.recordings import RATE, tone, warble
 from triptych.core import subtitles
 from triptych.core.settings import Settings
@@ -89,6 +90,11 @@ def test_silence_hiss_and_hum_are_steady_but_speech_in_noise_is_not(spoken_sampl
     hiss = np.random.default_rng(0).normal(0, spoken_samples.std(), 30 * RATE).astype(np.float32)
     for steady in (0 * hiss, hiss, hiss[:160], tone(50, 9), tone(443, 9) + hiss[: 9 * RATE] / 100):
         assert is_steady(steady, RATE)
+        assert is_steady(np.pad(steady[:13_000], 5 * RATE), RATE) or len(steady) == 160
+    assert not is_steady(np.concatenate([tone(1000, 9), spoken_samples / 10]), RATE)
+    assert not any(
+        is_steady(recordings.samples_of(recordings.speak(word)), RATE) for word in ("no", "oh", "yes")
+    )
     assert not is_steady(spoken_samples + hiss[: len(spoken_samples)], RATE)
     assert not is_steady(spoken_samples / 300, RATE)
 

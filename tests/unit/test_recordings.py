@@ -3,6 +3,7 @@
 import io
 import tracemalloc
 
+import av
 import numpy as np
 import pytest
 
@@ -149,3 +150,22 @@ def test_live_samples_are_the_same_however_they_are_sliced(encoding, subtype, ra
 
     assert_tone(decode(333))
     assert np.array_equal(decode(333), decode(len(data)))
+
+
+def test_joined_ogg_files_may_differ_and_a_tag_may_come_before_a_wav():
+    joined = saved(tone(440, 2), format="OGG") + encoded(tone(440, 2), "ogg", "libopus", "stereo")
+    assert len(read(joined)) == pytest.approx(4 * RATE, abs=0.1 * RATE)
+    assert_tone(read(b"ID3\3\0\0\0\0\1\2" + bytes(130) + saved(tone(440, 2))))
+
+
+def test_a_dropout_keeps_its_length():
+    source, file = io.BytesIO(encoded(tone(440, 2), "webm", "libopus")), io.BytesIO()
+    with av.open(source) as whole, av.open(file, "w", "webm") as gapped:
+        stream = gapped.add_stream_from_template(whole.streams.audio[0])
+        for packet in (each for each in whole.demux() if each.size):
+            packet.stream, packet.pts = stream, packet.pts + 20_000 * (packet.pts > 1000)
+            packet.dts = packet.pts
+            gapped.mux(packet)
+    samples = read(file.getvalue())
+    assert len(samples) == pytest.approx(22 * RATE, abs=0.05 * RATE)
+    assert not samples[2 * RATE : 20 * RATE].any()

@@ -83,7 +83,7 @@ class AsyncClient:
         async def requests() -> AsyncGenerator[TranscribeRequest]:
             yield config
             async for data in samples:
-                yield TranscribeRequest(audio=data)
+                yield TranscribeRequest(audio=bytes(data))
 
         return self._stream(self._inference.Transcribe, requests(), timeout)
 

@@ -82,7 +82,11 @@ class Client:
     ) -> Generator[TranscribeResponse]:
         """Takes 16-bit samples of one channel as they come. gRPC reads them on a thread of its own."""
         config = _messages.live_config(sample_rate, detect_pauses, options)
-        requests = itertools.chain([config], (TranscribeRequest(audio=data) for data in samples))
+        if hasattr(samples, "dtype") or isinstance(samples, bytes | bytearray):
+            raise TypeError(
+                "samples must give pieces of audio one after another; put a single piece in a list"
+            )
+        requests = itertools.chain([config], (TranscribeRequest(audio=bytes(data)) for data in samples))
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:

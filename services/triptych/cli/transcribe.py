@@ -1,5 +1,6 @@
 """`triptych transcribe`."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -48,12 +49,13 @@ def transcribe(
             translate=translate,
             timestamps="segments" if timed else None,
         )
-        # On a terminal, the text itself shows the progress.
-        pieces_seen = _with_progress(pieces, file.name) if output or not sys.stdout.isatty() else pieces
-        texts = _cues(pieces_seen, format) if timed else _texts(pieces_seen)
+        # A terminal shows whole lines above the bar.
+        on_terminal = not output and sys.stdout.isatty()
+        pieces_seen = _with_progress(pieces, file.name, on_terminal)
+        texts = _cues(pieces_seen, format) if timed else _texts(pieces_seen, on_terminal)
         if not output:
             for text in texts:
-                click.echo(text, nl=False)
+                print(text, end="", flush=not on_terminal)
             return
         whole = "".join(texts)
     try:
@@ -62,13 +64,20 @@ def transcribe(
         raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
 
 
-def _with_progress(pieces: Iterable["TranscribeResponse"], name: str) -> Iterator["TranscribeResponse"]:
+def _with_progress(
+    pieces: Iterable["TranscribeResponse"], name: str, shares_screen: bool
+) -> Iterator["TranscribeResponse"]:
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    with Progress(console=console, redirect_stdout=False, disable=not console.is_terminal) as progress:
+    with Progress(
+        console=console,
+        redirect_stdout=shares_screen,
+        transient=shares_screen,
+        disable=not console.is_terminal,
+    ) as progress:
         bar = progress.add_task(escape(name), total=None)
         for piece in pieces:
             total = piece.expected_seconds or piece.summary.duration_seconds or None
@@ -76,8 +85,8 @@ def _with_progress(pieces: Iterable["TranscribeResponse"], name: str) -> Iterato
             yield piece
 
 
-def _texts(pieces: Iterable["TranscribeResponse"]) -> Iterator[str]:
-    yield from (piece.text for piece in pieces)
+def _texts(pieces: Iterable["TranscribeResponse"], as_lines: bool) -> Iterator[str]:
+    yield from (re.sub(r"(?<=[.?!])( |$)", "\n", piece.text) if as_lines else piece.text for piece in pieces)
     yield "\n"
 
 

@@ -23,7 +23,14 @@ Granularity = Literal["word", "segment"]
 
 
 class AudioForm(Parameters):
-    without_effect = ("chunking_strategy", "user")
+    without_effect = (
+        "chunking_strategy",
+        *(
+            f"chunking_strategy[{key}]"
+            for key in ("type", "threshold", "prefix_padding_ms", "silence_duration_ms")
+        ),
+        "user",
+    )
     neutral: ClassVar = {"to_language": ("", "en")}
 
     file: UploadFile

@@ -54,8 +54,9 @@ class OpenAiDialect:
                     raise InvalidRequest(_EMPTY)
                 self._has_audio = False
                 await link.send(TranscribeRequest(action=wire.UTTERANCE_ACTION_COMMIT))
+            case "input_audio_buffer.clear" if not link.is_calling:
+                await link.tell(_event("input_audio_buffer.cleared"))
             case "input_audio_buffer.clear":
-                await self._connect()
                 self._has_audio = False
                 await link.send(TranscribeRequest(action=wire.UTTERANCE_ACTION_CLEAR))
             case other:

@@ -1,4 +1,4 @@
-"""/v1/realtime. The client's first event shows whose dialect it speaks."""
+"""/v1/realtime. The client's first good event shows whose dialect it speaks."""
 
 import asyncio
 import json
@@ -41,8 +41,9 @@ class _Conversation:
     def __init__(self, socket: WebSocket, link: Link, max_json_depth: int) -> None:
         self._socket, self._link, self._max_json_depth = socket, link, max_json_depth
         self._model = socket.query_params.get("model")
-        self._dialect: OpenAiDialect | VllmDialect = OpenAiDialect(link, self._model)
-        self._greeting = self._dialect.session_event("session.created")
+        self._openai = OpenAiDialect(link, self._model)
+        self._dialect: OpenAiDialect | VllmDialect = self._openai
+        self._greeting = self._openai.session_event("session.created")
 
     async def run(self) -> None:
         """Until the client leaves."""
@@ -56,8 +57,10 @@ class _Conversation:
                 event = await self._receive()
                 if is_first and is_spoken_in(event):
                     self._dialect = VllmDialect(self._link, self._model)
-                is_first = False
+                elif is_first and "session" in event:
+                    self._dialect = self._openai
                 await self._dialect.handle(event)
+                is_first = False
             except RequestError as error:
                 await self.report(error, event)
 

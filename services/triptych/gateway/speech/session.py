@@ -1,8 +1,8 @@
 """The settings of OpenAI's transcription session."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from triptych.gateway.requests.parameters import Int32, Parameters, Text
 from triptych.v1 import transcription_pb2 as wire
@@ -39,7 +39,9 @@ class Input(Parameters):
     without_effect = ("noise_reduction",)
 
     format: Format = Field(default_factory=Format)
-    transcription: Transcription = Field(default_factory=Transcription)
+    transcription: Annotated[Transcription, BeforeValidator(lambda given: given or {})] = Field(
+        default_factory=Transcription
+    )
     turn_detection: TurnDetection | None = Field(default_factory=TurnDetection)
 
     def under(self, changes: "Input") -> "Input":

@@ -10,7 +10,9 @@ _SAMPLE_RATE = 16_000
 
 
 def is_spoken_in(event: Json) -> bool:
-    return "final" in event or (event.get("type") == "session.update" and "session" not in event)
+    return "final" in event or (
+        event.get("type") == "session.update" and "model" in event and "session" not in event
+    )
 
 
 class VllmDialect:
@@ -29,6 +31,8 @@ class VllmDialect:
     async def handle(self, event: Json) -> None:
         match event.get("type"):
             case "session.update":
+                if "session" in event:
+                    raise invalid("session", "this connection has begun in vLLM's dialect, which has none")
                 model, language = event.get("model") or self._model, event.get("language") or ""
                 if not (isinstance(model, str | None) and isinstance(language, str) and language.isascii()):
                     raise invalid("session.update", "the model and the language must be names")

@@ -11,6 +11,7 @@ FRAME_SECONDS = 0.02
 _SILENCE = 1e-9
 """The energy of one step of 16-bit audio."""
 _NOISE_FRAMES, _GAP_FRAMES, _SCRAP_FRAMES = 150, 12, 25
+_FEWEST_STEADY_PIECES = 5
 
 
 def frame_samples(rate: int) -> int:
@@ -28,13 +29,16 @@ def is_steady(samples: Samples, rate: int) -> bool:
     size = rate // 10
     if len(samples) < size or energies(samples, rate).max() < _SILENCE:
         return True
-    if len(samples) < rate:
-        return False
     pieces = samples[: len(samples) // size * size].reshape(-1, size)
-    power = np.square(np.abs(np.fft.rfft(pieces * np.hanning(size))))
-    bands = power[:, 20:420].reshape(len(pieces), 8, -1).sum(axis=2)
-    bands += 1e-4 * bands.max()
-    return bool((bands.max(axis=0) < 4 * np.percentile(bands, 10, axis=0)).all())
+    levels = pieces.var(axis=1)
+    # A sound's own start and end are left out.
+    sounding = np.convolve(levels > 1e-4 * levels.max(), np.ones(3))[1:-1] == 3
+    if sounding.sum() < _FEWEST_STEADY_PIECES:
+        return False
+    pieces = pieces[sounding]
+    power = np.square(np.abs(np.fft.rfft((pieces - pieces.mean()) * np.hanning(size))))
+    bands = power[:, 20:420].reshape(len(pieces), 8, -1).sum(axis=2) + 1e-5 * power.sum(axis=1).max()
+    return bool((bands.max(axis=0) < 4 * np.median(bands, axis=0)).all())
 
 
 class Activity:

@@ -9,6 +9,7 @@ from triptych.core.errors import StartupError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.streams import Allowance, in_order
+from triptych.models.languages import LANGUAGES, language_code
 from triptych.models.speech import StreamPreprocessor
 from triptych.tokenizer.detokenizer import Detokenizer
 from triptych.tokenizer.job import Job, LiveMedia, Media
@@ -53,7 +54,10 @@ class StreamingTranscriber:
         if config.prompt.strip():
             raise invalid("prompt", "this model takes none")
         # It cannot be told the language, and writes whichever it hears.
-        return Task.of(config, config.language[:40].strip().lower())
+        language = language_code(config.language)
+        if language and language not in LANGUAGES:
+            raise invalid("language", f"{language[:40]!r} is not a language's code or English name")
+        return Task.of(config, language)
 
     def job(self, task: Task, samples: Samples) -> Job:
         segment = Segment(self._preprocessor, 0)

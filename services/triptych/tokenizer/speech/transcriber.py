@@ -6,9 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
-
 from triptych.core.errors import invalid
+from triptych.models.languages import LANGUAGES
 from triptych.tokenizer.job import Job, Media
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.pipeline import Pipeline

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError, invalid
 from triptych.core.sampling import TimestampRule, TokenRule
+from triptych.models.languages import language_code
 from triptych.models.speech import Opening
 
 
@@ -56,13 +56,11 @@ class WhisperPreprocessor:
     def language(self, asked: str, translate: bool) -> str:
         if translate and not self._languages:
             raise invalid("model", "it knows only English, so it cannot translate")
-        name = asked.strip().lower()
-        if name in ("", "auto"):
+        if not (code := language_code(asked)):
             return "" if self._languages else "en"
-        code: str = TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
         if code not in (known := self._languages or ["en"]):
             raise invalid(
-                "language", f"{name[:40]!r} is not one of this model's languages: {', '.join(known)}"
+                "language", f"{code[:40]!r} is not one of this model's languages: {', '.join(known)}"
             )
         return code
 
