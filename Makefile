@@ -4,7 +4,7 @@ BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
 STUBS_OUT ?= protos
 
-.PHONY: serve test lint format stubs check-stubs
+.PHONY: serve test lint format stubs check-stubs record-protos
 
 serve: $(ENVIRONMENT)
 	@exec $(BIN)/triptych serve $(MODELS) $(FLAGS)
@@ -30,8 +30,11 @@ stubs: $(ENVIRONMENT)
 
 check-stubs: $(ENVIRONMENT)
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS_OUT="$$fresh" && \
-		diff -r -x '*.proto' -x __init__.py -x __pycache__ -x py.typed -x client protos "$$fresh" || \
+		diff -r -x '*.proto' -x __init__.py -x __pycache__ -x py.typed -x client -x pyproject.toml protos "$$fresh" || \
 		{ echo "The stubs are out of date: run 'make stubs'."; exit 1; }
+
+record-protos:
+	buf build --path protos/triptych/v1 --exclude-source-info --output tests/packaging/public_protos.binpb
 
 $(ENVIRONMENT): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

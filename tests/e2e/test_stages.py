@@ -202,19 +202,28 @@ def test_probes_are_answered_while_large_pictures_are_read(pods):
     assert all(each.result().choices for each in burst)
 
 
-def test_a_frozen_decoder_makes_the_server_unready(pods):
+def test_a_frozen_decoder_makes_the_server_unready_and_requests_wait_for_it(pods):
     decoder = pods.commands["decoder"].process
-    decoder.suspend()
-    try:
-        eventually(lambda: not pods.is_healthy(), 15)
-        with pytest.raises(openai.InternalServerError, match=r"503.*the decoder is not reachable"):
-            pods.openai.chat.completions.create(model="model", messages=[user("Hello")])
-    finally:
-        decoder.resume()
+    with ThreadPoolExecutor(1) as pool:
+        decoder.suspend()
+        try:
+            eventually(lambda: not pods.is_healthy(), 15)
+            request = {"model": "model", "messages": [user("Hello")], "max_tokens": 1}
+            waiting = pool.submit(pods.openai.chat.completions.create, **request)
+            eventually(
+                lambda: 'triptych_requests_in_flight{stage="gateway"} 1' in pods.http.get("/metrics").text
+            )
+        finally:
+            decoder.resume()
+    assert waiting.result().choices
 
 
 def test_services_come_and_go_in_any_order(tiny_idefics3, monkeypatch):
-    with Collector() as collector, Pods(tiny_idefics3) as pods, pods.client() as client:
+    with (
+        Collector() as collector,
+        Pods(tiny_idefics3, tokenizer=["--failover-timeout", 1]) as pods,
+        pods.client() as client,
+    ):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://{collector.address}")
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "100")
         pods.start("gateway", "tokenizer", "encoder")
@@ -237,7 +246,7 @@ def test_services_come_and_go_in_any_order(tiny_idefics3, monkeypatch):
 
         stream = pods.openai.chat.completions.create(**request, stream=True, extra_body=ENDLESS)
         pods.commands["decoder"].process.kill()
-        with pytest.raises(openai.APIError, match="the decoder has stopped"):
+        with pytest.raises(openai.APIError, match="the decoder is not reachable"):
             list(stream)
 
 

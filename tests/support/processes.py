@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import grpc
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from triptych.client import Client
 from triptych.internal.v1.stage_pb2 import GetStatusRequest
@@ -42,6 +44,11 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.02)
     return value
+
+
+def samples(exposition, name):
+    families = text_string_to_metric_families(exposition)
+    return [sample for family in families for sample in family.samples if sample.name == name]
 
 
 def image_part(data, detail="low"):
@@ -77,7 +84,7 @@ class Command(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
             try:
                 self.process.wait(15)
             except psutil.TimeoutExpired:
@@ -108,6 +115,13 @@ class Serve(_Front, Command):
         Command.__init__(
             self, "serve", *arguments, "--port", self.port, "--grpc-port", self.grpc_port, **options
         )
+
+    def children(self, *services):
+        found = []
+        for child in self.process.children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] if set(child.cmdline()[4:5]) & set(services) else []
+        return found
 
     def __enter__(self):
         try:

@@ -100,7 +100,7 @@ async def test_a_failure_in_a_batch_ends_only_its_own_request_and_is_not_cached(
     encoder = Encoder()
     first, bad, last = await asyncio.gather(*map(encoder.start, [1, -1, 3]), return_exceptions=True)
     assert (first, type(bad), last) == (([2], False), InternalError, ([6], False))
-    assert encoder.cache.counters() == {"cache_bytes": 8, "cache_hits": 0, "items_in_flight": 0}
+    assert encoder.cache.counters().items() >= {"cache_bytes": 8, "misses": 3, "items_in_flight": 0}.items()
 
 
 async def test_a_misshapen_input_never_joins_a_batch():

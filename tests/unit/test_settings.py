@@ -145,7 +145,9 @@ def test_a_container_without_limits_has_the_whole_machine(tmp_path):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (DOCS / "configuration.md").read_text() + (DOCS / "security.md").read_text()
+    manual = "".join(
+        (DOCS / f"{page}.md").read_text() for page in ("configuration", "security", "operations")
+    )
     assert [name for name in DECLARATIONS if f"| `{flag(name)}`" not in manual] == []
     moving = (DOCS / "vllm.md").read_text()
     assert [name for name in VLLM_FLAGS if f"`{flag(name)}`" not in moving] == []

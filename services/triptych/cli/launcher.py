@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
-from triptych.cli.children import Child, stop_all
+from triptych.cli.children import Child, drain, stop_all
 from triptych.cli.flags import flag
 from triptych.core.errors import StartupError
 from triptych.core.machine import require_memory
@@ -39,7 +39,7 @@ def launch(server: Settings, models: list[Settings]) -> None:
     for number in _STOP_SIGNALS:
         # Under nohup, a hang-up stays ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     children: list[Child] = []
     short_enough = len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="triptych-", dir=None if short_enough else "/tmp") as sockets:
@@ -48,20 +48,28 @@ def launch(server: Settings, models: list[Settings]) -> None:
             logger.info("starting the services")
             for index, (model, family) in enumerate(zip(models, families, strict=True)):
                 _start_stages(model, family, sockets, index, children)
-            addresses = tuple(f"unix:{sockets}/{index}-{TOKENIZER}" for index in range(len(models)))
+            stages = {child: f"unix:{child.settings.uds}" for child in children}
             gateway = replace(
                 server,
-                tokenizer_address=addresses,
+                tokenizer_address=tuple(
+                    address for child, address in stages.items() if child.service == TOKENIZER
+                ),
+                metrics_from=tuple(stages.values()),
                 max_concurrent_requests=max(model.max_concurrent_requests for model in models),
             )
             children.append(Child(GATEWAY, gateway, "the gateway", sockets))
-            _supervise(server, models, children)
+            _await_ready(server, models, children)
+            _supervise(server, children)
         except KeyboardInterrupt:
             logger.info("stopping")
         finally:
             for number in _STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             stop_all(children)
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise KeyboardInterrupt(number)
 
 
 def _with_own_ports(model: Settings, index: int) -> Settings:
@@ -85,14 +93,19 @@ def _check(server: Settings, models: list[Settings]) -> list[Family]:
     for model in models:
         logger.info("finding %s", model.model)
         families.append(family := open_family(model))
-        needs.update(decoder_footprint(family, model) | encoder_footprint(family, model))
-        needs["the processes"] += _PROCESS_BYTES * (3 if family.media else 2)
+        counts = _replicas(model, family)
+        for stage, footprint in ((DECODER, decoder_footprint), (ENCODER, encoder_footprint)):
+            needs.update({name: counts[stage] * size for name, size in footprint(family, model).items()})
+        needs["the processes"] += _PROCESS_BYTES * sum(counts.values())
     require_memory(needs)
     return families
 
 
 def _start_stages(model: Settings, family: Family, sockets: str, index: int, children: list[Child]) -> None:
-    paths = {name: f"{sockets}/{index}-{name}" for name in (TOKENIZER, ENCODER, DECODER)}
+    paths = {
+        name: [f"{sockets}/{index}-{name}-{replica}" for replica in range(count)]
+        for name, count in _replicas(model, family).items()
+    }
     # Given the folder, the stages need no network, and cannot find different revisions.
     stage = replace(
         model,
@@ -100,26 +113,47 @@ def _start_stages(model: Settings, family: Family, sockets: str, index: int, chi
         revision=None,
         served_model_name=model.model_names,
         shared_cores_file=f"{sockets}/cores",
-        encoder_address=f"unix:{paths[ENCODER]}" if family.media else None,
-        decoder_address=f"unix:{paths[DECODER]}",
+        encoder_address=tuple(f"unix:{path}" for path in paths[ENCODER]),
+        decoder_address=tuple(f"unix:{path}" for path in paths[DECODER]),
     )
-    for name, path in paths.items():
-        if family.media or name != ENCODER:
+    for name, own in paths.items():
+        for path in own:
             children.append(Child(name, replace(stage, uds=path), f"the {name} of {model.model}", sockets))
 
 
-def _supervise(server: Settings, models: list[Settings], children: list[Child]) -> NoReturn:
-    ready = False
-    while True:
+def _replicas(model: Settings, family: Family) -> dict[str, int]:
+    return {
+        TOKENIZER: 1,
+        ENCODER: model.encoder_replicas if family.media else 0,
+        DECODER: model.decoder_replicas,
+    }
+
+
+def _await_ready(server: Settings, models: list[Settings], children: list[Child]) -> None:
+    """A child that cannot start once would not start the next time either."""
+    while not (all(child.has_started for child in children) and _is_healthy(server)):
         for child in children:
-            child.require_alive()
-        if not ready and (ready := _is_healthy(server)):
-            ports = ", ".join(
-                f"{join_address(server.host, each.grpc_port)} ({each.model_names[0]})" for each in models
-            )
-            url = f"http{'s' if server.ssl_certfile else ''}://{join_address(server.host, server.port)}/v1"
-            print(f"Ready: OpenAI API at {url}, gRPC at {ports}", flush=True)
+            if cause := child.cause_of_death():
+                raise StartupError(cause)
         time.sleep(_POLL_SECONDS)
+    ports = ", ".join(
+        f"{join_address(server.host, each.grpc_port)} ({each.model_names[0]})" for each in models
+    )
+    url = f"http{'s' if server.ssl_certfile else ''}://{join_address(server.host, server.port)}/v1"
+    print(f"Ready: OpenAI API at {url}, gRPC at {ports}", flush=True)
+
+
+def _supervise(server: Settings, children: list[Child]) -> None:
+    try:
+        while True:
+            for child in children:
+                child.keep_alive()
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt as stop:
+        if stop.args == (signal.SIGTERM,):
+            logger.info("draining")
+            drain(children, server.drain_timeout)
+        raise
 
 
 def _is_healthy(server: Settings) -> bool:

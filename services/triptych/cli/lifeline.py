@@ -1,5 +1,7 @@
-"""The socket between `triptych serve` and a child. It carries last words, and closes with either."""
+"""The socket between `triptych serve` and a child. It carries beats and last words."""
 
+import asyncio
+import contextlib
 import os
 import shutil
 import socket
@@ -7,6 +9,7 @@ import threading
 
 VARIABLE = "_TRIPTYCH_LIFELINE"
 """The socket's descriptor, a colon and the launcher's temporary folder."""
+BEAT, BEAT_SECONDS = b"\0", 1
 
 
 def hold_lifeline() -> socket.socket | None:
@@ -26,3 +29,10 @@ def hold_lifeline() -> socket.socket | None:
 
     threading.Thread(target=wait, name="lifeline", daemon=True).start()
     return lifeline
+
+
+def beat(lifeline: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
+    """For as long as the event loop turns."""
+    with contextlib.suppress(OSError):
+        lifeline.send(BEAT, socket.MSG_DONTWAIT)
+    loop.call_later(BEAT_SECONDS, beat, lifeline, loop)

@@ -1,5 +1,6 @@
 """The commands."""
 
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,10 @@ _SERVICES = {
 @click.version_option(package_name="triptych")
 def main() -> None:
     """An inference server for vision-language and speech models."""
+    # Kubernetes gives every pod a TRIPTYCH_PORT=tcp://... for a Service that is named triptych.
+    for name, value in list(os.environ.items()):
+        if name.startswith(VARIABLE_PREFIX) and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]
 
 
 @main.command(SERVE, cls=SettingsCommand, params=options_for(SERVE))
@@ -49,7 +54,7 @@ def serve(model: tuple[str, ...], flagged: tuple[str, ...], config: Path | None,
 
     try:
         server, models = gather_settings(model + flagged, config, given(flags))
-        start_logging(SERVE, server.log_level)
+        start_logging(SERVE, server.log_level, server.log_format)
         launch(server, models)
     except StartupError as error:
         sys.exit(f"error: {error}")

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib
+import logging
 import os
 import sys
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import NoReturn
 
 import uvloop
 
-from triptych.cli.lifeline import hold_lifeline
+from triptych.cli.lifeline import beat, hold_lifeline
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
 from triptych.telemetry.logs import start_logging
+from triptych.telemetry.metrics import start_metrics
 from triptych.telemetry.traces import tracing
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -29,7 +31,8 @@ _LIBRARY_SETTINGS = {
 
 def run_service(service: str, settings: Settings) -> NoReturn:
     lifeline = hold_lifeline()
-    start_logging(f"{service} {short_name(settings.model)}".strip(), settings.log_level)
+    start_logging(f"{service} {short_name(settings.model)}".strip(), settings.log_level, settings.log_format)
+    start_metrics(service, settings.model_names[0])
     for name, value in _LIBRARY_SETTINGS.items():
         os.environ.setdefault(name, value)
     status = 0
@@ -42,11 +45,16 @@ def run_service(service: str, settings: Settings) -> NoReturn:
             _keep_freed_memory()
             gc.freeze()
             gc.enable()
-            uvloop.new_event_loop().run_until_complete(module.serve(settings, loaded))
+            loop = uvloop.new_event_loop()
+            if lifeline:
+                loop.call_soon(beat, lifeline, loop)
+            loop.run_until_complete(module.serve(settings, loaded))
     except (StartupError, MemoryError) as error:
         status, problem = 1, str(error) or f"the {service} ran out of memory"
         if lifeline:
             lifeline.sendall(problem.encode())
+        elif settings.log_format == "json":
+            logging.getLogger(__name__).error("%s", problem)
         else:
             print(f"error: {problem}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:

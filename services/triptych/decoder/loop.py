@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from triptych.core.errors import RequestError, Unavailable
+from triptych.core.errors import Lost, RequestError
 from triptych.core.sampling import FinishReason, Logprobs
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.outbox import Outbox
+from triptych.decoder.scheduling.plan import StepPlan
+from triptych.decoder.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +37,8 @@ class Update:
 class Mailbox:
     """Updates merge while they wait, so a slow caller costs no more than its own tokens."""
 
-    def __init__(self, request_id: int) -> None:
-        self.request_id = request_id
+    def __init__(self, request_id: int, timeline: Timeline) -> None:
+        self.request_id, self.timeline = request_id, timeline
         self._update = Update()
         self._error: RequestError | None = None
         self._news = asyncio.Event()
@@ -73,9 +75,9 @@ class EngineLoop:
 
     def open(self, order: Order) -> Mailbox:
         if not self._watchdog.healthy:
-            raise Unavailable("the decoder's engine is not making progress")
+            raise Lost("the decoder's engine is not making progress")
         request_id = next(self._ids)
-        self._mailboxes[request_id] = Mailbox(request_id)
+        self._mailboxes[request_id] = Mailbox(request_id, Timeline(len(order.prompt.token_ids)))
         self._commands.put((request_id, lambda: self._engine.add(request_id, order)))
         return self._mailboxes[request_id]
 
@@ -86,6 +88,7 @@ class EngineLoop:
 
     def close(self, mailbox: Mailbox) -> None:
         del self._mailboxes[mailbox.request_id]
+        mailbox.timeline.trace()
         self._commands.put((mailbox.request_id, lambda: self._engine.abort(mailbox.request_id)))
 
     def _run(self) -> None:
@@ -112,6 +115,9 @@ class EngineLoop:
 
     def _step(self) -> bool:
         plan = self._engine.plan()
+        for request_id in plan.preempted:
+            if mailbox := self._mailboxes.get(request_id):
+                mailbox.timeline.preempted()
         if plan.wanted_spans:
             # Before the step runs, so that the encoder can work meanwhile.
             self._event_loop.call_soon_threadsafe(self._ask, plan.wanted_spans)
@@ -119,8 +125,18 @@ class EngineLoop:
             # The next chance to send may be far off.
             self._outbox.flush(time.monotonic())
         if plan.chunks:
-            self._outbox.post(self._engine.run(plan), time.monotonic())
-        return bool(plan.chunks)
+            self._run_and_record(plan)
+        return bool(plan.chunks or plan.preempted)
+
+    def _run_and_record(self, plan: StepPlan) -> None:
+        for chunk in plan.chunks:
+            if mailbox := self._mailboxes.get(chunk.request_id):
+                mailbox.timeline.scheduled()
+        events, now = self._engine.run(plan), time.monotonic()
+        for progress in events.progress:
+            if mailbox := self._mailboxes.get(progress.request_id):
+                mailbox.timeline.sampled(progress.cached_tokens, now)
+        self._outbox.post(events, now)
 
     def _ask(self, wanted_spans: dict[int, list[int]]) -> None:
         for request_id, spans in wanted_spans.items():
@@ -141,4 +157,4 @@ class EngineLoop:
 
     def _fail_all(self) -> None:
         for mailbox in self._mailboxes.values():
-            mailbox.fail(Unavailable("the decoder's engine has stopped"))
+            mailbox.fail(Lost("the decoder's engine has stopped"))

@@ -10,12 +10,12 @@ from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import DECODER, Settings
 from triptych.core.shared_cores import SharedCores
-from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, plan_capacity
 from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.loop import EngineLoop
 from triptych.decoder.server import DecoderServicer
+from triptych.decoder.timeline import publish_metrics
 from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, stage_pb2
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
@@ -67,12 +67,9 @@ def load(settings: Settings) -> tuple[Family, Engine, GrammarCompiler]:
 
 async def serve(settings: Settings, loaded: tuple[Family, Engine, GrammarCompiler]) -> None:
     family, engine, grammars = loaded
-    server, watchdog = Server(settings), Watchdog(settings.step_timeout)
-    decoder_pb2_grpc.add_DecoderServiceServicer_to_server(
-        DecoderServicer(EngineLoop(engine, watchdog, settings.stream_interval_ms / 1000), grammars),
-        server.grpc,
-    )
-    StageServicer(
-        DECODER, family.checkpoint.identity, settings.compute_dtype, watchdog, engine.counters
-    ).add_to(server)
-    await server.run([decoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: watchdog.healthy)
+    server = Server(settings)
+    loop = EngineLoop(engine, server.watchdog, settings.stream_interval_ms / 1000)
+    decoder_pb2_grpc.add_DecoderServiceServicer_to_server(DecoderServicer(loop, grammars), server.grpc)
+    StageServicer(server, DECODER, family.checkpoint.identity, settings, engine.counters).add_to_server()
+    publish_metrics(engine)
+    await server.run([decoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -9,9 +10,9 @@ from triptych.core.errors import StartupError
 from triptych.core.machine import require_memory
 from triptych.core.settings import ENCODER, Settings
 from triptych.core.shared_cores import SharedCores
-from triptych.core.watchdog import Watchdog
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
+from triptych.encoder.disk import DiskCache
 from triptych.encoder.server import EncoderServicer
 from triptych.encoder.streams import StreamSlots
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
@@ -21,6 +22,7 @@ from triptych.models.footprint import encoder_footprint
 from triptych.models.registry import open_family
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
+from triptych.telemetry import metrics
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +54,31 @@ def load(settings: Settings) -> tuple[Family, Tower | StreamTower]:
 
 async def serve(settings: Settings, loaded: tuple[Family, Tower | StreamTower]) -> None:
     family, tower = loaded
-    server, watchdog = Server(settings), Watchdog(settings.step_timeout)
-    batcher = Batcher(tower, watchdog, SharedCores(settings.shared_cores_file))
-    cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode)
+    server, folder = Server(settings), settings.encoder_cache_dir
+    batcher = Batcher(tower, server.watchdog, SharedCores(settings.shared_cores_file))
+    disk = DiskCache(folder, settings.encoder_cache_dir_bytes) if folder else None
+    cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode, disk)
     slots = StreamSlots(settings.max_encoder_streams) if family.stream_values else None
 
     def counters() -> dict[str, int]:
         return cache.counters() | batcher.counters() | (slots.counters() if slots else {})
 
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(EncoderServicer(cache, batcher, slots), server.grpc)
-    StageServicer(ENCODER, family.checkpoint.identity, settings.compute_dtype, watchdog, counters).add_to(
-        server
-    )
-    await server.run([encoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: watchdog.healthy)
+    StageServicer(server, ENCODER, family.checkpoint.identity, settings, counters).add_to_server()
+    _publish_metrics(counters)
+    await server.run([encoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)
+    if disk:
+        await disk.flush()
+
+
+def _publish_metrics(counters: Callable[[], dict[str, int]]) -> None:
+    def total(*names: str) -> Callable[[], int]:
+        return lambda: sum(counters().get(name, 0) for name in names)
+
+    help = "Items being fetched, queued or encoded, and streams that wait for a place."
+    metrics.gauge("triptych_encoder_backlog", help, total("items_in_flight", "waiting_streams"))
+    metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", total("cache_bytes"))
+    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", total("encoded_tiles"))
+    help = "Requests for embeddings, by where they were found."
+    for result, name in (("memory", "cache_hits"), ("disk", "disk_hits"), ("miss", "misses")):
+        metrics.counter("triptych_encoder_cache_lookups", help, total(name), result=result)

@@ -10,17 +10,22 @@ from triptych.models.family import TowerStream
 class StreamSlots:
     def __init__(self, count: int) -> None:
         self._count, self._free = count, list(range(count))
-        self._room = asyncio.Semaphore(count)
+        self._room, self._callers = asyncio.Semaphore(count), 0
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[TowerStream]:
         """Waits for a place, in order of arrival."""
-        async with self._room:
-            slot = self._free.pop()
-            try:
-                yield TowerStream(slot)
-            finally:
-                self._free.append(slot)
+        self._callers += 1
+        try:
+            async with self._room:
+                slot = self._free.pop()
+                try:
+                    yield TowerStream(slot)
+                finally:
+                    self._free.append(slot)
+        finally:
+            self._callers -= 1
 
     def counters(self) -> dict[str, int]:
-        return {"open_streams": self._count - len(self._free)}
+        held = self._count - len(self._free)
+        return {"open_streams": held, "waiting_streams": self._callers - held}

@@ -24,11 +24,13 @@ from triptych.gateway.guards.json_bodies import BoundedJsonRoute
 from triptych.gateway.guards.keys import RequireKey
 from triptych.gateway.guards.limits import Limits
 from triptych.gateway.guards.request_ids import RequestIds
+from triptych.gateway.metrics import CountResponses, Scraper
 from triptych.gateway.requests.chat import ChatRequest
 from triptych.gateway.requests.completion import CompletionRequest
 from triptych.gateway.speech.files import AudioForm, transcribe
 from triptych.gateway.speech.realtime import serve_realtime
 from triptych.gateway.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from triptych.telemetry.metrics import publish_requests
 
 _Upload = Annotated[AudioForm, Form(media_type="multipart/form-data")]
 _TELEMETRY: Any = {
@@ -39,7 +41,7 @@ _TELEMETRY: Any = {
 }
 
 
-def make_app(backends: Backends, settings: Settings) -> ASGIApp:
+def make_app(backends: Backends, scraper: Scraper, settings: Settings) -> ASGIApp:
     app = FastAPI(
         title="Triptych",
         version=version("triptych"),
@@ -53,7 +55,7 @@ def make_app(backends: Backends, settings: Settings) -> ASGIApp:
     # This only gives /docs a place to enter the key, which RequireKey checks.
     described = [Depends(HTTPBearer(auto_error=False))] if settings.api_key else []
     app.include_router(_model_routes(backends), dependencies=described)
-    _add_health(app, backends)
+    _add_probes(app, backends, scraper)
 
     @app.websocket("/v1/realtime")
     async def realtime(socket: WebSocket) -> None:
@@ -61,7 +63,10 @@ def make_app(backends: Backends, settings: Settings) -> ASGIApp:
 
     # The last added is the first to see a request.
     app.add_middleware(CancelOnHangup)
-    admission = Admission(settings.max_concurrent_requests * len(backends.all), settings.max_queued_bytes)
+    admission = Admission(
+        settings.max_concurrent_requests * len(settings.tokenizer_address), settings.max_queued_bytes
+    )
+    publish_requests(admission)
     app.add_middleware(Limits, admission, settings)
     app.add_middleware(RequireKey, ApiKeys(settings.api_key), settings.root_path)
     if settings.allowed_origins:
@@ -73,21 +78,22 @@ def make_app(backends: Backends, settings: Settings) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=[HEADER, "retry-after"],
         )
-    return RequestIds(app)
+    return RequestIds(CountResponses(app))
 
 
-def make_health_app(backends: Backends) -> ASGIApp:
+def make_health_app(backends: Backends, scraper: Scraper) -> ASGIApp:
     app = FastAPI(openapi_url=None, telemetry=_TELEMETRY)
-    _add_health(app, backends)
+    _add_probes(app, backends, scraper)
     return app
 
 
-def _add_health(app: FastAPI, backends: Backends) -> None:
+def _add_probes(app: FastAPI, backends: Backends, scraper: Scraper) -> None:
     add_error_handlers(app)
+    app.get("/metrics", name="metrics")(scraper.scrape)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        await backends.require_ready()
+        backends.require_ready()
         return {"status": "ready"}
 
 
@@ -95,40 +101,36 @@ def _model_routes(backends: Backends) -> APIRouter:
     routes, started = APIRouter(route_class=BoundedJsonRoute), int(time.time())
 
     def describe(name: str, backend: Backend) -> dict[str, Any]:
-        assert backend.model
         fields = {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
         return fields | {"max_model_len": backend.model.max_model_len}
 
     @routes.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return await generate(
-            await backends.find(request.model), request, ChatDialect(bool(request.logprobs))
-        )
+        return await generate(backends.find(request.model), request, ChatDialect(bool(request.logprobs)))
 
     @routes.post("/v1/completions")
     async def create_completion(request: CompletionRequest) -> Response:
-        backend = await backends.find(request.model)
+        backend = backends.find(request.model)
         return await generate(backend, request, await CompletionDialect.of(backend, request))
 
     @routes.post("/v1/audio/transcriptions")
     async def create_transcription(form: _Upload) -> Response:
-        return await transcribe(await backends.find_hearing(form.model), form)
+        return await transcribe(backends.find_hearing(form.model), form)
 
     @routes.post("/v1/audio/translations")
     async def create_translation(form: _Upload) -> Response:
-        return await transcribe(await backends.find_hearing(form.model), form, translate=True)
+        return await transcribe(backends.find_hearing(form.model), form, translate=True)
 
     @routes.post("/tokenize")
     async def create_tokens(request: TokenizeRequest) -> Response:
-        return JSONResponse(await tokenize(await backends.find(request.model), request))
+        return JSONResponse(await tokenize(backends.find(request.model), request))
 
     @routes.post("/detokenize")
     async def create_text(request: DetokenizeRequest) -> dict[str, str]:
-        return {"prompt": await detokenize(await backends.find(request.model), request)}
+        return {"prompt": await detokenize(backends.find(request.model), request)}
 
     @routes.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        await backends.refresh()
         return {
             "object": "list",
             "data": [describe(name, each) for each in backends.all for name in each.names],
@@ -136,7 +138,7 @@ def _model_routes(backends: Backends) -> APIRouter:
 
     @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        return describe(model, await backends.find(model)) if model else await list_models()
+        return describe(model, backends.find(model)) if model else await list_models()
 
     @routes.get("/version")
     async def get_version() -> dict[str, str]:

@@ -1,103 +1,148 @@
-"""The tokenizers behind the gateway, one for each model."""
+"""The tokenizers behind the gateway, grouped by the model that they serve."""
 
 import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from triptych.core.errors import NotFound, Unavailable
-from triptych.core.settings import Settings
-from triptych.rpc.channels import CallOptions, call_options, open_channel
+from triptych.core.errors import Lost, NotFound, Unavailable
+from triptych.core.settings import TOKENIZER, Settings
+from triptych.rpc.channels import CallOptions, call_options
+from triptych.rpc.replicas import Replica, Replicas
 from triptych.v1.inference_pb2 import MODALITY_AUDIO, GetModelRequest, GetModelResponse
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
-from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
-_PROBE_SECONDS = 3
+Dial = Callable[[grpc.aio.Channel, CallOptions], Any]
+"""Starts a call."""
+_WRONG_KEY = "refuses the gateway's key; give both the same --api-key"
 
 
 class Backend:
-    def __init__(self, address: str, settings: Settings) -> None:
-        channel = open_channel(address, settings.tokenizer_ca_file)
-        self.address = address
-        self.inference = InferenceServiceStub(channel)
-        self.tokenizer = TokenizerServiceStub(channel)
+    """One model."""
+
+    def __init__(self, model: GetModelResponse, replicas: Replicas, settings: Settings) -> None:
+        self.model, self.names = model, [model.name, *model.aliases]
         self.max_calls = settings.max_concurrent_requests
-        self.refuses_key = False
-        self._key = next(iter(settings.api_key), None)
-        self.model: GetModelResponse | None = None
-        self._health: Any = health_pb2_grpc.HealthStub(channel)
+        self._replicas, self._settings = replicas, settings
 
     @property
-    def names(self) -> list[str]:
-        return [self.model.name, *self.model.aliases] if self.model else []
+    def is_ready(self) -> bool:
+        return any(not each.is_last_resort for each in self._replicas.usable(self._serves))
 
     def call_options(self) -> CallOptions:
-        return call_options(self._key)
+        return call_options(next(iter(self._settings.api_key), None))
 
-    async def refresh(self) -> None:
-        metadata = self.call_options()["metadata"]
-        try:
-            self.model = await self.inference.GetModel(
-                GetModelRequest(), timeout=_PROBE_SECONDS, metadata=metadata
-            )
-            self.refuses_key = False
-        except grpc.aio.AioRpcError as error:
-            self.refuses_key = error.code() == grpc.StatusCode.UNAUTHENTICATED
+    async def choose(self, tried: list[Replica] | None = None) -> Replica:
+        if usable := await self._replicas.wait(self._settings.failover_timeout, self._serves):
+            return min(usable, key=lambda each: (each in (tried or ()), each.calls))
+        raise Unavailable(f"no tokenizer of {self.model.name} is reachable")
 
-    async def is_ready(self) -> bool:
-        if not self.model:
-            await self.refresh()
-        try:
-            response = await self._health.Check(health_pb2.HealthCheckRequest(), timeout=_PROBE_SECONDS)
-        except grpc.aio.AioRpcError:
-            return False
-        return bool(self.model and response.status == health_pb2.HealthCheckResponse.SERVING)
+    def stream(
+        self, dial: Dial, upload: Callable[[Any], Awaitable[None]] | None = None
+    ) -> AsyncGenerator[Any]:
+        """A call's responses. Until the first has come, another tokenizer may take it over."""
+        handler = asyncio.current_task()
+        assert handler
+        return self._stream(dial, upload, handler)
+
+    async def ask(self, dial: Dial) -> Any:
+        async with aclosing(self.stream(dial)) as responses:
+            return await anext(responses)
+
+    async def _stream(
+        self, dial: Dial, upload: Callable[[Any], Awaitable[None]] | None, handler: asyncio.Task[Any]
+    ) -> AsyncGenerator[Any]:
+        tried, has_begun = list[Replica](), False
+        while True:
+            tried.append(replica := await self.choose(tried))
+            try:
+                with replica.owning(dial(replica.channel, self.call_options())) as call:
+                    # A response that is cancelled before it has begun would never close this generator.
+                    handler.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
+                    if upload:
+                        await upload(call)
+                    if isinstance(call, grpc.aio.UnaryUnaryCall):
+                        yield await call
+                        return
+                    async for response in call:
+                        has_begun = True
+                        yield response
+                    return
+            except Unavailable as error:
+                may_help = isinstance(error, Lost) or set(self._replicas.usable(self._serves)) - set(tried)
+                if has_begun or not may_help or len(tried) > self._settings.max_failovers:
+                    raise
+
+    def _serves(self, replica: Replica) -> bool:
+        return bool(replica.status and replica.status.name == self.model.name)
 
 
 class Backends:
     def __init__(self, settings: Settings) -> None:
-        self.all = [Backend(address, settings) for address in settings.tokenizer_address]
+        self.replicas = Replicas(TOKENIZER, settings.tokenizer_address, settings, self._check)
+        self._settings = settings
+        self._by_address: dict[str, Backend] = {}
 
-    async def require_ready(self) -> None:
-        ready = await asyncio.gather(*(backend.is_ready() for backend in self.all))
+    @property
+    def all(self) -> list[Backend]:
+        known = (self._by_address[name] for name in self.replicas.names if name in self._by_address)
+        return list({backend.model.name: backend for backend in known}.values())
+
+    async def meet(self, seconds: float) -> None:
+        """Waits until a tokenizer at each address has answered."""
+
+        async def meet_at(name: str) -> None:
+            await self.replicas.wait(seconds, lambda each: each.name == name)
+
+        await asyncio.gather(*map(meet_at, self.replicas.names))
+
+    def require_ready(self) -> None:
         self._require_key()
-        waiting = [
-            (each.names or [each.address])[0] for each, ok in zip(self.all, ready, strict=True) if not ok
-        ]
-        if waiting:
+        unknown = [name for name in self.replicas.names if name not in self._by_address]
+        if waiting := [backend.model.name for backend in self.all if not backend.is_ready] + unknown:
             raise Unavailable(f"not ready: {', '.join(waiting)}")
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(backend.refresh() for backend in self.all))
-
-    async def find(self, name: str | None) -> Backend:
+    def find(self, name: str | None) -> Backend:
         """With no name, the first."""
-        if not (backend := self._known_as(name)):
-            await self.refresh()
-        if backend := backend or self._known_as(name):
+        known = self.all
+        if backend := next((each for each in known if name in each.names), None):
             return backend
+        if not name and self.replicas.names[0] in self._by_address:
+            return known[0]
         self._require_key()
-        name = name or ""
-        if not all(backend.model for backend in self.all):
-            raise Unavailable(
-                f"the model {name[:100]!r} is not known yet; a tokenizer is still starting", "model"
-            )
-        served = ", ".join(backend.names[0] for backend in self.all)
-        raise NotFound(f"the model {name[:100]!r} is not served here; choose from {served}", "model")
+        quoted = repr((name or "")[:100])
+        if not self._by_address.keys() >= set(self.replicas.names):
+            raise Unavailable(f"the model {quoted} is not known yet; a tokenizer is still starting", "model")
+        served = ", ".join(backend.model.name for backend in known)
+        raise NotFound(f"the model {quoted} is not served here; choose from {served}", "model")
 
-    async def find_hearing(self, name: str | None) -> Backend:
+    def find_hearing(self, name: str | None) -> Backend:
         """With no name, the first that takes audio."""
-        if not name and not all(backend.model for backend in self.all):
-            await self.refresh()
-        hearing = [each for each in self.all if each.model and MODALITY_AUDIO in each.model.modalities]
-        return hearing[0] if hearing and not name else await self.find(name)
+        hearing = [each for each in self.all if MODALITY_AUDIO in each.model.modalities]
+        return hearing[0] if hearing and not name else self.find(name)
 
-    def _known_as(self, name: str | None) -> Backend | None:
-        if not name:
-            return self.all[0] if self.all[0].model else None
-        return next((backend for backend in self.all if name in backend.names), None)
+    async def _check(self, replica: Replica) -> str | None:
+        options = call_options(next(iter(self._settings.api_key), None))
+        options["timeout"] = self._settings.peer_timeout
+        try:
+            replica.status = await InferenceServiceStub(replica.channel).GetModel(
+                GetModelRequest(), **options
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                return _WRONG_KEY
+            raise
+        checks: Any = health_pb2_grpc.HealthStub(replica.channel)
+        health = await checks.Check(health_pb2.HealthCheckRequest(), timeout=self._settings.peer_timeout)
+        replica.is_last_resort = health.status != health_pb2.HealthCheckResponse.SERVING
+        known = self._by_address.get(replica.name)
+        if not (known and known.is_ready and (replica.is_last_resort or known.model == replica.status)):
+            self._by_address[replica.name] = Backend(replica.status, self.replicas, self._settings)
+        return None
 
     def _require_key(self) -> None:
-        if any(backend.refuses_key for backend in self.all):
-            raise Unavailable("a tokenizer refuses the gateway's key; give both the same --api-key")
+        if any(replica.problem == _WRONG_KEY for replica in self.replicas.all):
+            raise Unavailable(f"a tokenizer {_WRONG_KEY}")

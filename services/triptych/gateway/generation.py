@@ -1,6 +1,7 @@
 """Runs a chat or completion request, and gives its answer whole or as server-sent events."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -14,13 +15,14 @@ from triptych.core.request_ids import request_id
 from triptych.core.streams import merge
 from triptych.gateway.backends import Backend
 from triptych.gateway.errors import envelope
-from triptych.gateway.events import END, event, event_stream, until_request_ends
+from triptych.gateway.events import END, event, event_stream
 from triptych.gateway.requests.chat import ChatRequest
 from triptych.gateway.requests.completion import CompletionRequest
 from triptych.gateway.requests.generation import StreamOptions
-from triptych.rpc.channels import owning
+from triptych.rpc.channels import CallOptions
 from triptych.v1 import inference_pb2 as inference
 from triptych.v1.inference_pb2 import GenerateResponse, Usage
+from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 
 Json = dict[str, Any]
 _FINISH_REASONS = {
@@ -50,9 +52,7 @@ class _Run:
     def __init__(self, backend: Backend, request: ChatRequest | CompletionRequest, protos: list[Any]) -> None:
         self._each, self._names = request.n or 1, request.field_names()
         self.choices = len(protos) * self._each
-        self._calls = [
-            until_request_ends(backend.inference.Generate(each, **backend.call_options())) for each in protos
-        ]
+        self._calls = [backend.stream(functools.partial(_dial, each)) for each in protos]
         self._usages: dict[int, Usage] = {}
 
     @property
@@ -76,11 +76,16 @@ class _Run:
         }
 
     async def _receive(self, number: int) -> AsyncGenerator[GenerateResponse]:
-        with renaming(self._names), owning(self._calls[number], "tokenizer") as call:
-            async for piece in call:
-                self._usages[number] = piece.usage
-                piece.index += number * self._each
-                yield piece
+        with renaming(self._names):
+            async with aclosing(self._calls[number]) as pieces:
+                async for piece in pieces:
+                    self._usages[number] = piece.usage
+                    piece.index += number * self._each
+                    yield piece
+
+
+def _dial(request: inference.GenerateRequest, channel: Any, options: CallOptions) -> Any:
+    return InferenceServiceStub(channel).Generate(request, **options)
 
 
 async def generate(backend: Backend, request: ChatRequest | CompletionRequest, dialect: Dialect) -> Response:

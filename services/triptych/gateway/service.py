@@ -1,6 +1,7 @@
 """Starts a gateway."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
@@ -16,8 +17,11 @@ from triptych.core.settings import Settings
 from triptych.core.tls import Certificate
 from triptych.gateway.app import make_app, make_health_app
 from triptych.gateway.backends import Backends
+from triptych.gateway.metrics import Scraper
 
 logger = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -35,20 +39,37 @@ def load(settings: Settings) -> Listeners:
 
 
 async def serve(settings: Settings, listeners: Listeners) -> None:
-    backends, certificate = Backends(settings), listeners.certificate
+    backends, scraper, certificate = Backends(settings), Scraper(settings), listeners.certificate
     tls = {"ssl_certfile": certificate.chain_file, "ssl_keyfile": certificate.key_file} if certificate else {}
-    servers = {listeners.api: _server(make_app(backends, settings), **tls)}
+    servers = {listeners.api: _Server(make_app(backends, scraper, settings), settings, **tls)}
     if listeners.health:
-        servers[listeners.health] = _server(make_health_app(backends))
-    # uvicorn raises the signal again once it has stopped. That stops the other server, but must not end us
-    # before traces are flushed.
+        servers[listeners.health] = _Server(make_health_app(backends, scraper), settings)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+        asyncio.get_running_loop().add_signal_handler(number, _stop, list(servers.values()), number)
+    watching = asyncio.create_task(backends.replicas.watch())
+    # Connections wait meanwhile, so that a new gateway refuses none for not knowing its models yet.
+    await backends.meet(_MEETING_SECONDS)
     logger.info("listening on http%s://%s", "s" if tls else "", join_address(settings.host, settings.port))
-    await asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
+    serving = asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
+    await serving
+    watching.cancel()
 
 
-def _server(app: ASGIApp, **options: Any) -> uvicorn.Server:
-    # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
-    options |= {"http": "h11", "lifespan": "off", "timeout_graceful_shutdown": 1}
-    return uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, **options))
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: Settings, **options: Any) -> None:
+        # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
+        options |= {"http": "h11", "lifespan": "off", "timeout_graceful_shutdown": settings.drain_timeout}
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, **options))
+
+    def capture_signals(self) -> Any:
+        return contextlib.nullcontext()
+
+
+def _stop(servers: list[_Server], number: int) -> None:
+    """SIGTERM lets the requests under way finish. SIGINT, or a second signal, does not."""
+    for server in servers:
+        server.force_exit = server.should_exit or number == signal.SIGINT
+        server.should_exit = True
+        if server.force_exit:
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()

@@ -8,8 +8,8 @@ from triptych.gateway.backends import Backend
 from triptych.gateway.requests.conversation import Conversation
 from triptych.gateway.requests.messages import Message
 from triptych.gateway.requests.parameters import Int32, Items, Parameters, Text
-from triptych.rpc.channels import owning
 from triptych.v1 import tokenizer_pb2
+from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 
 class TokenizeRequest(Conversation):
@@ -36,10 +36,10 @@ class DetokenizeRequest(Parameters):
 
 
 async def tokenize(backend: Backend, request: TokenizeRequest) -> dict[str, Any]:
-    assert backend.model
-    call = backend.tokenizer.Tokenize(await asyncio.to_thread(request.to_proto), **backend.call_options())
-    with owning(call, "tokenizer"):
-        response = await call
+    message = await asyncio.to_thread(request.to_proto)
+    response = await backend.ask(
+        lambda channel, options: TokenizerServiceStub(channel).Tokenize(message, **options)
+    )
     return {
         "count": len(response.token_ids),
         "max_model_len": backend.model.max_model_len,
@@ -51,6 +51,8 @@ async def tokenize(backend: Backend, request: TokenizeRequest) -> dict[str, Any]
 async def detokenize(backend: Backend, request: DetokenizeRequest, param: str = "tokens") -> str:
     request.refuse_unsupported()
     message = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
-    call = backend.tokenizer.Detokenize(message, **backend.call_options())
-    with renaming({"token_ids": param}), owning(call, "tokenizer"):
-        return (await call).text
+    with renaming({"token_ids": param}):
+        response = await backend.ask(
+            lambda channel, options: TokenizerServiceStub(channel).Detokenize(message, **options)
+        )
+    return str(response.text)

@@ -45,7 +45,7 @@ class Intake:
 
     async def recording(self, requests: AsyncIterator[TranscribeRequest]) -> AudioFile:
         file = await receive_file(requests, self._settings.max_audio_bytes)
-        return await on_media_thread("prepare", self._open, file, "audio")
+        return await on_media_thread("open audio", self._open, file, "audio")
 
     async def token_ids(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
         tokenize = self._model.require_chat().tokenize

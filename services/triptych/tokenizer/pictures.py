@@ -9,6 +9,7 @@ from triptych.core.errors import StartupError, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.settings import Settings
 from triptych.models.family import ImageLayout, ImagePreprocessor
+from triptych.telemetry.traces import span
 from triptych.tokenizer.job import Media, MediaKeys
 from triptych.tokenizer.media.images import read_image
 from triptych.tokenizer.media.sources import file_bytes
@@ -48,7 +49,8 @@ class Pictures:
         )
 
         def pixels() -> Pixels:
-            return read_image(data, param, self._settings.max_image_pixels)
+            with span("read image"):
+                return read_image(data, param, self._settings.max_image_pixels)
 
         # Decoded now to refuse a damaged file, and again on a miss: pixels are too large to keep in a queue.
         layout = self._preprocessor.layout(*pixels().size, options)

@@ -12,7 +12,6 @@ from PIL import Image as Pillow
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.job import Job
-from triptych.tokenizer.peer import Peer
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
@@ -21,33 +20,31 @@ from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 logger = logging.getLogger(__name__)
 
-_STARTING_SECONDS, _PROBE_SECONDS = 0.1, 1.0
+_STARTING_SECONDS = 0.1
 
 
 class Readiness:
     def __init__(self, model: ServedModel, pipeline: Pipeline) -> None:
         self._model, self._pipeline = model, pipeline
-        self._peers = [peer for peer in (pipeline.encoder, pipeline.decoder) if peer.address]
+        self._peers = [peers for peers in (pipeline.encoders, pipeline.decoders) if peers.are_set]
         self._warm = False
 
     def __call__(self) -> bool:
-        return self._warm and not any(peer.problem for peer in self._peers)
+        return self._warm and all(peers.replicas.is_ready for peers in self._peers)
 
     async def watch(self) -> None:
         """Never returns. Raises if the stages are up but cannot answer."""
         if self._peers:
-            logger.info("waiting for the %s", " and the ".join(peer.stage for peer in self._peers))
-        while True:
-            await asyncio.gather(*map(self._probe, self._peers))
-            if not self._warm and not any(peer.problem for peer in self._peers):
-                self._warm = await self._warm_up()
-            await asyncio.sleep(_PROBE_SECONDS if self._warm else _STARTING_SECONDS)
+            logger.info("waiting for the %s", " and the ".join(peers.stage for peers in self._peers))
+        for peers in self._peers:
+            peers.publish_metrics()
+        await asyncio.gather(self._get_warm(), *(peers.replicas.watch() for peers in self._peers))
+        await asyncio.Future()
 
-    async def _probe(self, peer: Peer) -> None:
-        before = peer.problem
-        await peer.probe()
-        if peer.problem and peer.problem != before:
-            logger.warning("the %s at %s %s", peer.stage, peer.address, peer.problem)
+    async def _get_warm(self) -> None:
+        while not self._warm:
+            await asyncio.sleep(_STARTING_SECONDS)
+            self._warm = all(peers.replicas.is_ready for peers in self._peers) and await self._warm_up()
 
     async def _warm_up(self) -> bool:
         logger.info("sending a warm-up request")
@@ -61,7 +58,7 @@ class Readiness:
         return True
 
     async def _send_request(self) -> None:
-        has_encoder = bool(self._pipeline.encoder.address)
+        has_encoder = self._pipeline.encoders.are_set
         try:
             await self._run(await asyncio.to_thread(self._job, has_encoder))
         except InvalidRequest:
@@ -72,12 +69,12 @@ class Readiness:
 
     async def _run(self, job: Job) -> None:
         pipeline = self._pipeline
-        if pipeline.decoder.address and (pipeline.encoder.address or not job.prompt.spans):
+        if pipeline.decoders.are_set and (pipeline.encoders.are_set or not job.prompt.spans):
             async with aclosing(
                 pipeline.generate(replace(job, sampling=replace(job.sampling, max_tokens=2)))
             ) as updates:
                 _ = [update async for update in updates]
-        elif pipeline.encoder.address and job.media:
+        elif pipeline.encoders.are_set and job.media:
             async with aclosing(pipeline.encode(job.media[0])) as chunks:
                 _ = [chunk async for chunk in chunks]
 

@@ -10,6 +10,7 @@ from triptych.core.limits import MAX_TOKENIZE_LENGTH
 from triptych.core.sampling import check_token_ids
 from triptych.tokenizer.answers import Generate, answer
 from triptych.tokenizer.intake import Intake
+from triptych.tokenizer.observation import observing
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.speech.files import blocks_of
@@ -31,14 +32,18 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     ) -> AsyncIterator[inference.GenerateResponse]:
         self._model.require_name(request.model)
         generate: Generate = self._pipeline.generate
-        if self._model.speech and not request.HasField("prompt"):
-            dictation = await self._intake.dictation(request)
-            question, generate = dictation.question, functools.partial(dictation.generate, self._pipeline)
-        else:
-            question = await self._intake.question(request)
-        async with aclosing(answer(generate, self._model.vocabulary, question)) as responses:
-            async for response in responses:
-                yield response
+        is_raw = request.HasField("prompt")
+        with observing("text_completion" if is_raw else "chat", self._model.names[0]) as observation:
+            observation.asked(request.sampling)
+            if self._model.speech and not is_raw:
+                dictation = await self._intake.dictation(request)
+                question, generate = dictation.question, functools.partial(dictation.generate, self._pipeline)
+            else:
+                question = await self._intake.question(request)
+            async with aclosing(answer(generate, self._model.vocabulary, question)) as responses:
+                async for response in responses:
+                    observation.generated(response)
+                    yield response
 
     async def Transcribe(
         self, request_iterator: AsyncIterator[TranscribeRequest], context: Any
@@ -49,17 +54,20 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             raise invalid("config", "the first message must have it")
         self._model.require_name(first.config.model)
         speech = self._model.require_speech()
-        if first.config.HasField("live"):
-            responses = LiveCall(speech, self._pipeline, first.config).run(requests)
-        else:
-            # Bad options are refused before the upload.
-            task = speech.task(first.config)
-            recording = await self._intake.recording(requests)
-            yield TranscribeResponse(expected_seconds=recording.expected_seconds)
-            responses = transcribe(speech, self._pipeline, task, blocks_of(recording))
-        async with aclosing(responses):
-            async for response in responses:
-                yield response
+        is_live = first.config.HasField("live")
+        with observing("transcription", self._model.names[0], is_timed=not is_live) as observation:
+            if is_live:
+                responses = LiveCall(speech, self._pipeline, first.config).run(requests)
+            else:
+                # Bad options are refused before the upload.
+                task = speech.task(first.config)
+                recording = await self._intake.recording(requests)
+                yield TranscribeResponse(expected_seconds=recording.expected_seconds)
+                responses = transcribe(speech, self._pipeline, task, blocks_of(recording))
+            async with aclosing(responses):
+                async for response in responses:
+                    observation.transcribed(response)
+                    yield response
 
     async def Encode(
         self, request: inference.EncodeRequest, context: Any

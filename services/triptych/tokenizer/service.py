@@ -5,13 +5,14 @@ import logging
 
 import torch
 
-from triptych.core.settings import DECODER, ENCODER, Settings
+from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.tls import Certificate
 from triptych.models.registry import open_family
 from triptych.rpc.server import Server, require_free_port
+from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.intake import Intake
 from triptych.tokenizer.media.fetcher import Fetcher
-from triptych.tokenizer.peer import Peer
+from triptych.tokenizer.peers import Peers
 from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.readiness import Readiness
 from triptych.tokenizer.served_model import ServedModel, load_served_model
@@ -34,11 +35,15 @@ def load(settings: Settings) -> ServedModel:
 
 
 async def serve(settings: Settings, model: ServedModel) -> None:
+    server = Server(settings, public=True)
     pipeline = Pipeline(
-        Peer(ENCODER, settings.encoder_address, model.revision, settings.compute_dtype),
-        Peer(DECODER, settings.decoder_address, model.revision, settings.compute_dtype),
+        *(
+            Peers(stage, names, model.revision, settings, lambda: bool(server.admission.requests))
+            for stage, names in ((ENCODER, settings.encoder_address), (DECODER, settings.decoder_address))
+        )
     )
-    server, readiness = Server(settings, public=True), Readiness(model, pipeline)
+    readiness = Readiness(model, pipeline)
+    StageServicer(server, TOKENIZER, model.revision, settings, dict).add_to_server()
     intake = Intake(model, Fetcher(settings), settings)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(
         InferenceServicer(model, intake, pipeline), server.grpc

@@ -14,6 +14,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from triptych.telemetry.traces import span
+
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -96,4 +98,5 @@ class Vocabulary:
 
 def _encode(tokenizer: Tokenizer, text: str, add_special: bool) -> list[int]:
     # The batch call is the one that lets go of the GIL.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+    with span("tokenize"):
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from triptych.core.errors import Overloaded
+from triptych.core.errors import Overloaded, Unavailable
 from triptych.core.sizes import format_size
 
 
@@ -13,11 +13,14 @@ class Admission:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.requests = self.bytes = 0
+        self.is_closed = False
         self._max_requests = max_requests
 
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Within the block, `charge` counts for this request."""
+        if self.is_closed:
+            raise Unavailable("this server is shutting down")
         if self.requests >= self._max_requests:
             raise Overloaded(
                 f"{self.requests} requests are here already (--max-concurrent-requests); try later"

@@ -44,6 +44,13 @@ class Unavailable(RequestError):
     """A stage that it needs is starting, gone or not configured."""
 
 
+class Lost(Unavailable):
+    """A replica died or froze during a call, which another could take over."""
+
+    is_noted = False
+    """That replica has been marked as down."""
+
+
 class DeadlineExceeded(RequestError):
     """The caller's deadline passed."""
 

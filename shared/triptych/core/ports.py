@@ -1,11 +1,19 @@
-"""Addresses to listen on."""
+"""Addresses to listen on, and to call."""
 
+import asyncio
 import errno
 import socket
+from collections.abc import Awaitable, Callable
 
 from triptych.core.errors import StartupError
 
+Resolver = Callable[[str], Awaitable[list[str]]]
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+async def system_resolver(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 def join_address(host: str, port: int) -> str:

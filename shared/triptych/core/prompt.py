@@ -50,6 +50,8 @@ class Prompt:
     cache_salt: str = ""
     """Prompts share cached blocks only if their salts are equal."""
     alignment: Alignment | None = None
+    resumed: tuple[int, ...] = ()
+    """The output that another decoder has given already."""
 
     @property
     def is_live(self) -> bool:

@@ -31,6 +31,15 @@ def port(text: str) -> int:
     return whole(text, 1, 65535)
 
 
+def address(text: str) -> str:
+    name = text.strip().removeprefix("dns:///")
+    if not name.startswith("unix:"):
+        if not (parts := re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d+)", name)):
+            raise ValueError(f"{text!r} is not one HOST:PORT or unix:PATH; give several with spaces between")
+        port(parts[1])
+    return name
+
+
 def milliseconds(text: str) -> int:
     return whole(text, 0, 1000)
 
@@ -88,7 +97,7 @@ def media_limits(text: str) -> dict[str, int]:
 
 def origins(text: str) -> list[str]:
     """A JSON list, as in vLLM, or origins between commas."""
-    values = _json(text) if text.lstrip().startswith("[") else text.split(",")
+    values = _json(text) if text.lstrip().startswith("[") else text.replace(",", " ").split()
     cleaned = [str(value).strip().rstrip("/").lower() for value in values]
     for origin in cleaned:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):

@@ -12,6 +12,7 @@ Value = TypeVar("Value")
 GATEWAY, TOKENIZER, ENCODER, DECODER, SERVE = "gateway", "tokenizer", "encoder", "decoder", "serve"
 _COMPUTE = (ENCODER, DECODER)
 _STAGES = (TOKENIZER, *_COMPUTE)
+_EVERY = (GATEWAY, *_STAGES, SERVE)
 _PUBLIC = (GATEWAY, TOKENIZER, SERVE)
 SECRETS = ("api_key", "media_proxy")
 """Settings that are never put on a command line, which every user of a machine can read."""
@@ -49,7 +50,7 @@ class Settings:
     model: str = ""
     """A hub name or a folder. It is an argument, not a flag."""
 
-    host: str = _setting("127.0.0.1", str, "HOST", (GATEWAY, *_STAGES, SERVE), "The address to listen on.")
+    host: str = _setting("127.0.0.1", str, "HOST", _EVERY, "The address to listen on.")
     port: int = _setting(8000, read.port, "PORT", (GATEWAY, SERVE), "The port of the OpenAI API.")
     grpc_port: int = _setting(
         50051,
@@ -69,22 +70,51 @@ class Settings:
         "Stages on the same cores name the same file, and make room for each other.",
     )
     tokenizer_address: tuple[str, ...] = _setting(
-        (), str, "ADDRESS", (GATEWAY,), "The HOST:PORT of each model's tokenizer."
+        (),
+        read.address,
+        "ADDRESS",
+        (GATEWAY,),
+        "Each model's tokenizers. A name stands for all its addresses.",
     )
-    encoder_address: str | None = _setting(
-        None, str, "ADDRESS", (TOKENIZER,), "The encoder's HOST:PORT or unix:PATH. Text needs none."
+    encoder_address: tuple[str, ...] = _setting(
+        (),
+        read.address,
+        "ADDRESS",
+        (TOKENIZER,),
+        "The encoders, each HOST:PORT or unix:PATH. Text needs none.",
     )
-    decoder_address: str | None = _setting(
-        None, str, "ADDRESS", (TOKENIZER,), "The decoder's HOST:PORT or unix:PATH. Encode needs none."
+    decoder_address: tuple[str, ...] = _setting(
+        (), read.address, "ADDRESS", (TOKENIZER,), "The decoders, likewise. Encode needs none."
     )
+    peer_timeout: float = _setting(
+        5.0, read.seconds, "SECONDS", _PUBLIC, "A replica that is silent for so long is taken to be lost."
+    )
+    failover_timeout: float = _setting(
+        60.0, read.seconds, "SECONDS", _PUBLIC, "How long a request waits for a replica to come back."
+    )
+    max_failovers: int = _setting(
+        3, read.count, "N", _PUBLIC, "The replicas that a request may lose in a row, without progress."
+    )
+    drain_timeout: float = _setting(
+        30.0, read.seconds, "SECONDS", _EVERY, "After SIGTERM, how long the requests under way may take."
+    )
+    metrics_port: int | None = _setting(None, read.port, "PORT", _STAGES, "A port that serves only /metrics.")
+    metrics_from: tuple[str, ...] = _setting(
+        (),
+        read.address,
+        "ADDRESS",
+        (GATEWAY,),
+        "The gRPC addresses of stages whose metrics /metrics includes.",
+    )
+    log_format: str = _setting("text", read.one_of("text", "json"), "FORMAT", _EVERY, "text or json.")
     otlp_traces_endpoint: str | None = _setting(
-        None, str, "URL", (GATEWAY, *_STAGES, SERVE), "Send traces to this OTLP collector."
+        None, str, "URL", _EVERY, "Send traces to this OTLP collector."
     )
     log_level: str = _setting(
         "info",
         read.one_of("debug", "info", "warning", "error"),
         "LEVEL",
-        (GATEWAY, *_STAGES, SERVE),
+        _EVERY,
         "debug, info, warning or error.",
     )
 
@@ -111,7 +141,7 @@ class Settings:
         None, read.file, "PATH", (GATEWAY,), "Call the tokenizers over TLS, trusting these PEM certificates."
     )
     health_port: int | None = _setting(
-        None, read.port, "PORT", (GATEWAY, SERVE), "A port without TLS that serves only /health."
+        None, read.port, "PORT", (GATEWAY, SERVE), "A port without TLS that serves only /health and /metrics."
     )
     grpc_health_port: int | None = _setting(
         None, read.port, "PORT", (TOKENIZER, SERVE), "A port without TLS that serves only gRPC health checks."
@@ -134,7 +164,7 @@ class Settings:
     )
     revision: str | None = _model_setting(None, str, "REVISION", _STAGES, "A hub branch, tag or commit.")
     served_model_name: tuple[str, ...] = _model_setting(
-        (), str, "NAME", (TOKENIZER,), "The model's name in the APIs; further names are aliases."
+        (), str, "NAME", _STAGES, "The model's name in APIs and metrics; further names are aliases."
     )
     dtype: str = _model_setting(
         "auto",
@@ -154,7 +184,7 @@ class Settings:
         None, read.whole, "N", _COMPUTE, "Threads for arithmetic. By default, one for each usable core."
     )
     step_timeout: float = _model_setting(
-        120.0, read.seconds, "SECONDS", _COMPUTE, "A stage is not ready while one step has run for longer."
+        120.0, read.seconds, "SECONDS", _COMPUTE, "A stage exits if one step runs for longer."
     )
     max_model_len: int | None = _model_setting(
         None,
@@ -190,6 +220,14 @@ class Settings:
     encoder_cache_bytes: int = _model_setting(
         256 * MIB, parse_size, "SIZE", (ENCODER,), "The size of the embedding cache; 0 turns it off."
     )
+    encoder_cache_dir: str | None = _model_setting(
+        None, str, "PATH", (ENCODER,), "Also keep embeddings in this folder, where they outlast a restart."
+    )
+    encoder_cache_dir_bytes: int = _model_setting(
+        10 * GIB, parse_size, "SIZE", (ENCODER,), "That folder's size."
+    )
+    encoder_replicas: int = _model_setting(1, read.whole, "N", (), "Encoders to start for a model.")
+    decoder_replicas: int = _model_setting(1, read.whole, "N", (), "Decoders to start for a model.")
     max_num_encoder_tokens: int = _model_setting(
         2048,
         read.whole,

@@ -12,11 +12,13 @@ import grpc
 from opentelemetry import propagate
 
 from triptych.core.request_ids import HEADER, request_id
+from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
 from triptych.rpc.status import from_rpc_error
 
 Call = TypeVar("Call", bound=grpc.aio.Call)
 
+PROBE_SECONDS = 1.0
 _MAX_RESPONSE_BYTES = 128 * MIB
 
 deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
@@ -28,19 +30,31 @@ class CallOptions(TypedDict):
     metadata: tuple[tuple[str, str], ...]
 
 
-def open_channel(address: str, ca_file: str | None = None) -> grpc.aio.Channel:
-    options = [
+def open_channel(address: str, settings: Settings, certified_name: str = "") -> grpc.aio.Channel:
+    options: list[tuple[str, int | str]] = [
         ("grpc.max_receive_message_length", _MAX_RESPONSE_BYTES),
         # Stages are neighbours: no proxy lies between them, and one that comes back is wanted at once.
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 500),
+        *ping_options(PROBE_SECONDS, settings.peer_timeout),
     ]
-    if ca_file:
-        return grpc.aio.secure_channel(
-            address, grpc.ssl_channel_credentials(Path(ca_file).read_bytes()), options
-        )
-    return grpc.aio.insecure_channel(address, options)
+    if not settings.tokenizer_ca_file:
+        return grpc.aio.insecure_channel(address, options)
+    trust = grpc.ssl_channel_credentials(Path(settings.tokenizer_ca_file).read_bytes())
+    options += [("grpc.ssl_target_name_override", certified_name)] if certified_name else []
+    return grpc.aio.secure_channel(address, trust, options)
+
+
+def ping_options(interval: float, timeout: float) -> list[tuple[str, int]]:
+    """A peer that is frozen or cut off closes no connection. Unanswered pings end its calls."""
+    milliseconds = min(round(1000 * timeout), 2**31 - 1)
+    return [
+        ("grpc.keepalive_time_ms", round(1000 * interval)),
+        ("grpc.keepalive_timeout_ms", milliseconds),
+        ("grpc.http2.ping_timeout_ms", milliseconds),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
 def call_options(api_key: str | None = None) -> CallOptions:

@@ -11,6 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode
+from prometheus_client import Counter
 
 from triptych.core.admission import Admission, charge
 from triptych.core.api_keys import ApiKeys
@@ -23,9 +24,10 @@ from triptych.telemetry.traces import tracer
 logger = logging.getLogger(__name__)
 
 _HEALTH = "grpc.health."
-_PROBES = ("GetStatus", "GetModel")
+_PROBES = ("GetStatus", "GetMetrics", "GetModel")
 """Neither traced nor turned away when the queue is full."""
 _QUIET_SECONDS, _LANDING_SECONDS = 0.1, 5
+_ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or failed.", ["type"])
 
 
 class CallInterceptor(grpc.aio.ServerInterceptor):
@@ -52,6 +54,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                         await context.send_initial_metadata([(HEADER, given_id)])
                     await _call(handler, requests, context)
             except RequestError as error:
+                _ERRORS.labels(type(error).__name__).inc()
                 if handler.request_streaming:
                     await _let_writes_land(context)
                 await context.abort_with_status(to_status(error))

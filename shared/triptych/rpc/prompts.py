@@ -15,6 +15,7 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     fields["timestamps"] = sampling.timestamps and vars(sampling.timestamps)
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
+        resumed=prompt.resumed,
         spans=spans,
         cache_salt=prompt.cache_salt,
         sampling=decoder_pb2.Sampling(**fields),
@@ -41,7 +42,9 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     if sampling.HasField("timestamps"):
         fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
     alignment = Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None
-    return Prompt(tuple(start.token_ids), spans, start.cache_salt, alignment), SamplingParams(**fields)
+    return Prompt(
+        tuple(start.token_ids), spans, start.cache_salt, alignment, tuple(start.resumed)
+    ), SamplingParams(**fields)
 
 
 def _fields(message: Any) -> dict[str, Any]:

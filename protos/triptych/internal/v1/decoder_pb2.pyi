@@ -115,6 +115,7 @@ class Start(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ALIGNMENT_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
     @_builtins.property
@@ -133,6 +134,10 @@ class Start(_message.Message):
     def alignment(self) -> Global___Alignment:
         """If set, the last message says where in the recording the prompt's tokens were said."""
 
+    @_builtins.property
+    def resumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The output that another decoder has given already."""
+
     def __init__(
         self,
         *,
@@ -141,10 +146,11 @@ class Start(_message.Message):
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
         alignment: Global___Alignment | None = ...,
+        resumed: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "resumed", b"resumed", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

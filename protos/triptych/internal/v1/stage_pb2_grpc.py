@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class StageServiceStub:
-    """Served by encoders and decoders alike.
+    """Served by every stage.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class StageServiceStub:
                 request_serializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/triptych.internal.v1.StageService/GetMetrics',
+                request_serializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
 
 
 class StageServiceServicer:
-    """Served by encoders and decoders alike.
+    """Served by every stage.
     """
 
     def GetStatus(self, request, context):
         """Says what the stage has loaded and how busy it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMetrics(self, request, context):
+        """Gives its Prometheus metrics.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_StageServiceServicer_to_server(servicer, server):
                     request_deserializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusRequest.FromString,
                     response_serializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusResponse.SerializeToString,
             ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsRequest.FromString,
+                    response_serializer=triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'triptych.internal.v1.StageService', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_StageServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StageService:
-    """Served by encoders and decoders alike.
+    """Served by every stage.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class StageService:
             '/triptych.internal.v1.StageService/GetStatus',
             triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusRequest.SerializeToString,
             triptych_dot_internal_dot_v1_dot_stage__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.internal.v1.StageService/GetMetrics',
+            triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsRequest.SerializeToString,
+            triptych_dot_internal_dot_v1_dot_stage__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class StageServiceStub:
-    """Served by encoders and decoders alike."""
+    """Served by every stage."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,17 +35,21 @@ class StageServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StageServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_stage_pb2.GetStatusRequest, _stage_pb2.GetStatusResponse]
     """Says what the stage has loaded and how busy it is."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_stage_pb2.GetMetricsRequest, _stage_pb2.GetMetricsResponse]
+    """Gives its Prometheus metrics."""
 
 @_typing.type_check_only
 class StageServiceAsyncStub(StageServiceStub):
-    """Served by encoders and decoders alike."""
+    """Served by every stage."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_stage_pb2.GetStatusRequest, _stage_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Says what the stage has loaded and how busy it is."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_stage_pb2.GetMetricsRequest, _stage_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """Gives its Prometheus metrics."""
 
 class StageServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by encoders and decoders alike."""
+    """Served by every stage."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -54,5 +58,13 @@ class StageServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_stage_pb2.GetStatusResponse, _abc.Awaitable[_stage_pb2.GetStatusResponse]]:
         """Says what the stage has loaded and how busy it is."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _stage_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stage_pb2.GetMetricsResponse, _abc.Awaitable[_stage_pb2.GetMetricsResponse]]:
+        """Gives its Prometheus metrics."""
 
 def add_StageServiceServicer_to_server(servicer: StageServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -31,6 +31,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     wanted_spans: dict[int, list[int]] = field(default_factory=dict)
     """For each request id, the spans whose embeddings should be fetched now."""
+    preempted: list[int] = field(default_factory=list)
 
     @property
     def only_decodes(self) -> bool:

@@ -58,19 +58,21 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self._waiting: list[Request] = []
+        self._preempted: list[int] = []
         self._most_blocks = capacity.most_blocks
 
     def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
         """Refuses, and changes nothing, if the request could not run even alone."""
-        length, longest = len(prompt.token_ids), self.capacity.longest_request
+        tokens = [*prompt.token_ids, *prompt.resumed]
+        length, longest = len(tokens), self.capacity.longest_request
         limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
         if prompt.is_live and (segment := prompt.spans[0].length) >= longest:
             problem = f"--max-segment-seconds makes {segment} tokens, but {limit} allows {longest - 1}"
             raise invalid("audio", problem)
         if length >= longest:
             raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
-        max_length = min(length + sampling.max_tokens, longest)
-        request = Request(request_id, prompt, max_length, sampling.stop_token_ids, list(prompt.token_ids))
+        max_length = min(len(prompt.token_ids) + sampling.max_tokens, longest)
+        request = Request(request_id, prompt, max_length, sampling.stop_token_ids, tokens)
         request.heard = 0 if prompt.is_live else None
         self.requests[request_id] = request
         self._enqueue(request)
@@ -100,7 +102,7 @@ class Scheduler:
     def schedule(self, extra_tokens: int | None = None) -> StepPlan:
         """`extra_tokens` shortens this step, to one token for each running request and so many more."""
         chunks: list[Chunk] = []
-        budget, preemptions = self.capacity.step_tokens, self.preemptions
+        budget = self.capacity.step_tokens
         if extra_tokens is not None:
             budget = min(budget, len(self.running) + extra_tokens)
         # A preemption shortens the list, but only from its end.
@@ -109,11 +111,12 @@ class Scheduler:
                 chunks.append(_next_chunk(request, budget, fills_cross=False))
                 budget -= len(chunks[-1].tokens)
         # Blocks that a preemption has just freed are for those still running.
-        while budget and self.preemptions == preemptions and (admitted := self._admit()):
+        while budget and not self._preempted and (admitted := self._admit()):
             chunks.append(_next_chunk(admitted, budget, fills_cross=bool(admitted.cross_blocks)))
             # Filling a cross-attention table is a step's worth of work by itself.
             budget = 0 if admitted.cross_blocks else budget - len(chunks[-1].tokens)
-        return StepPlan(chunks, self.media.ask())
+        preempted, self._preempted = self._preempted, []
+        return StepPlan(chunks, self.media.ask(), preempted)
 
     def commit(self, plan: StepPlan, tokens: Mapping[int, int]) -> list[Progress]:
         """`tokens` has one for each chunk that samples. Requests aborted since `schedule` are passed over."""
@@ -131,6 +134,7 @@ class Scheduler:
     def preempt_newest(self) -> Request:
         newest = self.running[-1]
         self.preemptions += 1
+        self._preempted.append(newest.id)
         self._evict(newest)
         self._enqueue(newest)
         return newest
@@ -146,7 +150,7 @@ class Scheduler:
             finish_reason = FinishReason.LENGTH
         if finish_reason:
             self.abort(request.id)
-        is_first = len(request.tokens) == len(request.prompt.token_ids) + 1
+        is_first = len(request.tokens) == len(request.prompt.token_ids) + len(request.prompt.resumed) + 1
         return Progress(request.id, token, is_first, request.cached_tokens or 0, finish_reason)
 
     def _enqueue(self, request: Request) -> None:

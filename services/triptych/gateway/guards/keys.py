@@ -7,7 +7,7 @@ from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import Unauthenticated
 from triptych.gateway.errors import error_response
 
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+_OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
 _KEY_PROTOCOL = "openai-insecure-api-key."
 """A browser cannot set a WebSocket's headers, so OpenAI's clients put the key in a subprotocol."""
 

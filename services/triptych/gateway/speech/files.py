@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Any, ClassVar, Literal
 
 from fastapi import UploadFile
@@ -12,11 +13,12 @@ from triptych.core import subtitles
 from triptych.core.errors import RequestError, invalid, renaming
 from triptych.gateway.backends import Backend
 from triptych.gateway.errors import envelope
-from triptych.gateway.events import END, event, event_stream, until_request_ends
+from triptych.gateway.events import END, event, event_stream
 from triptych.gateway.requests.parameters import Int64, Parameters, Text
-from triptych.rpc.channels import owning, send
+from triptych.rpc.channels import send
 from triptych.rpc.tensors import CHUNK_BYTES
 from triptych.v1 import transcription_pb2 as wire
+from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.transcription_pb2 import Segment, TranscribeRequest, TranscribeResponse, TranscriptionConfig
 
 Granularity = Literal["word", "segment"]
@@ -67,11 +69,20 @@ class AudioForm(Parameters):
 
 async def transcribe(backend: Backend, form: AudioForm, *, translate: bool = False) -> Response:
     config = form.to_config(translate)
-    pieces = _pieces(
-        until_request_ends(backend.inference.Transcribe(**backend.call_options())), config, form.file
+
+    async def upload(call: Any) -> None:
+        await send(call, TranscribeRequest(config=config))
+        await form.file.seek(0)
+        while not call.done() and (audio := await form.file.read(CHUNK_BYTES)):
+            await send(call, TranscribeRequest(audio=audio))
+        await call.done_writing()
+
+    pieces = _renamed(
+        backend.stream(lambda channel, options: InferenceServiceStub(channel).Transcribe(**options), upload)
     )
     # The first says that the file has opened, so a refusal has its own status.
     await anext(pieces)
+    await form.file.close()
     if form.stream:
         return event_stream(_events(pieces))
     whole, texts = TranscribeResponse(), []
@@ -95,17 +106,11 @@ async def transcribe(backend: Backend, form: AudioForm, *, translate: bool = Fal
             return PlainTextResponse(subtitles.heading(format) + "".join(cues))
 
 
-async def _pieces(
-    call: Any, config: TranscriptionConfig, file: UploadFile
-) -> AsyncGenerator[TranscribeResponse]:
-    with renaming({"audio": "file"}), owning(call, "tokenizer"):
-        await send(call, TranscribeRequest(config=config))
-        while not call.done() and (audio := await file.read(CHUNK_BYTES)):
-            await send(call, TranscribeRequest(audio=audio))
-        await call.done_writing()
-        await file.close()
-        async for piece in call:
-            yield piece
+async def _renamed(pieces: AsyncGenerator[TranscribeResponse]) -> AsyncGenerator[TranscribeResponse]:
+    with renaming({"audio": "file"}):
+        async with aclosing(pieces):
+            async for piece in pieces:
+                yield piece
 
 
 async def _events(pieces: AsyncIterator[TranscribeResponse]) -> AsyncGenerator[str]:

@@ -10,8 +10,9 @@ from fastapi import WebSocket
 
 from triptych.core.errors import invalid
 from triptych.gateway.backends import Backend, Backends
-from triptych.rpc.channels import owning, send
+from triptych.rpc.channels import CallOptions, send
 from triptych.rpc.tensors import CHUNK_BYTES
+from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse, TranscriptionConfig
 
 Json = dict[str, Any]
@@ -34,10 +35,12 @@ class Link:
 
     async def check(self, backend: Backend, config: TranscriptionConfig) -> None:
         """On a call of its own, so that a refusal leaves the session as it was."""
-        with owning(backend.inference.Transcribe(**backend.call_options()), "tokenizer") as call:
+
+        async def upload(call: Any) -> None:
             await send(call, TranscribeRequest(config=config))
             await call.done_writing()
-            _ = [piece async for piece in call]
+
+        _ = [piece async for piece in backend.stream(_dial, upload)]
 
     async def call(
         self,
@@ -46,10 +49,11 @@ class Link:
         relay: Callable[[TranscribeResponse], Awaitable[None]],
     ) -> None:
         """If the call fails, so does the task group."""
-        call = self._call = backend.inference.Transcribe(**backend.call_options())
+        replica = await backend.choose()
+        call = self._call = _dial(replica.channel, backend.call_options())
 
         async def read() -> None:
-            with owning(call, "tokenizer"):
+            with replica.owning(call):
                 async for piece in call:
                     await relay(piece)
 
@@ -70,6 +74,10 @@ class Link:
         await self._call.done_writing()
         await asyncio.wait([self._reader])
         self._reader = None
+
+
+def _dial(channel: Any, options: CallOptions) -> Any:
+    return InferenceServiceStub(channel).Transcribe(**options)
 
 
 def audio_of(event: Json) -> bytes:

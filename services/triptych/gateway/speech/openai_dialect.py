@@ -5,7 +5,6 @@ import secrets
 from pydantic import ValidationError
 
 from triptych.core.errors import InvalidRequest, RequestError, invalid
-from triptych.gateway.backends import Backend
 from triptych.gateway.errors import envelope, explain
 from triptych.gateway.speech.link import MAX_TRANSCRIPT_LENGTH, Json, Link, audio_of
 from triptych.gateway.speech.session import Input, SessionUpdate, Transcription
@@ -21,7 +20,7 @@ class OpenAiDialect:
         self._link, self._input = link, Input(transcription=Transcription(model=model))
         self._id, self._has_audio = secrets.token_hex(8), False
         self._writing = self._transcript = ""
-        self._called: Backend | None = None
+        self._called = ""
         self._last_item: str | None = None
 
     def session_event(self, kind: str) -> Json:
@@ -72,8 +71,8 @@ class OpenAiDialect:
             raise explain(error.errors()[0]["loc"], error.errors()[0]["msg"]) from None
         update.refuse_unsupported()
         changed = self._input.under(update.session.audio.input)
-        backend = await self._link.backends.find_hearing(changed.transcription.model)
-        if self._link.is_calling and backend is not self._called:
+        backend = self._link.backends.find_hearing(changed.transcription.model)
+        if self._link.is_calling and backend.model.name != self._called:
             raise invalid("model", "it cannot be changed once audio has been sent")
         await self._link.check(backend, changed.to_config())
         if self._link.is_calling:
@@ -83,8 +82,9 @@ class OpenAiDialect:
 
     async def _connect(self) -> None:
         if not self._link.is_calling:
-            self._called = await self._link.backends.find_hearing(self._input.transcription.model)
-            await self._link.call(self._called, self._input.to_config(), self._relay)
+            backend = self._link.backends.find_hearing(self._input.transcription.model)
+            self._called = backend.model.name
+            await self._link.call(backend, self._input.to_config(), self._relay)
 
     async def _relay(self, piece: TranscribeResponse) -> None:
         for event in self._events(piece, f"item_{self._id}{piece.utterance}"):

@@ -36,7 +36,7 @@ class VllmDialect:
                 model, language = event.get("model") or self._model, event.get("language") or ""
                 if not (isinstance(model, str | None) and isinstance(language, str) and language.isascii()):
                     raise invalid("session.update", "the model and the language must be names")
-                await self._link.check(await self._link.backends.find_hearing(model), _config(language))
+                await self._link.check(self._link.backends.find_hearing(model), _config(language))
                 self._model, self._language = model, language
             case "input_audio_buffer.append":
                 audio = audio_of(event)
@@ -51,8 +51,8 @@ class VllmDialect:
 
     async def _connect(self) -> None:
         if not self._link.is_calling:
-            backend, config = await self._link.backends.find_hearing(self._model), _config(self._language)
-            if backend.model and not backend.model.streams_audio:
+            backend, config = self._link.backends.find_hearing(self._model), _config(self._language)
+            if not backend.model.streams_audio:
                 # Or no text would come before the end.
                 config.live.pause_detection.SetInParent()
             self._text, self._utterance, self._prompt_tokens, self._completion_tokens = "", 0, 0, 0

@@ -6,8 +6,7 @@ its answer gains nothing. No cookies are kept, and the environment's proxy varia
 
 import asyncio
 import base64
-import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -16,21 +15,16 @@ import httpx
 
 from triptych.core.admission import charge
 from triptych.core.errors import TooLarge, invalid
+from triptych.core.ports import Resolver, system_resolver
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
 from triptych.telemetry.traces import span
 from triptych.tokenizer.media.addresses import AddressPolicy
 from triptych.tokenizer.media.sources import Source, is_on_web
 
-Resolver = Callable[[str], Awaitable[list[str]]]
 MAX_CONNECTIONS = 64
 _NEXT_ADDRESS_SECONDS = 2
 _REDIRECTS = (301, 302, 303, 307, 308)
-
-
-async def system_resolver(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 class _Refusal(Exception):

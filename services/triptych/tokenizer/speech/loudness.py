@@ -53,8 +53,12 @@ class Activity:
     def seconds_after(self, time: float) -> float:
         return float((self._loud >= time / FRAME_SECONDS).sum()) * FRAME_SECONDS
 
-    def next_sound(self, time: float) -> float:
-        return float(self._loud[self._loud >= time / FRAME_SECONDS][0]) * FRAME_SECONDS
+    def resumption(self, time: float, reach: float) -> float | None:
+        """Where the sound starts again after the pause that is at `time`, or nearest to it within `reach`."""
+        gaps = np.flatnonzero(np.diff(self._loud) > _GAP_FRAMES)
+        starts, ends = self._loud[gaps] * FRAME_SECONDS, self._loud[gaps + 1] * FRAME_SECONDS
+        distances = np.maximum(starts - time, time - ends)
+        return float(ends[distances.argmin()]) if len(gaps) and distances.min() < reach else None
 
     def next_pause(self, time: float) -> float:
         """The end of the sound that is under way at `time`, or `time` itself within a pause."""

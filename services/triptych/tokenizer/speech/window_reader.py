@@ -117,12 +117,14 @@ class WindowReader:
         # Its first timestamp must be early.
         seek = activity.start if activity.start > _LONGEST_LEAD_SECONDS else 0.0
         offset = max(seek - _LEAD_SECONDS, 0)
-        while found := await self._read_from(offset, activity):
+        while True:
+            found, end = await self._read_from(offset, activity)
             phrases += found
-            end = found[-1].stretches[-1].end
-            if end < offset + _MISSED_SECONDS or activity.seconds_after(end) < _MISSED_SECONDS:
+            onset = activity.resumption(end, _MISSED_SECONDS)
+            rest = end if onset is None else onset - _LEAD_SECONDS
+            if rest < offset + _MISSED_SECONDS or activity.seconds_after(max(rest, end)) < _MISSED_SECONDS:
                 break
-            offset = max(end, activity.next_sound(end) - _LEAD_SECONDS)
+            offset = rest
         stretches = [stretch for phrase in phrases for stretch in phrase.stretches]
         if self._aligned and stretches:
             fit_words(stretches, activity)
@@ -139,8 +141,8 @@ class WindowReader:
         samples = self._window.samples
         return None if is_steady(samples, self._rate) else Activity(samples, self._rate)
 
-    async def _read_from(self, offset: float, activity: Activity) -> list[Phrase]:
-        """Times count from the window's start."""
+    async def _read_from(self, offset: float, activity: Activity) -> tuple[list[Phrase], float]:
+        """Also gives the time up to which the model has read. Times count from the window's start."""
         samples = self._window.samples[round(offset * self._rate) :]
         media, end = (
             await on_media_thread(None, self._model.media, samples),
@@ -148,16 +150,17 @@ class WindowReader:
         )
         decode = await self._best_decode(media, self._start + offset)
         if not decode:
-            return []
+            return [], end
         self._task.language = self._task.language or decode.language
         stretches = [each for each in self._split(decode.token_ids, offset, end) if each.start < activity.end]
+        reached = stretches[-1].end if stretches else end
         if not (self._aligned and stretches):
-            return [Phrase([each], decode.figures) for each in stretches]
+            return [Phrase([each], decode.figures) for each in stretches], reached
         phrases = [
             Phrase(split_words(self._model.vocabulary, each.token_ids), decode.figures) for each in stretches
         ]
         await self._time([word for each in phrases for word in each.stretches], media, offset, end)
-        return phrases
+        return phrases, reached
 
     async def _best_decode(self, media: Media, start: float) -> _Decode | None:
         """None if nobody speaks."""

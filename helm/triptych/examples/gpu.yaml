@@ -1,0 +1,18 @@
+# Where GPUs go. Triptych does not compute on them yet.
+models:
+  - name: vision
+    model: HuggingFaceTB/SmolVLM-256M-Instruct
+    encoder: &gpu
+      gpus: 1
+      image: {tag: 0.1.0-cuda}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      autoscaling: {enabled: true}
+    decoder: *gpu
+  # Its stages share one card.
+  - name: speech
+    model: openai/whisper-base
+    onePod: true
+    pod: *gpu
+modelCache: {create: true}
+serviceMonitor: {enabled: true}

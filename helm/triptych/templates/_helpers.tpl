@@ -1,0 +1,73 @@
+{{- define "triptych.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-triptych" .Release.Name) (contains "triptych" .Release.Name) -}}
+{{- /* With a model's name and a stage's, it must fit a DNS label. */ -}}
+{{- if gt (len $name) 26 -}}
+{{- $name = printf "%s-%s" (trunc 19 $name) (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- replace "." "-" $name -}}
+{{- end -}}
+
+{{- define "triptych.selector" -}}
+app.kubernetes.io/name: triptych
+app.kubernetes.io/instance: {{ quote .Release.Name }}
+{{- end -}}
+
+{{- define "triptych.labels" -}}
+{{ include "triptych.selector" . }}
+app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "triptych.image" -}}
+{{- $image := mergeOverwrite (deepCopy .root.Values.image) .image -}}
+image: {{ printf "%s:%v" $image.repository (default .root.Chart.AppVersion $image.tag) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{- /* A variable from a Secret, if one is set. */ -}}
+{{- define "triptych.secretVariable" -}}
+{{- $secret := get .root.Values .from -}}
+{{- if or $secret.value $secret.existingSecret }}
+- name: {{ .name }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ default (printf "%s-%s" (include "triptych.name" .root) (kebabcase .from)) $secret.existingSecret }}
+      key: {{ $secret.key }}
+{{- end }}
+{{- end -}}
+
+{{- /* Every workload as data, under `all`. The other templates go over this list. */ -}}
+{{- define "triptych.workloads" -}}
+{{- $root := . -}}
+{{- $name := include "triptych.name" . -}}
+{{- $all := list -}}
+{{- $gatewayArgs := list "gateway" -}}
+{{- $seen := dict -}}
+{{- range $model := .Values.models -}}
+  {{- if hasKey $seen $model.name -}}{{- fail (printf "two models have the name %s" $model.name) -}}{{- end -}}
+  {{- $_ := set $seen $model.name true -}}
+  {{- $prefix := printf "%s-%s" $name $model.name -}}
+  {{- $stages := ternary (list "tokenizer" "decoder") (list "tokenizer" "encoder" "decoder") (default false $model.textOnly) -}}
+  {{- $stages = ternary (list "pod") $stages (default false $model.onePod) -}}
+  {{- $gatewayArgs = append $gatewayArgs (printf "--tokenizer-address=%s-%s:50051" $prefix (first $stages)) -}}
+  {{- range $stage := $stages -}}
+    {{- $args := list (ternary "serve" $stage (eq $stage "pod")) $model.model -}}
+    {{- range $model.servedNames -}}{{- $args = append $args (printf "--served-model-name=%s" .) -}}{{- end -}}
+    {{- range (ternary (rest $stages) (list) (eq $stage "tokenizer")) -}}
+      {{- $args = append $args (printf "--%s-address=%s-%s:50051" . $prefix .) -}}
+    {{- end -}}
+    {{- $values := mergeOverwrite (deepCopy $root.Values.workload) (deepCopy (get $root.Values $stage)) (deepCopy (default dict (get $model $stage))) -}}
+    {{- $settings := mergeOverwrite (deepCopy $root.Values.settings) (deepCopy (default dict $model.settings)) -}}
+    {{- $labels := dict "app.kubernetes.io/component" $stage "triptych/model" $model.name -}}
+    {{- $all = append $all (dict "name" (printf "%s-%s" $prefix $stage) "prefix" $prefix "stage" $stage "args" $args "values" $values "settings" $settings "labels" $labels) -}}
+  {{- end -}}
+{{- end -}}
+{{- $values := mergeOverwrite (deepCopy .Values.workload) (deepCopy .Values.gateway) -}}
+{{- $labels := dict "app.kubernetes.io/component" "gateway" -}}
+{{- $all = append $all (dict "name" (printf "%s-gateway" $name) "stage" "gateway" "args" $gatewayArgs "values" $values "settings" .Values.settings "labels" $labels) -}}
+{{- toYaml (dict "all" $all) -}}
+{{- end -}}

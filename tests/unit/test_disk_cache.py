@@ -1,0 +1,58 @@
+import pytest
+import safetensors.torch
+import torch
+
+from triptych.encoder.disk import DiskCache
+from triptych.kernels.raw import from_torch, to_torch
+
+VALUES = torch.arange(1000.0).view(10, 100)
+
+
+async def store(folder, *keys, max_bytes=10**6, values=VALUES):
+    cache = DiskCache(str(folder), max_bytes)
+    for key in keys:
+        cache.put(key, from_torch(values))
+        await cache.flush()
+    return cache
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+async def test_embeddings_outlast_their_cache(tmp_path, dtype):
+    await store(tmp_path / "new", "../key", values=VALUES.to(dtype))
+    assert torch.equal(
+        to_torch(await DiskCache(str(tmp_path / "new"), 10**6).get("../key")), VALUES.to(dtype)
+    )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data, _: data[:-1],
+        lambda data, _: b"",
+        lambda data, _: data[:2000] + bytes(100) + data[2100:],
+        lambda data, _: data.replace(b"[10,100]", b"[100,10]"),
+        lambda _, other: other,
+        lambda *_: safetensors.torch.save({"weight": VALUES}),
+    ],
+    ids=["torn", "empty", "zeroed", "reshaped", "another's", "foreign"],
+)
+async def test_a_bad_file_is_a_miss_and_is_replaced(tmp_path, damage):
+    cache = await store(tmp_path, "key")
+    [file] = tmp_path.iterdir()
+    await store(tmp_path / "other", "other")
+    file.write_bytes(damage(file.read_bytes(), next((tmp_path / "other").iterdir()).read_bytes()))
+    assert await cache.get("key") is None
+    assert await (await store(tmp_path, "key")).get("key")
+
+
+async def test_a_folder_that_cannot_be_written_is_only_a_miss(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert await (await store(tmp_path / "file/below", "a", "b")).get("a") is None
+    assert caplog.text.count("cannot write") == 1
+
+
+async def test_the_budget_holds_and_only_our_own_files_go(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(bytes(50_000))
+    cache = await store(tmp_path, *map(str, range(30)), max_bytes=50_000)
+    assert 35_000 < sum(file.stat().st_size for file in tmp_path.iterdir()) - 50_000 <= 50_000
+    assert (await cache.get("0"), bool(await cache.get("29"))) == (None, True)
