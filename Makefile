@@ -39,4 +39,6 @@ record-protos:
 $(ENVIRONMENT): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# An oracle, of which the tests use two files. Its own requirements would bring a GPU stack.
+	$(BIN)/pip install --constraint constraints.txt --no-deps autoawq
 	touch $@

@@ -19,7 +19,7 @@ models:
 # Flags for every service that takes them, without their dashes: {max-model-len: 4096}.
 settings: {}
 
-# What every workload starts from. The sections after it override this.
+# What every workload starts from. The sections after it override this, with their defaults too.
 workload:
   replicas: 1
   resources: {}
@@ -28,6 +28,9 @@ workload:
   image: {}
   extraArgs: []
   extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -78,7 +81,7 @@ sharedMemory: 1Gi
 
 # Mounted at /models, as the hub's cache (HF_HOME). By default each pod downloads into a volume of its own.
 modelCache:
-  # Makes one claim for all pods.
+  # Makes one claim for all pods. `helm uninstall` deletes it.
   create: false
   size: 50Gi
   storageClassName: ""
@@ -106,7 +109,7 @@ ingress:
 
 networkPolicy:
   enabled: true
-  # Who may reach the metrics port of encoders and decoders.
+  # Who may reach the metrics port of encoders and decoders. By default any pod: narrow it to your scrapers.
   metricsFrom:
     - namespaceSelector: {}
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -38,6 +39,8 @@ def test_the_schema_has_every_setting_that_is_the_users():
         ({"settings": {"max-model-length": 5}}, "max-model-length"),
         ({"models": [{"name": "Big_One", "model": "a"}]}, "Big_One"),
         ({"models": [{"name": "a", "model": "a"}] * 2}, "two models"),
+        ({"models": [{"name": "a", "model": "x"}, {"name": "b", "model": "x"}]}, "served as x"),
+        ({"settings": {"revision": 12345e7}}, "revision"),
         ({"modelCache": {"readOnly": True}}, "existingClaim"),
     ],
 )
@@ -48,10 +51,10 @@ def test_a_bad_value_is_named(values, problem):
 
 def test_every_service_selects_one_workload_and_names_fit():
     objects = render(
-        example("gpu") | {"models": [*example("gpu")["models"], {"name": "n" * 24, "model": "a"}]}, "r" * 53
+        example("gpu") | {"models": [*example("gpu")["models"], {"name": "n" * 24, "model": "a"}]}, "1" * 53
     )
     for name, service in of_kind(objects, "Service").items():
-        assert len(name) <= 63
+        assert re.fullmatch("[a-z][a-z0-9-]{,62}", name)
         assert len(selected(objects, service["spec"]["selector"])) == 1
 
 
@@ -128,3 +131,17 @@ def test_secrets_go_only_where_they_are_needed_and_a_read_only_cache_is_offline(
         "triptych-smolvlm-tokenizer",
     }
     assert variables["triptych-smolvlm-decoder"] >= {"HF_TOKEN", "HF_HUB_OFFLINE"}
+
+
+def test_a_changed_key_restarts_only_the_pods_that_have_it():
+    before, after = (of_kind(render({"apiKey": {"value": key}}), "Deployment") for key in "ab")
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed == {"triptych-gateway", "triptych-smolvlm-tokenizer"}
+
+
+def test_a_stage_can_have_a_volume_of_its_own():
+    volume, mount = {"name": "kept", "emptyDir": {}}, {"name": "kept", "mountPath": "/kept"}
+    objects = render({"encoder": {"extraVolumes": [volume], "extraVolumeMounts": [mount]}})
+    encoder = objects["Deployment", "triptych-smolvlm-encoder"]
+    assert volume in encoder["spec"]["template"]["spec"]["volumes"]
+    assert mount in container(encoder)["volumeMounts"]

@@ -1,24 +1,18 @@
 """Voxtral Realtime against transformers, on small random weights."""
 
 import itertools
-import json
 import math
 import random
 
 import numpy as np
 import pytest
 import torch
-import transformers
-from safetensors import safe_open
 
 from support import recordings, voxtral
 from support.in_process import Stages
-from triptych.core.settings import Settings
 from triptych.decoder.execution.runner import Order
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models import loader
 from triptych.models.family import TowerStream
-from triptych.models.registry import open_family
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 CLIPS = [recordings.warble(seed, seconds) for seed, seconds in enumerate((20.03, 14, 0.5))]
@@ -71,32 +65,3 @@ def test_tokens_are_transformers_however_the_audio_comes_and_through_preemption(
     assert tokens == expected
     assert most_blocks <= window_blocks < len(tokens[0]) / stages.block_size
     assert bool(engine.scheduler.preemptions) == bool(seed)
-
-
-def test_the_full_size_builds_on_the_meta_device(tiny_voxtral, tmp_path, monkeypatch):
-    config = transformers.VoxtralRealtimeConfig()
-    with torch.device("meta"):
-        parameters = transformers.VoxtralRealtimeForConditionalGeneration(config).model.named_parameters()
-    shapes = {
-        name.replace("language_model.", "language_model.model."): list(each.shape)
-        for name, each in parameters
-    }
-    with safe_open(tiny_voxtral / "model.safetensors", "pt") as tiny:
-        assert set(tiny.keys()) < set(shapes)
-    header = json.dumps({name: {"shape": shape, "data_offsets": [0, 0]} for name, shape in shapes.items()})
-    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode())
-    config.save_pretrained(tmp_path)
-    voxtral.write_tekken(tmp_path)
-    read = {}
-
-    def read_tensor(_, name, shape):
-        read[name] = list(shape)
-        return torch.empty(shape)
-
-    monkeypatch.setattr(loader, "read_tensor", read_tensor)
-    family = open_family(Settings(str(tmp_path)))
-    with torch.device("meta"):
-        family.load_stream_tower(ReferenceKernels(), 2048, 8)
-        assert family.load_language_model(ReferenceKernels(), 256).cache_spec.window == 8192
-    assert read == shapes
-    assert (len(read), sum(map(math.prod, read.values()))) == (711, 4_429_679_360)

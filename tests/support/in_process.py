@@ -22,6 +22,7 @@ MAX_STEP_TOKENS = 512
 @dataclass
 class Outcome:
     tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
     spans_asked: int = 0
     error: Exception | None = None
@@ -29,7 +30,7 @@ class Outcome:
 
 class Stages:
     def __init__(self, folder, kernels, **settings):
-        self.family = open_family(Settings(str(folder)))
+        self.family = open_family(Settings(str(folder), **settings))
         self.served = load_served_model(self.family, Settings(str(folder), **settings))
         self.model = self.family.load_language_model(kernels, MAX_STEP_TOKENS)
         if self.family.stream_values:
@@ -91,6 +92,9 @@ class Stages:
                 events = engine.run(plan)
                 for progress in events.progress:
                     outcomes[progress.request_id].tokens.append(progress.token)
+                    outcomes[progress.request_id].logprobs.append(
+                        progress.logprobs and progress.logprobs.chosen
+                    )
                     outcomes[progress.request_id].cached_tokens = progress.cached_tokens
                 for request_id, error in events.failures.items():
                     outcomes[request_id].error = error

@@ -85,10 +85,18 @@ class VoxtralOracle:
             folder, dtype=torch.float32
         )
 
+    def scored(self, samples):
+        """The tokens, and their log-probabilities."""
+        inputs, options = (
+            self._processor(samples, return_tensors="pt"),
+            {"output_logits": True, "return_dict_in_generate": True},
+        )
+        output = self._model.generate(**inputs, **options, do_sample=False, eos_token_id=None)
+        logprobs, tokens = torch.cat(output.logits).log_softmax(1).max(1)
+        return tokens.tolist(), logprobs.tolist()
+
     def tokens(self, samples):
-        inputs = self._processor(samples, return_tensors="pt")
-        output = self._model.generate(**inputs, do_sample=False, eos_token_id=None)
-        return output[0, inputs["input_ids"].shape[1] :].tolist()
+        return self.scored(samples)[0]
 
     def text(self, samples):
         return self._processor.tokenizer.decode(

@@ -42,18 +42,8 @@ def test_a_service_needs_none_of_the_others_tensors(copy, load, other, dropped):
         copy, lambda tensors: {name: each for name, each in tensors.items() if not name.startswith(dropped)}
     )
     load(copy)
-    with pytest.raises(StartupError, match="has no tensor"):
+    with pytest.raises(StartupError, match="is missing"):
         other(copy)
-
-
-def test_a_renamed_tensor_is_reported_with_its_nearest_name(copy):
-    edit_tensors(
-        copy, lambda tensors: {name.replace("lm_head", "lm_heads"): each for name, each in tensors.items()}
-    )
-    with pytest.raises(
-        StartupError, match=r"no tensor lm_head\.weight; the nearest name is lm_heads\.weight"
-    ):
-        load_decoder(copy)
 
 
 def test_a_shape_that_the_config_contradicts_is_named(copy):
@@ -70,8 +60,8 @@ def test_a_shape_that_the_config_contradicts_is_named(copy):
         ("model.safetensors", lambda data: data[:-100], "cut short"),
         ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("config.json", lambda data: data[:-5], "cannot read"),
-        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'; supported: idefics3, llama, whisper"),
-        ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'vocab_size'"),
+        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'; supported: aria, "),
+        ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'd_model'"),
     ],
 )
 def test_a_damaged_file_is_named(copy, name, damage, problem):

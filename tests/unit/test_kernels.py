@@ -12,6 +12,7 @@ from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.kernels.cpu.target import COMPACTS, FEATURES
 from triptych.kernels.interface import Activation, Norm, Visibility
+from triptych.kernels.quantised import Quantised, narrow
 from triptych.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -117,15 +118,15 @@ def test_select_rows(cpu):
     assert torch.equal(out, x[rows])
 
 
-def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0):
+def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spec):
     """Each sequence is (queries, keys, values); the queries are its last positions."""
     size = kernels.block_size
     width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
     tables = torch.randperm(len(sequences) * width).view(-1, width)
-    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size), tables.numel())[1]
+    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size, **spec), tables.numel())[1]
     # Whatever an earlier request left in a block must not matter.
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    for store in (cache.keys, cache.values):
+        store.fill_(255 if spec.get("is_fp8") else torch.nan)
     owners, lengths = [], []
     for index, (queries, keys, values) in enumerate(sequences):
         positions = torch.arange(len(keys))
@@ -134,7 +135,14 @@ def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0):
         lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
     queries = torch.cat([queries for queries, _, _ in sequences])
     visible = Visibility(torch.tensor(owners), torch.tensor(lengths), tables, window)
-    kernels.attend(queries, cache, visible, out := torch.empty_like(queries))
+    kernels.attend(
+        queries,
+        cache,
+        visible,
+        out := torch.empty(
+            len(queries), queries.shape[1] // head_size * (spec.get("latent_size") or head_size)
+        ),
+    )
     return out
 
 
@@ -221,3 +229,42 @@ def test_a_window_hides_all_but_the_last_positions(cpu, window):
     assert torch.equal(
         attended[-1:], attend(cpu, [(queries[-1:], keys[64:], values[64:])], 2, 16, window=window)
     )
+
+
+@pytest.mark.parametrize("spec", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}])
+def test_attention_over_fp8_and_latents(cpu, spec):
+    sequences = [sequence(new, total, 4, 1, 80) for new, total in ((1, 1), (70, 70), (3, 130))]
+    sequences = [
+        (queries, keys, None if "latent_size" in spec else values) for queries, keys, values in sequences
+    ]
+    expected = attend(ReferenceKernels(), sequences, 1, 80, **spec)
+    torch.testing.assert_close(attend(cpu, sequences, 1, 80, **spec), expected, atol=2e-5, rtol=0)
+
+
+def test_the_cache_rounds_to_fp8_as_torch_does(cpu):
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.01, torch.tensor([1e9, 1e-9])])
+    keys = torch.cat([values, -values])[None]
+    [cache] = cpu.allocate_cache(CacheSpec(1, 1, keys.shape[1], is_fp8=True), 1)
+    cpu.write_cache(keys, keys, torch.tensor([0]), cache)
+    assert torch.equal(cache.keys[0, 0, :, 0], narrow(keys[0]))
+
+
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU, Activation.QUICK_GELU])
+@pytest.mark.parametrize(
+    ("four_bits", "has_offsets", "group"), [(True, False, 64), (True, True, 5), (False, False, 77)]
+)
+def test_products_over_quantised_weights(cpu, four_bits, has_offsets, group, activation):
+    codes = torch.randint(16 if four_bits else 127, (300, 77), dtype=torch.uint8)
+    codes |= 0 if four_bits else torch.randint(2, codes.shape, dtype=torch.uint8) << 7
+    scales, offsets = torch.rand(2, 300, blocks_for(77, group)) / (8 if four_bits else 500)
+    weight = Quantised(
+        codes, torch.randn(16) if four_bits else None, group, scales, offsets if has_offsets else None
+    )
+    x, bias, results = torch.randn(20, 77), torch.randn(300), []
+    for kernels, rows in ((ReferenceKernels(), 20), (cpu, 20), (cpu, 1)):
+        layer = kernels.pack(weight, bias, activation)
+        kernels.linear(x[:rows], layer, out := torch.empty(rows, layer.outputs))
+        results.append(out)
+    torch.testing.assert_close(results[1], results[0], atol=2e-5, rtol=1e-5)
+    assert torch.equal(results[2], results[1][:1])

@@ -1,5 +1,6 @@
 {{- define "triptych.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-triptych" .Release.Name) (contains "triptych" .Release.Name) -}}
+{{- $name = regexReplaceAll "^([0-9])" $name "r${1}" -}}
 {{- /* With a model's name and a stage's, it must fit a DNS label. */ -}}
 {{- if gt (len $name) 26 -}}
 {{- $name = printf "%s-%s" (trunc 19 $name) (sha256sum $name | trunc 6) -}}
@@ -47,9 +48,14 @@ securityContext:
 {{- $all := list -}}
 {{- $gatewayArgs := list "gateway" -}}
 {{- $seen := dict -}}
+{{- $served := dict -}}
 {{- range $model := .Values.models -}}
   {{- if hasKey $seen $model.name -}}{{- fail (printf "two models have the name %s" $model.name) -}}{{- end -}}
   {{- $_ := set $seen $model.name true -}}
+  {{- range default (list $model.model) $model.servedNames -}}
+    {{- if hasKey $served . -}}{{- fail (printf "two models are served as %s; give them servedNames" .) -}}{{- end -}}
+    {{- $_ := set $served . true -}}
+  {{- end -}}
   {{- $prefix := printf "%s-%s" $name $model.name -}}
   {{- $stages := ternary (list "tokenizer" "decoder") (list "tokenizer" "encoder" "decoder") (default false $model.textOnly) -}}
   {{- $stages = ternary (list "pod") $stages (default false $model.onePod) -}}

@@ -30,9 +30,11 @@ spec:
         {{- include "triptych.labels" $ | nindent 8 }}
         {{- toYaml (merge (deepCopy .labels) $v.podLabels) | nindent 8 }}
       annotations:
-        {{- $secrets := list (ternary $.Values.apiKey.value "" $isPublic) (ternary "" $.Values.hubToken.value $isGateway) }}
+        {{- $secrets := print (ternary $.Values.apiKey.value "" $isPublic) (ternary "" $.Values.hubToken.value $isGateway) }}
+        {{- /* Restarts a pod when a secret changes. It is scrypt, since more people may read pods than secrets. */}}
+        {{- $checksum := and $secrets (derivePassword 1 "basic" $secrets $.Release.Namespace .name) }}
         {{- $scraping := dict "prometheus.io/scrape" "true" "prometheus.io/port" (ternary "8001" "9090" $hasHttp) }}
-        {{- toYaml (merge (dict "checksum/secrets" (toJson $secrets | sha256sum)) $v.podAnnotations $scraping) | nindent 8 }}
+        {{- toYaml (merge (dict "checksum/secrets" $checksum) $v.podAnnotations $scraping) | nindent 8 }}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -41,7 +43,7 @@ spec:
       {{- with $.Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+      {{- range $key := list "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
       {{- with get $v $key }}
       {{ $key }}: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -93,7 +95,10 @@ spec:
             {{- end }}
           {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
           {{- $ready := dict "grpc" (dict "port" 50051) }}
-          {{- if $isGateway }}
+          {{- if not $isPublic }}
+          {{- /* Keeps the old pods of every stage until a whole new set can answer. */}}
+          {{- $ready = dict "grpc" (dict "port" 50051 "service" "in-use") }}
+          {{- else if $isGateway }}
           {{- /* Not /health, which fails for all models while one is down. */}}
           {{- $alive = dict "httpGet" (dict "port" 8001 "path" "/metrics") }}
           {{- $ready = $alive }}
@@ -119,7 +124,13 @@ spec:
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /models, readOnly: {{ $cache.readOnly }}}
             {{- end }}
+            {{- with $v.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- with $v.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         - {name: tmp, emptyDir: {}}
         {{- if not $isGateway }}
         - {name: cache, emptyDir: {}}

@@ -1,4 +1,5 @@
 {{- $name := include "triptych.name" . }}
+{{- $gateway := mergeOverwrite (deepCopy .Values.workload) (deepCopy .Values.gateway) }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -15,9 +16,12 @@ spec:
   {{- with .Values.imagePullSecrets }}
   imagePullSecrets: {{- toYaml . | nindent 4 }}
   {{- end }}
+  nodeSelector: {{ toJson $gateway.nodeSelector }}
+  tolerations: {{ toJson $gateway.tolerations }}
   containers:
     - name: test
       {{- include "triptych.image" (dict "root" . "image" dict) | nindent 6 }}
+      resources: {{ toJson $gateway.resources }}
       command: [python, -c, {{ .Files.Get "files/smoke.py" | quote }}]
       args:
         - http://{{ $name }}:{{ int .Values.service.port }}

@@ -14,6 +14,7 @@ from triptych.core.sizes import format_size, parse_size
 
 DEFAULTS = Settings()
 VARIABLE_PREFIX = "TRIPTYCH_"
+_SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 
 
 def flag(name: str) -> str:
@@ -124,7 +125,7 @@ def _foreign_option(name: str) -> click.Option:
 
 def _option(name: str) -> click.Option:
     declared, default = DECLARATIONS[name], getattr(DEFAULTS, name)
-    shown = format_size(default) if declared.parse is parse_size else as_text(default)
+    shown = format_size(default) if declared.parse is parse_size and default else as_text(default)
     common: dict[str, Any] = {
         "default": None,
         # A server that was guarded by vLLM's variable must not come up open.
@@ -135,5 +136,9 @@ def _option(name: str) -> click.Option:
         return click.Option([f"{flag(name)}/{flag('no_' + name)}"], **common)
     parse: Callable[[str], Any] = declared.parse
     return click.Option(
-        [flag(name)], type=parse, metavar=declared.metavar, multiple=takes_many(name), **common
+        [flag(name), *_SHORT.get(name, ())],
+        type=parse,
+        metavar=declared.metavar,
+        multiple=takes_many(name),
+        **common,
     )

@@ -3,30 +3,29 @@
 import contextlib
 import http.client
 import logging
+import multiprocessing
 import signal
 import ssl
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
 
+from triptych.checkpoints.hub import fetch_weights, lacks_weights
 from triptych.cli.children import Child, drain, stop_all
 from triptych.cli.flags import flag
 from triptych.core.errors import StartupError
-from triptych.core.machine import require_memory
 from triptych.core.ports import join_address, listen, reachable_host
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
-from triptych.core.sizes import MIB
 from triptych.core.tls import Certificate
 from triptych.models.family import Family
-from triptych.models.footprint import decoder_footprint, encoder_footprint
+from triptych.models.memory_plan import replicas, require_memory
 from triptych.models.registry import open_family
 
 logger = logging.getLogger(__name__)
 
-_PROCESS_BYTES = 300 * MIB
-"""A stage's Python and libraries."""
 _MAX_SOCKET_FOLDER = 60
 """A Unix socket's whole path may have about a hundred bytes."""
 _POLL_SECONDS = 0.1
@@ -89,22 +88,30 @@ def _check(server: Settings, models: list[Settings]) -> list[Family]:
             if port := getattr(settings, name):
                 ports.enter_context(listen(server.host, port, flag(name)))
     families = []
-    needs: Counter[str] = Counter()
     for model in models:
         logger.info("finding %s", model.model)
-        families.append(family := open_family(model))
-        counts = _replicas(model, family)
-        for stage, footprint in ((DECODER, decoder_footprint), (ENCODER, encoder_footprint)):
-            needs.update({name: counts[stage] * size for name, size in footprint(family, model).items()})
-        needs["the processes"] += _PROCESS_BYTES * sum(counts.values())
-    require_memory(needs)
+        families.append(open_family(model, weights=False))
+    require_memory(list(zip(families, models, strict=True)))
+    for family, model in zip(families, models, strict=True):
+        if lacks_weights(family.checkpoint):
+            # Each stage does this too, but only after the download. Apart, so that torch does not stay here.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                apart.submit(_inspect, model).result()
+            fetch_weights(family.checkpoint)
     return families
+
+
+def _inspect(model: Settings) -> None:
+    from triptych.models.inspection import inspect
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    inspect(family := open_family(model, weights=False)).require_none(family)
 
 
 def _start_stages(model: Settings, family: Family, sockets: str, index: int, children: list[Child]) -> None:
     paths = {
         name: [f"{sockets}/{index}-{name}-{replica}" for replica in range(count)]
-        for name, count in _replicas(model, family).items()
+        for name, count in replicas(family, model).items()
     }
     # Given the folder, the stages need no network, and cannot find different revisions.
     stage = replace(
@@ -119,14 +126,6 @@ def _start_stages(model: Settings, family: Family, sockets: str, index: int, chi
     for name, own in paths.items():
         for path in own:
             children.append(Child(name, replace(stage, uds=path), f"the {name} of {model.model}", sockets))
-
-
-def _replicas(model: Settings, family: Family) -> dict[str, int]:
-    return {
-        TOKENIZER: 1,
-        ENCODER: model.encoder_replicas if family.media else 0,
-        DECODER: model.decoder_replicas,
-    }
 
 
 def _await_ready(server: Settings, models: list[Settings], children: list[Child]) -> None:

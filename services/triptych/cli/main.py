@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,25 +40,48 @@ def main() -> None:
             del os.environ[name]
 
 
-@main.command(SERVE, cls=SettingsCommand, params=options_for(SERVE))
-@click.argument("model", nargs=-1)
-@click.option("--model", "flagged", multiple=True, hidden=True)
-@click.option(
-    "--config",
-    type=click.Path(dir_okay=False, path_type=Path),
-    envvar=f"{VARIABLE_PREFIX}CONFIG",
-    help="A YAML file of settings, for all models or for one.",
-)
-def serve(model: tuple[str, ...], flagged: tuple[str, ...], config: Path | None, **flags: Any) -> None:
+def _for_models(name: str) -> Callable[[Callable[[Settings, list[Settings]], None]], click.Command]:
+    """A command that takes the models and flags of `serve`."""
+
+    def decorate(run: Callable[[Settings, list[Settings]], None]) -> click.Command:
+        @main.command(name, cls=SettingsCommand, params=options_for(SERVE), help=run.__doc__)
+        @click.argument("model", nargs=-1)
+        @click.option("--model", "flagged", multiple=True, hidden=True)
+        @click.option(
+            "--config",
+            type=click.Path(dir_okay=False, path_type=Path),
+            envvar=f"{VARIABLE_PREFIX}CONFIG",
+            help="A YAML file of settings, for all models or for one.",
+        )
+        def command(
+            model: tuple[str, ...], flagged: tuple[str, ...], config: Path | None, **flags: Any
+        ) -> None:
+            try:
+                server, models = gather_settings(model + flagged, config, given(flags))
+                start_logging(name, server.log_level, server.log_format)
+                run(server, models)
+            except StartupError as error:
+                sys.exit(f"error: {error}")
+
+        return command
+
+    return decorate
+
+
+@_for_models(SERVE)
+def serve(server: Settings, models: list[Settings]) -> None:
     """Serve each MODEL, a hub name or a folder, behind one gateway."""
     from triptych.cli.launcher import launch
 
-    try:
-        server, models = gather_settings(model + flagged, config, given(flags))
-        start_logging(SERVE, server.log_level, server.log_format)
-        launch(server, models)
-    except StartupError as error:
-        sys.exit(f"error: {error}")
+    launch(server, models)
+
+
+@_for_models("check")
+def check(server: Settings, models: list[Settings]) -> None:
+    """Say whether each MODEL would load, and in how much memory, without downloading its weights."""
+    from triptych.cli.check import check
+
+    check(models)
 
 
 def gather_settings(

@@ -28,8 +28,7 @@ def _refused_switch(reason: str) -> Foreign:
 
 _NO_LOGS = "requests and statistics are not logged"
 _NO_GRAPHS = "nothing is compiled with torch or captured as a CUDA graph"
-_ONE_PROCESS = "a model runs in one process for each stage"
-_UNQUANTISED = "only unquantised safetensors weights are read"
+_ONE_MACHINE = "only --tensor-parallel-size divides a model, on one machine"
 _NO_LORA = "there is no LoRA; merge the adapter into the weights"
 _OWN_TOKENIZER = "the checkpoint's own tokenizer is used"
 
@@ -42,8 +41,8 @@ VLLM_FLAGS = {
     "swap_space": Foreign("a preempted request is recomputed"),
     "block_size": Foreign("the kernels choose it"),
     "async_scheduling": _switch("there is one scheduler"),
-    "distributed_executor_backend": Foreign(_ONE_PROCESS),
-    "disable_custom_all_reduce": _switch(_ONE_PROCESS),
+    "distributed_executor_backend": Foreign(_ONE_MACHINE),
+    "disable_custom_all_reduce": _switch(_ONE_MACHINE),
     "disable_log_requests": _switch(_NO_LOGS),
     "enable_log_requests": _switch(_NO_LOGS),
     "disable_log_stats": _switch(_NO_LOGS),
@@ -56,12 +55,14 @@ VLLM_FLAGS = {
     "guided_decoding_backend": Foreign("structured output always uses llguidance"),
     "mm_processor_cache_gb": Foreign("see --encoder-cache-bytes"),
     "seed": Foreign("give a seed with each request"),
-    "tensor_parallel_size": _refused(_ONE_PROCESS, "1", short="-tp"),
-    "pipeline_parallel_size": _refused(_ONE_PROCESS, "1", short="-pp"),
-    "data_parallel_size": _refused(_ONE_PROCESS, "1", short="-dp"),
-    "quantization": _refused(_UNQUANTISED, "none", short="-q"),
-    "load_format": _refused(_UNQUANTISED, "auto", "safetensors"),
-    "kv_cache_dtype": _refused("the KV cache has the type of --dtype", "auto"),
+    "pipeline_parallel_size": _refused(_ONE_MACHINE, "1", short="-pp"),
+    "data_parallel_size": _refused(_ONE_MACHINE, "1", short="-dp"),
+    "load_format": _refused(
+        "only safetensors are read, in the format that their tensors show",
+        "auto",
+        "safetensors",
+        "bitsandbytes",
+    ),
     "device": _refused("only the CPU is used", "auto", "cpu"),
     "cpu_offload_gb": _refused("only the CPU is used", "0"),
     "task": _refused("models only generate and transcribe", "auto", "generate", "transcription"),
@@ -69,8 +70,7 @@ VLLM_FLAGS = {
     "tokenizer": _refused(_OWN_TOKENIZER),
     "tokenizer_mode": _refused(_OWN_TOKENIZER, "auto"),
     "max_logprobs": _refused("the limit is 20", "20"),
-    "hf_overrides": _refused("edit config.json in a copy of the checkpoint"),
-    "rope_scaling": _refused("edit config.json in a copy of the checkpoint"),
+    "rope_scaling": _refused("give it in --hf-overrides"),
     "hf_token": _refused("set HF_TOKEN, which other users of the machine cannot read"),
     "enable_lora": _refused_switch(_NO_LORA),
     "lora_modules": _refused(_NO_LORA),

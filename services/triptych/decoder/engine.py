@@ -11,10 +11,12 @@ from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import MIB, format_size
 from triptych.decoder.courtesy import Courtesy
+from triptych.decoder.execution.group import Group, GroupFailure
 from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
 from triptych.models.language_model import LanguageModel
+from triptych.models.memory_plan import DEFAULT_KV_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +36,16 @@ def plan_capacity(model: LanguageModel, settings: Settings, context_length: int)
     kernels, spec = model.kernels, model.cache_spec
     block_bytes = kernels.block_bytes(spec)
     cross_blocks = blocks_for(spec.cross_length, kernels.block_size)
-    if settings.kv_cache_memory_bytes < (least := (cross_blocks + 1) * block_bytes):
+    size = settings.kv_cache_memory_bytes
+    if size is None:
+        asked = blocks_for(context_length, kernels.block_size) + cross_blocks if settings.max_model_len else 0
+        size = max(DEFAULT_KV_BYTES, asked * block_bytes)
+    if size < (least := (cross_blocks + 1) * block_bytes):
         raise StartupError(
-            f"--kv-cache-memory-bytes is {format_size(settings.kv_cache_memory_bytes)}, "
+            f"--kv-cache-memory-bytes is {format_size(size)}, "
             f"but this model's shortest request needs {format_size(least)}"
         )
-    blocks = settings.kv_cache_memory_bytes // block_bytes
+    blocks = size // block_bytes
     embedding_rows = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
     return Capacity(
         blocks=blocks,
@@ -55,10 +61,16 @@ def plan_capacity(model: LanguageModel, settings: Settings, context_length: int)
 
 
 class Engine:
-    def __init__(self, model: LanguageModel, capacity: Capacity, cores: SharedCores | None = None) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        capacity: Capacity,
+        cores: SharedCores | None = None,
+        group: Group | None = None,
+    ) -> None:
         self._courtesy = Courtesy(model.kernels, cores or SharedCores(None))
         self.scheduler = Scheduler(capacity)
-        self.runner = ModelRunner(model, capacity)
+        self.group, self.runner = group, ModelRunner(model, capacity, group)
         self.computed_tokens = 0
 
     def add(self, request_id: int, order: Order) -> None:
@@ -116,6 +128,8 @@ class Engine:
         """If a batch fails, its halves are run apart, until the failure is pinned on one request."""
         try:
             return self.runner.execute(chunks)
+        except GroupFailure:
+            raise
         except Exception as error:
             if len(chunks) == 1:
                 logger.exception("a request failed in the model")

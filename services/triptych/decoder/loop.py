@@ -15,6 +15,7 @@ from triptych.core.errors import Lost, RequestError
 from triptych.core.sampling import FinishReason, Logprobs
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
+from triptych.decoder.execution.group import GroupFailure
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.outbox import Outbox
 from triptych.decoder.scheduling.plan import StepPlan
@@ -98,9 +99,10 @@ class EngineLoop:
                 self._obey(wait=idle)
                 with self._watchdog.step():
                     idle = not self._step()
-        except Exception:
-            logger.exception("the engine has stopped")
-            self._watchdog.dead = True
+        except Exception as error:
+            if not isinstance(error, GroupFailure):
+                logger.exception("the engine has stopped")
+            self._watchdog.die(str(error) if isinstance(error, GroupFailure) else "the engine has stopped")
             self._event_loop.call_soon_threadsafe(self._fail_all)
 
     def _obey(self, wait: bool) -> None:

@@ -67,8 +67,8 @@ def publish_metrics(engine: Engine) -> None:
     )
     metrics.gauge(
         "vllm:num_requests_waiting",
-        "Requests that wait for blocks, a place in a step, or embeddings.",
-        lambda: max(len(scheduler.requests) - len(scheduler.running), 0),
+        "Requests that wait for blocks or a place in a step. Those that wait for an encoder are its backlog.",
+        lambda: len(scheduler.waiting),
     )
     metrics.gauge(
         "vllm:kv_cache_usage_perc",

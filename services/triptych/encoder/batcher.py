@@ -41,7 +41,8 @@ class Batcher:
 
     async def encode(self, tiles: RawTensor, stream: TowerStream | None = None) -> RawTensor:
         """[tiles, ...] -> [rows, width]. Cancelling it drops the tiles that have not been started."""
-        if tiles.shape[1:] != self._tower.tile_shape:
+        shape, expected = tiles.shape[1:], self._tower.tile_shape
+        if shape != expected and not (self._tower.takes_any_size and shape[:-2] == expected[:-2]):
             raise invalid(
                 "input", f"the tower takes tiles of {self._tower.tile_shape}, not {tiles.shape[1:]}"
             )

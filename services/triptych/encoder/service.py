@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 
 from triptych.core.errors import StartupError
-from triptych.core.machine import require_memory
 from triptych.core.settings import ENCODER, Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.encoder.batcher import Batcher
@@ -18,8 +17,7 @@ from triptych.encoder.streams import StreamSlots
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family, StreamTower, Tower, TowerStream
-from triptych.models.footprint import encoder_footprint
-from triptych.models.registry import open_family
+from triptych.models.inspection import open_checked
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 from triptych.telemetry import metrics
@@ -29,10 +27,9 @@ logger = logging.getLogger(__name__)
 
 def load(settings: Settings) -> tuple[Family, Tower | StreamTower]:
     require_free_port(settings)
-    family = open_family(settings)
+    family = open_checked(settings, ENCODER)
     if not family.media:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
-    require_memory(encoder_footprint(family, settings))
     kernels = load_kernels(settings)
     logger.info("loading the tower for the kernels: %s", kernels.name)
     tower: Tower | StreamTower
@@ -64,7 +61,7 @@ async def serve(settings: Settings, loaded: tuple[Family, Tower | StreamTower]) 
         return cache.counters() | batcher.counters() | (slots.counters() if slots else {})
 
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(EncoderServicer(cache, batcher, slots), server.grpc)
-    StageServicer(server, ENCODER, family.checkpoint.identity, settings, counters).add_to_server()
+    StageServicer(server, ENCODER, family.identity, settings, counters).add_to_server()
     _publish_metrics(counters)
     await server.run([encoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)
     if disk:

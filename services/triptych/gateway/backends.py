@@ -83,7 +83,7 @@ class Backend:
 class Backends:
     def __init__(self, settings: Settings) -> None:
         self.replicas = Replicas(TOKENIZER, settings.tokenizer_address, settings, self._check)
-        self._settings = settings
+        self._settings, self.is_draining = settings, False
         self._by_address: dict[str, Backend] = {}
 
     @property
@@ -100,6 +100,8 @@ class Backends:
         await asyncio.gather(*map(meet_at, self.replicas.names))
 
     def require_ready(self) -> None:
+        if self.is_draining:
+            raise Unavailable("the gateway is stopping")
         self._require_key()
         unknown = [name for name in self.replicas.names if name not in self._by_address]
         if waiting := [backend.model.name for backend in self.all if not backend.is_ready] + unknown:

@@ -21,7 +21,7 @@ from triptych.gateway.metrics import Scraper
 
 logger = logging.getLogger(__name__)
 
-_MEETING_SECONDS = 1
+_MEETING_SECONDS = _PARTING_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,22 @@ def load(settings: Settings) -> Listeners:
 async def serve(settings: Settings, listeners: Listeners) -> None:
     backends, scraper, certificate = Backends(settings), Scraper(settings), listeners.certificate
     tls = {"ssl_certfile": certificate.chain_file, "ssl_keyfile": certificate.key_file} if certificate else {}
-    servers = {listeners.api: _Server(make_app(backends, scraper, settings), settings, **tls)}
-    if listeners.health:
-        servers[listeners.health] = _Server(make_health_app(backends, scraper), settings)
+    api = _Server(make_app(backends, scraper, settings), settings, **tls)
+    probes = _Server(make_health_app(backends, scraper), settings)
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, _stop, list(servers.values()), number)
+        asyncio.get_running_loop().add_signal_handler(number, _stop, api, backends, number)
     watching = asyncio.create_task(backends.replicas.watch())
     # Connections wait meanwhile, so that a new gateway refuses none for not knowing its models yet.
     await backends.meet(_MEETING_SECONDS)
     logger.info("listening on http%s://%s", "s" if tls else "", join_address(settings.host, settings.port))
-    serving = asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
-    await serving
+    async with asyncio.TaskGroup() as tasks:
+        if listeners.health:
+            tasks.create_task(probes.serve([listeners.health]))
+        await api.serve([listeners.api])
+        if cut_off := api.server_state.tasks:
+            await asyncio.wait(cut_off, timeout=_PARTING_SECONDS)
+        # Only now, so that a drain can be scraped.
+        probes.should_exit = probes.force_exit = True
     watching.cancel()
 
 
@@ -65,11 +70,10 @@ class _Server(uvicorn.Server):
         return contextlib.nullcontext()
 
 
-def _stop(servers: list[_Server], number: int) -> None:
+def _stop(server: _Server, backends: Backends, number: int) -> None:
     """SIGTERM lets the requests under way finish. SIGINT, or a second signal, does not."""
-    for server in servers:
-        server.force_exit = server.should_exit or number == signal.SIGINT
-        server.should_exit = True
-        if server.force_exit:
-            for connection in list(server.server_state.connections):
-                connection.transport.abort()
+    server.force_exit = server.should_exit or number == signal.SIGINT
+    server.should_exit = backends.is_draining = True
+    if server.force_exit:
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()

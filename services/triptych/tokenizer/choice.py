@@ -28,6 +28,7 @@ class Choice:
         self._detokenizer = Detokenizer(
             vocabulary,
             reading.stops,
+            reading.turn_ends,
             keeps_stop=reading.keeps_stop,
             hides=lambda token: (
                 not reading.shows_controls and vocabulary.is_control(token) and token not in tags

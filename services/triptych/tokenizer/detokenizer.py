@@ -13,17 +13,22 @@ class Detokenizer:
         self,
         vocabulary: Vocabulary,
         stops: Sequence[str] = (),
+        ends: Sequence[str] = (),
         *,
         keeps_stop: bool = False,
         hides: Callable[[int], bool] | None = None,
         after: Sequence[int] = (),
     ) -> None:
-        """`hides` picks the tokens to leave out, by default the controls. The text continues `after`."""
+        """`hides` picks the tokens to leave out, by default the controls. The text continues `after`.
+
+        `ends` are stops that hold even where others may not.
+        """
         self.stopped = False
         self.decoded = 0
         """Characters so far, those held back too."""
         self.hides = hides or vocabulary.is_control
-        self._vocabulary, self._stops, self._keeps_stop = vocabulary, stops, keeps_stop
+        self._vocabulary, self._stops, self._keeps_stop = vocabulary, (*stops, *ends), keeps_stop
+        self._ends = ends
         # How a token is spelled can depend on the one before, so the last given out are decoded again.
         self._context = list(after[-4:])
         self._given = len(self._decode(self._context).rstrip("\ufffd"))
@@ -63,7 +68,8 @@ class Detokenizer:
         if not self._stops:
             return text
         text = self._held_text + text
-        if may_stop and (found := [(text.find(stop), len(stop)) for stop in self._stops if stop in text]):
+        stops = self._stops if may_stop else self._ends
+        if found := [(text.find(stop), len(stop)) for stop in stops if stop in text]:
             self.stopped = True
             start, length = min(found)
             return text[: start + length if self._keeps_stop else start]

@@ -24,7 +24,7 @@ class Peers:
     def __init__(
         self, stage: str, names: Sequence[str], revision: str, settings: Settings, is_busy: Callable[[], bool]
     ) -> None:
-        self.stage, self.are_set = stage, bool(names)
+        self.stage, self.are_set, self.are_warm = stage, bool(names), False
         self.replicas = Replicas(stage, names, settings, self._check)
         self._expected = {"stage": stage, "revision": revision, "dtype": settings.compute_dtype}
         self._settings, self._is_busy = settings, is_busy
@@ -74,7 +74,10 @@ class Peers:
 
     async def _check(self, replica: Replica) -> str | None:
         others = self.replicas.usable(lambda each: each is not replica and not each.is_last_resort)
-        request = GetStatusRequest(needed=not (replica.problem or others) and self._is_busy())
+        request = GetStatusRequest(
+            needed=not (replica.problem or others) and self._is_busy(),
+            in_use=self.are_warm and not replica.problem,
+        )
         status = await StageServiceStub(replica.channel).GetStatus(
             request, timeout=self._settings.peer_timeout
         )

@@ -24,7 +24,7 @@ class Pictures:
         self._preprocessor, self._settings = preprocessor, settings
         self._keys = MediaKeys(revision, settings.compute_dtype, preprocessor.settings)
         try:
-            preprocessor.options(settings.mm_processor_kwargs, False)
+            preprocessor.options(settings.mm_processor_kwargs, False, 1)
         except ValueError as error:
             raise StartupError(f"--mm-processor-kwargs: {error}") from None
 
@@ -35,17 +35,19 @@ class Pictures:
             **read_json_object(asked, "mm_processor_kwargs", self._settings.max_json_depth),
         }
         try:
-            self._preprocessor.options(overrides, False)
+            self._preprocessor.options(overrides, False, 1)
         except ValueError as error:
             raise invalid("mm_processor_kwargs", str(error)) from None
         return overrides
 
-    def prepare(self, image: Image, param: str, overrides: Mapping[str, Any]) -> tuple[Media, ImageLayout]:
+    def prepare(
+        self, image: Image, param: str, overrides: Mapping[str, Any], pictures: int = 1
+    ) -> tuple[Media, ImageLayout]:
         if image.detail not in ImageDetail.values():
             raise invalid(param, f"the detail {image.detail} is unknown")
         data, options = (
             file_bytes(image, param),
-            self._preprocessor.options(overrides, image.detail == IMAGE_DETAIL_LOW),
+            self._preprocessor.options(overrides, image.detail == IMAGE_DETAIL_LOW, pictures),
         )
 
         def pixels() -> Pixels:

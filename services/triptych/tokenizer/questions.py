@@ -24,6 +24,7 @@ class Reading:
 
     choices: int = 1
     stops: tuple[str, ...] = ()
+    turn_ends: tuple[str, ...] = ()
     keeps_stop: bool = False
     shows_controls: bool = False
     continues_prompt: bool = False
@@ -40,7 +41,7 @@ class Reading:
                 "stop", f"give at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
         shows_controls = asked.HasField("skip_special_tokens") and not asked.skip_special_tokens
-        return cls(choices, tuple(stops), asked.include_stop_str_in_output, shows_controls)
+        return cls(choices, tuple(stops), (), asked.include_stop_str_in_output, shows_controls)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Questions:
     chat: Chat
     defaults: SamplingDefaults
     settings: Settings
+    turn_ends: tuple[str, ...] = ()
+    """Stop strings that serve this family as end tokens."""
 
     def read(self, request: GenerateRequest) -> Question:
         reading, is_raw = Reading.of(request.sampling), request.HasField("prompt")
@@ -89,6 +92,8 @@ class Questions:
             {"messages": source, "grammar": "structured_output" if shapes_answer else "tools"},
         )
         continues = is_raw or request.chat.continue_final_message
+        if not (is_raw or request.sampling.ignore_eos):
+            reading = replace(reading, turn_ends=self.turn_ends)
         return Question(job, replace(reading, continues_prompt=continues, calls=use.rules if use else None))
 
     def _raw(self, prompt: RawPrompt) -> Tokenized:

@@ -45,6 +45,8 @@ class Readiness:
         while not self._warm:
             await asyncio.sleep(_STARTING_SECONDS)
             self._warm = all(peers.replicas.is_ready for peers in self._peers) and await self._warm_up()
+        for peers in self._peers:
+            peers.are_warm = True
 
     async def _warm_up(self) -> bool:
         logger.info("sending a warm-up request")

@@ -65,7 +65,8 @@ class ServedModel:
 def load_served_model(family: Family, settings: Settings) -> ServedModel:
     checkpoint, context = family.checkpoint, settings.context_length(family.context_length)
     tokenizer = _load_tokenizer(family)
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    tokenizer.backend_tokenizer.add_special_tokens(list(family.speaking.special_tokens))
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, family.speaking.task_tokens)
     questions = speech = None
     if family.media == "audio":
         speech = _load_speech(family, settings, vocabulary, context)
@@ -73,11 +74,13 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
         config = generation_config(checkpoint, settings)
         defaults = SamplingDefaults(config, tokenizer.eos_token_id, family.vocab_size, context)
         pictures = _load_pictures(family, settings, vocabulary)
-        source = template_source(checkpoint, settings.chat_template)
+        source = template_source(checkpoint, settings.chat_template) or family.speaking.template
         template = ChatTemplate(tokenizer, source, pictures.token if pictures else None)
-        questions = Questions(Chat(vocabulary, template, pictures, context, settings), defaults, settings)
+        questions = Questions(
+            Chat(vocabulary, template, pictures, context, settings), defaults, settings, family.speaking.stops
+        )
     return ServedModel(
-        settings.model_names, checkpoint.identity, family.vocab_size, context, vocabulary, questions, speech
+        settings.model_names, family.identity, family.vocab_size, context, vocabulary, questions, speech
     )
 
 
@@ -95,6 +98,8 @@ def _load_tokenizer(family: Family) -> Any:
             return TokenizersBackend(
                 tokenizer_object=MistralConverter(str(folder / "tekken.json")).converted()
             )
+        if family.speaking.uses_tokenizer_as_saved:
+            return TokenizersBackend.from_pretrained(folder, local_files_only=True)
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
         raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
@@ -104,7 +109,7 @@ def _load_speech(family: Family, settings: Settings, vocabulary: Vocabulary, con
     hearing, allowance = family.load_preprocessor(), Allowance(settings.max_parallel_windows)
     if family.stream_values:
         return StreamingTranscriber(hearing, vocabulary, context, settings.max_segment_seconds, allowance)
-    keys = MediaKeys(family.checkpoint.identity, settings.compute_dtype, hearing.settings)
+    keys = MediaKeys(family.identity, settings.compute_dtype, hearing.settings)
     return WindowedTranscriber(WindowModel(hearing, vocabulary, keys, context), allowance)
 
 
@@ -117,4 +122,4 @@ def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -
         raise StartupError(
             f"the tokenizer in {family.checkpoint.folder} lacks the special token {seeing.image_token}"
         )
-    return Pictures(seeing, family.checkpoint.identity, token_id, settings)
+    return Pictures(seeing, family.identity, token_id, settings)

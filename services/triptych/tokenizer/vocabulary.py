@@ -20,15 +20,19 @@ _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, task_tokens: Sequence[str] = ()) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         added = tokenizer.get_added_tokens_decoder()
-        controls = sorted((token.content for token in added.values() if token.special), key=len, reverse=True)
         self._added = {token_id: token.content for token_id, token in added.items()}
-        self._control_ids = {token_id for token_id, token in added.items() if token.special}
+        self._control_ids = {
+            token_id
+            for token_id, token in added.items()
+            if token.special and token.content not in task_tokens
+        }
+        controls = sorted((self._added[token_id] for token_id in self._control_ids), key=len, reverse=True)
         # Digits pass unchanged through a template's filters.
         self._mark, secret = (f"{secrets.randbits(96):029}" for _ in range(2))
         self._aliases = {control: f"\ufdd0{secret}{index}\ufdd1" for index, control in enumerate(controls)}
@@ -69,7 +73,8 @@ class Vocabulary:
         return _encode(self._tokenizer, text, add_special)
 
     def decode(self, token_ids: Sequence[int], *, controls: bool = False) -> str:
-        return self._tokenizer.decode(list(token_ids), skip_special_tokens=not controls)
+        shown = [token for token in token_ids if controls or token not in self._control_ids]
+        return self._tokenizer.decode(shown, skip_special_tokens=False)
 
     def spelling(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

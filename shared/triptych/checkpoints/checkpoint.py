@@ -4,11 +4,13 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from triptych.checkpoints.config import overridden, with_sizes
 from triptych.core.errors import StartupError
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -18,6 +20,9 @@ _SAMPLE_BYTES = 256
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    name: str
+    """As the file spells it."""
+    dtype: str
     shape: tuple[int, ...]
     start: int
     size: int
@@ -28,11 +33,37 @@ class StoredTensor:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, hub_name: str | None = None) -> None:
+        self.folder, self.hub_name = folder, hub_name
+        self.read_absent: Callable[[str], dict[str, StoredTensor]] | None = None
+        """Gives the header of a file that has not been downloaded."""
+        self._renames: Sequence[tuple[str, str]] = ()
+        self._overrides: Mapping[str, Any] = {}
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
         self.config = self.read_json("config.json")
+
+    def override(self, overrides: Mapping[str, Any]) -> None:
+        self.config, self._overrides = overridden(self.config, overrides), overrides
+
+    def rename(self, renames: Sequence[tuple[str, str]]) -> None:
+        """Patterns and their replacements, for a family whose tensors have had several names."""
+        self._renames = renames
+
+    def section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """A nested config or, without a name, the whole."""
+        return with_sizes(dict(self.config[name]) if name else self.config, defaults, name and f"{name}.")
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        given = self.config.get("quantization_config")
+        return given if isinstance(given, dict) else {}
+
+    @property
+    def image_processor_config(self) -> dict[str, Any]:
+        return self.read_json("processor_config.json").get("image_processor") or self.read_json(
+            "preprocessor_config.json"
+        )
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""
@@ -50,7 +81,7 @@ class Checkpoint:
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         # Older checkpoints keep these fields in the model's config.
-        fallback = self.config.get("text_config", {}) | self.config
+        fallback = (self.config.get("text_config") or self.config.get("language_config") or {}) | self.config
         config = self.read_json("generation_config.json") or fallback
         return {name: value for name, value in config.items() if value is not None}
 
@@ -65,14 +96,18 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         found: dict[str, StoredTensor] = {}
         for name in self.weight_files:
-            found |= _read_header(self.folder / name)
+            path = self.folder / name
+            found |= self.read_absent(name) if self.read_absent and not path.exists() else _read_header(path)
+        for pattern, replacement in self._renames:
+            found = {re.sub(pattern, replacement, name): tensor for name, tensor in found.items()}
         return found
 
     @cached_property
     def identity(self) -> str:
         """The hub commit, or a fingerprint that is the same for every copy of a folder."""
         if self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name):
-            return self.folder.name
+            changes = hashlib.sha256(json.dumps(self._overrides, sort_keys=True).encode()).hexdigest()
+            return self.folder.name + (f"+{changes[:8]}" if self._overrides else "")
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         # Fine-tunes share their headers, so some bytes of every tensor count too.
         for name, tensor in sorted(self.tensors.items()):
@@ -95,7 +130,9 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         tensors = {}
         for name, entry in header.items():
             start, end = entry["data_offsets"]
-            tensors[name] = StoredTensor(path, tuple(entry["shape"]), 8 + length + start, end - start)
+            tensors[name] = StoredTensor(
+                path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start
+            )
     except FileNotFoundError:
         raise StartupError(f"{path} is missing; weights must be in the safetensors format") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,11 +1,12 @@
 """From a model's name to its folder. The hub client reads its own variables: token, endpoint, offline."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.checkpoints.checkpoint import Checkpoint, StoredTensor
 from triptych.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -34,21 +35,45 @@ def open_checkpoint(model: str, revision: str | None = None, cache: str | None =
         snapshot = snapshot_download(
             model, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"
         )
-    return Checkpoint(Path(snapshot))
+    checkpoint = Checkpoint(Path(snapshot), model)
+    checkpoint.read_absent = functools.partial(_read_remote_header, model, checkpoint.folder)
+    return checkpoint
 
 
-def fetch_weights(model: str, checkpoint: Checkpoint) -> None:
-    """Downloads the weights that a hub model lacks, showing progress."""
-    for name in checkpoint.weight_files:
-        if not (checkpoint.folder / name).exists() and not Path(model).expanduser().is_dir():
-            from huggingface_hub import hf_hub_download
+def lacks_weights(checkpoint: Checkpoint) -> list[str]:
+    """The files that are still to be downloaded."""
+    return [
+        name
+        for name in checkpoint.weight_files
+        if checkpoint.hub_name and not (checkpoint.folder / name).exists()
+    ]
 
-            logger.info("downloading %s of %s", name, model)
-            # By commit, so that a moving branch cannot mix versions; on this thread, so that Ctrl-C stops it.
-            with _explained(model, None):
-                hf_hub_download(
-                    model, name, revision=checkpoint.folder.name, cache_dir=checkpoint.folder.parents[2]
-                )
+
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    """Shows progress."""
+    for name in lacks_weights(checkpoint):
+        from huggingface_hub import hf_hub_download
+
+        model, folder = str(checkpoint.hub_name), checkpoint.folder
+        logger.info("downloading %s of %s", name, model)
+        # By commit, so that a moving branch cannot mix versions; on this thread, so that Ctrl-C stops it.
+        with _explained(model, None):
+            hf_hub_download(model, name, revision=folder.name, cache_dir=folder.parents[2])
+        # The file's own header is the one that counts.
+        vars(checkpoint).pop("tensors", None)
+
+
+def _read_remote_header(model: str, folder: Path, file: str) -> dict[str, StoredTensor]:
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    with _explained(model, None):
+        tensors = parse_safetensors_file_metadata(model, file, revision=folder.name).tensors
+    return {
+        name: StoredTensor(
+            folder / file, name, each.dtype, tuple(each.shape), 0, each.data_offsets[1] - each.data_offsets[0]
+        )
+        for name, each in tensors.items()
+    }
 
 
 @contextmanager

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from triptych.core.errors import StartupError
-from triptych.core.sizes import format_size
-
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -37,14 +34,3 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
 def usable_memory(cgroup: Path = CGROUP) -> int:
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([int(psutil.virtual_memory().available), *limits])
-
-
-def require_memory(needs: dict[str, int]) -> None:
-    """Refuses to start what the kernel would later kill. `needs` maps a purpose to its bytes."""
-    total, available = sum(needs.values()), usable_memory()
-    if total > available:
-        parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in needs.items() if size)
-        raise StartupError(
-            f"not enough memory: {format_size(total)} is needed and {format_size(available)} is available "
-            f"({parts})"
-        )

@@ -24,6 +24,8 @@ class MediaSpan:
     use: SpanUse = SpanUse.REPLACE
     mask: bytes = b""
     """For each position, 1 if it takes an embedding and 0 if it keeps its token's. Empty means all 1."""
+    columns: int = 0
+    """Unless 0, the positions are the cells of a grid so wide (M-RoPE)."""
 
     @property
     def end(self) -> int:

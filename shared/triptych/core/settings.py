@@ -173,6 +173,16 @@ class Settings:
         _STAGES,
         "The type of activations and caches: auto (float32), float32, bfloat16 or float16.",
     )
+    quantization: str | None = _model_setting(
+        None,
+        read.one_of("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "fp8", "none"),
+        "METHOD",
+        _STAGES,
+        "fp8 quantises weights as they load. Other values must agree with the checkpoint.",
+    )
+    hf_overrides: Mapping[str, Any] = _model_setting(
+        {}, read.json_object, "JSON", _STAGES, "Overrides fields of config.json."
+    )
     kernels: str = _model_setting(
         "auto",
         read.one_of("auto", "reference"),
@@ -211,8 +221,18 @@ class Settings:
         (GATEWAY, *_STAGES),
         "Calls that a service holds, running or queued. More are refused.",
     )
-    kv_cache_memory_bytes: int = _model_setting(
-        1 * GIB, parse_size, "SIZE", (DECODER,), "The size of the KV cache."
+    kv_cache_memory_bytes: int | None = _model_setting(
+        None,
+        parse_size,
+        "SIZE",
+        (DECODER,),
+        "Each rank's KV cache. By default 1GiB, or what --max-model-len needs.",
+    )
+    kv_cache_dtype: str = _model_setting(
+        "auto", read.one_of("auto", "fp8", "fp8_e4m3"), "DTYPE", (DECODER,), "auto (as --dtype), or fp8_e4m3."
+    )
+    tensor_parallel_size: int = _model_setting(
+        1, read.whole, "N", (DECODER,), "Processes that share a decoder's layers."
     )
     enable_prefix_caching: bool = _model_setting(
         True, read.switch, "", (DECODER,), "Reuse the KV blocks of equal prompt beginnings."

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 class Watchdog:
     def __init__(self, step_timeout: float) -> None:
-        self.dead = False
+        self.cause_of_death = ""
         self._step_timeout = step_timeout
         self._busy_since: float | None = None
 
@@ -19,7 +19,10 @@ class Watchdog:
         finally:
             self._busy_since = None
 
+    def die(self, cause: str) -> None:
+        self.cause_of_death = self.cause_of_death or cause
+
     @property
     def healthy(self) -> bool:
         since = self._busy_since
-        return not self.dead and (since is None or time.monotonic() - since < self._step_timeout)
+        return not self.cause_of_death and (since is None or time.monotonic() - since < self._step_timeout)

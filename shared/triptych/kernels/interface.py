@@ -12,6 +12,7 @@ from typing import Protocol
 from torch import Tensor, dtype
 
 from triptych.core.cache_spec import CacheSpec
+from triptych.kernels.quantised import Weight
 
 
 class Activation(IntEnum):
@@ -20,6 +21,7 @@ class Activation(IntEnum):
     GELU_TANH = 2
     SWIGLU = 3
     """The weight holds the gate's rows, then as many value rows: silu(gate) * value."""
+    QUICK_GELU = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """Layer normalisation, or RMS normalisation where there is no bias."""
+    """Layer normalisation, or RMS normalisation where there is no bias. A wider row is several heads."""
 
     weight: Tensor
     bias: Tensor | None
@@ -48,6 +50,7 @@ class LayerCache:
 
     keys: Tensor
     values: Tensor
+    spec: CacheSpec
 
 
 @dataclass(frozen=True)
@@ -72,13 +75,13 @@ class Kernels(Protocol):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
         few_rows: bool = False,
     ) -> Linear:
-        """Copies an [outputs, inputs] weight, of any floating type, into the back end's layout.
+        """Copies an [outputs, inputs] weight, quantised or of any floating type, into the back end's layout.
 
         `few_rows` says that most calls will have few, as a language model's do and a tower's do not.
         """
@@ -105,11 +108,16 @@ class Kernels(Protocol):
     def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
         """Rotary embedding, in place. A line of `table` holds a position's cosines, then its sines."""
 
-    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
-        """Stores row i at `slots[i]`, which is block * block_size + offset."""
+    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
+        """Stores row i at `slots[i]`, which is block * block_size + offset. A latent has no values."""
 
-    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    ) -> None:
         """Scaled dot-product attention. Adjacent query heads share a KV head."""
+
+    def call(self, work: Callable[[], None]) -> None:
+        """Does other work between two kernels, in a captured pass too."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that repeats the kernel calls of `launch` on the buffers' contents by then.

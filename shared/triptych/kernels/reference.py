@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
+from triptych.kernels.quantised import FP8, Weight, narrow
 
 
 class ReferenceKernels:
@@ -19,22 +20,31 @@ class ReferenceKernels:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
         few_rows: bool = False,
     ) -> Linear:
+        weight = weight if isinstance(weight, Tensor) else weight.float()
         outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
 
     def block_bytes(self, spec: CacheSpec) -> int:
-        return 2 * spec.layers * spec.kv_heads * self.block_size * spec.head_size * self.dtype.itemsize
+        return spec.token_values * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
 
     def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
-        shape = (spec.layers, 2, blocks, spec.kv_heads, self.block_size, spec.head_size)
-        return [LayerCache(keys, values) for keys, values in torch.empty(shape, dtype=self.dtype)]
+        shape = (
+            spec.layers,
+            1 if spec.latent_size else 2,
+            blocks,
+            spec.kv_heads,
+            self.block_size,
+            spec.head_size,
+        )
+        layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype)
+        return [LayerCache(each[0], each[-1, ..., : spec.latent_size or None], spec) for each in layers]
 
     def allocate_rows(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, dtype=self.dtype)
@@ -49,16 +59,19 @@ class ReferenceKernels:
                 y = functional.gelu(y)
             case Activation.GELU_TANH:
                 y = functional.gelu(y, approximate="tanh")
+            case Activation.QUICK_GELU:
+                y = y * torch.sigmoid(1.702 * y)
             case Activation.SWIGLU:
                 gate, value = y.chunk(2, dim=1)
                 y = functional.silu(gate) * value
         out.copy_(out + y if add else y)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
+        heads, shape = x.unflatten(1, (-1, len(layer.weight))), layer.weight.shape
         if layer.bias is None:
-            out.copy_(functional.rms_norm(x, x.shape[1:], layer.weight, layer.epsilon))
+            out.copy_(functional.rms_norm(heads, shape, layer.weight, layer.epsilon).flatten(1))
         else:
-            out.copy_(functional.layer_norm(x, x.shape[1:], layer.weight, layer.bias, layer.epsilon))
+            out.copy_(functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.epsilon).flatten(1))
 
     def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
@@ -68,12 +81,16 @@ class ReferenceKernels:
         first, second = heads.unflatten(1, (-1, table.shape[1])).chunk(2, dim=2)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1))
 
-    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
         blocks, offsets = slots // self.block_size, slots % self.block_size
         for rows, store in ((keys, cache.keys), (values, cache.values)):
-            store[blocks, :, offsets] = rows.unflatten(1, (store.shape[1], -1))
+            if rows is not None:
+                stored = narrow(rows) if cache.spec.is_fp8 else rows
+                store[blocks, :, offsets] = stored.unflatten(1, (store.shape[1], -1))
 
-    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    ) -> None:
         for sequence in visible.sequences.unique():
             rows = visible.sequences == sequence
             lengths = visible.lengths[rows]
@@ -83,12 +100,19 @@ class ReferenceKernels:
                 store[blocks].transpose(0, 1).flatten(1, 2)[None, :, :longest]
                 for store in (cache.keys, cache.values)
             )
+            if cache.spec.is_fp8:
+                keys, values = keys.view(FP8).to(self.dtype), values.view(FP8).to(self.dtype)
             heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
             mask = torch.arange(longest) < lengths[:, None]
             if visible.window:
                 mask &= torch.arange(longest) >= lengths[:, None] - visible.window
-            attended = functional.scaled_dot_product_attention(heads, keys, values, mask, enable_gqa=True)
+            attended = functional.scaled_dot_product_attention(
+                heads, keys, values, mask, scale=scale, enable_gqa=True
+            )
             out[rows] = attended[0].transpose(0, 1).flatten(1)
+
+    def call(self, work: Callable[[], None]) -> None:
+        work()
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch

@@ -8,8 +8,8 @@ from triptych.kernels.interface import Kernels
 from triptych.kernels.reference import ReferenceKernels
 
 
-def load_kernels(settings: Settings) -> Kernels:
-    threads = settings.threads or usable_cores()
+def load_kernels(settings: Settings, ranks: int = 1) -> Kernels:
+    threads = max((settings.threads or usable_cores()) // ranks, 1)
     if not settings.uses_tuned_kernels:
         torch.set_num_threads(threads)
         return ReferenceKernels(getattr(torch, settings.compute_dtype))

@@ -10,7 +10,7 @@ _TAPS = 3
 
 def load_convolution(layer: Loader, inputs: int, outputs: int) -> Linear:
     weight = layer.tensor("weight", outputs, inputs, _TAPS).transpose(1, 2).flatten(1)
-    return layer.pack(weight, layer.tensor("bias", outputs), Activation.GELU)
+    return layer.exact.pack([weight], layer.tensor("bias", outputs), Activation.GELU)
 
 
 def neighbourhoods(frames: Tensor, stride: int) -> Tensor:

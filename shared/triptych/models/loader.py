@@ -1,20 +1,28 @@
-"""Builds layers from a checkpoint's tensors."""
+"""Builds layers from a checkpoint's tensors. With a dry reader, it only says what it would read."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.checkpoints.weights import read_tensor
+from triptych.checkpoints.formats import Share, read_weight
+from triptych.checkpoints.weights import Reader
 from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
+from triptych.kernels.quantised import Weight, join, to_fp8
+from triptych.models.ranks import Ranks
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "quick_gelu": Activation.QUICK_GELU,
 }
+Cut = Literal["outputs", "inputs"] | None
+"""What the ranks divide among them."""
 
 
 def activation_named(name: str) -> Activation:
@@ -25,47 +33,77 @@ def activation_named(name: str) -> Activation:
 
 @dataclass(frozen=True)
 class Loader:
-    checkpoint: Checkpoint
+    reader: Reader
     kernels: Kernels
+    ranks: Ranks = field(default_factory=Ranks)
+    to_fp8: bool = False
     few_rows: bool = False
     prefix: str = ""
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.reader.checkpoint
+
+    @property
+    def exact(self) -> "Loader":
+        """For the layers that are never quantised at load: heads, routers and the first of a tower."""
+        return replace(self, to_fp8=False)
 
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint.tensors
+        return self.reader.has(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return read_tensor(self.checkpoint, self.prefix + name, shape)
+        return self.reader.read(self.prefix + name, shape)
 
     def table(self, name: str, rows: int, width: int) -> Tensor:
         """An embedding table, in its stored type."""
-        return self.tensor(f"{name}.weight", rows, width).clone()
+        table = self.tensor(f"{name}.weight", rows, width)
+        return table if self.reader.is_dry else table.clone()
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self.tensor(name, *shape).to(self.kernels.dtype, copy=True)
+
+    def weight(self, name: str, outputs: int, inputs: int, cut: Cut = None, unit: int = 1) -> Weight:
+        rows = self.ranks.share(outputs, unit) if cut == "outputs" else slice(0, int(outputs))
+        columns = self.ranks.share(inputs, unit) if cut == "inputs" else slice(0, int(inputs))
+        return read_weight(self.reader, self.prefix + name, Share(outputs, inputs, rows, columns))
 
     def linear(
-        self, outputs: dict[str, int], inputs: int, activation: Activation = Activation.NONE
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        activation: Activation = Activation.NONE,
+        cut: Cut = None,
+        unit: int = 1,
     ) -> Linear:
         """One layer from several that read the same input. `outputs` gives each one's name and width."""
-        weights = [self.tensor(f"{name}.weight", width, inputs) for name, width in outputs.items()]
-        biases = [
-            self.tensor(f"{name}.bias", width).float() if self.has(f"{name}.bias") else torch.zeros(width)
-            for name, width in outputs.items()
-        ]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        biased = any(self.has(f"{name}.bias") for name in outputs)
-        return self.pack(weight, torch.cat(biases) if biased else None, activation)
+        weights = [self.weight(name, width, inputs, cut, unit) for name, width in outputs.items()]
+        biases = []
+        # Parts that are added up need the bias only once.
+        if any(self.has(f"{name}.bias") for name in outputs) and (cut != "inputs" or self.ranks.is_first):
+            for name, width in outputs.items():
+                bias = (
+                    self.tensor(f"{name}.bias", width).float()
+                    if self.has(f"{name}.bias")
+                    else torch.zeros(width)
+                )
+                biases.append(bias[self.ranks.share(width, unit)] if cut == "outputs" else bias)
+        return self.pack(weights, torch.cat(biases) if biases else None, activation)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weights: Sequence[Weight], bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Linear:
-        return self.kernels.pack(weight, bias, activation, few_rows=self.few_rows)
+        if self.reader.is_dry:
+            outputs = sum(each.shape[0] for each in weights) // (2 if activation is Activation.SWIGLU else 1)
+            return Linear(torch.empty(0), None, activation, weights[0].shape[1], outputs)
+        weights = [to_fp8(each) if self.to_fp8 and isinstance(each, Tensor) else each for each in weights]
+        return self.kernels.pack(join(weights), bias, activation, few_rows=self.few_rows)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self._vector(f"{name}.weight", width), None, epsilon)
+        return Norm(self.vector(f"{name}.weight", width), None, epsilon)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self._vector(f"{name}.weight", width), self._vector(f"{name}.bias", width), epsilon)
-
-    def _vector(self, name: str, width: int) -> Tensor:
-        return self.tensor(name, width).to(self.kernels.dtype, copy=True)
+        return Norm(self.vector(f"{name}.weight", width), self.vector(f"{name}.bias", width), epsilon)

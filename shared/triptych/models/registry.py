@@ -1,39 +1,58 @@
 """The supported families, by config.json's `model_type`. Each is imported only when it is used."""
 
 import importlib
-from typing import cast
+from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
+from triptych.checkpoints.methods import quantises_at_load
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.models.family import Family
 
 _FAMILIES = {
-    "idefics3": "triptych.models.idefics3",
-    "llama": "triptych.models.llama",
-    "voxtral_realtime": "triptych.models.voxtral_realtime",
-    "whisper": "triptych.models.whisper",
+    "aria": "aria",
+    "deepseek_vl_v2": "deepseek_vl2",
+    "idefics3": "idefics3",
+    "llama": "text_only",
+    "mistral": "text_only",
+    "qwen2": "text_only",
+    "qwen2_5_vl": "qwen_vl",
+    "qwen2_vl": "qwen_vl",
+    "qwen3": "text_only",
+    "voxtral_realtime": "voxtral_realtime",
+    "whisper": "whisper",
 }
 
 
 def open_family(settings: Settings, *, weights: bool = True) -> Family:
-    """An unsupported model is refused before its weights are downloaded."""
-    family = _describe(open_checkpoint(settings.model, settings.revision, settings.download_dir))
+    """An unsupported model, or a flag that does not suit it, is refused before its weights are downloaded."""
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
+    checkpoint.override(settings.hf_overrides)
+    family = _describe(checkpoint)
+    family.text.require_ranks(settings.tensor_parallel_size)
+    family = replace(
+        family,
+        to_fp8=quantises_at_load(checkpoint, settings.quantization),
+        has_fp8_cache=settings.kv_cache_dtype != "auto",
+    )
     if weights:
-        fetch_weights(settings.model, family.checkpoint)
+        fetch_weights(checkpoint)
     return family
 
 
 def _describe(checkpoint: Checkpoint) -> Family:
-    model_type = checkpoint.config.get("model_type")
+    model_type, path = str(checkpoint.config.get("model_type")), checkpoint.folder / "config.json"
     if model_type not in _FAMILIES:
         raise StartupError(
             f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_FAMILIES)}"
         )
-    if checkpoint.config.get("quantization_config"):
-        raise StartupError(f"{checkpoint.folder} is quantised, which is not supported")
     try:
-        return cast(Family, importlib.import_module(_FAMILIES[model_type]).describe(checkpoint))
+        family: Family = importlib.import_module(f"triptych.models.{_FAMILIES[model_type]}").describe(
+            checkpoint
+        )
     except KeyError as error:
-        raise StartupError(f"{checkpoint.folder / 'config.json'} lacks the field {error}") from None
+        raise StartupError(f"{path} lacks the field {error}") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} has a bad value: {error}") from None
+    return family

@@ -9,8 +9,8 @@ from torch import Tensor
 from triptych.core.errors import StartupError
 
 
-def rotary_table(config: dict[str, Any], head_size: int, positions: int) -> Tensor:
-    return rotary_rows(rotary_frequencies(config, head_size), torch.arange(positions))
+def rotary_table(rope: dict[str, Any], head_size: int, positions: int) -> Tensor:
+    return rotary_rows(rotary_frequencies(rope, head_size), torch.arange(positions))
 
 
 def rotary_rows(frequencies: Tensor, positions: Tensor) -> Tensor:
@@ -19,13 +19,10 @@ def rotary_rows(frequencies: Tensor, positions: Tensor) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def rotary_frequencies(config: dict[str, Any], head_size: int) -> Tensor:
-    # transformers 5 gathers under `rope_parameters` what older configs keep in two fields.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
-    frequencies: Tensor = 1.0 / theta ** (torch.arange(0, head_size, 2).float() / head_size)
+def rotary_frequencies(rope: dict[str, Any], head_size: int) -> Tensor:
+    frequencies: Tensor = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
     match rope.get("rope_type") or rope.get("type") or "default":
-        case "default":
+        case "default" | "mrope":
             pass
         case "linear":
             frequencies /= rope["factor"]
@@ -40,3 +37,19 @@ def rotary_frequencies(config: dict[str, Any], head_size: int) -> Tensor:
                 f"config.json names the rope type {other!r}; supported: default, linear, llama3"
             )
     return frequencies
+
+
+class PictureRotary:
+    """M-RoPE: each frequency follows one of three positions, so a step has a table of its own rows."""
+
+    def __init__(self, table: Tensor, axes: tuple[int, ...], max_rows: int) -> None:
+        if len(axes) != 3 or 2 * sum(axes) != table.shape[1]:
+            raise StartupError(
+                f"config.json's mrope_section {list(axes)} must add up to {table.shape[1] // 2}"
+            )
+        self._table, self.rows = table, table.new_empty(max_rows, table.shape[1])
+        self._axes = torch.tensor([axis for axis, count in enumerate(axes) for _ in range(count)] * 2)
+
+    def set(self, positions: Tensor) -> None:
+        """[3, rows]"""
+        torch.gather(self._table, 0, positions[self._axes].T, out=self.rows[: positions.shape[1]])

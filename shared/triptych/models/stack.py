@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from triptych.kernels.interface import Kernels, LayerCache, Linear, Norm, Visibility
+from triptych.kernels.interface import Kernels, LayerCache, Linear, Norm
+from triptych.models.attention import Attention, LatentAttention
+from triptych.models.experts import Experts
+from triptych.models.ranks import Ranks
+from triptych.models.workspace import Placement, Workspace
 
 
 @dataclass(frozen=True)
@@ -15,14 +19,6 @@ class Shape:
     heads: int
     kv_heads: int
     head_size: int
-
-    @property
-    def query_width(self) -> int:
-        return self.heads * self.head_size
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -38,58 +34,60 @@ class CrossAttention:
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Linear
+    attention: Attention | LatentAttention
     output: Linear
     mlp_norm: Norm
     up: Linear
     down: Linear
     cross: CrossAttention | None = None
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where the rows of a batch stand in their sequences and in the cache."""
-
-    positions: Tensor
-    slots: Tensor
-    visible: Visibility
-    cross_visible: Visibility | None = None
+    experts: Experts | None = None
+    """Beside them, `up` and `down` are the shared ones."""
 
 
 class Stack:
     def __init__(
-        self, kernels: Kernels, shape: Shape, layers: list[Layer], max_rows: int, rotary: Tensor | None = None
+        self,
+        kernels: Kernels,
+        layers: list[Layer],
+        work: Workspace,
+        rotary: Tensor | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.kernels, self.shape, self.layers, self._rotary = kernels, shape, layers, rotary
-        widths = shape.hidden, shape.query_width + 2 * shape.kv_width, shape.query_width, shape.intermediate
-        self._buffers = [kernels.allocate_rows(max_rows, width) for width in widths]
-        self.cross_queries = {
-            index: kernels.allocate_rows(max_rows, shape.query_width)
-            for index, layer in enumerate(layers)
-            if layer.cross and layer.cross.watched_heads
-        }
-        """Those of the last pass, for the layers with watched heads."""
+        self.kernels, self.layers, self.rotary = kernels, layers, rotary
+        self._work, self._ranks = work, ranks or Ranks()
 
     def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
         """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
-        kernels, shape = self.kernels, self.shape
-        normed, qkv, attended, activated = (buffer[: len(hidden)] for buffer in self._buffers)
-        queries, keys, values = qkv.split_with_sizes([shape.query_width, shape.kv_width, shape.kv_width], 1)
-        queries_and_keys = qkv[:, : shape.query_width + shape.kv_width]
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            kernels.norm(hidden, layer.attention_norm, normed)
-            kernels.linear(normed, layer.qkv, qkv)
-            if self._rotary is not None:
-                kernels.rotate(queries_and_keys, place.positions, self._rotary)
-            kernels.write_cache(keys, values, place.slots, cache)
-            kernels.attend(queries, cache, place.visible, attended)
-            kernels.linear(attended, layer.output, hidden, add=True)
-            if layer.cross and place.cross_visible:
-                kernels.norm(hidden, layer.cross.norm, normed)
-                asking = self.cross_queries.get(index, queries)[: len(hidden)]
-                kernels.linear(normed, layer.cross.query, asking)
-                kernels.attend(asking, cache, place.cross_visible, attended)
-                kernels.linear(attended, layer.cross.output, hidden, add=True)
-            kernels.norm(hidden, layer.mlp_norm, normed)
-            kernels.linear(normed, layer.up, activated)
-            kernels.linear(activated, layer.down, hidden, add=True)
+        for index, cache in enumerate(caches):
+            self.run_layer(index, hidden, place, cache)
+
+    def run_layer(self, index: int, hidden: Tensor, place: Placement, cache: LayerCache) -> None:
+        kernels, layer, work, rows = self.kernels, self.layers[index], self._work, len(hidden)
+        normed, activated = work.take("normed", *hidden.shape), work.take("activated", rows, layer.up.outputs)
+        # Only one rank carries the residual into the sum.
+        keeps_residual = self._ranks.is_first
+        kernels.norm(hidden, layer.attention_norm, normed)
+        attended = layer.attention.run(kernels, normed, place, self.rotary, cache, work)
+        kernels.linear(attended, layer.output, hidden, add=keeps_residual)
+        self._add_up(hidden)
+        if layer.cross and place.cross_visible:
+            kernels.norm(hidden, layer.cross.norm, normed)
+            kernels.linear(normed, layer.cross.query, queries := self.cross_queries(index, rows))
+            kernels.attend(queries, cache, place.cross_visible, attended)
+            kernels.linear(attended, layer.cross.output, hidden, add=True)
+        kernels.norm(hidden, layer.mlp_norm, normed)
+        kernels.linear(normed, layer.up, activated)
+        kernels.linear(activated, layer.down, hidden, add=keeps_residual)
+        if layer.experts:
+            layer.experts.add_to(kernels, normed, hidden, work)
+        self._add_up(hidden)
+
+    def cross_queries(self, index: int, rows: int) -> Tensor:
+        """Those of a layer with watched heads outlast the pass."""
+        cross = self.layers[index].cross
+        assert cross
+        return self._work.take(f"cross {index if cross.watched_heads else ''}", rows, cross.query.outputs)
+
+    def _add_up(self, hidden: Tensor) -> None:
+        if self._ranks.count > 1:
+            self.kernels.call(lambda: self._ranks.add_up(hidden))

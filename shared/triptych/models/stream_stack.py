@@ -9,7 +9,9 @@ import torch
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.interface import Kernels, Norm, Visibility
 from triptych.models.rotary import rotary_frequencies, rotary_rows
-from triptych.models.stack import Layer, Placement, Shape, Stack
+from triptych.models.stack import Layer, Shape, Stack
+from triptych.models.text_config import rope_of
+from triptych.models.workspace import Placement, Workspace
 
 _CAPTURED_SHAPES = 64
 
@@ -27,11 +29,11 @@ class StreamStack:
         max_rows: int,
         streams: int,
     ) -> None:
-        self._kernels, self._final_norm, self._window = kernels, final_norm, config["sliding_window"]
-        self._frequencies = rotary_frequencies(config, shape.head_size)
+        self._kernels, self._final_norm, self._window = kernels, final_norm, int(config["sliding_window"])
+        self._frequencies = rotary_frequencies(rope_of(config), shape.head_size)
         # It holds the angles of one batch's rows.
         self._rotary = torch.empty(max_rows, shape.head_size, dtype=kernels.dtype)
-        self._stack = Stack(kernels, shape, layers, max_rows, self._rotary)
+        self._stack = Stack(kernels, layers, Workspace(max_rows, kernels.allocate_rows), self._rotary)
         self.hidden = kernels.allocate_rows(max_rows, shape.hidden)
         self._ring = blocks_for(self._window + max_rows, kernels.block_size) + 1
         spec = CacheSpec(len(layers), shape.kv_heads, shape.head_size)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.interface import Kernels, Norm, Visibility
-from triptych.models.stack import Layer, Placement, Shape, Stack
+from triptych.models.stack import Layer, Shape, Stack
+from triptych.models.workspace import Placement, Workspace
 
 
 class TileStack:
@@ -23,7 +24,7 @@ class TileStack:
     ) -> None:
         self.max_tiles = max(max_rows // tile_rows, 1)
         self._kernels, self._final_norm, self._tile_rows = kernels, final_norm, tile_rows
-        self._stack = Stack(kernels, shape, layers, self.max_tiles * tile_rows)
+        self._stack = Stack(kernels, layers, Workspace(self.max_tiles * tile_rows, kernels.allocate_rows))
         self._hidden = kernels.allocate_rows(self.max_tiles * tile_rows, shape.hidden)
         self._tile_blocks = blocks_for(tile_rows, kernels.block_size)
         # No layer reads an earlier layer's keys, so one layer's blocks serve them all.

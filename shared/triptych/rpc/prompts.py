@@ -26,7 +26,8 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
 def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     try:
         spans = tuple(
-            MediaSpan(each.key, each.start, each.length, SpanUse(each.use), each.mask) for each in start.spans
+            MediaSpan(each.key, each.start, each.length, SpanUse(each.use), each.mask, each.columns)
+            for each in start.spans
         )
     except ValueError:
         raise invalid("spans", "each needs a known use") from None

@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 LIVENESS = "liveness"
 """The name under which the health service says whether the process works, ready or not."""
+IN_USE = "in-use"
+"""Likewise, whether a tokenizer that has all its stages has taken this one up."""
 _HEALTH_SECONDS = 0.1
 _LINGER_SECONDS = 2.5 * PROBE_SECONDS
 _CALLER_PING_SECONDS = 60
@@ -49,7 +51,7 @@ class Server:
         """The public server always has a port, and tells callers their request ids."""
         self.admission = Admission(settings.max_concurrent_requests, settings.max_queued_bytes)
         self.watchdog, self.is_draining = Watchdog(settings.step_timeout), False
-        self._settings, self._is_public = settings, public
+        self._settings, self._is_public, self._checks = settings, public, health.aio.HealthServicer()
         self._stay_until = self._leave_by = math.inf
         interceptor = CallInterceptor(self.admission, ApiKeys(settings.api_key), echoes_ids=public)
         self.grpc = _make_server(settings.max_request_bytes, interceptor)
@@ -66,7 +68,7 @@ class Server:
     async def run(self, protos: Sequence[FileDescriptor], is_ready: Callable[[], bool]) -> None:
         """Serves what was added to `grpc`, which `protos` describe, until it is stopped or has drained."""
         names = [service.full_name for file in protos for service in file.services_by_name.values()]
-        checks = health.aio.HealthServicer()
+        checks = self._checks
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(checks, server)
             own = names if server is self.grpc else []
@@ -82,6 +84,7 @@ class Server:
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
         await report(ready := False)
         await checks.set(LIVENESS, HealthCheckResponse.SERVING)
+        await checks.set(IN_USE, HealthCheckResponse.NOT_SERVING)
         self._serve_metrics()
         for server in self._servers:
             await server.start()
@@ -98,7 +101,12 @@ class Server:
         await asyncio.gather(*(server.stop(0 if is_stuck else _GRACE_SECONDS) for server in self._servers))
         if is_stuck:
             # Nothing else frees a thread that is stuck, and callers resume elsewhere once their calls end.
-            raise StartupError("the engine has failed, or a step has run for longer than --step-timeout")
+            raise StartupError(
+                self.watchdog.cause_of_death or "a step has run for longer than --step-timeout"
+            )
+
+    async def take_up(self) -> None:
+        await self._checks.set(IN_USE, HealthCheckResponse.SERVING)
 
     def linger(self) -> None:
         """Gives callers the time to learn of a drain, or to say that they still need this replica."""

@@ -31,6 +31,8 @@ class StageServicer(stage_pb2_grpc.StageServiceServicer):
         server = self._server
         if request.needed:
             server.linger()
+        if request.in_use:
+            await server.take_up()
         status = stage_pb2.GetStatusResponse(
             healthy=server.watchdog.healthy,
             draining=server.is_draining,

@@ -193,6 +193,7 @@ class MediaSpan(_message.Message):
     LENGTH_FIELD_NUMBER: _builtins.int
     USE_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Names the embeddings."""
     start: _builtins.int
@@ -203,6 +204,8 @@ class MediaSpan(_message.Message):
     """What the embeddings are for."""
     mask: _builtins.bytes
     """For each position, 1 if it takes an embedding and 0 if it keeps its token's. Empty means all 1."""
+    columns: _builtins.int
+    """Unless 0, the positions are the cells of a grid so wide."""
     def __init__(
         self,
         *,
@@ -211,10 +214,11 @@ class MediaSpan(_message.Message):
         length: _builtins.int = ...,
         use: Global___SpanUse.ValueType = ...,
         mask: _builtins.bytes = ...,
+        columns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "length", b"length", "mask", b"mask", "start", b"start", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "key", b"key", "length", b"length", "mask", b"mask", "start", b"start", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n triptych/internal/v1/stage.proto\x12\x14triptych.internal.v1\"\"\n\x10GetStatusRequest\x12\x0e\n\x06needed\x18\x01 \x01(\x08\"\xef\x01\n\x11GetStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0f\n\x07healthy\x18\x04 \x01(\x08\x12G\n\x08\x63ounters\x18\x05 \x03(\x0b\x32\x35.triptych.internal.v1.GetStatusResponse.CountersEntry\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\r\n\x05\x63\x61lls\x18\x07 \x01(\x05\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x32\xcd\x01\n\x0cStageService\x12\\\n\tGetStatus\x12&.triptych.internal.v1.GetStatusRequest\x1a\'.triptych.internal.v1.GetStatusResponse\x12_\n\nGetMetrics\x12\'.triptych.internal.v1.GetMetricsRequest\x1a(.triptych.internal.v1.GetMetricsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n triptych/internal/v1/stage.proto\x12\x14triptych.internal.v1\"2\n\x10GetStatusRequest\x12\x0e\n\x06needed\x18\x01 \x01(\x08\x12\x0e\n\x06in_use\x18\x02 \x01(\x08\"\xef\x01\n\x11GetStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0f\n\x07healthy\x18\x04 \x01(\x08\x12G\n\x08\x63ounters\x18\x05 \x03(\x0b\x32\x35.triptych.internal.v1.GetStatusResponse.CountersEntry\x12\x10\n\x08\x64raining\x18\x06 \x01(\x08\x12\r\n\x05\x63\x61lls\x18\x07 \x01(\x05\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x13\n\x11GetMetricsRequest\"\"\n\x12GetMetricsResponse\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x32\xcd\x01\n\x0cStageService\x12\\\n\tGetStatus\x12&.triptych.internal.v1.GetStatusRequest\x1a\'.triptych.internal.v1.GetStatusResponse\x12_\n\nGetMetrics\x12\'.triptych.internal.v1.GetMetricsRequest\x1a(.triptych.internal.v1.GetMetricsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,15 +34,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._loaded_options = None
   _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSREQUEST']._serialized_start=58
-  _globals['_GETSTATUSREQUEST']._serialized_end=92
-  _globals['_GETSTATUSRESPONSE']._serialized_start=95
-  _globals['_GETSTATUSRESPONSE']._serialized_end=334
-  _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._serialized_start=287
-  _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._serialized_end=334
-  _globals['_GETMETRICSREQUEST']._serialized_start=336
-  _globals['_GETMETRICSREQUEST']._serialized_end=355
-  _globals['_GETMETRICSRESPONSE']._serialized_start=357
-  _globals['_GETMETRICSRESPONSE']._serialized_end=391
-  _globals['_STAGESERVICE']._serialized_start=394
-  _globals['_STAGESERVICE']._serialized_end=599
+  _globals['_GETSTATUSREQUEST']._serialized_end=108
+  _globals['_GETSTATUSRESPONSE']._serialized_start=111
+  _globals['_GETSTATUSRESPONSE']._serialized_end=350
+  _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._serialized_start=303
+  _globals['_GETSTATUSRESPONSE_COUNTERSENTRY']._serialized_end=350
+  _globals['_GETMETRICSREQUEST']._serialized_start=352
+  _globals['_GETMETRICSREQUEST']._serialized_end=371
+  _globals['_GETMETRICSRESPONSE']._serialized_start=373
+  _globals['_GETMETRICSRESPONSE']._serialized_end=407
+  _globals['_STAGESERVICE']._serialized_start=410
+  _globals['_STAGESERVICE']._serialized_end=615
 # @@protoc_insertion_point(module_scope)

@@ -7,20 +7,21 @@ from torch import Tensor
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.interface import Visibility
-from triptych.models.stack import Placement
+from triptych.models.language_model import LanguageModel
+from triptych.models.workspace import Placement
 
 
 class Batch:
     """Written through numpy, whose small assignments cost a tenth of torch's, and read as tensors."""
 
-    def __init__(self, capacity: Capacity, cross_length: int) -> None:
+    def __init__(self, capacity: Capacity, model: LanguageModel) -> None:
         rows, requests, self._block_size = capacity.step_tokens, capacity.step_requests, capacity.block_size
         columns = np.zeros((6, rows), np.int64)
         self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = columns
         self._tables = np.zeros((requests, min(capacity.most_blocks, capacity.blocks)), np.int64)
         self._passed, self._window = np.zeros(requests, np.int64), capacity.window
         self._cross_tables = np.zeros((requests, capacity.cross_blocks), np.int64)
-        self._cross_length = cross_length
+        self._cross_length, self._has_own_angles = model.cache_spec.cross_length, bool(model.picture_rotary)
 
     def load(self, chunks: list[Chunk]) -> tuple[int, int]:
         """Returns the number of rows, and of rows that sample."""
@@ -50,6 +51,9 @@ class Batch:
     def tokens(self, rows: int) -> Tensor:
         return torch.from_numpy(self._tokens[:rows])
 
+    def positions(self, rows: int) -> Tensor:
+        return torch.from_numpy(self._positions[:rows])
+
     def sampled_rows(self, count: int) -> Tensor:
         return torch.from_numpy(self._sampled[:count])
 
@@ -64,7 +68,7 @@ class Batch:
                 sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables)
             )
         visible = Visibility(sequences, lengths, torch.from_numpy(self._tables), self._window)
-        return Placement(positions, slots, visible, cross)
+        return Placement(torch.arange(rows) if self._has_own_angles else positions, slots, visible, cross)
 
     def cross_slots(self, blocks: list[int]) -> Tensor:
         slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)

@@ -60,6 +60,22 @@ class RequestMedia:
             elif span.use is SpanUse.REPLACE and span.start < chunk.end and chunk.start < span.end:
                 _replace(span, self._embeddings[index], chunk, hidden)
 
+    def grid_positions(self, chunk: Chunk) -> Tensor:
+        """[3, tokens]: time, row and column. After a picture, text goes on from the largest so far."""
+        positions = torch.arange(chunk.start, chunk.end)
+        grid, saved = positions.repeat(3, 1), 0
+        for span in self._prompt.spans:
+            if span.columns and span.start < chunk.end:
+                inside = (span.start <= positions) & (positions < span.end)
+                cells = positions[inside] - span.start
+                grid[:, inside] = (
+                    span.start - saved + torch.stack([0 * cells, cells // span.columns, cells % span.columns])
+                )
+                saving = span.length - max(span.columns, span.length // span.columns)
+                grid[:, positions >= span.end] -= saving
+                saved += saving
+        return grid
+
     def note_attention(self, rows: slice) -> None:
         """After the pass in which the request had `rows`."""
         if self._aligner:
@@ -89,6 +105,8 @@ def _check_spans(prompt: Prompt, cross_length: int) -> None:
     for span in prompt.spans:
         if span.mask and (len(span.mask) != span.length or max(span.mask) > 1):
             raise invalid("spans", "a mask needs a 0 or a 1 for each position")
+        if span.columns < 0 or span.length % (span.columns or 1):
+            raise invalid("spans", "a grid must have whole rows")
         if span.use is SpanUse.REPLACE:
             if not end <= span.start < span.end <= len(prompt.token_ids):
                 raise invalid("spans", "they must lie within the prompt, in order and apart")

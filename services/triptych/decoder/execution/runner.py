@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from triptych.core.errors import InternalError, RequestError, invalid
@@ -13,6 +14,7 @@ from triptych.core.sampling import Logprobs, SamplingParams, check_token_ids
 from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.execution.batch import Batch
 from triptych.decoder.execution.grammar import Grammar
+from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.media import RequestMedia, needs_media
 from triptych.decoder.execution.sampler import Logits, Sampler
 from triptych.decoder.scheduling.plan import Chunk
@@ -63,10 +65,11 @@ class _Pass:
 
 
 class ModelRunner:
-    def __init__(self, model: LanguageModel, capacity: Capacity) -> None:
+    def __init__(self, model: LanguageModel, capacity: Capacity, group: Group | None = None) -> None:
+        self._group = group
         self._model, kernels = model, model.kernels
         self._caches = kernels.allocate_cache(model.cache_spec, capacity.blocks)
-        self._batch = Batch(capacity, model.cache_spec.cross_length)
+        self._batch = Batch(capacity, model)
         self._hidden = kernels.allocate_rows(capacity.step_tokens, model.hidden_size)
         self._last_hidden = kernels.allocate_rows(capacity.step_requests, model.hidden_size)
         self._logits = kernels.allocate_rows(capacity.step_requests, model.vocab_size)
@@ -109,7 +112,14 @@ class ModelRunner:
                 media.place(chunk, step.hidden[rows])
                 placed.append((media, rows))
             row += len(chunk.tokens)
-        step.replay()
+        if self._model.picture_rotary:
+            self._model.picture_rotary.set(
+                torch.cat([self._grid_positions(chunk) for chunk in chunks], dim=1)
+            )
+        if self._group:
+            self._group.run(chunks, step_inputs(self._model, step.hidden), step.replay)
+        else:
+            step.replay()
         for media, rows in placed:
             media.note_attention(rows)
 
@@ -118,6 +128,10 @@ class ModelRunner:
         for chunk, logits in zip(sampling, step.logits.float().numpy(), strict=True):
             self._sample(chunk.request_id, logits, output)
         return output
+
+    def _grid_positions(self, chunk: Chunk) -> Tensor:
+        media = self._inputs[chunk.request_id].media
+        return media.grid_positions(chunk) if media else torch.arange(chunk.start, chunk.end).expand(3, -1)
 
     def _sample(self, request_id: int, logits: Logits, output: StepOutput) -> None:
         """Never raises: a sampler that has moved on cannot be run again."""
@@ -145,5 +159,14 @@ class ModelRunner:
                 self._model.project(last, logits)
 
         return _Pass(
-            self._batch.tokens(rows), place.positions, hidden, logits, self._model.kernels.capture(launch)
+            self._batch.tokens(rows),
+            self._batch.positions(rows),
+            hidden,
+            logits,
+            self._model.kernels.capture(launch),
         )
+
+
+def step_inputs(model: LanguageModel, hidden: Tensor) -> list[Tensor]:
+    """What a pass reads beside the batch, and only the first rank can make."""
+    return [hidden, *([model.picture_rotary.rows[: len(hidden)]] if model.picture_rotary else [])]

@@ -50,7 +50,7 @@ class Request:
             before = self._hashes[-1] if start else hashlib.sha256(self.prompt.cache_salt.encode()).digest()
             # Equal tokens over different media differ. Cross-attention reaches every block.
             media = [
-                (span.key, span.start - start, span.length)
+                (span.key, span.start - start, span.length, span.columns)
                 for span in self.prompt.spans
                 if span.use is SpanUse.CROSS_ATTEND or (span.start < end and start < span.end)
             ]

@@ -57,7 +57,7 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []
         self.preemptions = 0
-        self._waiting: list[Request] = []
+        self.waiting: list[Request] = []
         self._preempted: list[int] = []
         self._most_blocks = capacity.most_blocks
 
@@ -96,8 +96,8 @@ class Scheduler:
             self.media.release(request)
             if request in self.running:
                 self._evict(request)
-            elif request in self._waiting:
-                self._waiting.remove(request)
+            elif request in self.waiting:
+                self.waiting.remove(request)
 
     def schedule(self, extra_tokens: int | None = None) -> StepPlan:
         """`extra_tokens` shortens this step, to one token for each running request and so many more."""
@@ -156,16 +156,16 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         """A request without its embeddings waits at the gate instead, where it holds up no other."""
         if not request.prompt.spans or self._has_media(request, self._match(request)):
-            bisect.insort(self._waiting, request, key=attrgetter("id"))
+            bisect.insort(self.waiting, request, key=attrgetter("id"))
 
     def _admit(self) -> Request | None:
         """Starts the oldest waiting request, if there are blocks for all its tokens."""
-        while self._waiting and len(self.running) < self.capacity.step_requests:
-            request = self._waiting[0]
+        while self.waiting and len(self.running) < self.capacity.step_requests:
+            request = self.waiting[0]
             matched = self._match(request)
             if not self._has_media(request, matched):
                 # The cached blocks that covered a picture have been overwritten meanwhile.
-                del self._waiting[0]
+                del self.waiting[0]
                 continue
             own = self._blocks_needed(request) - len(matched)
             fresh = self.pool.allocate(own + self.capacity.cross_blocks, matched)
@@ -175,7 +175,7 @@ class Scheduler:
             request.computed = len(matched) * self.capacity.block_size
             if request.cached_tokens is None:
                 request.cached_tokens = request.computed
-            self.running.append(self._waiting.pop(0))
+            self.running.append(self.waiting.pop(0))
             return request
         return None
 

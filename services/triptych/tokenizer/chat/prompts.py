@@ -48,7 +48,8 @@ class Chat:
 
         first, *after = text.split(self.pictures.token)
         media, layouts = zip(
-            *(self.pictures.prepare(each.image, each.param, overrides) for each in shown), strict=True
+            *(self.pictures.prepare(each.image, each.param, overrides, len(shown)) for each in shown),
+            strict=True,
         )
         text = first + "".join(layout.text + rest for layout, rest in zip(layouts, after, strict=True))
         token_ids = self.vocabulary.encode_rendered(text)
@@ -121,6 +122,8 @@ def _spans(
     for item, layout in zip(media, layouts, strict=True):
         start, end = positions[used], positions[used + layout.rows - 1] + 1
         mask = bytes(token == image_token for token in token_ids[start:end])
-        spans.append(MediaSpan(item.key, start, end - start, mask=b"" if all(mask) else mask))
+        spans.append(
+            MediaSpan(item.key, start, end - start, mask=b"" if all(mask) else mask, columns=layout.columns)
+        )
         used += layout.rows
     return tuple(spans)

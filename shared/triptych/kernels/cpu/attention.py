@@ -2,14 +2,15 @@
 
 A block holds PANEL positions. Its keys are stored [head_size, position] and its values
 [slice of the head, position, PANEL], so both are panels for the same tile that weights go through.
-A task is one KV head over a few adjacent rows.
+Strides are in bytes. A task is one KV head over a few adjacent rows.
 """
 
 import math
 from typing import NamedTuple
 
+from triptych.kernels.cpu.codes import load_fp8, store_fp8
 from triptych.kernels.cpu.functions import exp
-from triptych.kernels.cpu.jit import Floats, Ints, as_bytes, at, inlined, kernel, reader
+from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
 from triptych.kernels.cpu.rowwise import copy_scaled
 from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from triptych.kernels.cpu.tile import multiply_float32
@@ -38,10 +39,12 @@ class CacheWrite(NamedTuple):
     task_rows: int
     kv_heads: int
     head_size: int
-    keys: Floats
-    values: Floats
+    keys: Bytes
+    values: Bytes
     block_stride: int
     head_stride: int
+    value_bytes: int
+    latent_size: int
 
 
 class Attention(NamedTuple):
@@ -51,13 +54,16 @@ class Attention(NamedTuple):
     task_rows: int
     group: int
     head_size: int
-    keys: Floats
-    values: Floats
+    keys: Bytes
+    values: Bytes
     block_stride: int
     head_stride: int
+    value_bytes: int
+    latent_size: int
     sequences: Ints
     lengths: Ints
     window: int
+    scale: Floats
     block_tables: Ints
     table_stride: int
     out: Floats
@@ -68,8 +74,10 @@ _read_write, _read_attention = reader(CacheWrite), reader(Attention)
 
 
 def scratch_floats(queries: int, head_size: int, blocks: int) -> int:
-    """Room for the queries, their results, their sums of weights and their scores."""
-    return queries * (2 * (head_size + PANEL) + LANES + blocks * PANEL + LANES)
+    """Room for the queries, their results, their sums of weights, their scores and a widened block."""
+    return (
+        queries * (2 * (head_size + PANEL) + LANES + blocks * PANEL + LANES) + (head_size + 2 * PANEL) * PANEL
+    )
 
 
 @inlined
@@ -88,11 +96,42 @@ def run_cache_write(operands: Ints, task: int) -> None:
         place = block * op.block_stride + head * op.head_stride
         key = at(op.new_keys, row * op.key_stride + head * op.head_size)
         value = at(op.new_values, row * op.value_stride + head * op.head_size)
+        valued = 0 if op.latent_size else op.head_size
+        if op.value_bytes == 1:
+            for index in range(op.head_size):
+                store_fp8(at(op.keys, place + index * PANEL + offset), key[index])
+            for index in range(valued):
+                part, column = divmod(index, PANEL)
+                store_fp8(at(op.values, place + (part * PANEL + offset) * PANEL + column), value[index])
+            continue
+        keys, values = as_floats(at(op.keys, place)), as_floats(at(op.values, place))
         for index in range(op.head_size):
-            op.keys[place + index * PANEL + offset] = key[index]
-        for index in range(0, op.head_size, PANEL):
-            target = at(op.values, place + (index + offset) * PANEL)
+            keys[index * PANEL + offset] = key[index]
+        for index in range(0, valued, PANEL):
+            target = at(values, (index + offset) * PANEL)
             copy_scaled(at(value, index), target, min(PANEL, op.head_size - index), 1.0)
+
+
+@inlined
+def _lines(op: Attention, stored: Bytes, lines: int, spare: Floats) -> Floats:
+    """In place, unless they must be widened."""
+    if op.value_bytes == 4:
+        return as_floats(stored)
+    for index in range(0, lines * PANEL, LANES):
+        store(spare, index, load_fp8(at(stored, index)))
+    return spare
+
+
+@inlined
+def _values(op: Attention, stored: Bytes, columns: int, spare: Floats) -> Floats:
+    """One slice of a block's values. Those of a latent are its keys, turned."""
+    if not op.latent_size:
+        return _lines(op, stored, PANEL, spare)
+    keys = _lines(op, stored, columns, at(spare, PANEL * PANEL))
+    for column in range(columns):
+        for position in range(PANEL):
+            spare[position * PANEL + column] = keys[column * PANEL + position]
+    return spare
 
 
 @inlined
@@ -125,13 +164,13 @@ def _multiply_block(
     out: Floats,
     out_stride: int,
     resume: bool,
-    coming: Floats,
+    coming: Bytes,
 ) -> None:
     tiles = -(-count // TILE_ROWS)
     pace = -(-4 * PANEL // tiles)
     for tile in range(tiles):
         row = tile * TILE_ROWS
-        rows, ahead = min(TILE_ROWS, count - row), at(as_bytes(coming), tile * pace * depth)
+        rows, ahead = min(TILE_ROWS, count - row), at(coming, tile * pace * depth)
         source, target = at(x, row * x_stride), at(out, row * out_stride)
         multiply_float32(
             rows, source, x_stride, as_bytes(panel), depth, target, out_stride, resume, ahead, pace
@@ -151,16 +190,17 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
     width = -(-op.head_size // PANEL) * PANEL
     # The extra vector keeps rows of scores from all falling into the same cache sets.
     stride = blocks * PANEL + LANES
-    queries, results = scratch, at(scratch, count * width)
+    spare, queries = scratch, at(scratch, (op.head_size + 2 * PANEL) * PANEL)
+    results, value_size = at(queries, count * width), op.latent_size or op.head_size
     scores = at(results, count * width)
     totals = at(scores, count * stride)
 
     for query in range(count):
         row, member = divmod(query, op.group)
         source = at(op.queries, (start + row) * op.query_stride + (head * op.group + member) * op.head_size)
-        copy_scaled(source, at(queries, query * width), op.head_size, 1 / math.sqrt(op.head_size))
+        copy_scaled(source, at(queries, query * width), op.head_size, op.scale[0])
     for block in range(blocks):
-        panel = at(keys, table[block] * op.block_stride)
+        panel = _lines(op, at(keys, table[block] * op.block_stride), op.head_size, spare)
         last = block + 1 == blocks
         coming = (
             at(values, table[0] * op.block_stride) if last else at(keys, table[block + 1] * op.block_stride)
@@ -178,16 +218,19 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
             own[index] = 0.0
     for block in range(blocks):
         weights, depth = at(scores, block * PANEL), min(PANEL, longest - block * PANEL)
-        for column in range(0, width, PANEL):
-            panel = at(values, table[block] * op.block_stride + column * PANEL)
-            coming = at(values, table[min(block + 1, blocks - 1)] * op.block_stride + column * PANEL)
+        for column in range(0, value_size, PANEL):
+            part = at(values, column * PANEL * op.value_bytes)
+            panel = _values(
+                op, at(part, table[block] * op.block_stride), min(PANEL, value_size - column), spare
+            )
+            coming = at(part, table[min(block + 1, blocks - 1)] * op.block_stride)
             _multiply_block(
                 count, weights, stride, panel, depth, at(results, column), width, block > 0, coming
             )
     for query in range(count):
         row, member = divmod(query, op.group)
-        target = at(op.out, (start + row) * op.out_stride + (head * op.group + member) * op.head_size)
-        copy_scaled(at(results, query * width), target, op.head_size, 1 / totals[query])
+        target = at(op.out, (start + row) * op.out_stride + (head * op.group + member) * value_size)
+        copy_scaled(at(results, query * width), target, value_size, 1 / totals[query])
 
 
 @kernel

@@ -15,6 +15,7 @@ from triptych.kernels.cpu.pool import Pool
 from triptych.kernels.cpu.program import Operation, Program
 from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
+from triptych.kernels.quantised import Weight
 
 _NO_BIAS = torch.zeros(PANEL)
 _ROW_BLOCK_BYTES = 384 * KIB
@@ -34,13 +35,24 @@ def _vector(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
     return x.data_ptr()
 
 
-def _blocks(cache: LayerCache) -> tuple[int, int, int, int]:
-    return cache.keys.data_ptr(), cache.values.data_ptr(), cache.keys.stride(0), cache.keys.stride(1)
+def _blocks(cache: LayerCache) -> tuple[int, int, int, int, int, int]:
+    keys, size = cache.keys, cache.keys.element_size()
+    values = keys if cache.spec.latent_size else cache.values
+    return (
+        keys.data_ptr(),
+        values.data_ptr(),
+        keys.stride(0) * size,
+        keys.stride(1) * size,
+        size,
+        cache.spec.latent_size,
+    )
 
 
-def _head_floats(spec: CacheSpec) -> tuple[int, int]:
+def _head_values(spec: CacheSpec) -> tuple[int, int]:
     """The size of one head's keys, and of its values, in a block."""
-    return spec.head_size * PANEL, blocks_for(spec.head_size, PANEL) * PANEL * PANEL
+    return spec.head_size * PANEL, 0 if spec.latent_size else blocks_for(
+        spec.head_size, PANEL
+    ) * PANEL * PANEL
 
 
 @functools.cache
@@ -56,11 +68,12 @@ class CpuKernels:
         self.name = f"cpu ({CPU_NAME}, {32 * LANES}-bit vectors, {threads} threads)"
         self._pool, self._half_pool, self._halved = Pool(threads), Pool(max(threads // 2, 1)), False
         self._arena = Arena()
-        self._recording: Program | None = None
+        self._recording: list[Any] | None = None
+        """Programs, with other work between them."""
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
@@ -69,16 +82,16 @@ class CpuKernels:
         return packing.pack(weight, bias, activation, few_rows, self._arena)
 
     def block_bytes(self, spec: CacheSpec) -> int:
-        return 4 * spec.layers * spec.kv_heads * sum(_head_floats(spec))
+        return (1 if spec.is_fp8 else 4) * spec.layers * spec.kv_heads * sum(_head_values(spec))
 
     def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
         # A block's layers lie together, so that the pages in use are as few as the blocks in use.
-        memory = reserve(blocks * self.block_bytes(spec)).view(torch.float32)
+        memory = reserve(blocks * self.block_bytes(spec)).view(torch.uint8 if spec.is_fp8 else self.dtype)
         keys, values = memory.view(blocks, spec.layers, spec.kv_heads, -1).split_with_sizes(
-            _head_floats(spec), 3
+            _head_values(spec), 3
         )
         keys = keys.unflatten(3, (spec.head_size, PANEL))
-        return [LayerCache(keys[:, layer], values[:, layer]) for layer in range(spec.layers)]
+        return [LayerCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.layers)]
 
     def allocate_rows(self, rows: int, width: int) -> Tensor:
         # Rows lie a little apart, or at widths like 1024 a column would fall into one set of the CPU cache.
@@ -109,6 +122,10 @@ class CpuKernels:
             *_matrix(out, rows, layer.outputs),
             layer.outputs,
             add,
+            (_NO_BIAS if layer.table is None else layer.table).data_ptr(),
+            layer.group,
+            layer.has_offsets,
+            _NO_BIAS.data_ptr(),
         )
         self._launch(
             product,
@@ -118,13 +135,15 @@ class CpuKernels:
         )
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
-        rows, width = x.shape
+        rows, size = len(x), len(layer.weight)
+        width = x.shape[1] // size * size
         operation = rowwise.Normalisation(
             *_matrix(x, rows, width),
             rows,
-            width,
-            _vector(layer.weight, width, self.dtype),
-            0 if layer.bias is None else _vector(layer.bias, width, self.dtype),
+            width // size,
+            size,
+            _vector(layer.weight, size, self.dtype),
+            0 if layer.bias is None else _vector(layer.bias, size, self.dtype),
             layer.bias is not None,
             _constant(layer.epsilon).data_ptr(),
             *_matrix(out, rows, width),
@@ -146,11 +165,11 @@ class CpuKernels:
         )
         self._launch(operation, blocks_for(rows, rowwise.ROWS_PER_TASK), (heads, positions, table))
 
-    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
         rows, (_, kv_heads, head_size, _) = keys.shape[0], cache.keys.shape
         operation = attention.CacheWrite(
             *_matrix(keys, rows, kv_heads * head_size),
-            *_matrix(values, rows, kv_heads * head_size),
+            *_matrix(keys if values is None else values, rows, kv_heads * head_size),
             _vector(slots, rows),
             rows,
             PANEL,
@@ -160,7 +179,9 @@ class CpuKernels:
         )
         self._launch(operation, kv_heads * blocks_for(rows, PANEL), (keys, values, slots, cache))
 
-    def attend(self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor) -> None:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    ) -> None:
         rows, (_, kv_heads, head_size, _) = queries.shape[0], cache.keys.shape
         group = queries.shape[1] // (kv_heads * head_size)
         width = group * kv_heads * head_size
@@ -179,24 +200,40 @@ class CpuKernels:
             _vector(visible.sequences, rows),
             _vector(visible.lengths, rows),
             visible.window,
+            _constant(scale or head_size**-0.5).data_ptr(),
             *_matrix(visible.block_tables, sequences, blocks, torch.int64),
-            *_matrix(out, rows, width),
+            *_matrix(out, rows, group * kv_heads * (cache.spec.latent_size or head_size)),
         )
         scratch = attention.scratch_floats(task_rows * group, head_size, blocks)
         self._launch(
             operation, kv_heads * blocks_for(rows, task_rows), (queries, cache, visible, out), scratch
         )
 
+    def call(self, work: Callable[[], None]) -> None:
+        if self._recording is None:
+            work()
+        else:
+            self._recording += [work, Program()]
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        program = self._recording = Program()
+        recorded = self._recording = [Program()]
         try:
             launch()
         finally:
             self._recording = None
-        return functools.partial(self._run, program, program.seal())
+        steps = [
+            functools.partial(self._run, each, each.seal()) if isinstance(each, Program) else each
+            for each in recorded
+        ]
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
 
     def _launch(self, operation: Operation, tasks: int, owners: Any, scratch_floats: int = 0) -> None:
-        program = self._recording or Program()
+        program = self._recording[-1] if self._recording else Program()
         program.append(operation, tasks, owners, scratch_floats)
         if not self._recording:
             self._run(program, program.seal())

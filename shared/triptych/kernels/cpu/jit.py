@@ -131,6 +131,11 @@ def as_bytes(builder: Any, pointer: Floats) -> Bytes:
     return builder.bitcast(pointer, ir.IntType(8).as_pointer())
 
 
+@native
+def as_floats(builder: Any, pointer: Bytes) -> Floats:
+    return builder.bitcast(pointer, ir.FloatType().as_pointer())
+
+
 def reader(operands: type[Operands]) -> Callable[[Ints], Operands]:
     """Makes a primitive that reads a NamedTuple of ints and pointers from consecutive 64-bit words."""
     fields = [numba_type(hint) for hint in get_type_hints(operands, include_extras=True).values()]

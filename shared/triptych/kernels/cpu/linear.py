@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
+from triptych.kernels.cpu.codes import widen_lines
 from triptych.kernels.cpu.compact import GROUP_BYTES, GROUP_LINES, expand, read_flags
 from triptych.kernels.cpu.functions import gelu, gelu_tanh, silu
-from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, at, inlined, kernel, reader
+from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
 from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from triptych.kernels.cpu.tile import multiply_bfloat16, multiply_float16, multiply_float32
-from triptych.kernels.cpu.vectors import load, load_within, store_within
+from triptych.kernels.cpu.vectors import load, load_within, splat, store_within
 from triptych.kernels.interface import Activation
 
-FLOAT32, BFLOAT16, FLOAT16, COMPACT = range(4)
+FLOAT32, BFLOAT16, FLOAT16, COMPACT, FOUR_BITS, FP8_CODES = range(6)
 _SUMS = TILE_ROWS * PANEL
 _GELU, _GELU_TANH, _SWIGLU = int(Activation.GELU), int(Activation.GELU_TANH), int(Activation.SWIGLU)
+_QUICK_GELU, _QUICK_SLOPE = int(Activation.QUICK_GELU), 1.702
 _STREAM_AHEAD_BYTES = 4096
 _STREAM_LINES = 32
 
@@ -35,6 +37,10 @@ class Product(NamedTuple):
     out_stride: int
     columns: int
     add: int
+    table: Floats
+    group: int
+    has_offsets: int
+    zeros: Floats
 
 
 _read = reader(Product)
@@ -42,7 +48,7 @@ _read = reader(Product)
 
 def scratch_floats(depth: int) -> int:
     """Room for a tile's sums, an expanded panel and its flags."""
-    return _SUMS + depth * PANEL // 2 + depth + GROUP_BYTES
+    return _SUMS + depth * PANEL + depth + GROUP_BYTES
 
 
 @inlined
@@ -60,9 +66,27 @@ def _finish(op: Product, sums: Floats, first_row: int, rows: int, panel: int) ->
                 y = gelu_tanh(y)
             elif op.activation == _GELU:
                 y = gelu(y)
+            elif op.activation == _QUICK_GELU:
+                y = silu(y * splat(_QUICK_SLOPE)) / splat(_QUICK_SLOPE)
             if op.add:
                 y = y + load_within(out, column, columns)
             store_within(out, column, columns, y)
+
+
+@kernel
+def _widen(op: Product, panel: Bytes, first: int, end: int, target: Floats) -> None:
+    """The lines of a quantised panel from `first` up to `end`."""
+    scales, factors = as_floats(panel), -(-op.depth // op.group) * PANEL
+    codes, line = at(panel, 4 * factors * (1 + op.has_offsets)), first
+    while line < end:
+        group = line // op.group
+        lines, own = min((group + 1) * op.group, end) - line, at(scales, group * PANEL)
+        offsets, out = at(own, factors) if op.has_offsets else op.zeros, at(target, (line - first) * PANEL)
+        if op.weight_type == FOUR_BITS:
+            widen_lines(at(codes, line * PANEL // 2), lines, op.table, True, own, offsets, out)
+        else:
+            widen_lines(at(codes, line * PANEL), lines, op.table, False, own, offsets, out)
+        line += lines
 
 
 @kernel
@@ -92,11 +116,24 @@ def run_product(operands: Ints, task: int, sums: Floats) -> None:
             return
         expand(flags, source, op.depth, op.floor, plain, False)
         weights = plain
+    elif op.weight_type >= FOUR_BITS:
+        wide = at(sums, _SUMS)
+        if tiles == 1:
+            for line in range(0, op.depth, _STREAM_LINES):
+                lines, x = min(_STREAM_LINES, op.depth - line), at(op.x, row * op.x_stride + line)
+                _widen(op, weights, line, line + lines, wide)
+                multiply_float32(
+                    end - row, x, op.x_stride, as_bytes(wide), lines, sums, PANEL, line > 0, as_bytes(wide), 0
+                )
+            _finish(op, sums, row, end - row, panel)
+            return
+        _widen(op, weights, 0, op.depth, wide)
+        weights = as_bytes(wide)
     for left in range(tiles, 0, -1):
         rows = -((row - end) // left)
         x = at(op.x, row * op.x_stride)
         tile = rows, x, op.x_stride, weights, op.depth, sums, PANEL, False, ahead, pace
-        if op.weight_type == FLOAT32:
+        if op.weight_type == FLOAT32 or op.weight_type >= FOUR_BITS:
             multiply_float32(*tile)
         elif op.weight_type == FLOAT16:
             multiply_float16(*tile)

@@ -1,5 +1,6 @@
-"""Lays a weight out as the panels that `tile` reads."""
+"""Lays a weight out as the panels that `tile` reads, a few at a time, so that loading takes little room."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,14 +8,17 @@ import torch
 from torch import Tensor
 
 from triptych.kernels.cpu import compact
-from triptych.kernels.cpu.linear import BFLOAT16, COMPACT, FLOAT16, FLOAT32
+from triptych.kernels.cpu.linear import BFLOAT16, COMPACT, FLOAT16, FLOAT32, FOUR_BITS, FP8_CODES
 from triptych.kernels.cpu.memory import Arena
 from triptych.kernels.cpu.target import COMPACTS, LANES, PANEL, WIDENS_FLOAT16
 from triptych.kernels.interface import Activation, Linear
+from triptych.kernels.quantised import Quantised, Weight
 
 _WEIGHT_TYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _WORTH_COMPACTING = 0.85
 """The largest share of the plain size that repays the work of expanding."""
+_PANELS_AT_ONCE = 4
+"""So few stay in the processor's cache through all the passes."""
 
 
 @dataclass(frozen=True)
@@ -24,58 +28,92 @@ class PackedLinear(Linear):
     """Of each panel, in bytes, and then of the end."""
     floor: int = 0
     """Of compact panels."""
+    table: Tensor | None = None
+    group: int = 0
+    has_offsets: bool = False
+    """Like the two before, of quantised panels."""
 
 
 def pack(
-    weight: Tensor, bias: Tensor | None, activation: Activation, few_rows: bool, arena: Arena
+    weight: Weight, bias: Tensor | None, activation: Activation, few_rows: bool, arena: Arena
 ) -> PackedLinear:
     (rows, inputs), parts = weight.shape, 2 if activation is Activation.SWIGLU else 1
-    panels = _by_panel(_narrowest_exact(weight), parts)
-    weight_type, floor = _WEIGHT_TYPES[panels.dtype], 0
-    if weight_type == BFLOAT16:
-        values = panels.unflatten(1, (-1, 2, LANES)).permute(0, 4, 1, 3, 2).contiguous()
-    else:
-        values = panels.transpose(1, 2)
-    sizes = np.full(len(values), inputs * PANEL * values.dtype.itemsize)
+    bias = None if bias is None else torch.cat(list(_by_panel(bias.float(), parts)))
+    layer, count = (bias, activation, inputs, rows // parts), -(-rows // PANEL)
+    if isinstance(weight, Quantised):
+        stored, offsets = _store_even(_quantised_panels(weight, parts), count, arena)
+        kind, has_offsets = FP8_CODES if weight.table is None else FOUR_BITS, weight.offsets is not None
+        table = None if weight.table is None else weight.table.clone()
+        return PackedLinear(stored, *layer, kind, offsets, 0, table, weight.group, has_offsets)
 
-    if COMPACTS and few_rows and weight_type == BFLOAT16 and inputs % compact.GROUP_LINES == 0:
-        halves = values.view(torch.uint16).numpy().reshape(len(values), inputs, PANEL)
-        floor = compact.choose_floor(halves)
-        # A few panels at a time, which stay in the processor's cache through all the passes.
-        streams, counts = zip(
-            *(compact.compress(halves[at : at + 4], floor) for at in range(0, len(halves), 4)), strict=True
+    dtype = _narrowest_exact(weight)
+    if COMPACTS and few_rows and dtype == torch.bfloat16 and inputs % compact.GROUP_LINES == 0:
+        floor = compact.choose_floor(_halves(weight[:: rows // 64 + 1].to(dtype)))
+        streams, sizes = zip(
+            *(compact.compress(_halves(each), floor) for each in _plain_panels(weight, parts, dtype)),
+            strict=True,
         )
-        if sum(stream.nbytes for stream in streams) <= _WORTH_COMPACTING * halves.nbytes:
-            weight_type, values, sizes = (
-                COMPACT,
-                torch.from_numpy(np.concatenate(streams)),
-                np.concatenate(counts),
+        if (
+            size := sum(stream.nbytes for stream in streams)
+        ) <= _WORTH_COMPACTING * count * PANEL * inputs * 2:
+            stored = arena.take(size // 2, torch.uint16)
+            np.concatenate(streams, out=stored.numpy())
+            return PackedLinear(
+                stored, *layer, COMPACT, torch.from_numpy(np.concatenate([[0], *sizes]).cumsum()), floor
             )
-
-    stored = arena.take(values.numel(), values.dtype).view(values.shape).copy_(values)
-    offsets = torch.from_numpy(np.concatenate([[0], sizes.cumsum()]))
-    bias = None if bias is None else _by_panel(bias.to(torch.float32, copy=True), parts)
-    return PackedLinear(stored, bias, activation, inputs, rows // parts, weight_type, offsets, floor)
+    stored, offsets = _store_even(_plain_panels(weight, parts, dtype), count, arena)
+    return PackedLinear(stored, *layer, _WEIGHT_TYPES[dtype], offsets)
 
 
-def _narrowest_exact(weight: Tensor) -> Tensor:
+def _store_even(runs: Iterable[Tensor], count: int, arena: Arena) -> tuple[Tensor, Tensor]:
+    """Panels of one size, and their offsets."""
+    stored, done = torch.empty(0), 0
+    for run in runs:
+        stored = stored if done else arena.take(count * run[0].numel(), run.dtype).view(count, *run.shape[1:])
+        stored[done : done + len(run)] = run
+        done += len(run)
+    return stored, torch.arange(count + 1) * stored[0].nbytes
+
+
+def _plain_panels(weight: Tensor, parts: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    for panels in _by_panel(weight, parts):
+        lines = panels.to(dtype).transpose(1, 2)
+        yield (
+            lines.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
+            if dtype == torch.bfloat16
+            else lines
+        )
+
+
+def _quantised_panels(weight: Quantised, parts: int) -> Iterator[Tensor]:
+    tensors = [each for each in (weight.scales, weight.offsets, weight.codes) if each is not None]
+    for run in zip(*(_by_panel(each, parts) for each in tensors), strict=True):
+        *factors, codes = (each.transpose(1, 2) for each in run)
+        if weight.table is not None:
+            low, high = codes.unflatten(2, (-1, 2, LANES)).unbind(3)
+            codes = low | high << 4
+        yield torch.cat([each.contiguous().flatten(1).view(torch.uint8) for each in (*factors, codes)], dim=1)
+
+
+def _halves(values: Tensor) -> compact.Halves:
+    return values.contiguous().view(torch.uint16).numpy()
+
+
+def _narrowest_exact(weight: Tensor) -> torch.dtype:
     """Many float32 checkpoints, Whisper's among them, hold 16-bit values. Half the bytes is twice as fast."""
     for dtype in (torch.bfloat16, torch.float16) if WIDENS_FLOAT16 else (torch.bfloat16,):
         if weight.dtype == dtype:
-            return weight
+            return dtype
         if weight.dtype == torch.float32 and all(
             torch.equal(part.to(dtype).float(), part) for part in weight.split(256)
         ):
-            return weight.to(dtype)
-    return weight.float()
+            return dtype
+    return torch.float32
 
 
-def _by_panel(rows: Tensor, parts: int) -> Tensor:
-    """[outputs, ...] as [panel, PANEL, ...], padded with zeros. A panel takes alike from each part."""
+def _by_panel(rows: Tensor, parts: int) -> Iterator[Tensor]:
+    """[outputs, ...] as runs of [panel, PANEL, ...], padded with zeros. Each part fills its share of one."""
     width = PANEL // parts
-    pieces = []
-    for piece in rows.chunk(parts):
-        if missing := -len(piece) % width:
-            piece = torch.cat([piece, piece.new_zeros(missing, *piece.shape[1:])])
-        pieces.append(piece.unflatten(0, (-1, width)))
-    return pieces[0] if parts == 1 else torch.cat(pieces, dim=1)
+    for run in zip(*(part.split(_PANELS_AT_ONCE * width) for part in rows.chunk(parts)), strict=True):
+        padding = rows.new_zeros(-len(run[0]) % width, *rows.shape[1:])
+        yield torch.cat([torch.cat([piece, padding]).unflatten(0, (-1, width)) for piece in run], dim=1)

@@ -22,6 +22,7 @@ class Normalisation(NamedTuple):
     x: Floats
     x_stride: int
     rows: int
+    heads: int
     width: int
     weight: Floats
     bias: Floats
@@ -64,8 +65,12 @@ def copy_scaled(source: Floats, target: Floats, count: int, scale: float) -> Non
 @kernel
 def run_normalisation(operands: Ints, task: int) -> None:
     op = _read_normalisation(operands)
-    for row in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, op.rows)):
-        x, out = at(op.x, row * op.x_stride), at(op.out, row * op.out_stride)
+    for part in range(task * ROWS_PER_TASK * op.heads, min((task + 1) * ROWS_PER_TASK, op.rows) * op.heads):
+        row, head = divmod(part, op.heads)
+        x, out = (
+            at(op.x, row * op.x_stride + head * op.width),
+            at(op.out, row * op.out_stride + head * op.width),
+        )
         mean = squares = splat(0.0)
         if op.centred:
             for index in range(0, op.width, LANES):

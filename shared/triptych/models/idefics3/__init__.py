@@ -2,21 +2,21 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models import llama
 from triptych.models.family import Family
+from triptych.models.text_config import LLAMA_DEFAULTS, TextConfig
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    text = llama.with_defaults(checkpoint.config["text_config"])
+    text, vision = checkpoint.section("text_config", LLAMA_DEFAULTS), checkpoint.section("vision_config", {})
     if text.get("model_type", "llama") != "llama":
         raise StartupError(f"this Idefics3 has a {text['model_type']!r} language model; supported: llama")
+    may_tie = bool(text.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
     return Family(
         checkpoint,
-        vocab_size=text["vocab_size"],
-        context_length=text["max_position_embeddings"],
-        language_model="triptych.models.idefics3.decoder:load",
+        TextConfig.like_llama(text, body="model.text_model", may_tie=may_tie),
         media="image",
         tower="triptych.models.idefics3.tower:Idefics3Tower",
         preprocessor="triptych.models.idefics3.preprocessor:Idefics3Preprocessor",
         tower_prefixes=("model.vision_model.", "model.connector."),
+        tower_width=vision.get("hidden_size", 1152),
     )

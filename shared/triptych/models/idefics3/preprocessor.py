@@ -29,7 +29,7 @@ class Idefics3Preprocessor:
         self._tile = self.settings["max_image_size"]["longest_edge"]
         self._tile_rows = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
 
-    def options(self, overrides: Mapping[str, Any], low_detail: bool) -> Mapping[str, Any]:
+    def options(self, overrides: Mapping[str, Any], low_detail: bool, pictures: int) -> Mapping[str, Any]:
         _check(overrides)
         if low_detail:
             return {"size": {"longest_edge": self._tile}, "do_image_splitting": True}

@@ -5,10 +5,12 @@ from typing import Any
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.family import Family
+from triptych.models.text_config import TextConfig
 
 # Those of transformers, for the fields that a saved config leaves out.
 _TEXT_DEFAULTS = {
     "head_dim": 128,
+    "hidden_act": "silu",
     "hidden_size": 3072,
     "intermediate_size": 9216,
     "max_position_embeddings": 131072,
@@ -31,15 +33,16 @@ _AUDIO_DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "sliding_window": 750,
 }
+_RENAMES = (
+    (r"^model\.", ""),
+    (r"^language_model\.lm_head", "lm_head"),
+    (r"^language_model\.(?!model)", "language_model.model."),
+)
 MAX_TOWER_ROWS = 128
 
 
-def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _TEXT_DEFAULTS | dict(checkpoint.config["text_config"])
-
-
 def audio_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return _AUDIO_DEFAULTS | dict(checkpoint.config["audio_config"])
+    return checkpoint.section("audio_config", _AUDIO_DEFAULTS)
 
 
 def delay_steps(tekken: dict[str, Any]) -> int:
@@ -51,16 +54,17 @@ def delay_steps(tekken: dict[str, Any]) -> int:
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    text, audio = text_config(checkpoint), audio_config(checkpoint)
+    checkpoint.rename(_RENAMES)
+    text, audio = checkpoint.section("text_config", _TEXT_DEFAULTS), audio_config(checkpoint)
     row_values = 2 * audio["num_hidden_layers"] * audio["num_attention_heads"] * audio["head_dim"]
     return Family(
         checkpoint,
-        vocab_size=text["vocab_size"],
-        context_length=text["max_position_embeddings"],
+        TextConfig.like_llama(text, body="language_model.model", window=text["sliding_window"] or 0),
         language_model="triptych.models.voxtral_realtime.decoder:load",
         media="audio",
         tower="triptych.models.voxtral_realtime.tower:VoxtralTower",
         preprocessor="triptych.models.voxtral_realtime.preprocessor:VoxtralPreprocessor",
         tower_prefixes=("audio_tower.", "multi_modal_projector."),
+        tower_width=audio["hidden_size"],
         stream_values=row_values * (audio["sliding_window"] + 2 * MAX_TOWER_ROWS),
     )

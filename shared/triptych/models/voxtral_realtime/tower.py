@@ -6,22 +6,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.kernels.interface import Kernels
+from triptych.models.attention import Attention
 from triptych.models.convolution import load_convolution, neighbourhoods
-from triptych.models.family import TowerStream
-from triptych.models.llama.decoder import load_layer
+from triptych.models.decoder import load_mlp
+from triptych.models.family import Family, TowerStream
 from triptych.models.loader import Loader, activation_named
-from triptych.models.stack import Shape
+from triptych.models.stack import Layer, Shape
 from triptych.models.stream_stack import StreamStack
-from triptych.models.voxtral_realtime import MAX_TOWER_ROWS, audio_config, text_config
-
-_NORMS = "self_attn_layer_norm", "final_layer_norm"
+from triptych.models.voxtral_realtime import MAX_TOWER_ROWS, audio_config
 
 
 class VoxtralTower:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_rows: int, streams: int) -> None:
-        root, config = Loader(checkpoint, kernels, few_rows=True), audio_config(checkpoint)
+    takes_any_size = False
+
+    def __init__(self, root: Loader, family: Family, max_rows: int, streams: int) -> None:
+        checkpoint, kernels, config = root.checkpoint, root.kernels, audio_config(root.checkpoint)
         tower, projector = root.under("audio_tower"), root.under("multi_modal_projector")
         hidden, heads, epsilon = config["hidden_size"], config["num_attention_heads"], config["rms_norm_eps"]
         shape = Shape(hidden, config["intermediate_size"], heads, heads, config["head_dim"])
@@ -32,12 +31,12 @@ class VoxtralTower:
         self._first = load_convolution(tower.under("embedder.conv1"), config["num_mel_bins"], hidden)
         self._second = load_convolution(tower.under("embedder.conv2"), hidden, hidden)
         layers = [
-            load_layer(tower.under(f"layers.{index}"), shape, epsilon, _NORMS)
+            _layer(tower.under(f"layers.{index}"), shape, epsilon)
             for index in range(config["num_hidden_layers"])
         ]
         final_norm, rows = tower.rms_norm("norm", hidden, epsilon), self.max_tiles * self._step_rows
         self._stack = StreamStack(kernels, shape, layers, final_norm, config, rows, streams)
-        width = text_config(checkpoint)["hidden_size"]
+        width = family.text.hidden
         activation = activation_named(checkpoint.config.get("projector_hidden_act", "gelu"))
         self._widen = projector.linear({"linear_1": width}, hidden * self._step_rows, activation)
         self._project = projector.linear({"linear_2": width}, width)
@@ -69,3 +68,14 @@ class VoxtralTower:
         self._kernels.linear(neighbourhoods(frames, stride=1), self._first, middle[1:])
         self._kernels.linear(neighbourhoods(middle, stride=2), self._second, out)
         return frames[-2:], middle[-1:]
+
+
+def _layer(layer: Loader, shape: Shape, epsilon: float) -> Layer:
+    attention, hidden, width = layer.under("self_attn"), shape.hidden, shape.heads * shape.head_size
+    return Layer(
+        layer.rms_norm("self_attn_layer_norm", hidden, epsilon),
+        Attention(attention.linear({"q_proj": width, "k_proj": width, "v_proj": width}, hidden), width),
+        attention.linear({"o_proj": hidden}, width),
+        layer.rms_norm("final_layer_norm", hidden, epsilon),
+        *load_mlp(layer.under("mlp"), hidden, shape.intermediate),
+    )

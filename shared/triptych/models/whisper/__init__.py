@@ -2,13 +2,28 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
+from triptych.models.text_config import TextConfig
 
 
 def describe(checkpoint: Checkpoint) -> Family:
+    config = checkpoint.section("", {})
+    hidden, heads = config["d_model"], config["decoder_attention_heads"]
+    text = TextConfig(
+        config["vocab_size"],
+        config["max_target_positions"],
+        config["decoder_layers"],
+        hidden,
+        config["decoder_ffn_dim"],
+        heads,
+        heads,
+        hidden // heads,
+        head="proj_out",
+        cross_length=config["max_source_positions"],
+    )
     return Family(
         checkpoint,
-        vocab_size=checkpoint.config["vocab_size"],
-        context_length=checkpoint.config["max_target_positions"],
+        text,
+        tower_width=hidden,
         language_model="triptych.models.whisper.decoder:load",
         media="audio",
         tower="triptych.models.whisper.tower:WhisperTower",

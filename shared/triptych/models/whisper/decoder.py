@@ -1,25 +1,22 @@
 """Whisper's decoder: learned positions, cross-attention and a tied head."""
 
-from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.kernels.interface import Kernels
-from triptych.models.language_model import LanguageModel
+from triptych.models.family import Family
+from triptych.models.language_model import Ends, LanguageModel
 from triptych.models.loader import Loader
 from triptych.models.stack import Stack
 from triptych.models.whisper.layers import load_half
+from triptych.models.workspace import Workspace
 
 
-def load(checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> LanguageModel:
-    config, root = checkpoint.config, Loader(checkpoint, kernels, few_rows=True)
-    shape, layers, final_norm = load_half(root, "decoder")
-    tokens = root.table("model.decoder.embed_tokens", config["vocab_size"], shape.hidden)
-    tied = not root.has("proj_out.weight")
-    return LanguageModel(
-        Stack(kernels, shape, layers, max_rows),
-        tokens,
-        final_norm,
-        head=root.pack(tokens) if tied else root.linear({"proj_out": len(tokens)}, shape.hidden),
-        position_table=root.table(
-            "model.decoder.embed_positions", config["max_target_positions"], shape.hidden
-        ),
-        cross_length=config["max_source_positions"],
+def load(root: Loader, family: Family, max_rows: int) -> LanguageModel:
+    text, (_, layers, final_norm) = family.text, load_half(root, "decoder")
+    tokens = root.table("model.decoder.embed_tokens", text.vocab_size, text.hidden)
+    is_tied = not root.has("proj_out.weight")
+    head = (
+        root.exact.pack([tokens])
+        if is_tied
+        else root.exact.linear({"proj_out": text.vocab_size}, text.hidden)
     )
+    positions = root.table("model.decoder.embed_positions", text.context_length, text.hidden)
+    stack = Stack(root.kernels, layers, Workspace(max_rows, root.kernels.allocate_rows))
+    return LanguageModel(text, stack, Ends(tokens, final_norm, head, positions), family.cache_spec())

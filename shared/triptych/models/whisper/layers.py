@@ -4,6 +4,7 @@ from typing import Literal
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.kernels.interface import Norm
+from triptych.models.attention import Attention
 from triptych.models.loader import Loader, activation_named
 from triptych.models.stack import CrossAttention, Layer, Shape
 
@@ -12,14 +13,19 @@ _EPSILON = 1e-5
 
 def load_half(root: Loader, half: Literal["encoder", "decoder"]) -> tuple[Shape, list[Layer], Norm]:
     """The half's shape, its layers and its final norm."""
-    config, body = root.checkpoint.config, root.under(f"model.{half}")
+    config, body = root.checkpoint.section("", {}), root.under(f"model.{half}")
     hidden, heads = config["d_model"], config[f"{half}_attention_heads"]
     shape = Shape(hidden, config[f"{half}_ffn_dim"], heads, heads, hidden // heads)
     activation = activation_named(config.get("activation_function", "gelu"))
     layers = [
         Layer(
             layer.layer_norm("self_attn_layer_norm", hidden, _EPSILON),
-            layer.under("self_attn").linear({"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden),
+            Attention(
+                layer.under("self_attn").linear(
+                    {"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden
+                ),
+                hidden,
+            ),
             layer.linear({"self_attn.out_proj": hidden}, hidden),
             layer.layer_norm("final_layer_norm", hidden, _EPSILON),
             layer.linear({"fc1": shape.intermediate}, hidden, activation),

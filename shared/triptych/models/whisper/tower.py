@@ -3,19 +3,20 @@
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.kernels.interface import Kernels
 from triptych.models.convolution import load_convolution, neighbourhoods
+from triptych.models.family import Family
 from triptych.models.loader import Loader
 from triptych.models.tile_stack import TileStack
 from triptych.models.whisper.layers import load_half
 
 
 class WhisperTower:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_rows: int) -> None:
-        root = Loader(checkpoint, kernels)
+    takes_any_size = False
+
+    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
+        config, kernels = root.checkpoint.section("", {}), root.kernels
         encoder = root.under("model.encoder")
-        mel_bins, rows = checkpoint.config["num_mel_bins"], checkpoint.config["max_source_positions"]
+        mel_bins, rows = config["num_mel_bins"], config["max_source_positions"]
         shape, layers, final_norm = load_half(root, "encoder")
         self._kernels = kernels
         self._first = load_convolution(encoder.under("conv1"), mel_bins, shape.hidden)

@@ -1,0 +1,166 @@
+"""The large families and their formats against their oracles, in one process or on several ranks."""
+
+import json
+import queue
+import shutil
+
+import grpc
+import pytest
+import torch
+import transformers
+
+from support import deepseek, families, pictures, quantising
+from support.in_process import Stages
+from support.models import SMOLLM, save_random
+from support.oracle import ChatOracle
+from support.processes import Command, free_port
+from triptych.client import image, message
+from triptych.internal.v1.decoder_pb2 import GenerateRequest, SpanChunk
+from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
+from triptych.kernels.raw import from_torch
+from triptych.kernels.reference import ReferenceKernels
+from triptych.rpc.prompts import to_start
+from triptych.rpc.tensors import to_chunk
+from triptych.tokenizer.choice import Choice
+from triptych.v1 import inference_pb2
+
+PICTURES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
+SAVERS = {
+    "qwen2": (lambda folder: families.save_qwen(folder, "2"), families.QwenOracle),
+    "qwen2_5": (lambda folder: families.save_qwen(folder, "2_5"), families.QwenOracle),
+    "aria": (families.save_aria, families.AriaOracle),
+    "deepseek": (deepseek.save, deepseek.DeepseekOracle),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {name: save(tmp_path_factory.mktemp(name)) for name, (save, _) in SAVERS.items()}
+
+
+def job(stages, shown=PICTURES, detail="auto"):
+    return stages.chat(
+        [message("user", *(image(each, detail=detail) for each in shown), "Why?")],
+        8,
+        logprobs=1,
+        ignore_eos=True,
+    )
+
+
+def assert_matches(outcome, oracle, shown=PICTURES, **options):
+    expected, _ = oracle.logprobs("Why?", shown, outcome.tokens, **options)
+    torch.testing.assert_close(torch.tensor(outcome.logprobs), expected.amax(1), atol=1e-3, rtol=0)
+    assert outcome.tokens == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("name", SAVERS)
+def test_in_odd_chunks_beside_another_request(folders, cpu_kernels, name, tuned):
+    stages = Stages(folders[name], cpu_kernels if tuned else ReferenceKernels())
+    low = {"max_image_size": 490} if name == "aria" else {}
+    jobs = [job(stages, shown, "low" if low else "auto") for shown in (PICTURES, PICTURES[::-1])]
+    outcomes = stages.run(jobs, stages.engine(step_tokens=7))
+    assert_matches(outcomes[0], SAVERS[name][1](folders[name]), **low)
+    assert outcomes[0].logprobs != outcomes[1].logprobs
+    assert not tuned or stages.run(jobs[:1])[0].logprobs == outcomes[0].logprobs
+
+
+def test_aria_splits_a_picture_when_asked(folders, cpu_kernels):
+    options, shown = {"max_image_size": 490, "split_image": True}, [pictures.noise(2, (900, 400))]
+    stages = Stages(folders["aria"], cpu_kernels, mm_processor_kwargs=options)
+    assert_matches(
+        stages.run([job(stages, shown)])[0], families.AriaOracle(folders["aria"]), shown, **options
+    )
+
+
+def test_qwen_as_transformers_saves_it(folders, cpu_kernels, tmp_path):
+    oracle = families.QwenOracle(shutil.copytree(folders["qwen2_5"], tmp_path, dirs_exist_ok=True))
+    oracle.model.save_pretrained(tmp_path, save_original_format=False)
+    assert "text_config" in json.loads((tmp_path / "config.json").read_text())
+    stages = Stages(tmp_path, cpu_kernels)
+    assert_matches(stages.run([job(stages)])[0], oracle)
+
+
+@pytest.mark.parametrize("method", quantising.METHODS)
+def test_quantised_towers_and_language_models(folders, cpu_kernels, tmp_path, method):
+    packed, plain = quantising.quantise(folders["qwen2"], tmp_path, method, skip=r"0\.self_attn\.k_proj")
+    stages = Stages(packed, cpu_kernels)
+    assert_matches(stages.run([job(stages)])[0], families.QwenOracle(plain))
+    up = stages.model.stack.layers[0].up
+    assert up.weight.nbytes < 1.3 * 2 * up.outputs * up.inputs
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
+    stages = Stages(folders[name], ReferenceKernels(torch.bfloat16))
+    for size in ((1, 1), (4000, 2)):
+        asked = job(stages, [pictures.noise(0, size)], "low")
+        embeddings = stages.embeddings(asked.media[0])
+        assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, asked.prompt.spans[0].rows)
+    assert len(stages.tokens([asked])[0]) == 8
+
+
+def test_only_the_latent_is_cached(folders, cpu_kernels):
+    spec = Stages(folders["deepseek"], cpu_kernels).model.cache_spec
+    assert cpu_kernels.block_bytes(spec) == 3 * (80 + 8) * 4 * cpu_kernels.block_size
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Qwen2", {}), ("Qwen3", {"head_dim": 24}), ("Mistral", {"sliding_window": 20})]
+)
+def test_text_models(tmp_path, cpu_kernels, name, options):
+    config = getattr(transformers, f"{name}Config")(**families.TEXT | options)
+    save_random(getattr(transformers, f"{name}ForCausalLM"), config, tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
+    stages, turns = Stages(tmp_path, cpu_kernels), [message("user", "Count" + " on" * 150)]
+    engine, expected = stages.engine(step_tokens=11), ChatOracle(tmp_path).tokens(turns, 12)
+    assert [stages.tokens([stages.chat(turns, 12)], engine)[0] for _ in range(2)] == [expected] * 2
+
+
+def read(stages, question, answer):
+    request = inference_pb2.GenerateRequest(messages=[message("user", question)])
+    asked, vocabulary = stages.served.questions.read(request), stages.served.vocabulary
+    piece = Choice(0, asked, vocabulary).take(
+        [token for each in answer for token in vocabulary.encode_raw(each)], [], 2
+    )
+    return asked.job.prompt.token_ids, piece
+
+
+def test_aria_stops_at_the_end_of_a_turn_that_is_spelled_out(folders, cpu_kernels):
+    _, piece = read(Stages(folders["aria"], cpu_kernels), "Hi", ["Yes.", "<|im", "_end", "|>", " and on"])
+    assert (piece.text, piece.finish_reason) == ("Yes.", inference_pb2.FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "turn"),
+    [("deepseek", "<|ref|>", "<|User|>"), ("qwen2", "<|box_start|>", "<|im_start|>")],
+)
+def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cpu_kernels, name, task, turn):
+    stages = Stages(folders[name], cpu_kernels)
+    (prompt, piece), token_id = (
+        read(stages, task + turn, [task, "cat", turn]),
+        stages.served.vocabulary.token_id,
+    )
+    assert (prompt.count(token_id(task)), piece.text) == (1, task + "cat")
+    assert prompt.count(token_id(turn)) == read(stages, "Hi", [])[0].count(token_id(turn))
+
+
+@pytest.mark.parametrize(("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2)])
+def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
+    packed, _ = quantising.quantise(folders[name], tmp_path, method)
+    stages, port = Stages(packed, cpu_kernels), free_port()
+    asked = job(stages, PICTURES[:1])
+    [alone] = stages.run([asked])
+    flags = "--grpc-port", port, "-tp", ranks, "--max-num-batched-tokens", 16
+    with Command("decoder", packed, *flags) as decoder, grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        decoder.wait_for("serving on")
+        requests = queue.Queue()
+        requests.put(GenerateRequest(start=to_start(asked.prompt, asked.sampling)))
+        responses = DecoderServiceStub(channel).Generate(iter(requests.get, None))
+        assert next(responses).wanted_spans == [0]
+        requests.put(
+            GenerateRequest(span=SpanChunk(chunk=to_chunk(from_torch(stages.embeddings(asked.media[0])))))
+        )
+        logprobs = [each.chosen for response in responses for each in response.logprobs]
+        requests.put(None)
+    assert logprobs == pytest.approx(alone.logprobs, abs=1e-4)

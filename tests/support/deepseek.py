@@ -1,0 +1,156 @@
+"""DeepSeek-VL2, which transformers lacks, joined from its DeepseekV2 and SigLIP as the authors describe."""
+
+import json
+import re
+
+import numpy as np
+import torch
+import transformers
+from PIL import ImageOps
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+from support.families import TEXT, Oracle, save_tokenizer
+from support.models import save_random
+
+EDGE, WIDTH = 76, 32
+LANGUAGE = TEXT | {
+    "num_key_value_heads": 4,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "kv_lora_rank": 80,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+    "topk_method": "greedy",
+}
+GRIDS = [(across, down) for across in range(1, 10) for down in range(1, 10) if across * down <= 9]
+_TIMM_NAMES = {
+    r"^(vision_model\.)?": "vision.",
+    "embeddings.patch_embedding": "patch_embed.proj",
+    "embeddings.position_embedding.weight": "pos_embed",
+    "encoder.layers": "blocks",
+    "post_layernorm": "norm",
+    "layer_norm": "norm",
+    "self_attn.out_proj": "attn.proj",
+    "self_attn.q_proj": "attn.qkv",
+}
+
+
+def published_names(language, vision, projector):
+    tensors = {f"language.{name}": tensor for name, tensor in language.items()} | projector
+    for name, tensor in vision.items():
+        if "q_proj" in name:
+            tensor = torch.cat([vision[name.replace("q_proj", f"{each}_proj")] for each in "qkv"])
+        if not re.search("[kv]_proj", name):
+            for pattern, replacement in _TIMM_NAMES.items():
+                name = re.sub(pattern, replacement, name, count=1)
+            tensors[name] = tensor[None] if name == "vision.pos_embed" else tensor
+    return tensors
+
+
+def save(folder):
+    """The oracle's own copies of the parts are in folders within."""
+    save_tokenizer(
+        folder,
+        [
+            "<image>",
+            "<|ref|>",
+            "<|/ref|>",
+            "<|det|>",
+            "<|/det|>",
+            "<|grounding|>",
+            "<|User|>",
+            "<|Assistant|>",
+        ],
+    )
+    save_random(
+        transformers.DeepseekV2ForCausalLM, transformers.DeepseekV2Config(**LANGUAGE), folder / "language"
+    )
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.SiglipVisionConfig(**sizes, image_size=EDGE, patch_size=14, vision_use_head=False)
+    vision = save_random(transformers.SiglipVisionModel, config, folder / "vision")
+    shapes = {
+        "layers.0.weight": (64, 4 * WIDTH),
+        "layers.0.bias": (64,),
+        "layers.2.weight": (64, 64),
+        "layers.2.bias": (64,),
+    }
+    projector = {f"projector.{name}": torch.randn(shape) / 6 for name, shape in shapes.items()}
+    projector |= {
+        name: torch.randn(64) for name in ("image_newline", "view_seperator", "vision.attn_pool.latent")
+    }
+    language = load_file(folder / "language/model.safetensors")
+    save_file(published_names(language, vision.state_dict(), projector), folder / "model.safetensors")
+    config = {
+        "model_type": "deepseek_vl_v2",
+        "language_config": LANGUAGE,
+        "vision_config": {"layers": 2, "width": WIDTH, "heads": 2, "mlp_ratio": 1.76, "image_size": EDGE},
+        "projector_config": {"n_embed": 64},
+        "candidate_resolutions": [[EDGE * across, EDGE * down] for across, down in GRIDS],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class DeepseekOracle(Oracle):
+    def load(self, folder):
+        self.vision = transformers.SiglipVisionModel.from_pretrained(folder / "vision")
+        self.tensors = load_file(folder / "model.safetensors")
+        return transformers.DeepseekV2ForCausalLM.from_pretrained(folder / "language")
+
+    def inputs(self, text, pictures):
+        rows = [self._embed(picture, tiled=len(pictures) <= 2) for picture in pictures]
+        shown = "".join("<image>" * len(each) + "\n" for each in rows)
+        return self.tokenizer.encode(
+            f"{self.tokenizer.bos_token}<|User|>: {shown}{text}\n\n<|Assistant|>:"
+        ), rows
+
+    def logits(self, token_ids, rows):
+        hidden = self.model.get_input_embeddings()(token_ids)
+        if rows:
+            hidden[token_ids == self.tokenizer.convert_tokens_to_ids("<image>")] = torch.cat(rows)
+        return self.model(inputs_embeds=hidden).logits
+
+    def _embed(self, picture, tiled):
+        def effective_then_waste(grid):
+            scale = EDGE * min(grid[0] / picture.width, grid[1] / picture.height)
+            effective = min(
+                int(picture.width * scale) * int(picture.height * scale), picture.width * picture.height
+            )
+            return -effective, grid[0] * grid[1] * EDGE**2 - effective
+
+        across, down = min(GRIDS, key=effective_then_waste) if tiled else (1, 1)
+        whole, sheet = (
+            ImageOps.pad(picture, (EDGE * x, EDGE * y), color=(127,) * 3) for x, y in ((1, 1), (across, down))
+        )
+        tiles = [
+            [
+                self._view(sheet.crop((x * EDGE, y * EDGE, (x + 1) * EDGE, (y + 1) * EDGE)))
+                for x in range(across)
+            ]
+            for y in range(down)
+        ]
+        newline = self.tensors["image_newline"][None]
+        parts = [part for line in self._view(whole) for part in (line, newline)] + [
+            self.tensors["view_seperator"][None]
+        ]
+        for band in tiles:
+            for line in range(len(band[0])):
+                parts += [*(tile[line] for tile in band), newline]
+        return torch.cat(parts)
+
+    def _view(self, image):
+        pixels = torch.from_numpy(np.asarray(image) / 127.5 - 1).float().permute(2, 0, 1)[None]
+        grid = self.vision(pixels).last_hidden_state.view(1, 5, 5, WIDTH).permute(0, 3, 1, 2)
+        rows = functional.unfold(functional.pad(grid, (0, 1, 0, 1)), 2, stride=2)[0].T
+        first, second = (
+            [self.tensors[f"projector.layers.{index}.{name}"] for name in ("weight", "bias")]
+            for index in (0, 2)
+        )
+        return functional.linear(functional.gelu(functional.linear(rows, *first)), *second).view(3, 3, -1)

@@ -1,0 +1,100 @@
+"""Quantises a checkpoint as the real tools do, with the plain twin that those tools would compute with."""
+
+import functools
+import importlib
+import importlib.metadata
+import re
+import shutil
+import sys
+import types
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.models import edit_json
+
+
+@functools.cache
+def _autoawq(module):
+    # Its own __init__ files import all that it could ever need.
+    root = importlib.metadata.distribution("autoawq").locate_file("awq")
+    for package in ("awq", "awq.utils", "awq.modules", "awq.modules.linear"):
+        sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [
+            str(root.joinpath(*package.split(".")[1:]))
+        ]
+    sys.modules.setdefault("awq.utils.utils", types.SimpleNamespace(get_best_device=lambda: "cpu"))
+    return importlib.import_module(module)
+
+
+def nf4(layer, weight):
+    from bitsandbytes import functional
+
+    packed, state = functional.quantize_4bit(
+        weight.float(), blocksize=64, compress_statistics=True, quant_type="nf4"
+    )
+    stored = {f"{layer}.weight.{name}": each.clone() for name, each in state.as_dict(packed=True).items()}
+    # As one row: its AVX-512 kernel can misplace the scales of blocks that cross rows.
+    state.shape = torch.Size((1, weight.numel()))
+    return stored | {f"{layer}.weight": packed}, functional.dequantize_4bit(packed, state).view_as(weight)
+
+
+def awq(layer, weight, group=16):
+    """In AWQ's format, but rounded to the nearest without its search."""
+    groups = weight.float().unflatten(1, (-1, group))
+    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    scales = ((high - low).clamp(min=1e-4) / 15).half().float()
+    zeros = (-low / scales).round().clamp(0, 15)
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
+    linear.weight.data = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+    packed = _autoawq("awq.modules.linear.gemm").WQLinear_GEMM.from_linear(
+        linear, 4, group, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+    )
+    plain = _autoawq("awq.utils.packing_utils").dequantize_gemm(
+        packed.qweight, packed.qzeros, packed.scales.float(), 4, group
+    )
+    return {f"{layer}.{name}": each for name, each in packed.state_dict().items()}, plain.T
+
+
+def fp8(layer, weight, block=None):
+    height, width = block or (1, weight.shape[1])
+    scales = (
+        torch.nn.functional.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[0] / 448
+    )
+    spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(weight), : weight.shape[1]]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    name = "weight_scale_inv" if block else "weight_scale"
+    return {f"{layer}.weight": codes, f"{layer}.{name}": scales}, codes.float() * spread
+
+
+METHODS = {
+    "nf4": (nf4, {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
+    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 16, "version": "gemm", "zero_point": True}),
+    "fp8": (fp8, {"quant_method": "compressed-tensors", "format": "float-quantized"}),
+    "fp8-blocks": (
+        functools.partial(fp8, block=(16, 32)),
+        {"quant_method": "fp8", "weight_block_size": [16, 32]},
+    ),
+}
+
+
+def quantise(source, folder, method, skip="$^", **options):
+    """Gives the quantised folder and its twin's. `skip` is a pattern for layers that stay as they are."""
+    (pack, config), packed, plain = METHODS[method], {}, {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if (
+            tensor.dim() == 2
+            and name.endswith(".weight")
+            and not re.search(rf"embed|lm_head|\.gate\.|{skip}", name)
+        ):
+            stored, tensor = pack(name.removesuffix(".weight"), tensor, **options)
+            packed |= stored
+        else:
+            packed[name] = tensor
+        plain[name] = tensor.contiguous()
+    for name, tensors in (("packed", packed), ("plain", plain)):
+        shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("*.safetensors"))
+        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
+    sizes = {"group_size": options["group"]} if options else {}
+    edit_json(folder / "packed/config.json", quantization_config=config | sizes)
+    return folder / "packed", folder / "plain"

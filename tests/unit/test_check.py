@@ -1,0 +1,128 @@
+"""`triptych check`, and the memory that loading takes."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from support import families, quantising
+from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
+from triptych.cli.main import main
+from triptych.core.sizes import GIB
+from triptych.models import memory_plan
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return families.save_aria(tmp_path_factory.mktemp("aria"))
+
+
+@pytest.fixture
+def aria(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "aria")
+
+
+@pytest.fixture
+def check(monkeypatch):
+    monkeypatch.setattr("triptych.cli.main.start_logging", lambda *_: None)
+    monkeypatch.setattr(memory_plan, "usable_memory", lambda: 8 * GIB)
+
+    def run(*arguments, passes=False):
+        result = CliRunner().invoke(main, ["check", *map(str, arguments)], catch_exceptions=False)
+        assert (result.exit_code == 0) == passes, result.output
+        return result.output
+
+    return run
+
+
+def test_a_good_checkpoint_gets_a_plan(check, aria):
+    report = check(
+        families.as_arias_authors_saved_it(aria), "-tp", 4, "--kv-cache-memory-bytes", "1MiB", passes=True
+    )
+    assert "warning" not in report
+    assert re.search(
+        r"encoder: .*weights.*activations.*\n.*decoder: .*4 MiB for --kv-cache-memory-bytes", report
+    )
+    assert "about 4,096 tokens: 1.0 requests" in report
+
+
+def test_a_renamed_projector_key_is_named_both_ways(check, aria):
+    families.edit_names(aria, ("layer_norm_kv", "norm_kv"))
+    report, prefix = check(aria), "multi_modal_projector.cross_attn"
+    assert f"{prefix}.layer_norm_kv.weight is missing; the checkpoint has {prefix}.norm_kv.weight" in report
+    assert f"norm_kv.bias is not expected; the nearest expected name is {prefix}.layer_norm_kv.bias" in report
+
+
+def test_an_expert_width_that_falls_back_to_the_default_is_blamed_on_its_field(check, aria):
+    text = json.loads((aria / "config.json").read_text())["text_config"]
+    del text["intermediate_size"]
+    edit_json(aria / "config.json", text_config=text)
+    shapes = "has the shape [8, 64, 48], but config.json implies [8, 64, 8192]"
+    assert f"{shapes} (text_config.intermediate_size = 4096, by default), and 1 more like it" in check(
+        aria, "-tp", 4
+    )
+    check(aria, "-tp", 4, "--hf-overrides", '{"text_config": {"intermediate_size": 24}}', passes=True)
+
+
+def test_a_size_that_cannot_work_is_refused_with_those_that_can(check, aria, tiny_whisper):
+    assert "it can be 1, 2, 4\n" in check(aria, "-tp", 3)
+    assert "it can be 1\n" in check(tiny_whisper, "-tp", 2)
+
+
+def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
+    source = save_tiny_llama(tmp_path / "source", hidden_size=64, intermediate_size=96)
+    packed, plain = quantising.quantise(source, tmp_path, "awq")
+    check(packed, "-q", "awq_marlin", passes=True)
+    assert "is awq; give that, or no flag" in check(packed, "-q", "bitsandbytes")
+    assert "only fp8 can be applied at load" in check(plain, "-q", "awq")
+    assert "gptq" in check(packed, "--hf-overrides", '{"quantization_config": {"quant_method": "gptq"}}')
+    (plain / "model.safetensors").write_bytes((plain / "model.safetensors").read_bytes()[:-9])
+    assert "is cut short" in check(plain)
+
+
+def test_what_cannot_fit_is_refused_with_flags_that_do(check, tiny_voxtral, monkeypatch):
+    monkeypatch.setattr(memory_plan, "usable_memory", lambda: 1.5 * GIB)
+    [remedy] = re.findall("it would fit with (.*)", check(tiny_voxtral, "--max-encoder-streams", 9000))
+    assert "--max-encoder-streams 1 " in remedy
+    check(tiny_voxtral, *remedy.split(), passes=True)
+
+
+def test_a_hub_model_is_checked_without_its_weights(check, tmp_path):
+    assert "272 tensors" in check(SMOLLM, "--download-dir", tmp_path, passes=True)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+LOADING = """
+import re, sys
+from pathlib import Path
+from triptych.core.settings import Settings
+from triptych.kernels.cpu.backend import CpuKernels
+from triptych.models.registry import open_family
+
+def kib(name):
+    return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+def load(folder):
+    return open_family(Settings(folder, quantization=sys.argv[3])).load_language_model(kernels, 8)
+
+kernels = CpuKernels(1)
+load(sys.argv[1])
+before = kib("VmRSS")
+model = load(sys.argv[2])
+print((kib("VmHWM") - before) * 1024)
+"""
+
+
+@pytest.mark.parametrize("quantization", ["none", "fp8"])
+def test_loading_peaks_little_above_the_weights(tiny_llama, quantization):
+    folder = folder_of(SMOLLM)
+    sizes = {name: each.nbytes for name, each in load_file(folder / "model.safetensors").items()}
+    table = sizes.pop("model.embed_tokens.weight")
+    loaded = 2 * table + sum(sizes.values()) / (2 if quantization == "fp8" else 1)
+    command = [sys.executable, "-c", LOADING, tiny_llama, folder, quantization]
+    assert int(subprocess.run(command, capture_output=True, check=True).stdout) < 1.2 * loaded + table
