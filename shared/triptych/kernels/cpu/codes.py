@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 
 from triptych.kernels.cpu.jit import I32, Bytes, Floats, at, call, inlined, native
-from triptych.kernels.cpu.target import LANES, PANEL
-from triptych.kernels.cpu.vectors import VECTOR, WORDS, Vector, emit_load, emit_splat, fma, load, store
+from triptych.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
+from triptych.kernels.cpu.vectors import VECTOR, WORDS, Vector, emit_splat, fma, load, store
 from triptych.kernels.quantised import FP8_MAX
 
 _I8, _FLOAT = ir.IntType(8), ir.FloatType()
@@ -23,15 +23,21 @@ def _all(number: int) -> Any:
     return WORDS([number] * LANES)
 
 
-def _emit_bytes(builder: Any, source: Any) -> Any:
-    return builder.zext(
-        builder.load(builder.bitcast(source, ir.VectorType(_I8, LANES).as_pointer()), align=1), WORDS
-    )
+def _emit_load_bytes(builder: Any, source: Any) -> Any:
+    return builder.load(builder.bitcast(source, ir.VectorType(_I8, LANES).as_pointer()), align=1)
 
 
 @native
 def load_fp8(builder: Any, source: Bytes) -> Vector:
-    codes = _emit_bytes(builder, source)
+    if WIDENS_FLOAT16:
+        # With the bit after its sign cleared, this is the float16 of a 256th of the number.
+        shorts = ir.VectorType(ir.IntType(16), LANES)
+        moved = builder.shl(builder.sext(_emit_load_bytes(builder, source), shorts), shorts([7] * LANES))
+        halves = builder.bitcast(
+            builder.and_(moved, shorts([~0x4000] * LANES)), ir.VectorType(ir.HalfType(), LANES)
+        )
+        return builder.fmul(builder.fpext(halves, VECTOR), VECTOR([256.0] * LANES))
+    codes = builder.zext(_emit_load_bytes(builder, source), WORDS)
     size = builder.and_(codes, _all(0x7F))
     normal = builder.add(builder.shl(size, _all(20)), _all(_REBIAS << 23))
     # Worked out apart, since arithmetic on float32's own denormals is slow.
@@ -56,12 +62,14 @@ def store_fp8(builder: Any, target: Bytes, value: float) -> None:
 
 
 @native
-def _look_up(builder: Any, source: Bytes, shift: int, table: Floats) -> Vector:
-    codes = builder.lshr(_emit_bytes(builder, source), emit_splat(builder, builder.trunc(shift, I32)))
+def _look_up(builder: Any, source: Bytes, shift: int, first: Vector, last: Vector) -> Vector:
+    codes = builder.lshr(
+        builder.zext(_emit_load_bytes(builder, source), WORDS), emit_splat(builder, builder.trunc(shift, I32))
+    )
     lanes, parts = builder.and_(codes, _all(LANES - 1)), []
-    for start in range(0, 16, LANES):
+    for entries in (first, last)[: 16 // LANES]:
         # LLVM makes one permutation of this.
-        entries, values = emit_load(builder, builder.gep(table, [I32(start)])), VECTOR(ir.Undefined)
+        values = VECTOR(ir.Undefined)
         for lane in map(I32, range(LANES)):
             values = builder.insert_element(
                 values, builder.extract_element(entries, builder.extract_element(lanes, lane)), lane
@@ -82,14 +90,18 @@ def widen_lines(
     codes: Bytes, lines: int, table: Floats, four_bits: bool, scales: Floats, offsets: Floats, target: Floats
 ) -> None:
     """Lines of one group, to float32."""
-    for line in range(lines):
-        source, out = at(codes, line * (PANEL // 2 if four_bits else PANEL)), at(target, line * PANEL)
-        _prefetch(at(source, _AHEAD_BYTES))
-        for column in range(0, PANEL, 2 * LANES):
+    first, last = load(table, 0), load(table, 16 - LANES)
+    for column in range(0, PANEL, 2 * LANES):
+        scale, next_scale = load(scales, column), load(scales, column + LANES)
+        offset, next_offset = load(offsets, column), load(offsets, column + LANES)
+        for line in range(lines):
+            place = line * PANEL + column
+            source = at(codes, place // 2 if four_bits else place)
+            if not column:
+                _prefetch(at(source, _AHEAD_BYTES))
             if four_bits:
-                pair = at(source, column // 2)
-                low, high = _look_up(pair, 0, table), _look_up(pair, 4, table)
+                low, high = _look_up(source, 0, first, last), _look_up(source, 4, first, last)
             else:
-                low, high = load_fp8(at(source, column)), load_fp8(at(source, column + LANES))
-            store(out, column, fma(low, load(scales, column), load(offsets, column)))
-            store(out, column + LANES, fma(high, load(scales, column + LANES), load(offsets, column + LANES)))
+                low, high = load_fp8(source), load_fp8(at(source, LANES))
+            store(target, place, fma(low, scale, offset))
+            store(target, place + LANES, fma(high, next_scale, next_offset))
