@@ -10,7 +10,7 @@ RUN pip install --constraint constraints.txt --no-deps --index-url https://downl
 COPY . .
 RUN pip install --constraint constraints.txt .
 
-# PyPI's torch brings the CUDA libraries with it.
+# PyPI's torch brings the CUDA libraries and Triton with it. flash-attn would need nvcc, and is left out.
 FROM base AS cuda-build
 COPY . .
 RUN pip install --constraint constraints.txt .
@@ -25,7 +25,11 @@ ENTRYPOINT ["triptych"]
 CMD ["--help"]
 
 FROM runtime AS cuda
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton compiles its launchers with a C compiler.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
+USER 10001
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/cache/triton
 COPY --from=cuda-build /opt/triptych /opt/triptych
 
 FROM runtime AS cpu

@@ -3,14 +3,21 @@ MODELS ?= HuggingFaceTB/SmolVLM-256M-Instruct openai/whisper-base
 BIN := .venv/bin
 ENVIRONMENT := .venv/.installed
 STUBS_OUT ?= protos
+ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: serve test lint format stubs check-stubs record-protos
+.PHONY: serve test test-gpu lint format stubs check-stubs record-protos
 
 serve: $(ENVIRONMENT)
 	@exec $(BIN)/triptych serve $(MODELS) $(FLAGS)
 
 test: $(ENVIRONMENT)
 	$(BIN)/pytest $(FLAGS)
+
+# GPU_PYTHON may be any interpreter that has torch, Triton, transformers and pytest.
+test-gpu: $(if $(GPU_PYTHON),,$(ENVIRONMENT))
+	@$(ON_GPU) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(ON_GPU) -m pytest --confcutdir tests/gpu -m gpu tests/gpu $(FLAGS)
+	$(ON_GPU) benchmarks/gpu_decoding.py
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check
@@ -41,4 +48,7 @@ $(ENVIRONMENT): pyproject.toml constraints.txt
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@# An oracle, of which the tests use two files. Its own requirements would bring a GPU stack.
 	$(BIN)/pip install --constraint constraints.txt --no-deps autoawq
+	@# Only flash-attn's Python, which the tests call our way. It is kept apart, since it cannot run.
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(BIN)/pip install \
+		--no-deps --no-build-isolation --upgrade --target .venv/flash-attn flash-attn==2.8.3
 	touch $@

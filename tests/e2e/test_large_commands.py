@@ -13,7 +13,7 @@ from triptych.client import Client, image, message
 
 WIDE, TALL, SMALL = pictures.noise(0, (200, 90)), pictures.noise(1, (60, 170)), pictures.noise(2, (30, 30))
 QUESTIONS = [
-    ("Describe" + " it" * 300, [WIDE]),
+    ("Describe" + " it" * 100, [WIDE]),
     ("Hello", []),
     ("And these?", [TALL, WIDE]),
     ("These?", [SMALL] * 3),

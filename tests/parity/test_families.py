@@ -109,7 +109,7 @@ def test_only_the_latent_is_cached(folders, cpu_kernels):
     ("name", "options"), [("Qwen2", {}), ("Qwen3", {"head_dim": 24}), ("Mistral", {"sliding_window": 20})]
 )
 def test_text_models(tmp_path, cpu_kernels, name, options):
-    config = getattr(transformers, f"{name}Config")(**families.TEXT | options)
+    config = getattr(transformers, f"{name}Config")(**families.TEXT | options | {"vocab_size": 49152})
     save_random(getattr(transformers, f"{name}ForCausalLM"), config, tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
     stages, turns = Stages(tmp_path, cpu_kernels), [message("user", "Count" + " on" * 150)]

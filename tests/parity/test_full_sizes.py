@@ -88,6 +88,8 @@ def deepseek_vl2():
     shapes = {"0.weight": (2048, 4608), "0.bias": (2048,), "2.weight": (2048, 2048), "2.bias": (2048,)}
     projector = {f"projector.layers.{name}": torch.empty(shape) for name, shape in shapes.items()}
     projector |= {"image_newline": torch.empty(2048), "view_seperator": torch.empty(2048)}
+    # As in the published config.
+    del language["vocab_size"]
     config = {"model_type": "deepseek_vl_v2", "language_config": language, "vision_config": {}}
     return config, deepseek.published_names(tensors, vision, projector)
 

@@ -7,17 +7,19 @@ import io
 import json
 import re
 
+import tokenizers
 import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.aria.image_processing_pil_aria import AriaImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from support.models import SMOLLM, TINY_TEXT, edit_json, folder_of, save_random
+from support.models import TINY_TEXT, edit_json, save_random
 
-VOCABULARY = 49184
+VOCABULARY = 288
 TEXT = TINY_TEXT | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCABULARY, "eos_token_id": 2}
 _TEMPLATE = """{% for turn in messages %}<|im_start|>{{ turn.role }}
 {% for part in turn.content %}{{ "PICTURE" if part.type == "image" else part.text }}{% endfor %}<|im_end|>
@@ -25,7 +27,18 @@ _TEMPLATE = """{% for turn in messages %}<|im_start|>{{ turn.role }}
 
 
 def save_tokenizer(folder, specials, picture=None):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(SMOLLM))
+    """It has a token for each byte."""
+    names = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet())]
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
+    )
+    bytewise.pre_tokenizer, bytewise.decoder = (
+        ByteLevel(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, unk_token=names[0], bos_token=names[1], eos_token=names[2]
+    )
     tokenizer.add_tokens(specials, special_tokens=True)
     tokenizer.chat_template = picture and _TEMPLATE.replace("PICTURE", picture)
     tokenizer.save_pretrained(folder)

@@ -1,10 +1,10 @@
 """The three stages joined by plain calls, so that a test can set any capacity and see every step."""
 
-import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 
+from support.engines import run_orders
 from support.recordings import samples_of
 from triptych.core.cache_spec import blocks_for
 from triptych.core.settings import Settings
@@ -19,15 +19,6 @@ from triptych.v1.transcription_pb2 import TranscriptionConfig
 MAX_STEP_TOKENS = 512
 
 
-@dataclass
-class Outcome:
-    tokens: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)
-    cached_tokens: int = 0
-    spans_asked: int = 0
-    error: Exception | None = None
-
-
 class Stages:
     def __init__(self, folder, kernels, **settings):
         self.family = open_family(Settings(str(folder), **settings))
@@ -40,7 +31,6 @@ class Stages:
         self.block_size = kernels.block_size
         self.cross_blocks = blocks_for(self.model.cache_spec.cross_length, self.block_size)
         self._embeddings = {}
-        self._ids = itertools.count()
 
     def chat(self, messages, max_tokens, **sampling):
         sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
@@ -80,30 +70,8 @@ class Stages:
 
     def run(self, jobs, engine=None):
         """Starts all the jobs at once, and returns their outcomes."""
-        engine = engine or self.engine()
-        by_id = {next(self._ids): job for job in jobs}
-        outcomes = {request_id: Outcome() for request_id in by_id}
-        for request_id, job in by_id.items():
-            engine.add(request_id, Order(job.prompt, job.sampling))
-        while engine.scheduler.requests:
-            plan = engine.scheduler.schedule()
-            assert plan.chunks or plan.wanted_spans, "requests wait, but nothing happens"
-            if plan.chunks:
-                events = engine.run(plan)
-                for progress in events.progress:
-                    outcomes[progress.request_id].tokens.append(progress.token)
-                    outcomes[progress.request_id].logprobs.append(
-                        progress.logprobs and progress.logprobs.chosen
-                    )
-                    outcomes[progress.request_id].cached_tokens = progress.cached_tokens
-                for request_id, error in events.failures.items():
-                    outcomes[request_id].error = error
-            for request_id, spans in plan.wanted_spans.items():
-                for span in spans:
-                    outcomes[request_id].spans_asked += 1
-                    engine.supply(request_id, span, self.embeddings(by_id[request_id].media[span]))
-        assert engine.counters()["used_blocks"] == engine.counters()["embedding_rows"] == 0
-        return list(outcomes.values())
+        orders = [(Order(job.prompt, job.sampling), job.media) for job in jobs]
+        return run_orders(engine or self.engine(), orders, self.embeddings)
 
     def tokens(self, jobs, engine=None):
         return [outcome.tokens for outcome in self.run(jobs, engine)]

@@ -26,11 +26,11 @@ def _autoawq(module):
     return importlib.import_module(module)
 
 
-def nf4(layer, weight):
+def nf4(layer, weight, storage=torch.uint8):
     from bitsandbytes import functional
 
     packed, state = functional.quantize_4bit(
-        weight.float(), blocksize=64, compress_statistics=True, quant_type="nf4"
+        weight.float(), blocksize=64, compress_statistics=True, quant_type="nf4", quant_storage=storage
     )
     stored = {f"{layer}.weight.{name}": each.clone() for name, each in state.as_dict(packed=True).items()}
     # As one row: its AVX-512 kernel can misplace the scales of blocks that cross rows.
@@ -69,6 +69,10 @@ def fp8(layer, weight, block=None):
 
 METHODS = {
     "nf4": (nf4, {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}),
+    "nf4-as-bfloat16": (
+        functools.partial(nf4, storage=torch.bfloat16),
+        {"quant_method": "bitsandbytes", "load_in_4bit": True},
+    ),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 16, "version": "gemm", "zero_point": True}),
     "fp8": (fp8, {"quant_method": "compressed-tensors", "format": "float-quantized"}),
     "fp8-blocks": (

@@ -13,8 +13,11 @@ from safetensors.torch import load_file
 from support import families, quantising
 from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
+from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
-from triptych.models import memory_plan
+from triptych.models import placing
+from triptych.models.memory_plan import host_plan
+from triptych.models.registry import open_family
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def aria(saved, tmp_path):
 @pytest.fixture
 def check(monkeypatch):
     monkeypatch.setattr("triptych.cli.main.start_logging", lambda *_: None)
-    monkeypatch.setattr(memory_plan, "usable_memory", lambda: 8 * GIB)
+    monkeypatch.setattr(placing, "usable_memory", lambda: 8 * GIB)
 
     def run(*arguments, passes=False):
         result = CliRunner().invoke(main, ["check", *map(str, arguments)], catch_exceptions=False)
@@ -71,7 +74,7 @@ def test_an_expert_width_that_falls_back_to_the_default_is_blamed_on_its_field(c
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can(check, aria, tiny_whisper):
     assert "it can be 1, 2, 4\n" in check(aria, "-tp", 3)
-    assert "it can be 1\n" in check(tiny_whisper, "-tp", 2)
+    assert "must be 1\n" in check(tiny_whisper, "-tp", 2)
 
 
 def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
@@ -86,10 +89,46 @@ def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
 
 
 def test_what_cannot_fit_is_refused_with_flags_that_do(check, tiny_voxtral, monkeypatch):
-    monkeypatch.setattr(memory_plan, "usable_memory", lambda: 1.5 * GIB)
+    monkeypatch.setattr(placing, "usable_memory", lambda: 1.5 * GIB)
     [remedy] = re.findall("it would fit with (.*)", check(tiny_voxtral, "--max-encoder-streams", 9000))
-    assert "--max-encoder-streams 1 " in remedy
+    assert remedy.startswith("--max-encoder-streams 1 ")
     check(tiny_voxtral, *remedy.split(), passes=True)
+
+
+def test_a_remedy_says_what_length_is_left_and_names_no_needless_flag(check, aria, monkeypatch):
+    monkeypatch.setattr(placing, "usable_memory", lambda: 1.5 * GIB)
+    long = "--hf-overrides", '{"text_config": {"max_position_embeddings": 1000000}}'
+    report = check(aria, *long, "--max-num-batched-tokens", 20_000_000)
+    [remedy] = re.findall("it would fit with (.*)", report)
+    assert remedy.split()[::2] == ["--max-num-batched-tokens", "--kv-cache-memory-bytes", "--max-model-len"]
+    assert "only as long as the cache" not in check(aria, *long, *remedy.split(), passes=True)
+
+
+@pytest.mark.parametrize(
+    ("section", "changes", "problem"),
+    [
+        ("text_config", {"moe_topk": 20}, "cannot choose 20 of 8 experts"),
+        ("text_config", {"vocab_size": None}, "text_config.vocab_size must be a whole number"),
+        ("vision_config", {"num_attention_heads": 0}, "vision_config.num_attention_heads must be"),
+        ("vision_config", {"num_attention_heads": 5}, "5 heads do not divide a width of 32"),
+    ],
+)
+def test_an_impossible_config_is_named(check, aria, section, changes, problem):
+    assert problem in check(aria, "--hf-overrides", json.dumps({section: changes}))
+
+
+def test_a_missing_bias_is_not_taken_for_zero(check, aria):
+    families.edit_names(aria, (r"1\.mlp\.fc2\.bias", "1.mlp.fc2.b"))
+    assert "layers.1.mlp.fc2.bias is missing; the checkpoint has" in check(aria)
+
+
+def test_a_layer_that_is_unpacked_to_join_a_plain_one_is_planned_so(tiny_llama, tmp_path):
+    def planned(skip):
+        packed, _ = quantising.quantise(tiny_llama, tmp_path / skip, "fp8", skip=skip)
+        settings = Settings(str(packed))
+        return host_plan("decoder", open_family(settings), settings)["weights"]
+
+    assert planned("up_proj") == pytest.approx(planned("up_proj|gate_proj"), abs=1000)
 
 
 def test_a_hub_model_is_checked_without_its_weights(check, tmp_path):

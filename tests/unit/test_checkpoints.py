@@ -59,6 +59,7 @@ def test_a_shape_that_the_config_contradicts_is_named(copy):
     [
         ("model.safetensors", lambda data: data[:-100], "cut short"),
         ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        ("model.safetensors", lambda data: data + bytes(100), "is damaged"),
         ("config.json", lambda data: data[:-5], "cannot read"),
         ("config.json", lambda _: b'{"model_type": "bert"}', "'bert'; supported: aria, "),
         ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'd_model'"),

@@ -15,7 +15,7 @@ from triptych.kernels.raw import from_torch, to_torch
 
 
 class DoublingTower:
-    tile_shape, max_tiles, takes_any_size = (1,), 3, False
+    tile_shape, largest_shape, max_tiles = (1,), (1,), 3
 
     def __init__(self):
         self.batches = []

@@ -8,10 +8,11 @@ import psutil
 import pytest
 import torch
 
+from support.operations import attend, sequence
 from triptych.core.cache_spec import CacheSpec, blocks_for
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.kernels.cpu.target import COMPACTS, FEATURES
-from triptych.kernels.interface import Activation, Norm, Visibility
+from triptych.kernels.interface import Activation, Norm
 from triptych.kernels.quantised import Quantised, narrow
 from triptych.kernels.reference import ReferenceKernels
 
@@ -118,38 +119,6 @@ def test_select_rows(cpu):
     assert torch.equal(out, x[rows])
 
 
-def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spec):
-    """Each sequence is (queries, keys, values); the queries are its last positions."""
-    size = kernels.block_size
-    width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
-    tables = torch.randperm(len(sequences) * width).view(-1, width)
-    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size, **spec), tables.numel())[1]
-    # Whatever an earlier request left in a block must not matter.
-    for store in (cache.keys, cache.values):
-        store.fill_(255 if spec.get("is_fp8") else torch.nan)
-    owners, lengths = [], []
-    for index, (queries, keys, values) in enumerate(sequences):
-        positions = torch.arange(len(keys))
-        kernels.write_cache(keys, values, tables[index, positions // size] * size + positions % size, cache)
-        owners += [index] * len(queries)
-        lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
-    queries = torch.cat([queries for queries, _, _ in sequences])
-    visible = Visibility(torch.tensor(owners), torch.tensor(lengths), tables, window)
-    kernels.attend(
-        queries,
-        cache,
-        visible,
-        out := torch.empty(
-            len(queries), queries.shape[1] // head_size * (spec.get("latent_size") or head_size)
-        ),
-    )
-    return out
-
-
-def sequence(new, total, heads, kv_heads, head_size):
-    return 2 * torch.randn(new, heads * head_size), *torch.randn(2, total, kv_heads * head_size)
-
-
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16)])
 def test_attention_over_ragged_sequences_in_shuffled_blocks(cpu, heads, causal):
@@ -234,9 +203,6 @@ def test_a_window_hides_all_but_the_last_positions(cpu, window):
 @pytest.mark.parametrize("spec", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}])
 def test_attention_over_fp8_and_latents(cpu, spec):
     sequences = [sequence(new, total, 4, 1, 80) for new, total in ((1, 1), (70, 70), (3, 130))]
-    sequences = [
-        (queries, keys, None if "latent_size" in spec else values) for queries, keys, values in sequences
-    ]
     expected = attend(ReferenceKernels(), sequences, 1, 80, **spec)
     torch.testing.assert_close(attend(cpu, sequences, 1, 80, **spec), expected, atol=2e-5, rtol=0)
 

@@ -1,4 +1,4 @@
-# Where GPUs go. Triptych does not compute on them yet.
+# Encoders and decoders on GPUs. This has not run on one: see docs/gpu.md.
 models:
   - name: vision
     model: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -5,10 +5,20 @@ from collections.abc import Iterator
 import click
 
 from triptych.core.settings import DECODER, Settings
-from triptych.core.sizes import format_size
+from triptych.core.sizes import MIB, format_size
+from triptych.kernels.cuda.cards import find_cards
 from triptych.models.family import Family
 from triptych.models.inspection import inspect
-from triptych.models.memory_plan import kv_tokens, replicas, require_memory, stage_plan
+from triptych.models.memory_plan import (
+    KV_CACHE,
+    Plan,
+    gpu_plan,
+    host_plan,
+    kv_cache_bytes,
+    kv_token_bytes,
+    replicas,
+)
+from triptych.models.placing import place
 from triptych.models.registry import open_family
 
 
@@ -23,33 +33,40 @@ def check(models: list[Settings]) -> None:
         for line in findings.unexpected:
             click.echo(f"  warning: {line}")
         findings.require_none(family)
-        for line in _plan(family, settings):
-            click.echo(f"  {line}")
-    require_memory(opened)
+        checkpoint.require_tokenizer()
+    for (family, settings), stages in zip(opened, place(opened), strict=True):
+        click.echo(f"The plan for {settings.model}:")
+        for stage, own in stages.items():
+            for line in _describe(stage, family, own):
+                click.echo(f"  {line}")
     click.echo("The tensors fit the config, and the plan fits this machine.")
 
 
-def _plan(family: Family, settings: Settings) -> Iterator[str]:
-    for stage, count in replicas(family, settings).items():
-        plan = stage_plan(stage, family, settings)
-        parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in plan.items())
-        if count:
-            each = f" (each of {count})" if count > 1 else ""
-            yield f"{stage}{each}: {format_size(sum(plan.values()))} ({parts})"
-        if stage == DECODER:
-            yield from _concurrency(family, settings)
+def _describe(stage: str, family: Family, settings: Settings) -> Iterator[str]:
+    count, on_gpu = replicas(family, settings)[stage], gpu_plan(stage, family, settings)
+    name = f"{stage} (each of {count})" if count > 1 else stage
+    yield f"{name}: {_sizes(host_plan(stage, family, settings))}"
+    if on_gpu:
+        card = find_cards()[0][0]
+        if stage == DECODER and not settings.kv_cache_memory_bytes:
+            on_gpu[KV_CACHE] += int((settings.gpu_memory_utilization or 0) * card.total) - sum(
+                on_gpu.values()
+            )
+        yield f"{name}, on the {card.name}: {_sizes(on_gpu)}"
+    if stage == DECODER:
+        yield from _concurrency(family, settings, on_gpu.get(KV_CACHE) or kv_cache_bytes(family, settings))
 
 
-def _concurrency(family: Family, settings: Settings) -> Iterator[str]:
-    tokens, context, text = (
-        kv_tokens(family, settings),
-        settings.context_length(family.context_length),
-        family.text,
-    )
-    held = (
-        min(context, text.window + settings.max_num_batched_tokens if text.window else context)
-        + text.cross_length
-    )
+def _sizes(plan: Plan) -> str:
+    parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in plan.items() if size)
+    return f"{format_size(sum(plan.values()))} ({parts})"
+
+
+def _concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:
+    tokens, text = cache_bytes // kv_token_bytes(family, settings), family.text
+    context = settings.context_length(family.context_length)
+    held = min(context, text.window + settings.step_tokens if text.window else context) + text.cross_length
     yield f"KV blocks for about {tokens:,} tokens: {tokens / held:.1f} requests of {context:,} at once"
     if tokens < held:
-        yield f"a request can be only as long as the cache; --max-model-len {context} makes room for one"
+        needed = -(-held * kv_token_bytes(family, settings) // MIB)
+        yield f"a request can be only as long as the cache; one of {context:,} needs {KV_CACHE} {needed}MiB"

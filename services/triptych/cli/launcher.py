@@ -21,7 +21,8 @@ from triptych.core.ports import join_address, listen, reachable_host
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
 from triptych.core.tls import Certificate
 from triptych.models.family import Family
-from triptych.models.memory_plan import replicas, require_memory
+from triptych.models.memory_plan import replicas
+from triptych.models.placing import place
 from triptych.models.registry import open_family
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,10 @@ def launch(server: Settings, models: list[Settings]) -> None:
     short_enough = len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER
     with tempfile.TemporaryDirectory(prefix="triptych-", dir=None if short_enough else "/tmp") as sockets:
         try:
-            families = _check(server, models)
+            placed = _check(server, models)
             logger.info("starting the services")
-            for index, (model, family) in enumerate(zip(models, families, strict=True)):
-                _start_stages(model, family, sockets, index, children)
+            for index, (family, own) in enumerate(placed):
+                _start_stages(family, own, sockets, index, children)
             stages = {child: f"unix:{child.settings.uds}" for child in children}
             gateway = replace(
                 server,
@@ -76,7 +77,7 @@ def _with_own_ports(model: Settings, index: int) -> Settings:
     return replace(model, grpc_port=model.grpc_port + index, grpc_health_port=health_port)
 
 
-def _check(server: Settings, models: list[Settings]) -> list[Family]:
+def _check(server: Settings, models: list[Settings]) -> list[tuple[Family, dict[str, Settings]]]:
     for name, count in Counter(name for model in models for name in set(model.model_names)).items():
         if count > 1:
             raise StartupError(f"{count} models are named {name}; give each a served-model-name in --config")
@@ -91,14 +92,14 @@ def _check(server: Settings, models: list[Settings]) -> list[Family]:
     for model in models:
         logger.info("finding %s", model.model)
         families.append(open_family(model, weights=False))
-    require_memory(list(zip(families, models, strict=True)))
+    placed = place(list(zip(families, models, strict=True)))
     for family, model in zip(families, models, strict=True):
         if lacks_weights(family.checkpoint):
             # Each stage does this too, but only after the download. Apart, so that torch does not stay here.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
                 apart.submit(_inspect, model).result()
             fetch_weights(family.checkpoint)
-    return families
+    return list(zip(families, placed, strict=True))
 
 
 def _inspect(model: Settings) -> None:
@@ -108,24 +109,26 @@ def _inspect(model: Settings) -> None:
     inspect(family := open_family(model, weights=False)).require_none(family)
 
 
-def _start_stages(model: Settings, family: Family, sockets: str, index: int, children: list[Child]) -> None:
+def _start_stages(
+    family: Family, stages: dict[str, Settings], sockets: str, index: int, children: list[Child]
+) -> None:
     paths = {
         name: [f"{sockets}/{index}-{name}-{replica}" for replica in range(count)]
-        for name, count in replicas(family, model).items()
+        for name, count in replicas(family, stages[TOKENIZER]).items()
     }
-    # Given the folder, the stages need no network, and cannot find different revisions.
-    stage = replace(
-        model,
-        model=str(family.checkpoint.folder),
-        revision=None,
-        served_model_name=model.model_names,
-        shared_cores_file=f"{sockets}/cores",
-        encoder_address=tuple(f"unix:{path}" for path in paths[ENCODER]),
-        decoder_address=tuple(f"unix:{path}" for path in paths[DECODER]),
-    )
-    for name, own in paths.items():
-        for path in own:
-            children.append(Child(name, replace(stage, uds=path), f"the {name} of {model.model}", sockets))
+    for name, asked in stages.items():
+        # Given the folder, the stages need no network, and cannot find different revisions.
+        stage = replace(
+            asked,
+            model=str(family.checkpoint.folder),
+            revision=None,
+            served_model_name=asked.model_names,
+            shared_cores_file=None if asked.is_on_gpu else f"{sockets}/cores",
+            encoder_address=tuple(f"unix:{path}" for path in paths[ENCODER]),
+            decoder_address=tuple(f"unix:{path}" for path in paths[DECODER]),
+        )
+        for path in paths[name]:
+            children.append(Child(name, replace(stage, uds=path), f"the {name} of {asked.model}", sockets))
 
 
 def _await_ready(server: Settings, models: list[Settings], children: list[Child]) -> None:

@@ -27,7 +27,6 @@ def _refused_switch(reason: str) -> Foreign:
 
 
 _NO_LOGS = "requests and statistics are not logged"
-_NO_GRAPHS = "nothing is compiled with torch or captured as a CUDA graph"
 _ONE_MACHINE = "only --tensor-parallel-size divides a model, on one machine"
 _NO_LORA = "there is no LoRA; merge the adapter into the weights"
 _OWN_TOKENIZER = "the checkpoint's own tokenizer is used"
@@ -35,9 +34,7 @@ _OWN_TOKENIZER = "the checkpoint's own tokenizer is used"
 VLLM_FLAGS = {
     "trust_remote_code": _switch("no code from a checkpoint is ever run"),
     "enable_chunked_prefill": _switch("prompts are always computed in chunks"),
-    "enforce_eager": _switch(_NO_GRAPHS),
-    "compilation_config": Foreign(_NO_GRAPHS),
-    "gpu_memory_utilization": Foreign("no GPU is used; see --kv-cache-memory-bytes"),
+    "compilation_config": Foreign("nothing is compiled with torch; see --enforce-eager"),
     "swap_space": Foreign("a preempted request is recomputed"),
     "block_size": Foreign("the kernels choose it"),
     "async_scheduling": _switch("there is one scheduler"),
@@ -63,8 +60,7 @@ VLLM_FLAGS = {
         "safetensors",
         "bitsandbytes",
     ),
-    "device": _refused("only the CPU is used", "auto", "cpu"),
-    "cpu_offload_gb": _refused("only the CPU is used", "0"),
+    "cpu_offload_gb": _refused("a stage's weights are all on its device; see --encoder-device", "0"),
     "task": _refused("models only generate and transcribe", "auto", "generate", "transcription"),
     "runner": _refused("models only generate and transcribe", "auto", "generate"),
     "tokenizer": _refused(_OWN_TOKENIZER),

@@ -5,23 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from triptych.core.cache_spec import blocks_for
-from triptych.core.errors import InternalError, RequestError, StartupError, invalid
-from triptych.core.settings import Settings
+from triptych.core.errors import InternalError, RequestError, invalid
 from triptych.core.shared_cores import SharedCores
-from triptych.core.sizes import MIB, format_size
 from triptych.decoder.courtesy import Courtesy
 from triptych.decoder.execution.group import Group, GroupFailure
 from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.kernels.transfer import require_working
 from triptych.models.language_model import LanguageModel
-from triptych.models.memory_plan import DEFAULT_KV_BYTES
 
 logger = logging.getLogger(__name__)
-
-EMBEDDING_BYTES = 128 * MIB
-"""Room for embeddings, unless the KV cache has more tokens. One request alone may exceed it."""
 
 
 @dataclass
@@ -30,34 +24,6 @@ class Events:
 
     progress: list[Progress] = field(default_factory=list)
     failures: dict[int, RequestError] = field(default_factory=dict)
-
-
-def plan_capacity(model: LanguageModel, settings: Settings, context_length: int) -> Capacity:
-    kernels, spec = model.kernels, model.cache_spec
-    block_bytes = kernels.block_bytes(spec)
-    cross_blocks = blocks_for(spec.cross_length, kernels.block_size)
-    size = settings.kv_cache_memory_bytes
-    if size is None:
-        asked = blocks_for(context_length, kernels.block_size) + cross_blocks if settings.max_model_len else 0
-        size = max(DEFAULT_KV_BYTES, asked * block_bytes)
-    if size < (least := (cross_blocks + 1) * block_bytes):
-        raise StartupError(
-            f"--kv-cache-memory-bytes is {format_size(size)}, "
-            f"but this model's shortest request needs {format_size(least)}"
-        )
-    blocks = size // block_bytes
-    embedding_rows = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
-    return Capacity(
-        blocks=blocks,
-        block_size=kernels.block_size,
-        step_tokens=settings.max_num_batched_tokens,
-        step_requests=min(settings.max_num_seqs, settings.max_num_batched_tokens),
-        context_length=context_length,
-        embedding_rows=max(embedding_rows, blocks * kernels.block_size),
-        cross_blocks=cross_blocks,
-        prefix_caching=settings.enable_prefix_caching,
-        window=spec.window,
-    )
 
 
 class Engine:
@@ -71,7 +37,7 @@ class Engine:
         self._courtesy = Courtesy(model.kernels, cores or SharedCores(None))
         self.scheduler = Scheduler(capacity)
         self.group, self.runner = group, ModelRunner(model, capacity, group)
-        self.computed_tokens = 0
+        self.computed_tokens, self._device = 0, model.kernels.device
 
     def add(self, request_id: int, order: Order) -> None:
         self.runner.add(request_id, order)
@@ -131,6 +97,7 @@ class Engine:
         except GroupFailure:
             raise
         except Exception as error:
+            require_working(self._device)
             if len(chunks) == 1:
                 logger.exception("a request failed in the model")
                 failure = InternalError(f"the model failed on this request: {error!r}")

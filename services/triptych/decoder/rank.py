@@ -1,20 +1,17 @@
 """A decoder's further rank. The first starts it; see `execution.group`."""
 
-import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
-
-from torch import distributed
 
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
-from triptych.decoder.execution.batch import Batch
 from triptych.decoder.execution.group import join, share_inputs
-from triptych.decoder.execution.runner import CAPTURED_SHAPES, step_inputs
+from triptych.decoder.execution.passes import Passes
+from triptych.decoder.scheduling.scheduler import Capacity
+from triptych.kernels.cuda.budget import Budget
 from triptych.kernels.selection import load_kernels
 from triptych.models.ranks import Ranks
 from triptych.models.registry import open_family
@@ -23,27 +20,26 @@ _SECOND_PLACE_SECONDS = 1
 
 
 def _follow(pipe: Connection, settings: Settings, ranks: Ranks) -> None:
-    kernels = load_kernels(settings, ranks.count)
-    model = open_family(settings, weights=False).load_language_model(
-        kernels, settings.max_num_batched_tokens, ranks
-    )
+    family = open_family(settings, weights=False)
+    kernels = load_kernels(settings, family.dtype(settings), family.cache_spec(ranks.count), ranks.rank)
+    budget = Budget.of(settings)
+    model = family.load_language_model(kernels, settings.step_tokens, ranks)
     pipe.send("")
-    capacity, meeting_place = pipe.recv()
-    caches, batch = kernels.allocate_cache(model.cache_spec, capacity.blocks), Batch(capacity, model)
-    hidden = kernels.allocate_rows(capacity.step_tokens, model.hidden_size)
-    join(ranks, meeting_place)
-    distributed.barrier()
-
-    @functools.lru_cache(CAPTURED_SHAPES)
-    def captured(rows: int) -> Callable[[], None]:
-        return kernels.capture(
-            functools.partial(model.stack.run, hidden[:rows], batch.placement(rows), caches)
-        )
-
+    join(ranks, pipe.recv(), kernels.device)
+    news = pipe.recv()
     while True:
-        rows, _ = batch.load(pipe.recv())
-        share_inputs(step_inputs(model, hidden[:rows]))
-        captured(rows)()
+        if budget:
+            budget.settle()
+        news = _run_steps(pipe, Passes(model, news))
+
+
+def _run_steps(pipe: Connection, passes: Passes) -> Capacity:
+    """Until the first rank asks for a cache of another size."""
+    while not isinstance(news := pipe.recv(), Capacity):
+        step = passes.load(news)
+        share_inputs(step.inputs)
+        step.replay()
+    return news
 
 
 def _exit_with_the_first() -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from triptych.core.errors import RequestError, invalid
-from triptych.decoder.engine import EMBEDDING_BYTES
+from triptych.decoder.capacity import EMBEDDING_BYTES
 from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.execution.runner import Order

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import traceback
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -42,7 +43,8 @@ class Batcher:
     async def encode(self, tiles: RawTensor, stream: TowerStream | None = None) -> RawTensor:
         """[tiles, ...] -> [rows, width]. Cancelling it drops the tiles that have not been started."""
         shape, expected = tiles.shape[1:], self._tower.tile_shape
-        if shape != expected and not (self._tower.takes_any_size and shape[:-2] == expected[:-2]):
+        takes_any_size = self._tower.largest_shape != expected
+        if shape != expected and not (takes_any_size and shape[:-2] == expected[:-2]):
             raise invalid(
                 "input", f"the tower takes tiles of {self._tower.tile_shape}, not {tiles.shape[1:]}"
             )
@@ -70,6 +72,10 @@ class Batcher:
         try:
             outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, batch)
         except Exception as error:
+            if isinstance(error, torch.AcceleratorError):
+                self._watchdog.die(f"the GPU has failed: {error}")
+            # Its frames hold the batch's buffers, which a retry may need the room of.
+            traceback.clear_frames(error.__traceback__)
             await self._find_culprit(batch, error)
             return
         self._tiles, self._batches = self._tiles + len(batch), self._batches + 1
@@ -82,8 +88,8 @@ class Batcher:
         with self._watchdog.step():
             tiles = torch.stack([tile for _, tile in batch])
             if streams := [job.stream for job, _ in batch if job.stream]:
-                return cast(StreamTower, self._tower).encode(tiles, streams)
-            return cast(Tower, self._tower).encode(tiles)
+                return cast(StreamTower, self._tower).encode(tiles, streams).cpu()
+            return cast(Tower, self._tower).encode(tiles).cpu()
 
     async def _find_culprit(self, batch: _Batch, error: Exception) -> None:
         jobs = list(dict.fromkeys(job for job, _ in batch))

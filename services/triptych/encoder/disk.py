@@ -30,8 +30,8 @@ _MAX_PENDING_WRITES, _SWEEPS_PER_BUDGET = 16, 10
 class DiskCache:
     """Encoders may share a folder. Each sweeps it whenever it has written a tenth of the budget."""
 
-    def __init__(self, folder: str, max_bytes: int) -> None:
-        self._folder, self._max_bytes = Path(folder).expanduser(), max_bytes
+    def __init__(self, folder: str, max_bytes: int, dtype: str = "float32") -> None:
+        self._folder, self._max_bytes, self._dtype = Path(folder).expanduser(), max_bytes, dtype
         self._writer = ThreadPoolExecutor(1, "disk")
         self._writes: set[asyncio.Future[None]] = set()
         self._room, self._has_warned = 0, False
@@ -58,7 +58,9 @@ class DiskCache:
             if path.is_file() and path.stat().st_size <= self._max_bytes:
                 tensors = safetensors.torch.load(path.read_bytes())
                 embeddings = from_torch(tensors["embeddings"])
-                if torch.equal(tensors["checksum"], _checksum(key, embeddings)):
+                if embeddings.dtype == self._dtype and torch.equal(
+                    tensors["checksum"], _checksum(key, embeddings)
+                ):
                     with suppress(OSError):
                         os.utime(path)
                     return embeddings

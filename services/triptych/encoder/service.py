@@ -1,59 +1,34 @@
 """Starts an encoder."""
 
-import functools
-import logging
 from collections.abc import Callable
 
-import torch
-
-from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
 from triptych.encoder.disk import DiskCache
+from triptych.encoder.loading import load_tower
 from triptych.encoder.server import EncoderServicer
 from triptych.encoder.streams import StreamSlots
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
-from triptych.kernels.selection import load_kernels
-from triptych.models.family import Family, StreamTower, Tower, TowerStream
+from triptych.models.family import Family, StreamTower, Tower
 from triptych.models.inspection import open_checked
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 from triptych.telemetry import metrics
 
-logger = logging.getLogger(__name__)
 
-
-def load(settings: Settings) -> tuple[Family, Tower | StreamTower]:
+def load(settings: Settings) -> tuple[Family, Settings, Tower | StreamTower]:
     require_free_port(settings)
-    family = open_checked(settings, ENCODER)
-    if not family.media:
-        raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
-    kernels = load_kernels(settings)
-    logger.info("loading the tower for the kernels: %s", kernels.name)
-    tower: Tower | StreamTower
-    if family.stream_values:
-        tower = family.load_stream_tower(
-            kernels, settings.max_num_encoder_tokens, settings.max_encoder_streams
-        )
-        encode = functools.partial(tower.encode, streams=[TowerStream(0)])
-    else:
-        tower = family.load_tower(kernels, settings.max_num_encoder_tokens)
-        encode = functools.partial(tower.encode)
-    logger.info("warming up")
-    if not encode(torch.zeros(1, *tower.tile_shape)).isfinite().all():
-        raise StartupError(
-            f"the encoder's warm-up failed: the embeddings are not finite in {settings.compute_dtype}"
-        )
-    return family, tower
+    family, settings = open_checked(settings, ENCODER)
+    return family, settings, load_tower(family, settings)
 
 
-async def serve(settings: Settings, loaded: tuple[Family, Tower | StreamTower]) -> None:
-    family, tower = loaded
+async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamTower]) -> None:
+    family, settings, tower = loaded
     server, folder = Server(settings), settings.encoder_cache_dir
     batcher = Batcher(tower, server.watchdog, SharedCores(settings.shared_cores_file))
-    disk = DiskCache(folder, settings.encoder_cache_dir_bytes) if folder else None
+    disk = DiskCache(folder, settings.encoder_cache_dir_bytes, family.dtype(settings)) if folder else None
     cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode, disk)
     slots = StreamSlots(settings.max_encoder_streams) if family.stream_values else None
 

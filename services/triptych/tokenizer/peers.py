@@ -26,7 +26,7 @@ class Peers:
     ) -> None:
         self.stage, self.are_set, self.are_warm = stage, bool(names), False
         self.replicas = Replicas(stage, names, settings, self._check)
-        self._expected = {"stage": stage, "revision": revision, "dtype": settings.compute_dtype}
+        self._expected = {"stage": stage, "revision": revision, "dtype": settings.asked_dtype}
         self._settings, self._is_busy = settings, is_busy
         self._have_served, self._failovers = False, 0
         self._suspects = asyncio.Lock()

@@ -22,7 +22,7 @@ class Pictures:
     ) -> None:
         self.token, self.token_id = preprocessor.image_token, token_id
         self._preprocessor, self._settings = preprocessor, settings
-        self._keys = MediaKeys(revision, settings.compute_dtype, preprocessor.settings)
+        self._keys = MediaKeys(revision, settings.asked_dtype, preprocessor.settings)
         try:
             preprocessor.options(settings.mm_processor_kwargs, False, 1)
         except ValueError as error:

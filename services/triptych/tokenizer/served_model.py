@@ -88,11 +88,7 @@ def _load_tokenizer(family: Family) -> Any:
     folder = family.checkpoint.folder
     is_tekken = (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists()
     # Without its files, transformers would make an empty tokenizer and say nothing.
-    if not any(
-        (folder / name).exists()
-        for name in ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
-    ):
-        raise StartupError(f"{folder} has no tokenizer.json")
+    family.checkpoint.require_tokenizer()
     try:
         if is_tekken:
             return TokenizersBackend(
@@ -109,7 +105,7 @@ def _load_speech(family: Family, settings: Settings, vocabulary: Vocabulary, con
     hearing, allowance = family.load_preprocessor(), Allowance(settings.max_parallel_windows)
     if family.stream_values:
         return StreamingTranscriber(hearing, vocabulary, context, settings.max_segment_seconds, allowance)
-    keys = MediaKeys(family.identity, settings.compute_dtype, hearing.settings)
+    keys = MediaKeys(family.identity, settings.asked_dtype, hearing.settings)
     return WindowedTranscriber(WindowModel(hearing, vocabulary, keys, context), allowance)
 
 

@@ -14,6 +14,7 @@ from triptych.checkpoints.config import overridden, with_sizes
 from triptych.core.errors import StartupError
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
 _SAMPLE_BYTES = 256
 
 
@@ -65,6 +66,10 @@ class Checkpoint:
             "preprocessor_config.json"
         )
 
+    def require_tokenizer(self) -> None:
+        if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
+            raise StartupError(f"{self.folder} has no tokenizer.json")
+
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""
         path = self.folder / name
@@ -90,14 +95,24 @@ class Checkpoint:
         # Never every safetensors file of the folder: weights in another layout may lie beside these.
         if (self.folder / SINGLE_FILE).exists():
             return [SINGLE_FILE]
-        return sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [SINGLE_FILE]
+        if not isinstance(files := self.read_json(INDEX_FILE).get("weight_map", {}), dict):
+            raise StartupError(f"{self.folder / INDEX_FILE} must have an object as its weight_map")
+        return sorted(set(map(str, files.values()))) or [SINGLE_FILE]
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         found: dict[str, StoredTensor] = {}
+        problems = []
         for name in self.weight_files:
             path = self.folder / name
-            found |= self.read_absent(name) if self.read_absent and not path.exists() else _read_header(path)
+            try:
+                found |= (
+                    self.read_absent(name) if self.read_absent and not path.exists() else _read_header(path)
+                )
+            except StartupError as error:
+                problems.append(str(error))
+        if problems:
+            raise StartupError("\n".join(problems))
         for pattern, replacement in self._renames:
             found = {re.sub(pattern, replacement, name): tensor for name, tensor in found.items()}
         return found
@@ -134,10 +149,13 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
                 path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start
             )
     except FileNotFoundError:
-        raise StartupError(f"{path} is missing; weights must be in the safetensors format") from None
+        hint = f", and so is {INDEX_FILE}; weights must be safetensors" if path.name == SINGLE_FILE else ""
+        raise StartupError(f"{path} is missing{hint}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"cannot read {path} as safetensors: {error}") from None
     expected = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
     if actual < expected:
         raise StartupError(f"{path} is cut short: it has {actual:,} of {expected:,} bytes")
+    if tensors and actual > expected:
+        raise StartupError(f"{path} is damaged: it has {actual:,} bytes, where its header says {expected:,}")
     return tensors

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_OPTIONAL = ("head_dim", "num_key_value_heads", "q_lora_rank", "sliding_window")
+
 
 def _keeping_fields(operation: Callable[[int, Any], Any]) -> Any:
     def apply(size: "Size", other: Any) -> Any:
@@ -35,8 +37,10 @@ def with_sizes(given: Mapping[str, Any], defaults: Mapping[str, Any], path: str)
     for name, value in values.items():
         if type(value) is int:
             values[name] = Size(value, f"{path}{name} = {value}" + ("" if name in given else ", by default"))
-        if type(defaults.get(name)) is int and value is not None and (type(value) is not int or value < 0):
-            raise TypeError(f"{path}{name} must be a whole number, not {value!r}")
+        if type(default := defaults.get(name)) is int and not (name in _OPTIONAL and not value):
+            least = min(default, 1)
+            if type(value) is not int or value < least:
+                raise TypeError(f"{path}{name} must be a whole number from {least} up, not {value!r}")
     return values
 
 

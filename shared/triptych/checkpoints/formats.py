@@ -2,11 +2,14 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from triptych.checkpoints.config import Size
 from triptych.checkpoints.weights import Reader
 from triptych.kernels.quantised import Quantised, Weight
 
@@ -14,6 +17,7 @@ _AWQ_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]
 """Where each of eight neighbouring outputs lies in its word."""
 _NF4_BLOCKS, _NESTED_BLOCK, _FP8_BLOCK = (64, 32, 128, 256, 512, 1024, 2048, 4096), 256, 128
 _BYTES, _WORDS, _FP8 = ("U8",), ("I32",), ("F8_E4M3",)
+_STORAGE_BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def read_weight(reader: Reader, layer: str, share: Share) -> Weight:
 def _read_awq(reader: Reader, layer: str, share: Share) -> Weight:
     settings = reader.checkpoint.quantisation
     size = settings.get("group_size") or settings.get("q_group_size") or 128
-    size = share.inputs if size < 0 else size
+    size = share.inputs if size < 0 else Size(size, f"quantization_config.group_size = {size}")
     groups = share.inputs // size
     words = reader.read(f"{layer}.qweight", (share.inputs, share.outputs // 8), _WORDS)
     zeros = reader.read(f"{layer}.qzeros", (groups, share.outputs // 8), _WORDS)
@@ -78,7 +82,9 @@ def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
     tensors, count = reader.checkpoint.tensors, share.outputs * share.inputs
     blocks = tensors[f"{name}.absmax"].count
     size = next((each for each in _NF4_BLOCKS if -(-count // each) == blocks), _NF4_BLOCKS[0])
-    pairs = reader.read(name, ((count + 1) // 2, 1), _BYTES)
+    # The bytes may be stored as any type (bnb_4bit_quant_storage).
+    kind = tensors[name].dtype if reader.has(name) else "U8"
+    pairs = reader.read(name, ((count + 1) // 2 // _STORAGE_BYTES.get(kind, 1), 1), tuple(_STORAGE_BYTES))
     table = reader.read(f"{name}.quant_map", (16,))
     state_name = f"{name}.quant_state.bitsandbytes__"
     state_name += "fp4" if reader.has(state_name + "fp4") else "nf4"
@@ -97,7 +103,7 @@ def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
             return share.placeholder()
 
     start, end = share.rows.start * share.inputs, share.rows.stop * share.inputs
-    pairs = pairs[start // 2 : (end + 1) // 2]
+    pairs = pairs.view(torch.uint8).view(-1, 1)[start // 2 : (end + 1) // 2]
     codes = (
         torch.cat([pairs >> 4, pairs & 15], dim=1).view(-1)[start % 2 :][: end - start].view(-1, share.inputs)
     )
@@ -106,11 +112,20 @@ def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
     return Quantised(codes[:, share.columns], table.float(), group, scales.float()[places // size])
 
 
+def _fp8_block(settings: dict[str, Any]) -> Sequence[int]:
+    groups = (settings.get("config_groups") or {}).values()
+    blocks = [
+        settings.get("weight_block_size"),
+        *((each.get("weights") or {}).get("block_structure") for each in groups),
+    ]
+    return next((each for each in blocks if isinstance(each, list)), (_FP8_BLOCK, _FP8_BLOCK))
+
+
 def _read_fp8(reader: Reader, layer: str, share: Share) -> Weight:
     codes = reader.read(f"{layer}.weight", (share.outputs, share.inputs), _FP8)
     name = f"{layer}.weight_scale" + ("" if reader.has(f"{layer}.weight_scale") else "_inv")
     stored = reader.checkpoint.tensors.get(name)
-    height, width = reader.checkpoint.quantisation.get("weight_block_size") or (_FP8_BLOCK, _FP8_BLOCK)
+    height, width = _fp8_block(reader.checkpoint.quantisation)
     shape: tuple[int, ...] = (-(-share.outputs // height), -(-share.inputs // width))
     if stored and stored.shape != shape and stored.count in (1, share.outputs):
         height, width, shape = share.outputs // stored.count, share.inputs, stored.shape

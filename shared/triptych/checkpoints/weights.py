@@ -84,19 +84,28 @@ class Inspector(Reader):
             + (_hint("the checkpoint has", name, spare) if name in missing else "")
             for name, others in _alike(list(self.problems))
         ]
+        known = set(map(_kind, self.asked)) - set(map(_kind, missing))
         unexpected = [
             f"{name} is not expected{others}"
-            + _hint("the nearest expected name is", name, missing or list(self.asked))
+            + (
+                "; config.json has fewer layers or experts"
+                if _kind(name) in known
+                else _hint("the nearest expected name is", name, missing or list(self.asked))
+            )
             for name, others in _alike(spare)
         ]
         return problems, unexpected
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".#.", name)
 
 
 def _alike(names: list[str]) -> list[tuple[str, str]]:
     """The first of those that differ only in their numbers, and how many more there are."""
     kinds: dict[str, list[str]] = {}
     for name in names:
-        kinds.setdefault(re.sub(r"\.\d+\.", ".#.", name), []).append(name)
+        kinds.setdefault(_kind(name), []).append(name)
     return [(first, f", and {len(rest)} more like it" if rest else "") for first, *rest in kinds.values()]
 
 

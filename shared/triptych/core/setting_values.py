@@ -55,6 +55,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError(f"{text!r} is not a share above 0 and at most 1")
+    return float(text)
+
+
 def message_size(text: str) -> int:
     if not KIB <= (size := parse_size(text)) < 2 * GIB:
         raise ValueError(f"{text!r} is not at least 1KiB and under 2GiB, the most that gRPC can carry")

@@ -1,7 +1,7 @@
 """Every setting, declared once. Flags, TRIPTYCH_* variables and the config file's keys all come from here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from triptych.core import setting_values as read
@@ -17,7 +17,8 @@ _PUBLIC = (GATEWAY, TOKENIZER, SERVE)
 SECRETS = ("api_key", "media_proxy")
 """Settings that are never put on a command line, which every user of a machine can read."""
 _MAX_MEDIA = 32
-_DTYPE_ALIASES = {"auto": "float32", "float": "float32", "half": "float16"}
+_DEVICES = read.one_of("auto", "cpu", "cuda")
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
 @dataclass(frozen=True)
@@ -166,12 +167,26 @@ class Settings:
     served_model_name: tuple[str, ...] = _model_setting(
         (), str, "NAME", _STAGES, "The model's name in APIs and metrics; further names are aliases."
     )
+    device: str = _model_setting(
+        "auto", _DEVICES, "DEVICE", _COMPUTE, "cpu, cuda, or auto, which takes a GPU if there is one."
+    )
+    encoder_device: str | None = _model_setting(
+        None, _DEVICES, "DEVICE", (), "The encoder's, if it is not the decoder's --device."
+    )
+    gpu_memory_utilization: float | None = _model_setting(
+        None,
+        read.share,
+        "SHARE",
+        _COMPUTE,
+        "The share of a GPU's memory for all that this command starts: 0.9.",
+    )
+    enforce_eager: bool = _model_setting(False, read.switch, "", (DECODER,), "Capture no CUDA graphs.")
     dtype: str = _model_setting(
         "auto",
         read.one_of("auto", "float32", "float", "bfloat16", "float16", "half"),
         "DTYPE",
         _STAGES,
-        "The type of activations and caches: auto (float32), float32, bfloat16 or float16.",
+        "The type of activations and caches: float32, bfloat16, float16, or auto (16 bits only on a GPU).",
     )
     quantization: str | None = _model_setting(
         None,
@@ -203,8 +218,8 @@ class Settings:
         (TOKENIZER, DECODER),
         "Lowers the checkpoint's limit on prompt plus answer tokens.",
     )
-    max_num_batched_tokens: int = _model_setting(
-        256, read.tokens, "N", (DECODER,), "Tokens in one decoder step. Longer prompts go in chunks."
+    max_num_batched_tokens: int | None = _model_setting(
+        None, read.tokens, "N", (DECODER,), "Tokens in one decoder step: 256 on a CPU, 2048 on a GPU."
     )
     max_num_seqs: int = _model_setting(256, read.whole, "N", (DECODER,), "Requests in one decoder step.")
     stream_interval_ms: int = _model_setting(
@@ -226,7 +241,7 @@ class Settings:
         parse_size,
         "SIZE",
         (DECODER,),
-        "Each rank's KV cache. By default 1GiB, or what --max-model-len needs.",
+        "Each rank's KV cache. On a CPU 1GiB or what --max-model-len needs; on a GPU what is left.",
     )
     kv_cache_dtype: str = _model_setting(
         "auto", read.one_of("auto", "fp8", "fp8_e4m3"), "DTYPE", (DECODER,), "auto (as --dtype), or fp8_e4m3."
@@ -322,13 +337,25 @@ class Settings:
     def media_limit(self, kind: str) -> int:
         return self.limit_mm_per_prompt.get(kind, _MAX_MEDIA)
 
+    def for_stage(self, stage: str) -> "Settings":
+        device = self.encoder_device if stage == ENCODER else "cpu" if stage == TOKENIZER else None
+        return replace(self, device=device or self.device, encoder_device=None)
+
     @property
-    def compute_dtype(self) -> str:
+    def is_on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def asked_dtype(self) -> str:
         return _DTYPE_ALIASES.get(self.dtype, self.dtype)
 
     @property
     def uses_tuned_kernels(self) -> bool:
-        return self.kernels == "auto" and self.compute_dtype == "float32"
+        return self.kernels == "auto" and (self.is_on_gpu or self.asked_dtype in ("auto", "float32"))
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (2048 if self.is_on_gpu else 256)
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -4,12 +4,12 @@ Activations are matrices with one row for each token of a packed batch; their ro
 Every operation writes into a buffer that the caller owns, so a pass can be captured and replayed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
-from torch import Tensor, dtype
+from torch import Tensor, device, dtype
 
 from triptych.core.cache_spec import CacheSpec
 from triptych.kernels.quantised import Weight
@@ -65,13 +65,21 @@ class Visibility:
     """[sequences, blocks]"""
     window: int = 0
     """Unless 0, the row sees only the last so many of its positions."""
+    is_causal: bool = True
+    """A row sees one more position than the row before it in its sequence. Otherwise they see the same."""
+    longest_run: int = 0
+    """Unless 0, no sequence has more rows."""
 
 
 class Kernels(Protocol):
     name: str
+    device: device
+    """Where every operand must be."""
     dtype: dtype
     """The type of activations and of the cache."""
     block_size: int
+    graph_rows: tuple[int, ...]
+    """The batch sizes that are worth capturing as graphs, if any."""
 
     def pack(
         self,
@@ -85,6 +93,9 @@ class Kernels(Protocol):
 
         `few_rows` says that most calls will have few, as a language model's do and a tower's do not.
         """
+
+    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+        """Layers of one shape, made ready for `linear_groups`."""
 
     def block_bytes(self, spec: CacheSpec) -> int:
         """The size of one cache block, over all layers."""
@@ -101,6 +112,9 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         """Writes activation(x @ weight.T + bias) to `out`, or adds it to `out`."""
 
+    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+        """Each layer takes the next so many rows. In a captured pass, it belongs within `call`."""
+
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None: ...
 
     def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
@@ -109,7 +123,13 @@ class Kernels(Protocol):
         """Rotary embedding, in place. A line of `table` holds a position's cosines, then its sines."""
 
     def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
-        """Stores row i at `slots[i]`, which is block * block_size + offset. A latent has no values."""
+        """Stores row i at `slots[i]`, which is block * block_size + offset. A latent has no values.
+
+        In a graph, a row that is only padding has the slot -1.
+        """
+
+    def prepare(self, visible: Visibility) -> Visibility:
+        """For the layers of one pass, which can then share what is worked out from it."""
 
     def attend(
         self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
@@ -119,8 +139,9 @@ class Kernels(Protocol):
     def call(self, work: Callable[[], None]) -> None:
         """Does other work between two kernels, in a captured pass too."""
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
         """Returns a function that repeats the kernel calls of `launch` on the buffers' contents by then.
 
-        `launch` may slice tensors but must compute through this interface alone.
+        `launch` may slice tensors but must compute through this interface alone. To make a graph,
+        it is also run now.
         """

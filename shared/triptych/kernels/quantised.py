@@ -50,13 +50,16 @@ Weight = Tensor | Quantised
 
 
 def join(weights: Sequence[Weight]) -> Weight:
-    """Their outputs, one after another. Weights of different kinds are unpacked for it."""
+    """Their outputs, one after another. Weights of different kinds are unpacked, to the plain one's type."""
     first = weights[0]
     if len(weights) == 1:
         return first
     packed = [each for each in weights if isinstance(each, Quantised)]
     if len(packed) < len(weights) or not all(map(packed[0].is_like, packed)):
-        return torch.cat([each.float() if isinstance(each, Quantised) else each for each in weights])
+        dtype = next((each.dtype for each in weights if isinstance(each, Tensor)), torch.float32)
+        return torch.cat(
+            [each.float().to(dtype) if isinstance(each, Quantised) else each for each in weights]
+        )
     offsets = [each.offsets for each in packed if each.offsets is not None]
     return replace(
         packed[0],

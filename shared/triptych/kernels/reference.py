@@ -1,22 +1,24 @@
 """The plain torch back end: short enough to check by eye, and the standard for the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.kernels.groups import one_by_one
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
 from triptych.kernels.quantised import FP8, Weight, narrow
 
 
 class ReferenceKernels:
     name = "reference"
+    graph_rows: tuple[int, ...] = ()
     block_size = 16
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
-        self.dtype = dtype
+        self.dtype, self.device = dtype, torch.get_default_device()
 
     def pack(
         self,
@@ -30,6 +32,9 @@ class ReferenceKernels:
         outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
+
+    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+        return layers
 
     def block_bytes(self, spec: CacheSpec) -> int:
         return spec.token_values * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
@@ -66,6 +71,9 @@ class ReferenceKernels:
                 y = functional.silu(gate) * value
         out.copy_(out + y if add else y)
 
+    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+        one_by_one(self, x, layers, counts, out)
+
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
         heads, shape = x.unflatten(1, (-1, len(layer.weight))), layer.weight.shape
         if layer.bias is None:
@@ -87,6 +95,9 @@ class ReferenceKernels:
             if rows is not None:
                 stored = narrow(rows) if cache.spec.is_fp8 else rows
                 store[blocks, :, offsets] = stored.unflatten(1, (store.shape[1], -1))
+
+    def prepare(self, visible: Visibility) -> Visibility:
+        return visible
 
     def attend(
         self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
@@ -114,5 +125,5 @@ class ReferenceKernels:
     def call(self, work: Callable[[], None]) -> None:
         work()
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
         return launch

@@ -66,7 +66,7 @@ class LatentAttention:
         kernels.rotate(projected[:, plain_width + sizes.rank :], place.positions, rotary)
         kernels.write_cache(key, None, place.slots, cache)
 
-        queries, every_row = work.take("queries", rows, heads * key_size), torch.arange(rows)
+        queries, every_row = work.take("queries", rows, heads * key_size), torch.arange(rows, device=x.device)
         parts = (each.chunk(heads, 1) for each in (queries, plain, turned))
         for layer, query, its_plain, its_turned in zip(self.to_latent, *parts, strict=True):
             kernels.linear(its_plain, layer, query[:, : sizes.rank])

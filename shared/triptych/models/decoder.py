@@ -20,9 +20,8 @@ def load(root: Loader, family: Family, max_rows: int) -> LanguageModel:
     text, kernels = family.text, root.kernels
     layers = [_layer(root.under(f"{text.body}.layers.{index}"), text, index) for index in range(text.layers)]
     size = text.latent.rotary_size if text.latent else text.head_size
-    table = rotary_table(text.rope, size, 1 if root.reader.is_dry else family.context_length).to(
-        kernels.dtype
-    )
+    table = rotary_table(text.rope, size, 1 if root.reader.is_dry else family.context_length)
+    table = table.to(kernels.device, kernels.dtype)
     pictures = PictureRotary(table, text.rope_axes, max_rows) if text.rope_axes else None
     work = Workspace(max_rows, kernels.allocate_rows)
     stack = Stack(kernels, layers, work, pictures.rows if pictures else table, root.ranks)
@@ -98,7 +97,7 @@ def _experts(mlp: Loader, hidden: int, config: ExpertsConfig) -> Experts:
         pairs = [
             load_mlp(mlp.under(f"experts.{index}"), hidden, config.width) for index in range(config.count)
         ]
-        return Experts(config, router, [up for up, _ in pairs], [down for _, down in pairs])
+        return Experts(config, router, *map(mlp.kernels.group, zip(*pairs, strict=True)))
     share, firsts = (
         mlp.ranks.share(config.width),
         mlp.tensor("experts.fc1.weight", config.count, hidden, 2 * config.width),
@@ -108,4 +107,4 @@ def _experts(mlp: Loader, hidden: int, config: ExpertsConfig) -> Experts:
         mlp.pack([each[share].T])
         for each in mlp.tensor("experts.fc2.weight", config.count, config.width, hidden)
     ]
-    return Experts(config, router, ups, downs)
+    return Experts(config, router, mlp.kernels.group(ups), mlp.kernels.group(downs))

@@ -1,5 +1,6 @@
 """A mixture of experts. Each expert runs once a step, on all the rows that chose it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +15,8 @@ from triptych.models.workspace import Workspace
 class Experts:
     config: ExpertsConfig
     router: Linear
-    ups: list[Linear]
-    downs: list[Linear]
+    ups: Sequence[Linear]
+    downs: Sequence[Linear]
 
     def add_to(self, kernels: Kernels, x: Tensor, hidden: Tensor, work: Workspace) -> None:
         kernels.linear(x, self.router, logits := work.take("router", len(x), len(self.ups)))
@@ -25,20 +26,12 @@ class Experts:
         shares, chosen = logits.float().softmax(dim=1).topk(self.config.chosen)
         if self.config.renormalises:
             shares /= shares.sum(dim=1, keepdim=True)
-        order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount().tolist()
-        rows = order // chosen.shape[1]
-        grouped, middle = x[rows], x.new_empty(len(rows), self.ups[0].outputs)
-        groups = zip(
-            grouped.split_with_sizes(counts),
-            middle.split_with_sizes(counts),
-            self.ups,
-            self.downs,
-            strict=False,
-        )
-        for own, activated, up, down in groups:
-            if len(own):
-                kernels.linear(own, up, activated)
-                kernels.linear(activated, down, own)
+        order, picks = chosen.flatten().argsort(stable=True), chosen.flatten()
+        # bincount would wait for a GPU.
+        counts = picks.new_zeros(len(self.ups)).scatter_add_(0, picks, torch.ones_like(picks))
+        grouped, middle = x[order // chosen.shape[1]], x.new_empty(len(order), self.ups[0].outputs)
+        kernels.linear_groups(grouped, self.ups, counts, middle)
+        kernels.linear_groups(middle, self.downs, counts, grouped)
         grouped *= self.config.scale * shares.flatten()[order, None]
         # One choice at a time, so that a row's sum has one order in any batch.
         for results in grouped[order.argsort()].view(*chosen.shape, -1).unbind(1):

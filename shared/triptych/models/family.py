@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.cache_spec import CacheSpec
+from triptych.core.settings import Settings
 from triptych.models.text_config import TextConfig
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ class Tower(Protocol):
     """Turns preprocessed media into embeddings. An input is a stack of tiles, which are independent."""
 
     tile_shape: tuple[int, ...]
-    takes_any_size: bool
-    """If so, `tile_shape` is only the smallest, and a batch is one tile."""
+    largest_shape: tuple[int, ...]
+    """If it is another, a tile may have any size from `tile_shape` up, and a batch is one tile."""
     max_tiles: int
 
     def encode(self, tiles: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class StreamTower(Protocol):
     """A tower whose tiles follow on from one another."""
 
     tile_shape: tuple[int, ...]
-    takes_any_size: bool
+    largest_shape: tuple[int, ...]
     max_tiles: int
 
     def encode(self, tiles: Tensor, streams: Sequence[TowerStream]) -> Tensor:
@@ -115,6 +116,8 @@ class Family:
     """If the tower takes a picture whole, the most patches that it can have."""
     stream_values: int = 0
     """If the tower hears streams, the values that it keeps for each."""
+    biased: str = ""
+    """A pattern for the linear layers that must have a bias. Any other may."""
     unused: str = ""
     """A pattern for tensors that checkpoints have and the model does not need."""
     speaking: Speaking = Speaking()
@@ -133,6 +136,15 @@ class Family:
     def identity(self) -> str:
         """Equal for stages that hold the same weights."""
         return self.checkpoint.identity + ("+fp8" if self.to_fp8 else "")
+
+    def dtype(self, settings: Settings) -> str:
+        """Of a stage's activations. Checkpoints that declare float32 were trained in bfloat16."""
+        if settings.asked_dtype != "auto":
+            return settings.asked_dtype
+        if not settings.is_on_gpu:
+            return "float32"
+        config = (self.checkpoint.config.get("text_config") or {}) | self.checkpoint.config
+        return "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
 
     def cache_spec(self, ranks: int = 1) -> CacheSpec:
         return self.text.cache_spec(ranks, self.has_fp8_cache)
@@ -169,4 +181,6 @@ class Family:
 
         tensors = self.checkpoint.tensors.items()
         size = sum(each.size for name, each in tensors if name.startswith(self.tower_prefixes) == of_tower)
-        return Loader(reader or Reader(self.checkpoint, size), kernels, to_fp8=self.to_fp8)
+        return Loader(
+            reader or Reader(self.checkpoint, size), kernels, to_fp8=self.to_fp8, biased=self.biased
+        )

@@ -1,15 +1,13 @@
 """The middle of a tower that takes pictures of any size. Its buffers last for one picture."""
 
-import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec, blocks_for
-from triptych.kernels.interface import Kernels, Visibility
+from triptych.core.cache_spec import CacheSpec
+from triptych.kernels.interface import Kernels
 from triptych.models.stack import Layer, Shape, Stack
-from triptych.models.workspace import Placement, Workspace
+from triptych.models.workspace import Workspace, place_windows
 
 
 def run_freely(
@@ -21,19 +19,10 @@ def run_freely(
     rotary: Tensor | None = None,
 ) -> None:
     """For each layer, `windows` has the lengths of the runs of rows that see one another, if not all do."""
-    rows, size = len(hidden), kernels.block_size
-    windows = windows or [(rows,)] * len(layers)
-
-    @functools.cache
-    def placement(runs: tuple[int, ...]) -> Placement:
-        lengths, width = torch.tensor(runs), blocks_for(max(runs), size)
-        sequences = torch.arange(len(runs)).repeat_interleave(lengths)
-        slots = sequences * width * size + torch.arange(rows) - (lengths.cumsum(0) - lengths)[sequences]
-        tables = torch.arange(len(runs) * width).view(-1, width)
-        return Placement(torch.arange(rows), slots, Visibility(sequences, lengths[sequences], tables))
-
-    blocks = max(placement(runs).visible.block_tables.numel() for runs in windows)
+    windows = windows or [(len(hidden),)] * len(layers)
+    places = {runs: place_windows(kernels, runs).prepared(kernels) for runs in set(windows)}
+    blocks = max(each.visible.block_tables.numel() for each in places.values())
     [cache] = kernels.allocate_cache(CacheSpec(1, int(shape.kv_heads), int(shape.head_size)), blocks)
-    stack = Stack(kernels, layers, Workspace(rows, hidden.new_empty), rotary)
+    stack = Stack(kernels, layers, Workspace(len(hidden), hidden.new_empty), rotary)
     for index, runs in enumerate(windows):
-        stack.run_layer(index, hidden, placement(runs), cache)
+        stack.run_layer(index, hidden, places[runs], cache)

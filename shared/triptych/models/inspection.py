@@ -9,8 +9,8 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.family import Family
-from triptych.models.memory_plan import require_memory
-from triptych.models.registry import open_family
+from triptych.models.placing import place
+from triptych.models.registry import blaming_config, open_family
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +38,24 @@ class Findings:
 
 def inspect(family: Family) -> Findings:
     inspector, kernels = Inspector(family.checkpoint), ReferenceKernels()
-    family.load_language_model(kernels, 1, reader=inspector)
-    if family.stream_values:
-        family.load_stream_tower(kernels, 1, 1, inspector)
-    elif family.media:
-        family.load_tower(kernels, 1, inspector)
+    with blaming_config(family.checkpoint):
+        family.load_language_model(kernels, 1, reader=inspector)
+        if family.stream_values:
+            family.load_stream_tower(kernels, 1, 1, inspector)
+        elif family.media:
+            family.load_tower(kernels, 1, inspector)
     return Findings(
         *inspector.findings("|".join(filter(None, (_ALWAYS_UNUSED, family.unused)))), inspector.asked
     )
 
 
-def open_checked(settings: Settings, stage: str) -> Family:
+def open_checked(settings: Settings, stage: str) -> tuple[Family, Settings]:
     """A stage's first step. Weights are downloaded only once they are known to fit."""
     family = open_family(settings, weights=False)
     findings = inspect(family)
     findings.require_none(family)
     for line in findings.unexpected[:_MOST_TOLD]:
         logger.warning("%s", line)
-    require_memory([(family, settings)], stage)
+    [placed] = place([(family, settings)], stage)
     fetch_weights(family.checkpoint)
-    return family
+    return family, placed[stage]

@@ -33,7 +33,7 @@ class LanguageModel:
         """Only the first rank has the ends."""
         self.stack, self.kernels, self._ends = stack, stack.kernels, ends
         self.vocab_size, self.hidden_size = int(text.vocab_size), int(text.hidden)
-        self.cache_spec, self.picture_rotary = cache_spec, picture_rotary
+        self.cache_spec, self.picture_rotary, self.has_ends = cache_spec, picture_rotary, bool(ends)
         width = 2 * cache_spec.kv_heads * cache_spec.head_size
         self._cross_buffer = self.kernels.allocate_rows(cache_spec.cross_length, width)
         self._crosses = {index: layer.cross for index, layer in enumerate(stack.layers) if layer.cross}
@@ -79,4 +79,4 @@ class LanguageModel:
 
     def _watched_heads(self, layer: int, rows: Tensor) -> Tensor:
         heads: Tensor = rows.unflatten(1, (-1, self.cache_spec.head_size))
-        return heads[:, self._watched[layer]].transpose(0, 1).float()
+        return heads[:, self._watched[layer]].transpose(0, 1).float().cpu()

@@ -1,5 +1,6 @@
 """Builds layers from a checkpoint's tensors. With a dry reader, it only says what it would read."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -39,6 +40,8 @@ class Loader:
     to_fp8: bool = False
     few_rows: bool = False
     prefix: str = ""
+    biased: str = ""
+    """As in Family."""
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -61,10 +64,10 @@ class Loader:
     def table(self, name: str, rows: int, width: int) -> Tensor:
         """An embedding table, in its stored type."""
         table = self.tensor(f"{name}.weight", rows, width)
-        return table if self.reader.is_dry else table.clone()
+        return table if self.reader.is_dry else table.to(self.kernels.device, copy=True)
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.tensor(name, *shape).to(self.kernels.dtype, copy=True)
+        return self.tensor(name, *shape).to(self.kernels.device, self.kernels.dtype, copy=True)
 
     def weight(self, name: str, outputs: int, inputs: int, cut: Cut = None, unit: int = 1) -> Weight:
         rows = self.ranks.share(outputs, unit) if cut == "outputs" else slice(0, int(outputs))
@@ -83,12 +86,10 @@ class Loader:
         weights = [self.weight(name, width, inputs, cut, unit) for name, width in outputs.items()]
         biases = []
         # Parts that are added up need the bias only once.
-        if any(self.has(f"{name}.bias") for name in outputs) and (cut != "inputs" or self.ranks.is_first):
+        if any(map(self._has_bias, outputs)) and (cut != "inputs" or self.ranks.is_first):
             for name, width in outputs.items():
                 bias = (
-                    self.tensor(f"{name}.bias", width).float()
-                    if self.has(f"{name}.bias")
-                    else torch.zeros(width)
+                    self.tensor(f"{name}.bias", width).float() if self._has_bias(name) else torch.zeros(width)
                 )
                 biases.append(bias[self.ranks.share(width, unit)] if cut == "outputs" else bias)
         return self.pack(weights, torch.cat(biases) if biases else None, activation)
@@ -107,3 +108,6 @@ class Loader:
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", width), self.vector(f"{name}.bias", width), epsilon)
+
+    def _has_bias(self, layer: str) -> bool:
+        return self.has(f"{layer}.bias") or bool(self.biased and re.search(self.biased, self.prefix + layer))

@@ -1,56 +1,77 @@
 """The memory that each stage will come to use, from a checkpoint's config and headers."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import StoredTensor
-from triptych.core.errors import StartupError
-from triptych.core.machine import usable_memory
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
-from triptych.core.sizes import GIB, MIB, format_size
+from triptych.core.sizes import GIB, MIB
+from triptych.kernels.cuda.cards import CONTEXT_BYTES
 from triptych.models.family import Family
 
 Plan = dict[str, int]
 """Bytes, by purpose."""
-Deployment = Sequence[tuple[Family, Settings]]
+KV_CACHE = "--kv-cache-memory-bytes"
 DEFAULT_KV_BYTES = 1 * GIB
-_PROCESS_BYTES = 300 * MIB
+GPU_SLACK_BYTES = 512 * MIB
+"""Left free beside a decoder's peak, for the gaps between buffers and for what a trial step does not meet."""
+_LEAST_GPU_TOKENS = 4096
+_PROCESS_BYTES, _CUDA_PROCESS_BYTES = 300 * MIB, 1500 * MIB
 """Python and the libraries."""
+_SAMPLING_BYTES = 56
+"""For each logit, in the copies that sampling on a GPU makes."""
 _TOWER_BUFFERS = 13
 """A row's buffers together, in widths of the tower."""
+_FLOATS = ("F32", "BF16", "F16")
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _STAYS_WIDE = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
 
 
 def kv_cache_bytes(family: Family, settings: Settings) -> int:
-    """Of one rank. By default, enough for a request as long as --max-model-len."""
-    wanted = min(settings.max_model_len or 0, family.context_length) * _token_bytes(family, settings)
-    return settings.kv_cache_memory_bytes or max(DEFAULT_KV_BYTES, wanted)
+    """Of one rank. By default, enough for a request as long as --max-model-len; a GPU adds what is spare."""
+    token_bytes, length = (
+        kv_token_bytes(family, settings),
+        min(settings.max_model_len or 0, family.context_length),
+    )
+    least = _LEAST_GPU_TOKENS * token_bytes if settings.is_on_gpu else DEFAULT_KV_BYTES
+    return settings.kv_cache_memory_bytes or max(least, length * token_bytes)
 
 
-def kv_tokens(family: Family, settings: Settings) -> int:
-    return kv_cache_bytes(family, settings) // _token_bytes(family, settings)
+def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    ranks = settings.tensor_parallel_size if stage == DECODER else 1
+    plan = {} if settings.is_on_gpu else _model_plan(stage, family, settings)
+    if stage == ENCODER and not family.stream_values:
+        plan["--encoder-cache-bytes"] = settings.encoder_cache_bytes
+    return plan | {"processes": ranks * (_CUDA_PROCESS_BYTES if settings.is_on_gpu else _PROCESS_BYTES)}
 
 
-def stage_plan(stage: str, family: Family, settings: Settings) -> Plan:
-    value_bytes, text = _value_bytes(settings), family.text
+def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    """Of the first rank, which needs the most."""
+    if not settings.is_on_gpu:
+        return {}
+    plan = _model_plan(stage, family, settings)
+    if stage == DECODER:
+        plan = {purpose: size // settings.tensor_parallel_size for purpose, size in plan.items()}
+        ends = 2 * family.vocab_size * int(family.text.hidden) * _value_bytes(family, settings)
+        plan["weights"] += ends - ends // settings.tensor_parallel_size
+        logits = min(settings.step_tokens, settings.max_num_seqs) * family.vocab_size
+        plan["activations"] += logits * _SAMPLING_BYTES + GPU_SLACK_BYTES
+    else:
+        # cuBLAS's results are copies, and flash-attn's pages are longer than a window.
+        plan["activations"] = 2 * plan["activations"] + GPU_SLACK_BYTES // 2
+    return plan | {"CUDA contexts": CONTEXT_BYTES}
+
+
+def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    value_bytes, text = _value_bytes(family, settings), family.text
     if stage == ENCODER:
         rows = max(settings.max_num_encoder_tokens, family.picture_rows)
-        kept = {"--encoder-cache-bytes": settings.encoder_cache_bytes}
-        if family.stream_values:
-            kept = {
-                "--max-encoder-streams": settings.max_encoder_streams * family.stream_values * value_bytes
-            }
-        activations = rows * _TOWER_BUFFERS * family.tower_width * value_bytes
         return {
             "weights": _weight_bytes(family, settings, True),
-            "activations": activations,
-            **kept,
-            "processes": _PROCESS_BYTES,
+            "activations": int(rows * _TOWER_BUFFERS * family.tower_width * value_bytes),
+            "--max-encoder-streams": int(settings.max_encoder_streams * family.stream_values * value_bytes),
         }
     if stage == DECODER:
-        ranks, rows = settings.tensor_parallel_size, settings.max_num_batched_tokens
+        ranks, rows = settings.tensor_parallel_size, settings.step_tokens
         width = 3 * text.hidden * ranks + 4 * text.heads * text.head_size + text.intermediate
         width += text.experts.chosen * (2 * text.hidden * ranks + text.experts.width) if text.experts else 0
         values = (
@@ -61,10 +82,9 @@ def stage_plan(stage: str, family: Family, settings: Settings) -> Plan:
         return {
             "weights": _weight_bytes(family, settings, False),
             "activations": int(values) * value_bytes,
-            "--kv-cache-memory-bytes": ranks * kv_cache_bytes(family, settings),
-            "processes": ranks * _PROCESS_BYTES,
+            KV_CACHE: ranks * kv_cache_bytes(family, settings),
         }
-    return {"processes": _PROCESS_BYTES}
+    return {}
 
 
 def replicas(family: Family, settings: Settings) -> dict[str, int]:
@@ -75,68 +95,31 @@ def replicas(family: Family, settings: Settings) -> dict[str, int]:
     }
 
 
-def require_memory(models: Deployment, only_stage: str | None = None) -> None:
-    """Refuses to start what the system would later kill, and says which flags would fit."""
-
-    def needs(**changes: object) -> Counter[str]:
-        total: Counter[str] = Counter()
-        for family, settings in models:
-            family = replace(family, to_fp8=family.to_fp8 or "quantization" in changes)
-            settings = replace(settings, **changes)  # type: ignore[arg-type]
-            for stage, count in ({only_stage: 1} if only_stage else replicas(family, settings)).items():
-                total.update(
-                    {name: count * size for name, size in stage_plan(stage, family, settings).items()}
-                )
-        return total
-
-    if (total := needs()).total() > (available := usable_memory()):
-        parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in total.items() if size)
-        # A little is left over, since the free memory will not be quite the same at the next try.
-        remedy = next(_remedies(models, lambda changes: needs(**changes).total() <= 0.97 * available), None)
-        raise StartupError(
-            f"not enough memory: {format_size(total.total())} is needed and {format_size(available)} "
-            f"is available ({parts}); "
-            + (f"it would fit with {remedy}" if remedy else "no flag would make it fit")
-        )
-
-
-def _remedies(models: Deployment, fits: Callable[[dict[str, object]], bool]) -> Iterator[str]:
-    """The least drastic first."""
-    steps: list[dict[str, object]] = [{}]
-    if any(family.stream_values for family, _ in models):
-        steps.append({"max_encoder_streams": 1})
-    if any(family.media for family, _ in models):
-        steps.append(steps[-1] | {"encoder_cache_bytes": 0, "encoder_replicas": 1})
-    steps.append(steps[-1] | {"decoder_replicas": 1})
-    if not any(family.checkpoint.quantisation or family.to_fp8 for family, _ in models):
-        steps.append(steps[-1] | {"quantization": "fp8"})
-    for step in steps:
-        size = max(kv_cache_bytes(*model) for model in models) // MIB
-        while size >= 64 and not fits(step | {"kv_cache_memory_bytes": size * MIB}):
-            size = size * 9 // 10
-        if size >= 64:
-            changed = {
-                name: value
-                for name, value in step.items()
-                if any(getattr(each, name) != value for _, each in models)
-            }
-            yield " ".join(
-                f"--{name.replace('_', '-')} {value}"
-                for name, value in (changed | {"kv_cache_memory_bytes": f"{size}MiB"}).items()
-            )
-
-
-def _token_bytes(family: Family, settings: Settings) -> int:
+def kv_token_bytes(family: Family, settings: Settings) -> int:
     spec = family.cache_spec(settings.tensor_parallel_size)
-    return spec.token_values * (1 if spec.is_fp8 else _value_bytes(settings))
+    return spec.token_values * (1 if spec.is_fp8 else _value_bytes(family, settings))
 
 
-def _value_bytes(settings: Settings) -> int:
-    return 4 if settings.compute_dtype == "float32" else 2
+def _value_bytes(family: Family, settings: Settings) -> int:
+    return 4 if family.dtype(settings) == "float32" else 2
+
+
+def _plain_sibling(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:
+    """A quantised layer that is joined with a plain one is unpacked."""
+    *parents, layer, _ = name.split(".")
+    names = [".".join([*parents, each, "weight"]) for group in _JOINED if layer in group for each in group]
+    siblings = [tensors[each] for each in names if each in tensors and f"{each}.absmax" not in tensors]
+    return next((each for each in siblings if each.dtype in _FLOATS), None)
 
 
 def _weight_bytes(family: Family, settings: Settings, of_tower: bool) -> int:
     def loaded(name: str, tensor: StoredTensor) -> int:
+        if (
+            name.endswith("weight")
+            and tensor.dtype not in _FLOATS
+            and (plain := _plain_sibling(name, tensors))
+        ):
+            return tensor.size * (1 if tensor.dtype == "F8_E4M3" else 2) * plain.size // plain.count
         if name.endswith(("qzeros", "scales", "absmax")):
             # A float32 for every group.
             return 4 * tensor.count * (8 if name.endswith("qzeros") else 1)
@@ -148,7 +131,9 @@ def _weight_bytes(family: Family, settings: Settings, of_tower: bool) -> int:
         ):
             return tensor.count
         values = tensor.count * {"U8": 2, "I32": 8}.get(tensor.dtype, 1)
-        return tensor.size if settings.uses_tuned_kernels else values * _value_bytes(settings)
+        is_converted = settings.is_on_gpu and tensor.dtype in _FLOATS and "embed" not in name
+        stays = settings.uses_tuned_kernels and not is_converted
+        return tensor.size if stays else values * _value_bytes(family, settings)
 
     tensors = family.checkpoint.tensors
     own = {name: each for name, each in tensors.items() if name.startswith(family.tower_prefixes) == of_tower}

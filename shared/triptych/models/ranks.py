@@ -22,7 +22,10 @@ class Ranks:
         return slice(first * int(unit), (first + max(units // self.count, 1)) * int(unit))
 
     def add_up(self, rows: Tensor) -> None:
-        """In the order of the ranks. A ring's order depends on a row's place in the batch."""
+        if rows.device.type != "cpu":
+            distributed.all_reduce(rows)
+            return
+        # In the order of the ranks. A ring's order depends on a row's place in the batch.
         parts = list(torch.empty(self.count, *rows.shape, dtype=rows.dtype).unbind())
         distributed.all_gather(parts, rows.contiguous())
         rows.copy_(sum(parts[1:], parts[0]))

@@ -1,6 +1,8 @@
 """The supported families, by config.json's `model_type`. Each is imported only when it is used."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -42,17 +44,23 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
 
 
 def _describe(checkpoint: Checkpoint) -> Family:
-    model_type, path = str(checkpoint.config.get("model_type")), checkpoint.folder / "config.json"
+    model_type = str(checkpoint.config.get("model_type"))
     if model_type not in _FAMILIES:
         raise StartupError(
             f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_FAMILIES)}"
         )
+    with blaming_config(checkpoint):
+        module = importlib.import_module(f"triptych.models.{_FAMILIES[model_type]}")
+        family: Family = module.describe(checkpoint)
+    return family
+
+
+@contextmanager
+def blaming_config(checkpoint: Checkpoint) -> Iterator[None]:
+    path = checkpoint.folder / "config.json"
     try:
-        family: Family = importlib.import_module(f"triptych.models.{_FAMILIES[model_type]}").describe(
-            checkpoint
-        )
+        yield
     except KeyError as error:
         raise StartupError(f"{path} lacks the field {error}") from None
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} has a bad value: {error}") from None
-    return family

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from triptych.core.errors import StartupError
+from triptych.kernels.transfer import to_device
 
 
 def rotary_table(rope: dict[str, Any], head_size: int, positions: int) -> Tensor:
@@ -48,8 +49,11 @@ class PictureRotary:
                 f"config.json's mrope_section {list(axes)} must add up to {table.shape[1] // 2}"
             )
         self._table, self.rows = table, table.new_empty(max_rows, table.shape[1])
-        self._axes = torch.tensor([axis for axis, count in enumerate(axes) for _ in range(count)] * 2)
+        self._axes = torch.tensor([axis for axis, count in enumerate(axes) for _ in range(count)] * 2).to(
+            table.device
+        )
 
     def set(self, positions: Tensor) -> None:
         """[3, rows]"""
-        torch.gather(self._table, 0, positions[self._axes].T, out=self.rows[: positions.shape[1]])
+        lines = to_device(positions, self._table.device)[self._axes].T
+        torch.gather(self._table, 0, lines, out=self.rows[: len(lines)])

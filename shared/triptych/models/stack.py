@@ -20,6 +20,13 @@ class Shape:
     kv_heads: int
     head_size: int
 
+    @classmethod
+    def split(cls, hidden: int, intermediate: int, heads: int) -> "Shape":
+        """The heads divide the width among them."""
+        if hidden % heads:
+            raise ValueError(f"{heads} heads do not divide a width of {hidden}")
+        return cls(hidden, intermediate, heads, heads, hidden // heads)
+
 
 @dataclass(frozen=True)
 class CrossAttention:
@@ -58,6 +65,7 @@ class Stack:
 
     def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
         """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
+        place = place.prepared(self.kernels)
         for index, cache in enumerate(caches):
             self.run_layer(index, hidden, place, cache)
 

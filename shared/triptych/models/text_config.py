@@ -32,6 +32,10 @@ class ExpertsConfig:
     is_stacked: bool = False
     """One tensor holds a matrix of every expert."""
 
+    def __post_init__(self) -> None:
+        if not 0 < self.chosen <= self.count:
+            raise ValueError(f"a token cannot choose {self.chosen} of {self.count} experts")
+
 
 @dataclass(frozen=True)
 class LatentConfig:
@@ -99,6 +103,10 @@ class TextConfig:
         return CacheSpec(layers, kv_heads, size, cross_length, window, latent, is_fp8)
 
     def require_ranks(self, ranks: int) -> None:
+        if self.cross_length and ranks > 1:
+            raise StartupError(
+                "a model with cross-attention is not divided, so --tensor-parallel-size must be 1"
+            )
         if ranks not in (sizes := [size for size in range(1, self.heads + 1) if self._divides(size)]):
             raise StartupError(
                 f"--tensor-parallel-size {ranks} does not divide this model's {self.heads} heads, "
@@ -106,8 +114,6 @@ class TextConfig:
             )
 
     def _divides(self, ranks: int) -> bool:
-        if self.cross_length:
-            return ranks == 1
         widths = [self.experts.width] if self.experts else []
         widths += [self.intermediate] if not self.experts or self.experts.dense_layers else []
         shares_kv = self.latent or self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0

@@ -11,4 +11,10 @@ def describe(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config["model_type"]
     config = checkpoint.section("", LLAMA_DEFAULTS | _DEFAULTS.get(kind, {}))
     window = config["sliding_window"] if kind == "mistral" else 0
-    return Family(checkpoint, TextConfig.like_llama(config, window=window or 0, norms_heads=kind == "qwen3"))
+    biased = {
+        r"[qkv]_proj$": kind == "qwen2",
+        r"\.self_attn\.": config.get("attention_bias"),
+        r"\.mlp\.": config.get("mlp_bias"),
+    }
+    text = TextConfig.like_llama(config, window=window or 0, norms_heads=kind == "qwen3")
+    return Family(checkpoint, text, biased="|".join(pattern for pattern, holds in biased.items() if holds))

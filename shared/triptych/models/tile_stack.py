@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from triptych.core.cache_spec import CacheSpec, blocks_for
-from triptych.kernels.interface import Kernels, Norm, Visibility
+from triptych.kernels.interface import Kernels, Norm
 from triptych.models.stack import Layer, Shape, Stack
-from triptych.models.workspace import Placement, Workspace
+from triptych.models.workspace import Workspace, place_windows
 
 
 class TileStack:
@@ -26,10 +25,10 @@ class TileStack:
         self._kernels, self._final_norm, self._tile_rows = kernels, final_norm, tile_rows
         self._stack = Stack(kernels, layers, Workspace(self.max_tiles * tile_rows, kernels.allocate_rows))
         self._hidden = kernels.allocate_rows(self.max_tiles * tile_rows, shape.hidden)
-        self._tile_blocks = blocks_for(tile_rows, kernels.block_size)
+        blocks = self.max_tiles * blocks_for(tile_rows, kernels.block_size)
         # No layer reads an earlier layer's keys, so one layer's blocks serve them all.
         spec = CacheSpec(1, shape.kv_heads, shape.head_size)
-        self._caches = kernels.allocate_cache(spec, self.max_tiles * self._tile_blocks) * len(layers)
+        self._caches = kernels.allocate_cache(spec, blocks) * len(layers)
         self._passes = functools.cache(self._capture)
 
     def start_from(self, position_table: Tensor, tiles: int) -> Tensor:
@@ -43,13 +42,7 @@ class TileStack:
 
     def _capture(self, tiles: int) -> Callable[[], None]:
         hidden = self._hidden[: tiles * self._tile_rows]
-        rows = torch.arange(len(hidden))
-        sequences, positions = rows // self._tile_rows, rows % self._tile_rows
-        slots = sequences * self._tile_blocks * self._kernels.block_size + positions
-        tables = torch.arange(tiles * self._tile_blocks).view(tiles, -1)
-        place = Placement(
-            positions, slots, Visibility(sequences, torch.full_like(rows, self._tile_rows), tables)
-        )
+        place = place_windows(self._kernels, [self._tile_rows] * tiles)
 
         def launch() -> None:
             self._stack.run(hidden, place, self._caches)

@@ -30,7 +30,7 @@ class Siglip:
     def __init__(self, vision: Loader) -> None:
         config = vision.checkpoint.section("vision_config", SIGLIP_DEFAULTS)
         hidden, heads, patch = config["hidden_size"], config["num_attention_heads"], config["patch_size"]
-        self.shape = Shape(hidden, config["intermediate_size"], heads, heads, hidden // heads)
+        self.shape = Shape.split(hidden, config["intermediate_size"], heads)
         self.edge, self.patch, self.epsilon = int(config["image_size"]), int(patch), config["layer_norm_eps"]
         self.side = self.edge // self.patch
         self.embedding = load_patch_embedding(vision.under("embeddings.patch_embedding"), hidden, patch)

@@ -1,11 +1,13 @@
 """The buffers of a pass, and where its rows stand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from triptych.kernels.interface import Visibility
+from triptych.core.cache_spec import blocks_for
+from triptych.kernels.interface import Kernels, Visibility
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,24 @@ class Placement:
     slots: Tensor
     visible: Visibility
     cross_visible: Visibility | None = None
+
+    def prepared(self, kernels: Kernels) -> "Placement":
+        cross = self.cross_visible and kernels.prepare(self.cross_visible)
+        return Placement(self.positions, self.slots, kernels.prepare(self.visible), cross)
+
+
+def place_windows(kernels: Kernels, lengths: Sequence[int]) -> Placement:
+    """Runs of so many rows, in each of which every row sees all. They take the first blocks of a cache."""
+    counts, width = torch.tensor(lengths), blocks_for(max(lengths), kernels.block_size)
+    rows, sequences = torch.arange(sum(lengths)), torch.arange(len(counts)).repeat_interleave(counts)
+    slots = sequences * width * kernels.block_size + rows - (counts.cumsum(0) - counts)[sequences]
+    tables = torch.arange(len(counts) * width).view(-1, width)
+    rows, slots, sequences, seen, tables = (
+        each.to(kernels.device) for each in (rows, slots, sequences, counts[sequences], tables)
+    )
+    return Placement(
+        rows, slots, Visibility(sequences, seen, tables, is_causal=False, longest_run=max(lengths))
+    )
 
 
 class Workspace:

@@ -1,5 +1,7 @@
 """The fixed buffers that describe a step to the model."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.interface import Visibility
+from triptych.kernels.transfer import Mirror, to_device
 from triptych.models.language_model import LanguageModel
 from triptych.models.workspace import Placement
 
@@ -16,11 +19,14 @@ class Batch:
 
     def __init__(self, capacity: Capacity, model: LanguageModel) -> None:
         rows, requests, self._block_size = capacity.step_tokens, capacity.step_requests, capacity.block_size
-        columns = np.zeros((6, rows), np.int64)
-        self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = columns
-        self._tables = np.zeros((requests, min(capacity.most_blocks, capacity.blocks)), np.int64)
+        self._device, self._sequence_count = model.kernels.device, 1
+        self._columns = Mirror(self._device, 6, rows)
+        self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = (
+            self._columns.host
+        )
+        self._tables = Mirror(self._device, requests, min(capacity.most_blocks, capacity.blocks))
         self._passed, self._window = np.zeros(requests, np.int64), capacity.window
-        self._cross_tables = np.zeros((requests, capacity.cross_blocks), np.int64)
+        self._cross_tables = Mirror(self._device, requests, capacity.cross_blocks)
         self._cross_length, self._has_own_angles = model.cache_spec.cross_length, bool(model.picture_rotary)
 
     def load(self, chunks: list[Chunk]) -> tuple[int, int]:
@@ -33,43 +39,51 @@ class Batch:
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)
             sequences += [sequence] * len(chunk.tokens)
-            self._tables[sequence, : len(chunk.blocks)] = chunk.blocks
+            self._tables.host[sequence, : len(chunk.blocks)] = chunk.blocks
             self._passed[sequence] = chunk.passed
             if chunk.cross_blocks:
-                self._cross_tables[sequence] = chunk.cross_blocks
+                self._cross_tables.host[sequence] = chunk.cross_blocks
             if chunk.samples:
                 sampled.append(len(tokens) - 1)
-        rows = len(tokens)
+        rows, self._sequence_count = len(tokens), len(chunks)
         self._tokens[:rows], self._positions[:rows], self._sequences[:rows] = tokens, positions, sequences
         self._sampled[: len(sampled)] = sampled
         in_table = self._positions[:rows] - self._passed[self._sequences[:rows]]
         self._lengths[:rows] = in_table + 1
         blocks, offsets = np.divmod(in_table, self._block_size)
-        self._slots[:rows] = self._tables[self._sequences[:rows], blocks] * self._block_size + offsets
+        self._slots[:rows] = self._tables.host[self._sequences[:rows], blocks] * self._block_size + offsets
         return rows, len(sampled)
 
+    def send(self, rows: int, padded: int) -> None:
+        """The rows up to `padded` see one position and store nothing."""
+        if padded > rows:
+            self._columns.host[:, rows:padded] = 0
+            self._slots[rows:padded], self._lengths[rows:padded] = -1, 1
+        self._columns.send()
+        self._tables.send(self._sequence_count)
+        if self._cross_length:
+            self._cross_tables.send(self._sequence_count)
+
     def tokens(self, rows: int) -> Tensor:
-        return torch.from_numpy(self._tokens[:rows])
+        return self._columns.device[0, :rows]
 
     def positions(self, rows: int) -> Tensor:
-        return torch.from_numpy(self._positions[:rows])
+        return self._columns.device[1, :rows]
 
     def sampled_rows(self, count: int) -> Tensor:
-        return torch.from_numpy(self._sampled[:count])
+        return self._columns.device[5, :count]
 
-    def placement(self, rows: int) -> Placement:
-        positions, slots, sequences, lengths = (
-            torch.from_numpy(column[:rows])
-            for column in (self._positions, self._slots, self._sequences, self._lengths)
-        )
+    def placement(self, rows: int, one_each: bool) -> Placement:
+        _, positions, slots, sequences, lengths, _ = self._columns.device[:, :rows]
+        visible = Visibility(sequences, lengths, self._tables.device, self._window, longest_run=int(one_each))
         cross = None
         if self._cross_length:
-            cross = Visibility(
-                sequences, torch.full((rows,), self._cross_length), torch.from_numpy(self._cross_tables)
-            )
-        visible = Visibility(sequences, lengths, torch.from_numpy(self._tables), self._window)
-        return Placement(torch.arange(rows) if self._has_own_angles else positions, slots, visible, cross)
+            whole = torch.full_like(lengths, self._cross_length)
+            cross = replace(visible, lengths=whole, block_tables=self._cross_tables.device, is_causal=False)
+        if self._has_own_angles:
+            positions = torch.arange(rows, device=self._device)
+        return Placement(positions, slots, visible, cross)
 
     def cross_slots(self, blocks: list[int]) -> Tensor:
         slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)
-        return slots.flatten()[: self._cross_length]
+        return to_device(slots.flatten()[: self._cross_length], self._device)

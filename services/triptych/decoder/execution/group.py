@@ -15,6 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+import torch
 from torch import Tensor, distributed
 
 from triptych.core.errors import StartupError
@@ -30,10 +31,14 @@ class GroupFailure(StartupError):
     """The ranks are out of step for good."""
 
 
-def join(ranks: Ranks, meeting_place: str) -> None:
+def join(ranks: Ranks, meeting_place: str, device: torch.device) -> None:
     # All are on one machine, and nobody else is to reach them.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", f"file://{meeting_place}", rank=ranks.rank, world_size=ranks.count)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend, card = ("gloo", None) if device.type == "cpu" else ("nccl", device)
+    distributed.init_process_group(
+        backend, f"file://{meeting_place}", rank=ranks.rank, world_size=ranks.count, device_id=card
+    )
+    distributed.barrier()
 
 
 def share_inputs(tensors: Sequence[Tensor]) -> None:
@@ -63,23 +68,24 @@ class Group:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def assemble(self, capacity: Capacity) -> None:
+    def assemble(self, device: torch.device) -> None:
         for index in range(len(self._pipes)):
             if problem := self._hear(index):
                 raise GroupFailure(problem)
         with tempfile.TemporaryDirectory(prefix="triptych-") as folder:
-            for pipe in self._pipes:
-                pipe.send((capacity, place := str(Path(folder, "ranks"))))
-            join(self.ranks, place)
-            distributed.barrier()
+            self.tell(place := str(Path(folder, "ranks")))
+            join(self.ranks, place, device)
         for index in range(len(self._pipes)):
             threading.Thread(target=self._watch, args=[index], name="rank", daemon=True).start()
 
+    def tell(self, news: str | Capacity | list[Chunk]) -> None:
+        message = pickle.dumps(news)
+        for pipe in self._pipes:
+            pipe.send_bytes(message)
+
     def run(self, chunks: list[Chunk], inputs: Sequence[Tensor], replay: Callable[[], None]) -> None:
         try:
-            message = pickle.dumps(chunks)
-            for pipe in self._pipes:
-                pipe.send_bytes(message)
+            self.tell(chunks)
             share_inputs(inputs)
             replay()
         except Exception as error:

@@ -10,6 +10,7 @@ from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.kernels.interface import LayerCache
+from triptych.kernels.transfer import to_device
 from triptych.models.language_model import LanguageModel
 
 
@@ -49,14 +50,14 @@ class RequestMedia:
             self._embeddings.clear()
 
     def fill_cross(self, slots: Tensor, caches: Sequence[LayerCache]) -> None:
-        self._model.fill_cross(self._embeddings[0], slots, caches)
+        self._model.fill_cross(encoded := to_device(self._embeddings[0], slots.device), slots, caches)
         if self._aligner:
-            self._aligner.begin(self._model.watched_keys(self._embeddings[0]).numpy())
+            self._aligner.begin(self._model.watched_keys(encoded).numpy())
 
     def place(self, chunk: Chunk, hidden: Tensor) -> None:
         for index, span in enumerate(self._prompt.spans):
             if span.use is SpanUse.ADD:
-                hidden += self._embeddings[index][chunk.start : chunk.end]
+                hidden += to_device(self._embeddings[index][chunk.start : chunk.end], hidden.device)
             elif span.use is SpanUse.REPLACE and span.start < chunk.end and chunk.start < span.end:
                 _replace(span, self._embeddings[index], chunk, hidden)
 
@@ -88,7 +89,8 @@ def _replace(span: MediaSpan, embeddings: Tensor, chunk: Chunk, hidden: Tensor) 
     mask = span.mask or b"\1" * span.length
     rows = [span.start + offset - chunk.start for offset in range(first, last) if mask[offset]]
     used = mask.count(1, 0, first)
-    hidden[torch.tensor(rows, dtype=torch.int64)] = embeddings[used : used + len(rows)]
+    places = to_device(torch.tensor(rows, dtype=torch.int64), hidden.device)
+    hidden[places] = to_device(embeddings[used : used + len(rows)], hidden.device)
 
 
 def _check_spans(prompt: Prompt, cross_length: int) -> None:

@@ -1,9 +1,8 @@
 """Runs a step's chunks through the model as one packed batch."""
 
-import functools
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,19 +11,19 @@ from triptych.core.errors import InternalError, RequestError, invalid
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import Logprobs, SamplingParams, check_token_ids
 from triptych.decoder.execution.aligner import Aligner
-from triptych.decoder.execution.batch import Batch
-from triptych.decoder.execution.grammar import Grammar
+from triptych.decoder.execution.device_sampler import sample_on_device
 from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.media import RequestMedia, needs_media
-from triptych.decoder.execution.sampler import Logits, Sampler
+from triptych.decoder.execution.passes import Passes
+from triptych.decoder.execution.sampler import Sampler, sample_on_host
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.language_model import LanguageModel
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from triptych.decoder.execution.grammar import Grammar
 
-CAPTURED_SHAPES = 64
-"""Passes kept for replay, by their numbers of rows and of sampling rows."""
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Order:
 
     prompt: Prompt
     sampling: SamplingParams
-    grammar: Grammar | None = None
+    grammar: "Grammar | None" = None
     aligner: Aligner | None = None
 
 
@@ -55,26 +54,13 @@ class _Inputs:
     media: RequestMedia | None
 
 
-@dataclass(frozen=True)
-class _Pass:
-    tokens: Tensor
-    positions: Tensor
-    hidden: Tensor
-    logits: Tensor
-    replay: Callable[[], None]
-
-
 class ModelRunner:
     def __init__(self, model: LanguageModel, capacity: Capacity, group: Group | None = None) -> None:
-        self._group = group
-        self._model, kernels = model, model.kernels
-        self._caches = kernels.allocate_cache(model.cache_spec, capacity.blocks)
-        self._batch = Batch(capacity, model)
-        self._hidden = kernels.allocate_rows(capacity.step_tokens, model.hidden_size)
-        self._last_hidden = kernels.allocate_rows(capacity.step_requests, model.hidden_size)
-        self._logits = kernels.allocate_rows(capacity.step_requests, model.vocab_size)
+        self._model, self._group = model, group
+        if group:
+            group.tell(capacity)
+        self._passes = Passes(model, capacity)
         self._inputs: dict[int, _Inputs] = {}
-        self._passes = functools.lru_cache(CAPTURED_SHAPES)(self._capture)
 
     def add(self, request_id: int, order: Order) -> None:
         """Refuses whatever would fail inside a batch."""
@@ -101,14 +87,14 @@ class ModelRunner:
 
     def execute(self, chunks: list[Chunk]) -> StepOutput:
         """Running the same chunks again does no harm, if this raises."""
-        step = self._passes(*self._batch.load(chunks))
+        step = self._passes.load(chunks)
         self._model.embed(step.tokens, step.positions, step.hidden)
         row, placed = 0, []
         for chunk in chunks:
             if (media := self._inputs[chunk.request_id].media) and media.is_held:
                 rows = slice(row, row + len(chunk.tokens))
                 if chunk.fills_cross:
-                    media.fill_cross(self._batch.cross_slots(chunk.cross_blocks), self._caches)
+                    media.fill_cross(self._passes.batch.cross_slots(chunk.cross_blocks), self._passes.caches)
                 media.place(chunk, step.hidden[rows])
                 placed.append((media, rows))
             row += len(chunk.tokens)
@@ -117,56 +103,34 @@ class ModelRunner:
                 torch.cat([self._grid_positions(chunk) for chunk in chunks], dim=1)
             )
         if self._group:
-            self._group.run(chunks, step_inputs(self._model, step.hidden), step.replay)
+            self._group.run(chunks, step.inputs, step.replay)
         else:
             step.replay()
         for media, rows in placed:
             media.note_attention(rows)
-
-        output = StepOutput()
-        sampling = [chunk for chunk in chunks if chunk.samples]
-        for chunk, logits in zip(sampling, step.logits.float().numpy(), strict=True):
-            self._sample(chunk.request_id, logits, output)
-        return output
+        sampling = [chunk.request_id for chunk in chunks if chunk.samples]
+        return self._sample(sampling, step.logits[: len(sampling)]) if sampling else StepOutput()
 
     def _grid_positions(self, chunk: Chunk) -> Tensor:
         media = self._inputs[chunk.request_id].media
         return media.grid_positions(chunk) if media else torch.arange(chunk.start, chunk.end).expand(3, -1)
 
-    def _sample(self, request_id: int, logits: Logits, output: StepOutput) -> None:
-        """Never raises: a sampler that has moved on cannot be run again."""
-        inputs = self._inputs[request_id]
-        if inputs.media:
-            inputs.media.release()
-        try:
-            output.tokens[request_id], logprobs = inputs.sampler.next_token(logits)
-            if logprobs:
-                output.logprobs[request_id] = logprobs
-        except RequestError as error:
-            output.failures[request_id] = error
-        except Exception as error:
-            logger.exception("a request failed in the sampler")
-            output.failures[request_id] = InternalError(f"sampling failed on this request: {error!r}")
-
-    def _capture(self, rows: int, sampled: int) -> _Pass:
-        hidden, last, logits = self._hidden[:rows], self._last_hidden[:sampled], self._logits[:sampled]
-        place, sampled_rows = self._batch.placement(rows), self._batch.sampled_rows(sampled)
-
-        def launch() -> None:
-            self._model.stack.run(hidden, place, self._caches)
-            if sampled:
-                self._model.kernels.select_rows(hidden, sampled_rows, last)
-                self._model.project(last, logits)
-
-        return _Pass(
-            self._batch.tokens(rows),
-            self._batch.positions(rows),
-            hidden,
-            logits,
-            self._model.kernels.capture(launch),
-        )
-
-
-def step_inputs(model: LanguageModel, hidden: Tensor) -> list[Tensor]:
-    """What a pass reads beside the batch, and only the first rank can make."""
-    return [hidden, *([model.picture_rotary.rows[: len(hidden)]] if model.picture_rotary else [])]
+    def _sample(self, request_ids: list[int], logits: Tensor) -> StepOutput:
+        output, samplers = StepOutput(), [self._inputs[each].sampler for each in request_ids]
+        if logits.device.type == "cpu":
+            samples = sample_on_host(samplers, logits.float().numpy())
+        else:
+            samples = sample_on_device(samplers, logits)
+        for request_id, sample in zip(request_ids, samples, strict=True):
+            if media := self._inputs[request_id].media:
+                media.release()
+            if isinstance(sample, RequestError):
+                output.failures[request_id] = sample
+            elif isinstance(sample, Exception):
+                logger.error("a request failed in the sampler", exc_info=sample)
+                output.failures[request_id] = InternalError(f"sampling failed on this request: {sample!r}")
+            else:
+                output.tokens[request_id], logprobs = sample
+                if logprobs:
+                    output.logprobs[request_id] = logprobs
+        return output

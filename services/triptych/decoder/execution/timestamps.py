@@ -16,10 +16,15 @@ class Timestamps:
         self._tokens.append(token)
         self._latest = max(self._latest, token)
 
+    @property
+    def first_token(self) -> int | None:
+        """None until the transcript begins."""
+        return self._rule.first_token if len(self._tokens) >= self._rule.start else None
+
     def constrain(self, logits: NDArray[np.float32]) -> None:
-        rule, first = self._rule, self._rule.first_token
-        if len(self._tokens) < rule.start:
+        if (first := self.first_token) is None:
             return
+        rule = self._rule
         recent = [token >= first for token in self._tokens[rule.start :][-2:]]
         if not recent:
             logits[:first] = logits[first + rule.latest_first + 1 :] = -np.inf
@@ -30,6 +35,3 @@ class Timestamps:
             logits[: rule.end_token] = logits[first : self._latest] = -np.inf
         else:
             logits[first : self._latest + 1] = -np.inf
-        # The wish for a timestamp is spread over many tokens.
-        if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
-            logits[:first] = -np.inf

@@ -1,7 +1,7 @@
 """Turns calls on tensors into lines of a program. Kernels trust their operands, so this checks them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from triptych.kernels.cpu.memory import Arena, reserve
 from triptych.kernels.cpu.pool import Pool
 from triptych.kernels.cpu.program import Operation, Program
 from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
+from triptych.kernels.groups import one_by_one
 from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
 from triptych.kernels.quantised import Weight
 
@@ -62,6 +63,8 @@ def _constant(value: float) -> Tensor:
 
 class CpuKernels:
     dtype = torch.float32
+    device = torch.device("cpu")
+    graph_rows: tuple[int, ...] = ()
     block_size = PANEL
 
     def __init__(self, threads: int) -> None:
@@ -80,6 +83,9 @@ class CpuKernels:
         few_rows: bool = False,
     ) -> Linear:
         return packing.pack(weight, bias, activation, few_rows, self._arena)
+
+    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+        return layers
 
     def block_bytes(self, spec: CacheSpec) -> int:
         return (1 if spec.is_fp8 else 4) * spec.layers * spec.kv_heads * sum(_head_values(spec))
@@ -134,6 +140,9 @@ class CpuKernels:
             linear.scratch_floats(layer.inputs),
         )
 
+    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+        one_by_one(self, x, layers, counts, out)
+
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
         rows, size = len(x), len(layer.weight)
         width = x.shape[1] // size * size
@@ -179,6 +188,9 @@ class CpuKernels:
         )
         self._launch(operation, kv_heads * blocks_for(rows, PANEL), (keys, values, slots, cache))
 
+    def prepare(self, visible: Visibility) -> Visibility:
+        return visible
+
     def attend(
         self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
     ) -> None:
@@ -215,7 +227,7 @@ class CpuKernels:
         else:
             self._recording += [work, Program()]
 
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
         recorded = self._recording = [Program()]
         try:
             launch()

@@ -47,6 +47,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="image",
         tower="triptych.models.aria.tower:AriaTower",
         preprocessor="triptych.models.aria.preprocessor:AriaPreprocessor",
+        biased=r"^vision_tower\.|\.cross_attn\.(linear|multihead_attn\.out_proj)$",
         tower_prefixes=("vision_tower.", "multi_modal_projector."),
         tower_width=checkpoint.section("vision_config", {}).get("hidden_size", 1152),
         picture_rows=max(queries_by_patches(checkpoint)),

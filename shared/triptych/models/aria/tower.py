@@ -16,13 +16,14 @@ _EPSILON = 1e-5
 class AriaTower:
     """A tile's fourth channel is 1 where it has the picture."""
 
-    takes_any_size, max_tiles = True, 1
+    max_tiles = 1
 
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         self._kernels, self._siglip = root.kernels, Siglip(root.under("vision_tower"))
         self._counts = queries_by_patches(root.checkpoint)
         edge = round(min(self._counts) ** 0.5) * self._siglip.patch
         self.tile_shape: tuple[int, ...] = (4, edge, edge)
+        self.largest_shape: tuple[int, ...] = (4, *[round(max(self._counts) ** 0.5) * self._siglip.patch] * 2)
 
         projector, hidden, width = (
             root.under("multi_modal_projector"),
@@ -51,7 +52,7 @@ class AriaTower:
     def encode(self, tiles: Tensor) -> Tensor:
         kernels, siglip = self._kernels, self._siglip
         patches, seen = (
-            patches_of(tiles[0, :3].to(kernels.dtype), siglip.patch),
+            patches_of(tiles[0, :3].to(kernels.device, kernels.dtype), siglip.patch),
             patches_of(tiles[0, 3:], siglip.patch).any(dim=2),
         )
         rows, columns = max(int(seen[:, 0].sum()), 1), max(int(seen[0].sum()), 1)

@@ -17,6 +17,7 @@ _DEFAULTS = LLAMA_DEFAULTS | {
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "vocab_size": 102400,
 }
 _VISION_DEFAULTS = {
     "heads": 16,
@@ -74,6 +75,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="image",
         tower="triptych.models.deepseek_vl2.tower:DeepseekTower",
         preprocessor="triptych.models.deepseek_vl2.preprocessor:DeepseekPreprocessor",
+        biased=r"^(vision|projector)\.",
         tower_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
         tower_width=vision_config(checkpoint)["width"],
         unused=r"^vision\.attn_pool\.",

@@ -18,17 +18,18 @@ MERGE = 2
 class DeepseekTower:
     """Its input is one sheet: a band that begins with the whole view, and below it the tiles."""
 
-    takes_any_size, max_tiles = True, 1
+    max_tiles = 1
 
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         config, vision, width = vision_config(root.checkpoint), root.under("vision"), family.text.hidden
         hidden, heads, patch = config["width"], config["heads"], config["patch_size"]
         self._kernels, self._edge, self._patch = root.kernels, int(config["image_size"]), int(patch)
         self.tile_shape: tuple[int, ...] = (3, 2 * self._edge, self._edge)
+        self.largest_shape: tuple[int, ...] = (3, 4 * self._edge, 3 * self._edge)
         self._embedding = load_patch_embedding(vision.under("patch_embed.proj"), hidden, patch)
         self._positions = vision.vector("pos_embed", 1, (config["image_size"] // patch) ** 2, hidden)[0]
         shape, activation = (
-            Shape(hidden, int(hidden * config["mlp_ratio"]), heads, heads, hidden // heads),
+            Shape.split(hidden, int(hidden * config["mlp_ratio"]), heads),
             Activation.GELU_TANH,
         )
         layers = [
@@ -48,7 +49,13 @@ class DeepseekTower:
 
     def encode(self, tiles: Tensor) -> Tensor:
         edge = self._edge
-        sheet = tiles[0].to(self._kernels.dtype).unfold(1, edge, edge).unfold(2, edge, edge).movedim(0, 2)
+        sheet = (
+            tiles[0]
+            .to(self._kernels.device, self._kernels.dtype)
+            .unfold(1, edge, edge)
+            .unfold(2, edge, edge)
+            .movedim(0, 2)
+        )
         views = torch.cat([sheet[0, :1], sheet[1:].flatten(0, 1)])
         grids = torch.cat([self._encode_views(batch) for batch in views.split(self._stack.max_tiles)])
         stitched = grids[1:].unflatten(0, sheet[1:].shape[:2]).transpose(1, 2).flatten(0, 1).flatten(1, 2)

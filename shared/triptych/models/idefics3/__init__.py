@@ -17,6 +17,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="image",
         tower="triptych.models.idefics3.tower:Idefics3Tower",
         preprocessor="triptych.models.idefics3.preprocessor:Idefics3Preprocessor",
+        biased=r"^model\.vision_model\.",
         tower_prefixes=("model.vision_model.", "model.connector."),
         tower_width=vision.get("hidden_size", 1152),
     )

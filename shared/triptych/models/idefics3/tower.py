@@ -9,13 +9,12 @@ from triptych.models.tower_layers import Siglip, apply, patches_of
 
 
 class Idefics3Tower:
-    takes_any_size = False
-
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         vision = root.under("model.vision_model")
         self._kernels, self._siglip = root.kernels, (siglip := Siglip(vision))
         self._merge = root.checkpoint.section("", {"scale_factor": 2})["scale_factor"]
         self.tile_shape: tuple[int, ...] = (3, siglip.edge, siglip.edge)
+        self.largest_shape = self.tile_shape
         self._positions = siglip.positions(siglip.side, siglip.side)
         final_norm = vision.layer_norm("post_layernorm", siglip.shape.hidden, siglip.epsilon)
         self._stack = TileStack(
@@ -27,7 +26,7 @@ class Idefics3Tower:
 
     def encode(self, tiles: Tensor) -> Tensor:
         count, siglip, merge = len(tiles), self._siglip, self._merge
-        patches = patches_of(tiles.to(self._kernels.dtype), siglip.patch).flatten(0, 2)
+        patches = patches_of(tiles.to(self._kernels.device, self._kernels.dtype), siglip.patch).flatten(0, 2)
         hidden = self._stack.start_from(self._positions, count)
         self._kernels.linear(patches, siglip.embedding, hidden, add=True)
         self._stack.run(count)

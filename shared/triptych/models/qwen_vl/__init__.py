@@ -52,6 +52,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="image",
         tower="triptych.models.qwen_vl.tower:QwenTower",
         preprocessor="triptych.models.qwen_vl.preprocessor:QwenPreprocessor",
+        biased=r"^visual\.|\.[qkv]_proj$",
         tower_prefixes=("visual.",),
         tower_width=vision_config(checkpoint)["hidden_size"],
         picture_rows=4 * MAX_TOKENS,

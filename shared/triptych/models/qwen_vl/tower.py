@@ -7,7 +7,7 @@ from triptych.kernels.interface import Activation
 from triptych.models.family import Family
 from triptych.models.free_stack import run_freely
 from triptych.models.loader import Loader, activation_named
-from triptych.models.qwen_vl import vision_config
+from triptych.models.qwen_vl import MAX_TOKENS, vision_config
 from triptych.models.rotary import rotary_frequencies
 from triptych.models.stack import Shape
 from triptych.models.text_config import rope_of
@@ -15,20 +15,21 @@ from triptych.models.tower_layers import apply, block_norm, load_block, patches_
 
 
 class QwenTower:
-    takes_any_size, max_tiles = True, 1
+    max_tiles = 1
 
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         config, visual = vision_config(root.checkpoint), root.under("visual")
         hidden, heads, patch, merge = (
             config[name] for name in ("hidden_size", "num_heads", "patch_size", "spatial_merge_size")
         )
-        self._shape = Shape(hidden, config["intermediate_size"], heads, heads, hidden // heads)
+        self._shape = Shape.split(hidden, config["intermediate_size"], heads)
         self._kernels, self._patch, self._merge = root.kernels, int(patch), int(merge)
         self._window, self._whole_layers = (
             config["window_size"] // patch // merge,
             config["fullatt_block_indexes"],
         )
         self.tile_shape: tuple[int, ...] = (3, self._patch * self._merge, self._patch * self._merge)
+        self.largest_shape: tuple[int, ...] = (3, *[round(MAX_TOKENS**0.5) * self.tile_shape[1]] * 2)
         self._frequencies = rotary_frequencies(
             {"rope_theta": rope_of(config)["rope_theta"]}, hidden // heads // 2
         )
@@ -52,7 +53,10 @@ class QwenTower:
         )
 
     def encode(self, tiles: Tensor) -> Tensor:
-        kernels, patches = self._kernels, patches_of(tiles[0].to(self._kernels.dtype), self._patch)
+        kernels, patches = (
+            self._kernels,
+            patches_of(tiles[0].to(self._kernels.device, self._kernels.dtype), self._patch),
+        )
         height, width = patches.shape[:2]
         # For each token, the numbers of its patches; and then the tokens window by window.
         squares = patches_of(torch.arange(height * width).view(1, height, width), self._merge)
@@ -69,7 +73,7 @@ class QwenTower:
             [torch.outer(each.float(), self._frequencies) for each in (places // width, places % width)],
             dim=1,
         )
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.dtype)
+        rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, kernels.dtype)
         hidden = apply(kernels, patches.flatten(0, 1)[places], self._embedding)
         lengths = tuple(len(window) * self._merge**2 for window in windows)
         runs = [

@@ -64,6 +64,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="audio",
         tower="triptych.models.voxtral_realtime.tower:VoxtralTower",
         preprocessor="triptych.models.voxtral_realtime.preprocessor:VoxtralPreprocessor",
+        biased=r"^audio_tower\..*\.([qvo]|down)_proj$",
         tower_prefixes=("audio_tower.", "multi_modal_projector."),
         tower_width=audio["hidden_size"],
         stream_values=row_values * (audio["sliding_window"] + 2 * MAX_TOWER_ROWS),

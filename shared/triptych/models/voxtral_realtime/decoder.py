@@ -23,5 +23,6 @@ def load(root: Loader, family: Family, max_rows: int) -> LanguageModel:
     for index, layer in enumerate(model.stack.layers):
         scaling = root.under(f"{family.text.body}.layers.{index}.ada_rms_norm")
         low = functional.gelu(scaling.tensor("linear1.weight", _RANK, hidden).float() @ delay)
-        layer.mlp_norm.weight.mul_(1 + scaling.tensor("linear2.weight", hidden, _RANK).float() @ low)
+        scale = 1 + scaling.tensor("linear2.weight", hidden, _RANK).float() @ low
+        layer.mlp_norm.weight.mul_(scale.to(root.kernels.device))
     return model

@@ -17,8 +17,6 @@ from triptych.models.voxtral_realtime import MAX_TOWER_ROWS, audio_config
 
 
 class VoxtralTower:
-    takes_any_size = False
-
     def __init__(self, root: Loader, family: Family, max_rows: int, streams: int) -> None:
         checkpoint, kernels, config = root.checkpoint, root.kernels, audio_config(root.checkpoint)
         tower, projector = root.under("audio_tower"), root.under("multi_modal_projector")
@@ -26,6 +24,7 @@ class VoxtralTower:
         shape = Shape(hidden, config["intermediate_size"], heads, heads, config["head_dim"])
         self._kernels, self._step_rows = kernels, checkpoint.config.get("downsample_factor", 4)
         self.tile_shape: tuple[int, ...] = (2 * self._step_rows, config["num_mel_bins"])
+        self.largest_shape = self.tile_shape
         self.max_tiles: int = max(min(max_rows, MAX_TOWER_ROWS) // self._step_rows, 1)
 
         self._first = load_convolution(tower.under("embedder.conv1"), config["num_mel_bins"], hidden)
@@ -42,7 +41,10 @@ class VoxtralTower:
         self._project = projector.linear({"linear_2": width}, width)
 
     def encode(self, tiles: Tensor, streams: Sequence[TowerStream]) -> Tensor:
-        tiles, hidden = tiles.to(self._kernels.dtype), self._stack.hidden[: len(tiles) * self._step_rows]
+        tiles, hidden = (
+            tiles.to(self._kernels.device, self._kernels.dtype),
+            self._stack.hidden[: len(tiles) * self._step_rows],
+        )
         counts = {stream: len(list(run)) for stream, run in itertools.groupby(streams)}
         owned_tiles = tiles.split_with_sizes(list(counts.values()))
         owned_rows = hidden.split_with_sizes([count * self._step_rows for count in counts.values()])

@@ -28,5 +28,6 @@ def describe(checkpoint: Checkpoint) -> Family:
         media="audio",
         tower="triptych.models.whisper.tower:WhisperTower",
         preprocessor="triptych.models.whisper.preprocessor:WhisperPreprocessor",
+        biased=r"^model\.(?!.*k_proj$)",
         tower_prefixes=("model.encoder.",),
     )

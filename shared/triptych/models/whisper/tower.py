@@ -11,8 +11,6 @@ from triptych.models.whisper.layers import load_half
 
 
 class WhisperTower:
-    takes_any_size = False
-
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         config, kernels = root.checkpoint.section("", {}), root.kernels
         encoder = root.under("model.encoder")
@@ -24,12 +22,15 @@ class WhisperTower:
         self._positions = encoder.table("embed_positions", rows, shape.hidden)
         self._stack = TileStack(kernels, shape, layers, final_norm, rows, max_rows)
         self.tile_shape: tuple[int, ...] = (mel_bins, 2 * rows)
+        self.largest_shape = self.tile_shape
         self.max_tiles = self._stack.max_tiles
 
     def encode(self, tiles: Tensor) -> Tensor:
         count = len(tiles)
         hidden = self._stack.start_from(self._positions, count)
-        for features, rows in zip(tiles.to(self._kernels.dtype), hidden.chunk(count), strict=True):
+        for features, rows in zip(
+            tiles.to(self._kernels.device, self._kernels.dtype), hidden.chunk(count), strict=True
+        ):
             frames = functional.pad(features.T, (0, 0, 1, 1)).contiguous()
             middle = frames.new_zeros(len(frames), self._first.outputs)
             self._kernels.linear(neighbourhoods(frames, stride=1), self._first, middle[1:-1])

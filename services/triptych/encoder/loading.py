@@ -1,0 +1,57 @@
+"""From a checkpoint to a tower that has run a batch."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from triptych.core.errors import StartupError
+from triptych.core.settings import Settings
+from triptych.core.sizes import format_size
+from triptych.kernels.cuda.budget import Budget, refusing_if_full
+from triptych.kernels.selection import load_kernels
+from triptych.models.family import Family, StreamTower, Tower, TowerStream
+
+logger = logging.getLogger(__name__)
+
+
+@refusing_if_full("encoder")
+def load_tower(family: Family, settings: Settings) -> Tower | StreamTower:
+    if not family.media:
+        raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
+    kernels, rows = load_kernels(settings, family.dtype(settings)), settings.max_num_encoder_tokens
+    budget = Budget.of(settings)
+    logger.info("loading the tower for the kernels: %s", kernels.name)
+    tower: Tower | StreamTower
+    encode: Callable[[Tensor], Tensor]
+    if family.stream_values:
+        tower = family.load_stream_tower(kernels, rows, settings.max_encoder_streams)
+        encode = functools.partial(_as_one_stream, tower)
+    else:
+        tower = family.load_tower(kernels, rows)
+        encode = tower.encode
+    logger.info("warming up")
+    if not encode(torch.zeros(1, *tower.tile_shape)).isfinite().all():
+        raise StartupError(
+            f"the encoder's warm-up failed: the embeddings are not finite in {family.dtype(settings)}"
+        )
+    if budget:
+        _profile(budget, lambda: encode(torch.ones(tower.max_tiles, *tower.largest_shape)))
+    return tower
+
+
+def _as_one_stream(tower: StreamTower, tiles: Tensor) -> Tensor:
+    return tower.encode(tiles, [TowerStream(0)] * len(tiles))
+
+
+def _profile(budget: Budget, encode_largest: Callable[[], object]) -> None:
+    """torch keeps the memory of this peak, so a neighbour cannot take it later."""
+    budget.settle()
+    try:
+        encode_largest()
+    except torch.OutOfMemoryError:
+        logger.warning("the largest inputs will fail: they need more than %s", format_size(budget.limit))
+    else:
+        logger.info("the largest batch takes %s of %s", format_size(budget.peak), format_size(budget.limit))

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: cuBLAS for plain products, flash-attn where it can, and Triton for the rest."""

@@ -1,0 +1,59 @@
+"""Kernel calls with random operands, on any back end's device."""
+
+import torch
+
+from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.kernels.interface import Visibility
+from triptych.kernels.quantised import Quantised
+
+FORMATS = ("plain", "nf4", "awq", "fp8", "fp8-blocks")
+
+
+def there(kernels, tensor):
+    return tensor.to(kernels.device, kernels.dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def random_weight(kind, outputs, inputs):
+    if kind == "plain":
+        return torch.randn(outputs, inputs) / inputs**0.5
+    group = {"nf4": 64, "awq": 5, "fp8": inputs, "fp8-blocks": 32}[kind]
+    scales = torch.rand(outputs, blocks_for(inputs, group)) / inputs**0.5
+    if kind.startswith("fp8"):
+        codes = torch.randint(127, (outputs, inputs)) + 128 * torch.randint(2, (outputs, inputs))
+        return Quantised(codes.byte(), None, group, scales / 64)
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    if kind == "nf4":
+        return Quantised(codes, torch.randn(16), group, scales)
+    return Quantised(codes, torch.arange(16.0), group, scales / 4, -2 * scales)
+
+
+def sequence(new, total, heads, kv_heads, head_size):
+    return 2 * torch.randn(new, heads * head_size), *torch.randn(2, total, kv_heads * head_size)
+
+
+def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spec):
+    """Each sequence is (queries, keys, values); the queries are its last positions."""
+    size, count = kernels.block_size, len(sequences)
+    width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
+    tables = torch.randperm((count + 1) * width).view(-1, width)
+    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size, **spec), tables.numel())[1]
+    # Whatever an earlier request left in a block must not matter.
+    for store in (cache.keys, cache.values):
+        store.fill_(255 if spec.get("is_fp8") else torch.nan)
+    owners, lengths = [], []
+    for index, (queries, keys, values) in zip(range(count, 0, -1), sequences, strict=True):
+        positions = torch.arange(len(keys))
+        slots = there(kernels, tables[index, positions // size] * size + positions % size)
+        kernels.write_cache(
+            there(kernels, keys), None if spec.get("latent_size") else there(kernels, values), slots, cache
+        )
+        owners += [index] * len(queries)
+        lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
+    queries = there(kernels, torch.cat([queries for queries, _, _ in sequences]))
+    where = (there(kernels, each) for each in (torch.tensor(owners), torch.tensor(lengths), tables))
+    visible = Visibility(*where, window, causal, longest_run=int(len(queries) == count))
+    out = queries.new_empty(
+        len(queries), queries.shape[1] // head_size * (spec.get("latent_size") or head_size)
+    )
+    kernels.attend(queries, cache, visible, out)
+    return out
