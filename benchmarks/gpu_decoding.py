@@ -77,9 +77,8 @@ def main(sizes: dict[str, int], tokens: int = 256, dtype: str = "bfloat16", prob
         ours, limit = time_ours(folder, tokens, dtype), speed / step_bytes
     print(f"{torch.cuda.get_device_name()}: {speed / 1e9:.0f} GB/s, and {step_bytes / 1e9:.2f} GB a step")
     print(f"tokens a second: the limit {limit:.1f}, Triptych {ours:.1f}, transformers {theirs:.1f}")
-    print(
-        f"{ours / limit:.0%} of the limit; the target of {TARGET:.0%} is {'met' if ours >= TARGET * limit else 'missed'}"
-    )
+    verdict = "met" if ours >= TARGET * limit else "missed"
+    print(f"{ours / limit:.0%} of the limit; the target of {TARGET:.0%} is {verdict}")
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ def answers(server, questions, key=None):
                 "temperature": 0,
                 "logprobs": 5,
                 "ignore_eos": True,
+                # The oracles fail on an answer that has a picture's tokens.
+                "logit_bias": dict.fromkeys(range(259, families.VOCABULARY), -100),
                 "skip_special_tokens": False,
             }
             return list(client.generate([turn], **options))

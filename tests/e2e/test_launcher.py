@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -22,9 +23,9 @@ def failure(*arguments, **options):
     with Command(arguments[0], *ports, "--grpc-port", free_port(), *arguments[1:], **options) as command:
         assert command.process.wait(300) == 1
         assert "Traceback" not in command.output
-        [message] = [line for line in command.output.splitlines() if line.startswith("error: ")]
-        assert command.output.endswith(message + "\n")
-        return message
+        [message] = re.findall(r"^error: .*\n(?:  .*\n)*", command.output, re.MULTILINE)
+        assert command.output.endswith(message)
+        return message.rstrip()
 
 
 def all_gone(processes):
@@ -174,6 +175,13 @@ def test_a_download_shows_progress_and_ctrl_c_ends_it(tiny_llama, tmp_path):
             return body
 
         def do_GET(self):
+            if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.send_response(206)
+                self.end_headers()
+                self.wfile.write(
+                    (tiny_llama / "model.safetensors").read_bytes()[int(asked[1]) : int(asked[2]) + 1]
+                )
+                return
             self.wfile.write(self.do_HEAD())
             if self.path.endswith(".safetensors"):
                 done.wait(120)

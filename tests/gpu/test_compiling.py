@@ -1,4 +1,4 @@
-"""Every kernel, in the forms that full-size models launch, builds for real cards. Run as a program, it does so."""
+"""Every kernel builds for real cards, at real sizes. As a program, this file does the building."""
 
 import json
 import os

@@ -71,7 +71,7 @@ def whisper(kernels):
     german = recordings.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
     clips = [
         (recordings.speak(counting), "en"),
-        (recordings.speak(counting), None),
+        (recordings.speak(counting.replace("River", "Ocean")), None),
         (recordings.speak(recordings.SENTENCE), "en"),
         (german, None),
         (recordings.saved(recordings.tone(440)), "fr"),

@@ -1,6 +1,6 @@
 """A GPU for a machine that has none. Its tensors are the CPU's, but it refuses what a real one would.
 
-It counts the waits for the device and the copies that are not from pinned memory, holds allocations to a limit,
+It counts waits for the device and copies that are not from pinned memory, holds allocations to a limit,
 and replays a graph's very operations on the very tensors that were captured.
 """
 

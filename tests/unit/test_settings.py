@@ -146,7 +146,7 @@ def test_a_container_without_limits_has_the_whole_machine(tmp_path):
 
 def test_the_manual_lists_every_flag():
     manual = "".join(
-        (DOCS / f"{page}.md").read_text() for page in ("configuration", "security", "operations")
+        (DOCS / f"{page}.md").read_text() for page in ("configuration", "security", "operations", "gpu")
     )
     assert [name for name in DECLARATIONS if f"| `{flag(name)}`" not in manual] == []
     moving = (DOCS / "vllm.md").read_text()
@@ -154,7 +154,7 @@ def test_the_manual_lists_every_flag():
 
 
 def test_vllms_flags_are_honoured_ignored_or_refused(parse):
-    typed = "--model a --trust_remote_code -tp 1 --gpu-memory-utilization=0.9 --limit-mm-per-prompt.image 4"
+    typed = "--model a --trust_remote_code -tp 1 --swap-space=4 --limit-mm-per-prompt.image 4"
     assert parse("serve", *typed.split()) == [Settings("a", limit_mm_per_prompt={"image": 4})]
     assert [parse("serve", "a", "--max-model-len", each)[0].max_model_len for each in ("8k", "8K")] == [
         8000,

@@ -18,7 +18,7 @@ class Mirror:
     """Integers that the host writes and kernels read, at an address that never changes."""
 
     def __init__(self, device: torch.device, *shape: int) -> None:
-        self._host, self._is_apart = torch.zeros(shape, dtype=torch.int64), device.type != "cpu"
+        self._host, self._is_apart = torch.zeros(shape, dtype=torch.int64, device="cpu"), device.type != "cpu"
         self.host, self.device = self._host.numpy(), self._host.to(device)
 
     def send(self, lines: int | None = None) -> None:

@@ -56,7 +56,7 @@ class WindowedTranscriber:
             )
 
         windows = cut_windows(blocks, rate, self._model.preprocessor.window_samples)
-        held, end = list[Phrase](), start
+        held, end, said = list[Phrase](), start, start
         with self._allowance.share() as width:
             # The first window with speech settles the language of the rest.
             results = in_order(
@@ -68,11 +68,11 @@ class WindowedTranscriber:
                     done, phrases = (
                         join(held, phrases, begins, end) if window.overlaps_last else ([], phrases)
                     )
-                    if done and phrases:
-                        first = phrases[0].stretches[0]
-                        first.start = max(first.start, done[-1].stretches[-1].end)
-                        first.end = max(first.start, first.end)
                     done, held = (done, phrases) if window.overlaps_next else (done + phrases, [])
+                    # Two windows may disagree about the times near their cut.
+                    for each in (stretch for phrase in done for stretch in phrase.stretches):
+                        each.start = max(each.start, said)
+                        each.end = said = max(each.start, each.end)
                     end = begins + len(window.samples) / rate
                     yield _response(task, done, end)
 
