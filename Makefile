@@ -5,7 +5,7 @@ ENVIRONMENT := .venv/.installed
 STUBS_OUT ?= protos
 ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: serve test test-gpu lint format stubs check-stubs record-protos
+.PHONY: serve test test-gpu lint format stubs check-stubs record-surface
 
 serve: $(ENVIRONMENT)
 	@exec $(BIN)/triptych serve $(MODELS) $(FLAGS)
@@ -40,7 +40,8 @@ check-stubs: $(ENVIRONMENT)
 		diff -r -x '*.proto' -x __init__.py -x __pycache__ -x py.typed -x client -x pyproject.toml protos "$$fresh" || \
 		{ echo "The stubs are out of date: run 'make stubs'."; exit 1; }
 
-record-protos:
+record-surface: $(ENVIRONMENT)
+	$(BIN)/python tests/packaging/test_surface.py
 	buf build --path protos/triptych/v1 --exclude-source-info --output tests/packaging/public_protos.binpb
 
 $(ENVIRONMENT): pyproject.toml constraints.txt

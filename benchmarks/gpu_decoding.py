@@ -15,7 +15,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import DECODER, Settings
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.loading import load_engine
-from triptych.models.inspection import open_checked
+from triptych.models.planning.inspection import open_checked
 
 QWEN2_7B = {
     "hidden_size": 3584,

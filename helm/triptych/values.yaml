@@ -7,10 +7,10 @@ image:
 imagePullSecrets: []
 
 # Each has a `name`, for its objects, and a `model`: a hub name or a folder. It may also have:
-#   servedNames   its names in the API; by default, `model`
-#   settings      as below, for this model
-#   textOnly      true leaves out the encoder
-#   onePod        true runs `triptych serve` in one pod, instead of a Deployment for each stage
+#   servedModelNames   its names in the API; by default, `model`
+#   settings           as below, for this model
+#   textOnly           true leaves out the encoder
+#   onePod             true runs `triptych serve` in one pod, instead of a Deployment for each stage
 #   tokenizer, encoder, decoder, pod   overrides of the sections below
 models:
   - name: smolvlm
@@ -74,8 +74,8 @@ pod:
     requests: {cpu: 1, memory: 4Gi}
   autoscaling: {metric: "vllm:num_requests_waiting", target: 4}
 
-# How long requests may go on after a pod is told to stop. The grace period follows from it.
-drainSeconds: 30
+# The seconds for which requests may go on after a pod is told to stop. The grace period follows from it.
+drainTimeout: 30
 gpuResource: nvidia.com/gpu
 sharedMemory: 1Gi
 

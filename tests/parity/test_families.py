@@ -21,7 +21,7 @@ from triptych.kernels.raw import from_torch
 from triptych.kernels.reference import ReferenceKernels
 from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunk
-from triptych.tokenizer.choice import Choice
+from triptych.tokenizer.answers.choice import Choice
 from triptych.v1 import inference_pb2
 
 PICTURES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]

@@ -10,7 +10,7 @@ import transformers
 
 from support import deepseek, voxtral
 from triptych.core.settings import Settings
-from triptych.models.inspection import inspect
+from triptych.models.planning.inspection import inspect
 from triptych.models.registry import open_family
 
 SIGLIP = {

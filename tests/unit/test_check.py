@@ -15,8 +15,8 @@ from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
 from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
-from triptych.models import placing
-from triptych.models.memory_plan import host_plan
+from triptych.models.planning import placing
+from triptych.models.planning.memory_plan import host_plan
 from triptych.models.registry import open_family
 
 

@@ -1,9 +1,13 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
 
 from triptych.encoder.disk import DiskCache
 from triptych.kernels.raw import from_torch, to_torch
+from triptych.tokenizer.job import MediaKeys
 
 VALUES = torch.arange(1000.0).view(10, 100)
 
@@ -19,9 +23,18 @@ async def store(folder, *keys, max_bytes=10**6, values=VALUES):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 async def test_embeddings_outlast_their_cache(tmp_path, dtype):
     await store(tmp_path / "new", "../key", values=VALUES.to(dtype))
-    assert torch.equal(
-        to_torch(await DiskCache(str(tmp_path / "new"), 10**6).get("../key")), VALUES.to(dtype)
-    )
+    name = str(dtype).removeprefix("torch.")
+    found = await DiskCache(str(tmp_path / "new"), 10**6, name).get("../key")
+    assert torch.equal(to_torch(found), VALUES.to(dtype))
+    assert await DiskCache(str(tmp_path / "new"), 10**6, "float16").get("../key") is None
+
+
+async def test_a_folder_of_the_first_format_is_read(tmp_path):
+    """The sample is never written again: later formats get samples of their own."""
+    folder = shutil.copytree(Path(__file__).with_name("disk_cache_1"), tmp_path / "cache")
+    key = MediaKeys("a" * 40, "auto", {"image_mean": [0.5] * 3}).key(b"picture", {"size": 512})
+    found = await DiskCache(str(folder), 10**6).get(key)
+    assert to_torch(found).tolist() == [[0.5, -1.0, 2.0], [3.0, 0.0, -0.25]]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB
 from triptych.kernels.cuda import cards
-from triptych.models import placing
-from triptych.models.memory_plan import gpu_plan
+from triptych.models.planning import placing
+from triptych.models.planning.memory_plan import gpu_plan
 from triptych.models.registry import open_family
 
 
@@ -16,7 +16,7 @@ from triptych.models.registry import open_family
 def place(tiny_idefics3, monkeypatch):
     def run(free=(40,), only_stage=None, models=1, **flags):
         found = [cards.Card("Card", each * GIB, 40 * GIB) for each in free], "" if free else "there is none"
-        for module in ("models.placing", "cli.check"):
+        for module in ("models.planning.placing", "cli.check"):
             monkeypatch.setattr(f"triptych.{module}.find_cards", lambda: found)
         monkeypatch.setattr(placing, "usable_memory", lambda: 64 * GIB)
         settings = Settings(str(tiny_idefics3), **flags)

@@ -11,8 +11,8 @@ from triptych.core.errors import InternalError, Lost
 from triptych.core.prompt import MediaSpan, Prompt
 from triptych.core.settings import Settings
 from triptych.rpc import replicas
-from triptych.tokenizer.peers import Peers
-from triptych.tokenizer.routing import PrefixAffinity, by_key
+from triptych.tokenizer.stages.peers import Peers
+from triptych.tokenizer.stages.routing import PrefixAffinity, by_key
 
 
 @dataclass

@@ -8,7 +8,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from triptych.core.errors import InternalError, InvalidRequest, StartupError
 from triptych.core.sampling import SamplingParams, TokenRule
 from triptych.decoder.execution.sampler import Sampler
-from triptych.tokenizer.defaults import SamplingDefaults
+from triptych.tokenizer.chat.defaults import SamplingDefaults
 from triptych.v1 import inference_pb2
 
 LOGITS = [0.5, 2.0, -1.0, 1.5, 0.0, 1.0]

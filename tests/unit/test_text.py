@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from support.in_process import Stages
 from support.pictures import plain
 from triptych.client import image, message
-from triptych.tokenizer.detokenizer import Detokenizer
+from triptych.tokenizer.answers.detokenizer import Detokenizer
 from triptych.tokenizer.vocabulary import Vocabulary
 
 IMAGE_TOKEN, END_OF_TURN = 49190, 49279

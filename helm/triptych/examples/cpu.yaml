@@ -6,7 +6,7 @@ models:
       mm-processor-kwargs: {size: {longest_edge: 1024}}
   - name: speech
     model: openai/whisper-base
-    servedNames: [whisper-1]
+    servedModelNames: [whisper-1]
 encoder:
   replicas: 2
   resources:

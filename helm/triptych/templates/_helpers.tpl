@@ -52,8 +52,8 @@ securityContext:
 {{- range $model := .Values.models -}}
   {{- if hasKey $seen $model.name -}}{{- fail (printf "two models have the name %s" $model.name) -}}{{- end -}}
   {{- $_ := set $seen $model.name true -}}
-  {{- range default (list $model.model) $model.servedNames -}}
-    {{- if hasKey $served . -}}{{- fail (printf "two models are served as %s; give them servedNames" .) -}}{{- end -}}
+  {{- range default (list $model.model) $model.servedModelNames -}}
+    {{- if hasKey $served . -}}{{- fail (printf "two models are served as %s; give them servedModelNames" .) -}}{{- end -}}
     {{- $_ := set $served . true -}}
   {{- end -}}
   {{- $prefix := printf "%s-%s" $name $model.name -}}
@@ -62,7 +62,7 @@ securityContext:
   {{- $gatewayArgs = append $gatewayArgs (printf "--tokenizer-address=%s-%s:50051" $prefix (first $stages)) -}}
   {{- range $stage := $stages -}}
     {{- $args := list (ternary "serve" $stage (eq $stage "pod")) $model.model -}}
-    {{- range $model.servedNames -}}{{- $args = append $args (printf "--served-model-name=%s" .) -}}{{- end -}}
+    {{- range $model.servedModelNames -}}{{- $args = append $args (printf "--served-model-name=%s" .) -}}{{- end -}}
     {{- range (ternary (rest $stages) (list) (eq $stage "tokenizer")) -}}
       {{- $args = append $args (printf "--%s-address=%s-%s:50051" . $prefix .) -}}
     {{- end -}}

@@ -38,7 +38,7 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 20 }}
+      terminationGracePeriodSeconds: {{ add $.Values.drainTimeout 20 }}
       securityContext: {{- toYaml $.Values.podSecurityContext | nindent 8 }}
       {{- with $.Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
@@ -56,7 +56,7 @@ spec:
             {{- toYaml .args | nindent 12 }}
             - --host=0.0.0.0
             - {{ ternary "--health-port=8001" "--metrics-port=9090" $hasHttp }}
-            - --drain-timeout={{ int $.Values.drainSeconds }}
+            - --drain-timeout={{ int $.Values.drainTimeout }}
             {{- range $v.extraArgs }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}

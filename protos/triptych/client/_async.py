@@ -42,7 +42,7 @@ class AsyncClient:
 
     def generate(
         self,
-        messages: str | Sequence[Message] | RawPrompt,
+        prompt: str | Sequence[Message] | RawPrompt,
         *,
         chat: ChatOptions | None = None,
         structured_output: StructuredOutput | None = None,
@@ -53,7 +53,7 @@ class AsyncClient:
         return self._stream(
             self._inference.Generate,
             _messages.generate_request(
-                messages, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
+                prompt, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
             ),
             timeout,
         )

@@ -91,14 +91,14 @@ def _source(file: File) -> dict[str, Any]:
 
 
 def generate_request(
-    messages: str | Sequence[Message] | RawPrompt, sampling: Sampling, **fields: Any
+    prompt: str | Sequence[Message] | RawPrompt, sampling: Sampling, **fields: Any
 ) -> inference_pb2.GenerateRequest:
     stop = sampling.get("stop")
     values: dict[str, Any] = {**sampling, "stop": [stop] if isinstance(stop, str) else stop}
-    if isinstance(messages, RawPrompt):
-        fields["prompt"] = messages
+    if isinstance(prompt, RawPrompt):
+        fields["prompt"] = prompt
     else:
-        fields["messages"] = [message("user", messages)] if isinstance(messages, str) else messages
+        fields["messages"] = [message("user", prompt)] if isinstance(prompt, str) else prompt
     return inference_pb2.GenerateRequest(sampling=inference_pb2.SamplingParams(**values), **fields)
 
 

@@ -44,7 +44,7 @@ class Client:
 
     def generate(
         self,
-        messages: str | Sequence[Message] | RawPrompt,
+        prompt: str | Sequence[Message] | RawPrompt,
         *,
         chat: ChatOptions | None = None,
         structured_output: StructuredOutput | None = None,
@@ -56,7 +56,7 @@ class Client:
 
         Closing the generator cancels the request."""
         request = _messages.generate_request(
-            messages, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
+            prompt, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
         )
         yield from _stream(self._inference.Generate(request, timeout=timeout, metadata=self._metadata))
 

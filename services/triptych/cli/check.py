@@ -8,8 +8,8 @@ from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.cards import find_cards
 from triptych.models.family import Family
-from triptych.models.inspection import inspect
-from triptych.models.memory_plan import (
+from triptych.models.planning.inspection import inspect
+from triptych.models.planning.memory_plan import (
     KV_CACHE,
     Plan,
     gpu_plan,
@@ -18,7 +18,7 @@ from triptych.models.memory_plan import (
     kv_token_bytes,
     replicas,
 )
-from triptych.models.placing import place
+from triptych.models.planning.placing import place
 from triptych.models.registry import open_family
 
 

@@ -21,8 +21,8 @@ from triptych.core.ports import join_address, listen, reachable_host
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
 from triptych.core.tls import Certificate
 from triptych.models.family import Family
-from triptych.models.memory_plan import replicas
-from triptych.models.placing import place
+from triptych.models.planning.memory_plan import replicas
+from triptych.models.planning.placing import place
 from triptych.models.registry import open_family
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def _check(server: Settings, models: list[Settings]) -> list[tuple[Family, dict[
 
 
 def _inspect(model: Settings) -> None:
-    from triptych.models.inspection import inspect
+    from triptych.models.planning.inspection import inspect
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     inspect(family := open_family(model, weights=False)).require_none(family)

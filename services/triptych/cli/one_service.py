@@ -40,7 +40,7 @@ def run_service(service: str, settings: Settings) -> NoReturn:
         with tracing(service, settings.otlp_traces_endpoint):
             # Imports make millions of lasting objects, which the collector would keep going over.
             gc.disable()
-            module = importlib.import_module(f"triptych.{service}.service")
+            module = importlib.import_module(f"triptych.{service}.main")
             loaded = module.load(settings)
             _keep_freed_memory()
             gc.freeze()

@@ -11,8 +11,8 @@ from triptych.decoder.execution.runner import ModelRunner, Order
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.cuda.budget import Budget
-from triptych.models.language_model import LanguageModel
-from triptych.models.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
+from triptych.models.layers.language_model import LanguageModel
+from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
 
 EMBEDDING_BYTES = 128 * MIB
 """Room for embeddings; up to eight times as much beside a large KV cache. One request may exceed it."""

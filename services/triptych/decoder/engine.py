@@ -13,7 +13,7 @@ from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
 from triptych.kernels.transfer import require_working
-from triptych.models.language_model import LanguageModel
+from triptych.models.layers.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 

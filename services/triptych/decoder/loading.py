@@ -16,7 +16,7 @@ from triptych.decoder.execution.runner import Order
 from triptych.kernels.cuda.budget import Budget, refusing_if_full
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
-from triptych.models.language_model import LanguageModel
+from triptych.models.layers.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 

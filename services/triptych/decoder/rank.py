@@ -13,7 +13,7 @@ from triptych.decoder.execution.passes import Passes
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.cuda.budget import Budget
 from triptych.kernels.selection import load_kernels
-from triptych.models.ranks import Ranks
+from triptych.models.layers.ranks import Ranks
 from triptych.models.registry import open_family
 
 _SECOND_PLACE_SECONDS = 1

@@ -41,7 +41,7 @@ _TELEMETRY: Any = {
 }
 
 
-def make_app(backends: Backends, scraper: Scraper, settings: Settings) -> ASGIApp:
+def make_api(backends: Backends, scraper: Scraper, settings: Settings) -> FastAPI:
     app = FastAPI(
         title="Triptych",
         version=version("triptych"),
@@ -61,6 +61,11 @@ def make_app(backends: Backends, scraper: Scraper, settings: Settings) -> ASGIAp
     async def realtime(socket: WebSocket) -> None:
         await serve_realtime(socket, backends, settings)
 
+    return app
+
+
+def make_app(backends: Backends, scraper: Scraper, settings: Settings) -> ASGIApp:
+    app = make_api(backends, scraper, settings)
     # The last added is the first to see a request.
     app.add_middleware(CancelOnHangup)
     admission = Admission(

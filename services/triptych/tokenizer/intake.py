@@ -9,11 +9,11 @@ import numpy as np
 from triptych.core.errors import invalid
 from triptych.core.settings import Settings
 from triptych.tokenizer.chat.attachments import attachments
+from triptych.tokenizer.chat.questions import Question
 from triptych.tokenizer.job import Media
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.fetcher import Fetcher
 from triptych.tokenizer.media.sources import Source, file_bytes
-from triptych.tokenizer.questions import Question
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.speech.dictation import Dictation, last_recordings
 from triptych.tokenizer.speech.files import receive_file

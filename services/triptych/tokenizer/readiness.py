@@ -12,8 +12,8 @@ from PIL import Image as Pillow
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.job import Job
-from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.served_model import ServedModel
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
 from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
 from triptych.v1.transcription_pb2 import TranscriptionConfig

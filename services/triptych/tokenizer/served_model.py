@@ -10,12 +10,12 @@ from triptych.core.errors import NotFound, StartupError, invalid
 from triptych.core.settings import Settings
 from triptych.core.streams import Allowance
 from triptych.models.family import Family
+from triptych.tokenizer.chat.defaults import SamplingDefaults, generation_config
+from triptych.tokenizer.chat.pictures import Pictures
 from triptych.tokenizer.chat.prompts import Chat
+from triptych.tokenizer.chat.questions import Questions
 from triptych.tokenizer.chat.template import ChatTemplate, template_source
-from triptych.tokenizer.defaults import SamplingDefaults, generation_config
 from triptych.tokenizer.job import MediaKeys
-from triptych.tokenizer.pictures import Pictures
-from triptych.tokenizer.questions import Questions
 from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
 from triptych.tokenizer.speech.window_reader import WindowModel

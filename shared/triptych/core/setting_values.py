@@ -4,7 +4,6 @@ import ipaddress
 import json
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -68,16 +67,18 @@ def message_size(text: str) -> int:
 
 
 def switch(text: str) -> bool:
-    return one_of("true", "false", "yes", "no", "on", "off", "1", "0")(text) in ("true", "yes", "on", "1")
+    return OneOf("true", "false", "yes", "no", "on", "off", "1", "0")(text) in ("true", "yes", "on", "1")
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+class OneOf:
+    def __init__(self, *choices: str) -> None:
+        # click names a parser in its messages.
+        self.choices, self.__name__ = choices, "choice"
+
+    def __call__(self, text: str) -> str:
+        if text.lower() not in self.choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(self.choices)}")
         return text.lower()
-
-    return parse
 
 
 def _json(text: str) -> Any:

@@ -17,7 +17,7 @@ _PUBLIC = (GATEWAY, TOKENIZER, SERVE)
 SECRETS = ("api_key", "media_proxy")
 """Settings that are never put on a command line, which every user of a machine can read."""
 _MAX_MEDIA = 32
-_DEVICES = read.one_of("auto", "cpu", "cuda")
+_DEVICES = read.OneOf("auto", "cpu", "cuda")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 
 
@@ -107,13 +107,13 @@ class Settings:
         (GATEWAY,),
         "The gRPC addresses of stages whose metrics /metrics includes.",
     )
-    log_format: str = _setting("text", read.one_of("text", "json"), "FORMAT", _EVERY, "text or json.")
+    log_format: str = _setting("text", read.OneOf("text", "json"), "FORMAT", _EVERY, "text or json.")
     otlp_traces_endpoint: str | None = _setting(
         None, str, "URL", _EVERY, "Send traces to this OTLP collector."
     )
     log_level: str = _setting(
         "info",
-        read.one_of("debug", "info", "warning", "error"),
+        read.OneOf("debug", "info", "warning", "error"),
         "LEVEL",
         _EVERY,
         "debug, info, warning or error.",
@@ -183,14 +183,14 @@ class Settings:
     enforce_eager: bool = _model_setting(False, read.switch, "", (DECODER,), "Capture no CUDA graphs.")
     dtype: str = _model_setting(
         "auto",
-        read.one_of("auto", "float32", "float", "bfloat16", "float16", "half"),
+        read.OneOf("auto", "float32", "float", "bfloat16", "float16", "half"),
         "DTYPE",
         _STAGES,
         "The type of activations and caches: float32, bfloat16, float16, or auto (16 bits only on a GPU).",
     )
     quantization: str | None = _model_setting(
         None,
-        read.one_of("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "fp8", "none"),
+        read.OneOf("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "fp8", "none"),
         "METHOD",
         _STAGES,
         "fp8 quantises weights as they load. Other values must agree with the checkpoint.",
@@ -200,7 +200,7 @@ class Settings:
     )
     kernels: str = _model_setting(
         "auto",
-        read.one_of("auto", "reference"),
+        read.OneOf("auto", "reference"),
         "NAME",
         _COMPUTE,
         "auto takes the tuned kernels for float32; reference is plain torch.",
@@ -244,7 +244,7 @@ class Settings:
         "Each rank's KV cache. On a CPU 1GiB or what --max-model-len needs; on a GPU what is left.",
     )
     kv_cache_dtype: str = _model_setting(
-        "auto", read.one_of("auto", "fp8", "fp8_e4m3"), "DTYPE", (DECODER,), "auto (as --dtype), or fp8_e4m3."
+        "auto", read.OneOf("auto", "fp8", "fp8_e4m3"), "DTYPE", (DECODER,), "auto (as --dtype), or fp8_e4m3."
     )
     tensor_parallel_size: int = _model_setting(
         1, read.whole, "N", (DECODER,), "Processes that share a decoder's layers."
@@ -328,7 +328,7 @@ class Settings:
     )
     tool_call_parser: str | None = _model_setting(
         None,
-        read.one_of("hermes"),
+        read.OneOf("hermes"),
         "NAME",
         (TOKENIZER,),
         "The model's way of writing tool calls: hermes. By default, the chat template tells.",

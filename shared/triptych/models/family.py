@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
     from triptych.checkpoints.weights import Reader
     from triptych.kernels.interface import Kernels
-    from triptych.models.language_model import LanguageModel
-    from triptych.models.loader import Loader
-    from triptych.models.ranks import Ranks
+    from triptych.models.layers.language_model import LanguageModel
+    from triptych.models.layers.loader import Loader
+    from triptych.models.layers.ranks import Ranks
 
 
 class Tower(Protocol):
@@ -104,7 +104,7 @@ class Speaking:
 class Family:
     checkpoint: Checkpoint
     text: TextConfig
-    language_model: str = "triptych.models.decoder:load"
+    language_model: str = "triptych.models.layers.llama:load"
     """Like `tower` and `preprocessor`, the `module:name` of what builds the part."""
     media: Literal["image", "audio"] | None = None
     tower: str = ""
@@ -177,7 +177,7 @@ class Family:
 
     def _loader(self, kernels: Kernels, reader: Reader | None, of_tower: bool) -> Loader:
         from triptych.checkpoints.weights import Reader
-        from triptych.models.loader import Loader
+        from triptych.models.layers.loader import Loader
 
         tensors = self.checkpoint.tensors.items()
         size = sum(each.size for name, each in tensors if name.startswith(self.tower_prefixes) == of_tower)

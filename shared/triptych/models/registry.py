@@ -50,7 +50,7 @@ def _describe(checkpoint: Checkpoint) -> Family:
             f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_FAMILIES)}"
         )
     with blaming_config(checkpoint):
-        module = importlib.import_module(f"triptych.models.{_FAMILIES[model_type]}")
+        module = importlib.import_module(f"triptych.models.families.{_FAMILIES[model_type]}")
         family: Family = module.describe(checkpoint)
     return family
 

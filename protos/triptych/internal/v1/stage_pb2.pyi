@@ -82,7 +82,7 @@ class GetStatusResponse(_message.Message):
     revision: _builtins.str
     """The hub commit of the weights, or a folder's fingerprint."""
     dtype: _builtins.str
-    """The type that it computes in."""
+    """Its --dtype."""
     healthy: _builtins.bool
     """Whether its loop is alive and making progress."""
     draining: _builtins.bool

@@ -10,8 +10,8 @@ from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.interface import Visibility
 from triptych.kernels.transfer import Mirror, to_device
-from triptych.models.language_model import LanguageModel
-from triptych.models.workspace import Placement
+from triptych.models.layers.language_model import LanguageModel
+from triptych.models.layers.workspace import Placement
 
 
 class Batch:

@@ -22,7 +22,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
-from triptych.models.ranks import Ranks
+from triptych.models.layers.ranks import Ranks
 
 _LAST_WORDS_SECONDS = 2
 

@@ -11,7 +11,7 @@ from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.kernels.interface import LayerCache
 from triptych.kernels.transfer import to_device
-from triptych.models.language_model import LanguageModel
+from triptych.models.layers.language_model import LanguageModel
 
 
 def needs_media(model: LanguageModel, prompt: Prompt) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from triptych.decoder.execution.batch import Batch
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
-from triptych.models.language_model import LanguageModel
+from triptych.models.layers.language_model import LanguageModel
 
 _CAPTURED_SHAPES = 64
 

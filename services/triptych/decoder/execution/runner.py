@@ -18,7 +18,7 @@ from triptych.decoder.execution.passes import Passes
 from triptych.decoder.execution.sampler import Sampler, sample_on_host
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.decoder.scheduling.scheduler import Capacity
-from triptych.models.language_model import LanguageModel
+from triptych.models.layers.language_model import LanguageModel
 
 if TYPE_CHECKING:
     from triptych.decoder.execution.grammar import Grammar

@@ -11,10 +11,10 @@ from triptych.core.limits import MAX_TOOLS
 from triptych.core.prompt import MediaSpan
 from triptych.core.settings import Settings
 from triptych.models.family import ImageLayout
+from triptych.tokenizer.chat.pictures import Pictures
 from triptych.tokenizer.chat.template import ChatTemplate, Rendering
 from triptych.tokenizer.chat.turns import read_turns
 from triptych.tokenizer.job import Media
-from triptych.tokenizer.pictures import Pictures
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import ChatOptions, Message, Tool
 

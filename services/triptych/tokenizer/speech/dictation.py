@@ -10,13 +10,13 @@ from triptych.core.errors import invalid
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.internal.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
+from triptych.tokenizer.chat.questions import Question, Reading
 from triptych.tokenizer.job import Job
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.sources import Source, file_bytes
-from triptych.tokenizer.pipeline import Pipeline
-from triptych.tokenizer.questions import Question, Reading
 from triptych.tokenizer.speech.files import blocks_of
 from triptych.tokenizer.speech.transcriber import Task, Transcriber, transcribe
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.threads import on_media_thread
 from triptych.v1.inference_pb2 import GenerateRequest
 from triptych.v1.transcription_pb2 import TranscriptionConfig

@@ -7,9 +7,9 @@ from contextlib import aclosing, suppress
 from triptych.core.errors import invalid
 from triptych.core.streams import merge
 from triptych.tokenizer.media.samples import NO_SAMPLES, LiveDecoder, Samples
-from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.speech.transcriber import Task, Transcriber, transcribe
 from triptych.tokenizer.speech.utterances import Begin, End, News, Utterances
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1 import transcription_pb2 as wire
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse, TranscriptionConfig
 

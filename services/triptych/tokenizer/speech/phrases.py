@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from triptych.tokenizer.detokenizer import Detokenizer
+from triptych.tokenizer.answers.detokenizer import Detokenizer
 from triptych.tokenizer.speech.loudness import Activity
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import Segment, Word

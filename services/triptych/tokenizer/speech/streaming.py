@@ -11,13 +11,13 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.streams import Allowance, in_order
 from triptych.models.languages import LANGUAGES, language_code
 from triptych.models.speech import StreamPreprocessor
-from triptych.tokenizer.detokenizer import Detokenizer
+from triptych.tokenizer.answers.detokenizer import Detokenizer
 from triptych.tokenizer.job import Job, LiveMedia, Media
 from triptych.tokenizer.media.samples import Samples
-from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.speech.phrases import Figures, Phrase, Stretch, compression_ratio, split_words
 from triptych.tokenizer.speech.segments import Segment, cut_segments
 from triptych.tokenizer.speech.transcriber import Task
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import TIMESTAMPS_WORDS, TranscribeResponse, TranscriptionConfig
 

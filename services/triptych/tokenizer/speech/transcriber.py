@@ -10,7 +10,7 @@ from triptych.core.errors import invalid
 from triptych.models.languages import LANGUAGES
 from triptych.tokenizer.job import Job, Media
 from triptych.tokenizer.media.samples import Samples
-from triptych.tokenizer.pipeline import Pipeline
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.transcription_pb2 import (
     Timestamps,
     TranscribeResponse,

@@ -13,7 +13,6 @@ from triptych.internal.v1.decoder_pb2 import GenerateResponse
 from triptych.models.speech import WindowPreprocessor
 from triptych.tokenizer.job import Job, Media, MediaKeys
 from triptych.tokenizer.media.samples import Samples
-from triptych.tokenizer.pipeline import Pipeline
 from triptych.tokenizer.speech.loudness import Activity, is_steady
 from triptych.tokenizer.speech.phrases import (
     Figures,
@@ -25,6 +24,7 @@ from triptych.tokenizer.speech.phrases import (
 )
 from triptych.tokenizer.speech.transcriber import Task
 from triptych.tokenizer.speech.windows import Window
+from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.threads import on_media_thread
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import TIMESTAMPS_WORDS

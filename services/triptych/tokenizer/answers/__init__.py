@@ -1,0 +1,1 @@
+"""From a decoder's tokens to the pieces of an answer."""

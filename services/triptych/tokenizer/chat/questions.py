@@ -1,0 +1,110 @@
+"""A GenerateRequest to a job, and to the way in which its tokens are to be read."""
+
+from dataclasses import dataclass, replace
+
+from triptych.core.errors import invalid
+from triptych.core.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from triptych.core.prompt import Prompt
+from triptych.core.sampling import check_token_ids
+from triptych.core.settings import Settings
+from triptych.tokenizer.chat.call_parser import CallRules
+from triptych.tokenizer.chat.defaults import SamplingDefaults
+from triptych.tokenizer.chat.grammars import write_grammar
+from triptych.tokenizer.chat.prompts import Chat, Tokenized
+from triptych.tokenizer.chat.tool_use import tool_use
+from triptych.tokenizer.job import Job
+from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt, SamplingParams
+
+_MAX_SALT_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How tokens become the choices of an answer."""
+
+    choices: int = 1
+    stops: tuple[str, ...] = ()
+    turn_ends: tuple[str, ...] = ()
+    keeps_stop: bool = False
+    shows_controls: bool = False
+    continues_prompt: bool = False
+    strips_start: bool = False
+    calls: CallRules | None = None
+
+    @classmethod
+    def of(cls, asked: SamplingParams) -> "Reading":
+        choices, stops = asked.n if asked.HasField("n") else 1, asked.stop
+        if not 1 <= choices <= MAX_CHOICES:
+            raise invalid("n", f"must be from 1 to {MAX_CHOICES}, not {choices}")
+        if len(stops) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise invalid(
+                "stop", f"give at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
+            )
+        shows_controls = asked.HasField("skip_special_tokens") and not asked.skip_special_tokens
+        return cls(choices, tuple(stops), (), asked.include_stop_str_in_output, shows_controls)
+
+
+@dataclass(frozen=True)
+class Question:
+    job: Job
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Questions:
+    chat: Chat
+    defaults: SamplingDefaults
+    settings: Settings
+    turn_ends: tuple[str, ...] = ()
+    """Stop strings that serve this family as end tokens."""
+
+    def read(self, request: GenerateRequest) -> Question:
+        reading, is_raw = Reading.of(request.sampling), request.HasField("prompt")
+        if len(request.cache_salt) > _MAX_SALT_LENGTH:
+            raise invalid("cache_salt", f"it is longer than {_MAX_SALT_LENGTH} characters")
+        if reading.choices > (most := self.settings.max_concurrent_requests):
+            raise invalid("n", f"each choice is a request, and --max-concurrent-requests allows {most}")
+        if is_raw and (request.messages or request.chat.ListFields()):
+            raise invalid("prompt", "it cannot be combined with messages or chat options")
+        source = "prompt" if is_raw else "messages"
+        token_ids, spans, media = (
+            self._raw(request.prompt) if is_raw else self.chat.tokenize(request.messages, request.chat)
+        )
+        if len(token_ids) >= self.chat.context_length:
+            raise self.chat.too_long(source, str(len(token_ids)))
+
+        use = tool_use(request.chat, self.chat.template, self.settings)
+        grammar = write_grammar(
+            request.structured_output, use, self.chat.vocabulary, self.settings.max_json_depth
+        )
+        for name in ("ignore_eos", "min_tokens"):
+            if grammar and getattr(request.sampling, name):
+                raise invalid(name, "it cannot be combined with structured output or enforced tool calls")
+        if grammar and not all(map(self.chat.vocabulary.is_control, request.sampling.stop_token_ids)):
+            raise invalid(
+                "stop_token_ids", "with structured output or enforced calls, give only control tokens"
+            )
+        shapes_answer = request.structured_output.ListFields() and not (use and use.rules.only_calls)
+        job = Job(
+            Prompt(tuple(token_ids), spans, request.cache_salt),
+            replace(self.defaults.complete(request.sampling, len(token_ids)), grammar=grammar),
+            media,
+            {"messages": source, "grammar": "structured_output" if shapes_answer else "tools"},
+        )
+        continues = is_raw or request.chat.continue_final_message
+        if not (is_raw or request.sampling.ignore_eos):
+            reading = replace(reading, turn_ends=self.turn_ends)
+        return Question(job, replace(reading, continues_prompt=continues, calls=use.rules if use else None))
+
+    def _raw(self, prompt: RawPrompt) -> Tokenized:
+        if prompt.text and prompt.token_ids:
+            raise invalid("prompt", "give either a text or tokens")
+        if len(prompt.token_ids) >= self.chat.context_length:
+            raise self.chat.too_long("prompt", str(len(prompt.token_ids)))
+        self.chat.screen_length("prompt", len(prompt.text))
+        check_token_ids("prompt", prompt.token_ids, self.defaults.vocab_size)
+        add_special = prompt.add_special_tokens or not prompt.HasField("add_special_tokens")
+        token_ids = list(prompt.token_ids) or self.chat.vocabulary.encode_raw(prompt.text, add_special)
+        if not token_ids:
+            raise invalid("prompt", "it has no tokens")
+        return Tokenized(token_ids)

@@ -1,0 +1,1 @@
+"""The one transformer stack, and how its weights are read."""

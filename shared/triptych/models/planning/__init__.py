@@ -1,0 +1,1 @@
+"""What is settled before any weight is read: whether the tensors fit, and where each stage runs."""

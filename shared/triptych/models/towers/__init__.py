@@ -1,0 +1,1 @@
+"""What the families' towers are made of."""
