@@ -16,7 +16,7 @@ test: $(ENVIRONMENT)
 # GPU_PYTHON may be any interpreter that has torch, Triton, transformers and pytest.
 test-gpu: $(if $(GPU_PYTHON),,$(ENVIRONMENT))
 	@$(ON_GPU) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(ON_GPU) -m pytest --confcutdir tests/gpu -m gpu tests/gpu $(FLAGS)
+	$(ON_GPU) -m pytest --confcutdir tests/gpu -m gpu -rs tests/gpu $(FLAGS)
 	$(ON_GPU) benchmarks/gpu_decoding.py
 
 lint: $(ENVIRONMENT)

@@ -1,6 +1,7 @@
 """One stream of a random 7B-shaped model on a GPU, beside transformers and the card's bandwidth."""
 
 import gc
+import logging
 import statistics
 import tempfile
 import time
@@ -57,7 +58,7 @@ def save_and_time(folder: str, sizes: dict[str, int], tokens: int, dtype: torch.
 
 
 def time_ours(folder: str, tokens: int, dtype: str) -> float:
-    settings = Settings(folder, device="cuda", dtype=dtype, max_model_len=4096, enable_prefix_caching=False)
+    settings = Settings(folder, device="cuda", dtype=dtype, enable_prefix_caching=False)
     engine = load_engine(*open_checked(settings, DECODER))
     order = Order(Prompt(PROMPT), SamplingParams(tokens))
 
@@ -82,4 +83,5 @@ def main(sizes: dict[str, int], tokens: int = 256, dtype: str = "bfloat16", prob
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
     main(QWEN2_7B)

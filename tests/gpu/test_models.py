@@ -21,6 +21,7 @@ from triptych.encoder.loading import load_tower
 from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.family import TowerStream
+from triptych.models.planning.memory_plan import gpu_plan
 from triptych.models.registry import open_family
 
 # Padding rows compute on whatever their memory holds.
@@ -182,6 +183,16 @@ def test_a_tower_gives_the_references_embeddings(attention, folders, name, shape
     if name == "aria":
         tiles[:, 3, 50:] = tiles[:, 3, :, 70:] = 0
     assert_as_exact_as_torch(attention, lambda kernels: family.load_tower(kernels, 64).encode(tiles))
+
+
+def test_streams_take_no_more_than_is_planned(attention, folders, monkeypatch):
+    settings = Settings(str(folders["voxtral"]), device="cuda", dtype="float16")
+    family, kernels, taken = open_family(settings), CudaKernels(torch.float16), []
+    monkeypatch.setattr(
+        kernels, "allocate_cache", lambda spec, blocks: taken.append(blocks * kernels.block_bytes(spec))
+    )
+    family.load_stream_tower(kernels, 2048, settings.max_encoder_streams)
+    assert taken[0] <= gpu_plan("encoder", family, settings)["--max-encoder-streams"]
 
 
 def test_a_tower_of_streams(attention, folders):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import families
 from triptych.cli.check import check
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
@@ -31,7 +32,7 @@ def test_one_share_covers_all_models_and_replicas_and_each_stage_accepts_its_par
     assert (shares[TOKENIZER], 2 * shares[ENCODER] + 4 * shares[DECODER]) == (None, pytest.approx(0.5))
     encoder = placed[0][ENCODER]
     needed = sum(gpu_plan(ENCODER, open_family(encoder), encoder).values())
-    assert shares[ENCODER] * 40 * GIB == pytest.approx(needed)
+    assert shares[ENCODER] * 40 * GIB == pytest.approx(needed + GIB)
     for stage in (ENCODER, DECODER):
         [again] = place(only_stage=stage, gpu_memory_utilization=shares[stage])
         assert again[stage].gpu_memory_utilization == pytest.approx(shares[stage])
@@ -63,8 +64,9 @@ def test_each_stage_has_its_own_device(place, flags, devices):
     [
         ({"free": [], "device": "cuda"}, "cannot be cuda: there is none"),
         ({"tensor_parallel_size": 2}, "the number of GPUs is 1"),
-        ({"gpu_memory_utilization": 0.02}, r"would fit with --gpu-memory-utilization 0\.08"),
+        ({"gpu_memory_utilization": 0.02}, r"would fit with --gpu-memory-utilization 0\.0\d"),
         ({"free": [2]}, "would fit with .*--encoder-device cpu"),
+        ({"free": [1]}, "would fit with --device cpu$"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_reason(place, flags, problem):
@@ -83,3 +85,12 @@ def test_a_driver_without_a_card_that_torch_can_use_is_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     found, problem = cards.find_cards.__wrapped__()
     assert (found, problem) in (([], "this torch was built without CUDA"), ([], "torch finds no GPU"))
+
+
+def test_the_servers_max_pixels_lowers_the_plan(tmp_path):
+    def activations(**processor):
+        settings = Settings(str(tmp_path), device="cuda", mm_processor_kwargs=processor)
+        return gpu_plan(ENCODER, open_family(settings), settings)["activations"]
+
+    families.save_qwen(tmp_path, "2")
+    assert activations() - activations(max_pixels=28 * 28 * 1024) == 2 * 4 * (16384 - 1024) * 13 * 96 * 2

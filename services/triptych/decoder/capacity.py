@@ -74,7 +74,9 @@ def run_largest_step(runner: ModelRunner, model: LanguageModel, capacity: Capaci
     chunks = []
     for index in range(capacity.step_requests):
         runner.add(index, Order(smallest_prompt(model), _COSTLIEST))
-        tokens = [0] * min(length + (index < longer), capacity.context_length)
+        tokens = [0] * min(length + (index < longer), capacity.longest_request - 1)
         blocks = [0] * blocks_for(len(tokens), capacity.block_size)
         chunks.append(Chunk(index, 0, tokens, blocks, [0] * capacity.cross_blocks, False, True))
     runner.execute(chunks)
+    for chunk in chunks:
+        runner.remove(chunk.request_id)

@@ -37,7 +37,7 @@ class Engine:
         self._courtesy = Courtesy(model.kernels, cores or SharedCores(None))
         self.scheduler = Scheduler(capacity)
         self.group, self.runner = group, ModelRunner(model, capacity, group)
-        self.computed_tokens, self._device = 0, model.kernels.device
+        self.computed_tokens = 0
 
     def add(self, request_id: int, order: Order) -> None:
         self.runner.add(request_id, order)
@@ -97,7 +97,7 @@ class Engine:
         except GroupFailure:
             raise
         except Exception as error:
-            require_working(self._device)
+            require_working()
             if len(chunks) == 1:
                 logger.exception("a request failed in the model")
                 failure = InternalError(f"the model failed on this request: {error!r}")

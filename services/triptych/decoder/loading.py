@@ -9,7 +9,7 @@ from triptych.core.errors import StartupError
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
-from triptych.decoder.capacity import plan_capacity, smallest_prompt
+from triptych.decoder.capacity import plan_capacity, run_largest_step, smallest_prompt
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.runner import Order
@@ -44,6 +44,9 @@ def load_engine(family: Family, settings: Settings) -> Engine:
         capacity.longest_request,
     )
     engine = Engine(model, capacity, SharedCores(settings.shared_cores_file), group)
+    if budget:
+        # torch keeps the memory of this peak, so a neighbour cannot take it later.
+        run_largest_step(engine.runner, model, capacity)
     _warm_up(engine, model)
     return engine
 

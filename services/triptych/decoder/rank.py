@@ -11,7 +11,7 @@ from triptych.core.settings import Settings
 from triptych.decoder.execution.group import join, share_inputs
 from triptych.decoder.execution.passes import Passes
 from triptych.decoder.scheduling.scheduler import Capacity
-from triptych.kernels.cuda.budget import Budget
+from triptych.kernels.cuda.budget import Budget, refusing_if_full
 from triptych.kernels.selection import load_kernels
 from triptych.models.layers.ranks import Ranks
 from triptych.models.registry import open_family
@@ -19,6 +19,7 @@ from triptych.models.registry import open_family
 _SECOND_PLACE_SECONDS = 1
 
 
+@refusing_if_full("decoder")
 def _follow(pipe: Connection, settings: Settings, ranks: Ranks) -> None:
     family = open_family(settings, weights=False)
     kernels = load_kernels(settings, family.dtype(settings), family.cache_spec(ranks.count), ranks.rank)

@@ -16,6 +16,7 @@ from triptych.core.raw_tensor import RawTensor
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.kernels.raw import from_torch, to_torch
+from triptych.kernels.transfer import require_working
 from triptych.models.family import StreamTower, Tower, TowerStream
 
 logger = logging.getLogger(__name__)
@@ -72,8 +73,10 @@ class Batcher:
         try:
             outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, batch)
         except Exception as error:
-            if isinstance(error, torch.AcceleratorError):
-                self._watchdog.die(f"the GPU has failed: {error}")
+            try:
+                require_working()
+            except RuntimeError as fault:
+                self._watchdog.die(f"the GPU has failed: {fault}")
             # Its frames hold the batch's buffers, which a retry may need the room of.
             traceback.clear_frames(error.__traceback__)
             await self._find_culprit(batch, error)

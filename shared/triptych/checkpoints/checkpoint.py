@@ -38,6 +38,8 @@ class Checkpoint:
         self.folder, self.hub_name = folder, hub_name
         self.read_absent: Callable[[str], dict[str, StoredTensor]] | None = None
         """Gives the header of a file that has not been downloaded."""
+        self.processor_overrides: Mapping[str, Any] = {}
+        """The server's own, from which memory is planned."""
         self._renames: Sequence[tuple[str, str]] = ()
         self._overrides: Mapping[str, Any] = {}
         if not (folder / "config.json").is_file():

@@ -271,7 +271,11 @@ class Settings:
         "Patches or frames in one tower batch, which holds at least one tile.",
     )
     mm_processor_kwargs: Mapping[str, Any] = _model_setting(
-        {}, read.json_object, "JSON", (TOKENIZER,), "Overrides settings of the checkpoint's image processor."
+        {},
+        read.json_object,
+        "JSON",
+        (TOKENIZER, ENCODER),
+        "Overrides settings of the checkpoint's image processor.",
     )
     limit_mm_per_prompt: Mapping[str, int] = _model_setting(
         {"image": _MAX_MEDIA},

@@ -8,10 +8,10 @@ def to_device(host: Tensor, device: torch.device) -> Tensor:
     return host if device.type == "cpu" else _pinned(host).to(device, non_blocking=True)
 
 
-def require_working(device: torch.device) -> None:
+def require_working() -> None:
     """Raises after an error from which a GPU does not recover, unlike a lack of memory."""
-    if device.type != "cpu":
-        torch.cuda.synchronize(device)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 class Mirror:

@@ -115,7 +115,8 @@ class Family:
     picture_rows: int = 0
     """If the tower takes a picture whole, the most patches that it can have."""
     stream_values: int = 0
-    """If the tower hears streams, the values that it keeps for each."""
+    """If the tower hears streams, the values that it keeps for each of a stream's last `stream_rows` rows."""
+    stream_rows: int = 0
     biased: str = ""
     """A pattern for the linear layers that must have a bias. Any other may."""
     unused: str = ""

@@ -31,6 +31,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     """An unsupported model, or a flag that does not suit it, is refused before its weights are downloaded."""
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
     checkpoint.override(settings.hf_overrides)
+    checkpoint.processor_overrides = settings.mm_processor_kwargs
     family = _describe(checkpoint)
     family.text.require_ranks(settings.tensor_parallel_size)
     family = replace(

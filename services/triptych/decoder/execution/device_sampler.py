@@ -19,6 +19,7 @@ from triptych.decoder.execution.sampler import (
     not_finite,
 )
 from triptych.kernels.transfer import to_device
+from triptych.models.planning.memory_plan import SAMPLED_AT_ONCE
 
 
 @dataclass
@@ -34,12 +35,21 @@ class _Row:
 
 def sample_on_device(samplers: Sequence[Sampler], logits: Tensor) -> list[Sample | Exception]:
     """No sampler moves on until the device is done, so this can be run again if it raises."""
-    rows, logits = [_read(each, logits.shape[1]) for each in samplers], logits.float()
-    reported = [each.params.logprobs for each in samplers if each.params.logprobs is not None]
-    watched = _watch(samplers, logits) if reported else None
+    count = max((each.params.logprobs for each in samplers if each.params.logprobs is not None), default=None)
+    rows, parts = list[_Row](), []
+    for part in logits.split(SAMPLED_AT_ONCE):
+        rows += (own := [_read(each, part.shape[1]) for each in samplers[len(rows) :][: len(part)]])
+        parts.append(_sample(own, part.float(), count))
+    return [_conclude(row, result) for row, result in zip(rows, torch.cat(parts).tolist(), strict=True)]
+
+
+def _sample(rows: Sequence[_Row], logits: Tensor, count: int | None) -> Tensor:
+    """For each row: its best logit and its token, then the log-probabilities that `_conclude` reads."""
+    samplers = [row.sampler for row in rows]
+    watched = None if count is None else _watch(samplers, logits)
     _add_rows(logits, [row.ruled for row in rows])
     _prefer_timestamps(rows, logits)
-    scores = logits.log_softmax(1).clamp_(min=LOWEST_LOGPROB) if reported else None
+    scores = None if count is None else logits.log_softmax(1).clamp_(min=LOWEST_LOGPROB)
     _bias_and_penalise(rows, logits)
     _add_rows(logits, [row.banned for row in rows])
     best, tokens = logits.max(1, keepdim=True)
@@ -49,9 +59,8 @@ def sample_on_device(samplers: Sequence[Sampler], logits: Tensor) -> list[Sample
 
     columns = [best, tokens]
     if scores is not None and watched is not None:
-        columns += [watched, scores.gather(1, tokens), *scores.topk(max(reported))]
-    results = torch.cat([each.double() for each in columns], dim=1).tolist()
-    return [_conclude(row, result) for row, result in zip(rows, results, strict=True)]
+        columns += [watched, scores.gather(1, tokens), *scores.topk(count or 0)]
+    return torch.cat([each.double() for each in columns], dim=1)
 
 
 def _read(sampler: Sampler, size: int) -> _Row:

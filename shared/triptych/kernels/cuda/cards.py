@@ -11,6 +11,7 @@ from triptych.core.sizes import MIB
 
 CONTEXT_BYTES = 768 * MIB
 """A process's allowance for what torch cannot see: the CUDA context, loaded kernels and NCCL."""
+NO_DRIVER = "there is no NVIDIA driver"
 _OLDEST = (8, 0)
 
 
@@ -27,7 +28,7 @@ def find_cards() -> tuple[list[Card], str]:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return [], "there is no NVIDIA driver"
+        return [], NO_DRIVER
     survey = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
     if survey.returncode:
         return [], survey.stderr.strip().rpartition("\n")[2]
@@ -43,10 +44,14 @@ def _survey() -> list[tuple[str, int, int]]:
         sys.exit("torch finds no GPU")
     cards = []
     for index in range(torch.cuda.device_count()):
-        if torch.cuda.get_device_capability(index) < _OLDEST:
-            break
-        cards.append((torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index)))
-    return cards or sys.exit(f"the {torch.cuda.get_device_name(0)} is older than Ampere")
+        try:
+            if torch.cuda.get_device_capability(index) < _OLDEST:
+                raise RuntimeError("it is older than Ampere")
+            cards.append((torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index)))
+        except RuntimeError as error:
+            # The cards before it are still of use.
+            return cards or sys.exit(f"the first GPU cannot be used: {str(error).splitlines()[0]}")
+    return cards
 
 
 if __name__ == "__main__":

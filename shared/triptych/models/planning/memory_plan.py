@@ -3,6 +3,7 @@
 import re
 
 from triptych.checkpoints.checkpoint import StoredTensor
+from triptych.core.cache_spec import blocks_for
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB
 from triptych.kernels.cuda.cards import CONTEXT_BYTES
@@ -14,7 +15,9 @@ KV_CACHE = "--kv-cache-memory-bytes"
 DEFAULT_KV_BYTES = 1 * GIB
 GPU_SLACK_BYTES = 512 * MIB
 """Left free beside a decoder's peak, for the gaps between buffers and for what a trial step does not meet."""
-_LEAST_GPU_TOKENS = 4096
+SAMPLED_AT_ONCE = 64
+"""Rows, on a GPU."""
+_LEAST_GPU_TOKENS, _LARGEST_GPU_PAGE, _LARGEST_CPU_PAGE = 4096, 256, 64
 _PROCESS_BYTES, _CUDA_PROCESS_BYTES = 300 * MIB, 1500 * MIB
 """Python and the libraries."""
 _SAMPLING_BYTES = 56
@@ -53,7 +56,7 @@ def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
         plan = {purpose: size // settings.tensor_parallel_size for purpose, size in plan.items()}
         ends = 2 * family.vocab_size * int(family.text.hidden) * _value_bytes(family, settings)
         plan["weights"] += ends - ends // settings.tensor_parallel_size
-        logits = min(settings.step_tokens, settings.max_num_seqs) * family.vocab_size
+        logits = min(settings.step_tokens, settings.max_num_seqs, SAMPLED_AT_ONCE) * family.vocab_size
         plan["activations"] += logits * _SAMPLING_BYTES + GPU_SLACK_BYTES
     else:
         # cuBLAS's results are copies, and flash-attn's pages are longer than a window.
@@ -65,10 +68,12 @@ def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
     value_bytes, text = _value_bytes(family, settings), family.text
     if stage == ENCODER:
         rows = max(settings.max_num_encoder_tokens, family.picture_rows)
+        page = _LARGEST_GPU_PAGE if settings.is_on_gpu else _LARGEST_CPU_PAGE
+        stream = (blocks_for(family.stream_rows, page) + 1) * page * family.stream_values
         return {
             "weights": _weight_bytes(family, settings, True),
             "activations": int(rows * _TOWER_BUFFERS * family.tower_width * value_bytes),
-            "--max-encoder-streams": int(settings.max_encoder_streams * family.stream_values * value_bytes),
+            "--max-encoder-streams": int(settings.max_encoder_streams * stream * value_bytes),
         }
     if stage == DECODER:
         ranks, rows = settings.tensor_parallel_size, settings.step_tokens

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from triptych.core.errors import StartupError
 from triptych.core.machine import usable_memory
-from triptych.core.settings import DECODER, TOKENIZER, Settings
-from triptych.core.sizes import MIB, format_size
-from triptych.kernels.cuda.cards import Card, find_cards
+from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.sizes import GIB, MIB, format_size
+from triptych.kernels.cuda.cards import NO_DRIVER, Card, find_cards
 from triptych.models.family import Family
 from triptych.models.planning.memory_plan import (
     Plan,
@@ -26,6 +26,7 @@ Deployment = Sequence[tuple[Family, Settings]]
 Changes = dict[str, object]
 _DEFAULT_SHARE = 0.9
 _LEAST_KV_MIB = 64
+_ENCODER_MARGIN, _SAME_SIZE = 1 * GIB, 64 * MIB
 _SAVINGS: Changes = {
     "max_num_batched_tokens": 256,
     "max_encoder_streams": 1,
@@ -35,6 +36,7 @@ _SAVINGS: Changes = {
     "max_num_seqs": 16,
     "quantization": "fp8",
     "encoder_device": "cpu",
+    "device": "cpu",
 }
 """What may be tried beside a smaller KV cache, the least drastic first."""
 
@@ -90,7 +92,11 @@ def _with_devices(settings: Settings) -> Settings:
             raise StartupError(f"the device cannot be cuda: {problem}")
         if device != "auto":
             return device
-        return "cuda" if settings.kernels == "auto" and find_cards()[0] else "cpu"
+        if settings.kernels != "auto":
+            return "cpu"
+        if (problem := find_cards()[1]) not in ("", NO_DRIVER):
+            logger.warning("using the CPU, since %s", problem)
+        return "cpu" if problem else "cuda"
 
     encoder = settings.encoder_device and settle(settings.encoder_device)
     return replace(settings, device=settle(settings.device), encoder_device=encoder)
@@ -120,9 +126,9 @@ def _fullest_card(on_gpu: list[_Stage]) -> Card:
     ranks = max(each.settings.tensor_parallel_size if each.name == DECODER else 1 for each in on_gpu)
     if ranks > len(cards):
         raise StartupError(f"--tensor-parallel-size is {ranks}, but the number of GPUs is {len(cards)}")
-    return Card(
-        cards[0].name, min(each.free for each in cards[:ranks]), min(each.total for each in cards[:ranks])
-    )
+    if any(abs(each.total - cards[0].total) > _SAME_SIZE for each in cards[:ranks]):
+        raise StartupError("the ranks need GPUs of one size; choose them with CUDA_VISIBLE_DEVICES")
+    return replace(cards[0], free=min(each.free for each in cards[:ranks]))
 
 
 def _share(on_gpu: list[_Stage]) -> float:
@@ -132,15 +138,21 @@ def _share(on_gpu: list[_Stage]) -> float:
 
 
 def _with_shares(stages: list[_Stage], spare: int, card: Card) -> list[_Stage]:
-    """What is spare goes to the KV caches or, where there are none, to the encoders."""
-    on_gpu = [each for each in stages if each.settings.is_on_gpu]
-    takers = [each for each in on_gpu if each.name == DECODER] or on_gpu
+    """What is spare goes to the KV caches, apart from a margin for each encoder."""
+    decoders, encoders = (
+        sum(each.count for each in stages if each.settings.is_on_gpu and each.name == name)
+        for name in (DECODER, ENCODER)
+    )
+    margin = spare // max(encoders, 1)
+    margin = min(margin // 4, _ENCODER_MARGIN) if decoders else margin
 
     def with_share(stage: _Stage) -> _Stage:
-        extra = spare // sum(each.count for each in takers) if stage in takers else 0
+        if not stage.settings.is_on_gpu:
+            return replace(stage, settings=replace(stage.settings, gpu_memory_utilization=None))
+        extra = margin if stage.name == ENCODER else (spare - encoders * margin) // decoders
         size = sum(gpu_plan(stage.name, stage.family, stage.settings).values()) + extra
         # Rounded up, or the stage would find its share a byte short of its plan.
-        share = min((size + 1) / card.total, 1) if size else None
+        share = min((size + 1) / card.total, 1)
         return replace(stage, settings=replace(stage.settings, gpu_memory_utilization=share))
 
     return list(map(with_share, stages))

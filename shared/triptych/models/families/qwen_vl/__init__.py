@@ -39,6 +39,12 @@ def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def _most_patches(checkpoint: Checkpoint) -> int:
+    config, pixels = vision_config(checkpoint), checkpoint.processor_overrides.get("max_pixels")
+    most: int = MAX_TOKENS * config["spatial_merge_size"] ** 2
+    return min(pixels // int(config["patch_size"]) ** 2, most) if type(pixels) is int and pixels > 0 else most
+
+
 def describe(checkpoint: Checkpoint) -> Family:
     checkpoint.rename(_RENAMES)
     # Published configs are flat, and transformers saves them nested.
@@ -55,6 +61,6 @@ def describe(checkpoint: Checkpoint) -> Family:
         biased=r"^visual\.|\.[qkv]_proj$",
         tower_prefixes=("visual.",),
         tower_width=vision_config(checkpoint)["hidden_size"],
-        picture_rows=4 * MAX_TOKENS,
+        picture_rows=_most_patches(checkpoint),
         speaking=Speaking(task_tokens=_TASK_TOKENS),
     )

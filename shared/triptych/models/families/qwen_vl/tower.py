@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from triptych.kernels.interface import Activation
-from triptych.models.families.qwen_vl import MAX_TOKENS, vision_config
+from triptych.models.families.qwen_vl import vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import Loader, activation_named
 from triptych.models.layers.rotary import rotary_frequencies
@@ -29,7 +29,8 @@ class QwenTower:
             config["fullatt_block_indexes"],
         )
         self.tile_shape: tuple[int, ...] = (3, self._patch * self._merge, self._patch * self._merge)
-        self.largest_shape: tuple[int, ...] = (3, *[round(MAX_TOKENS**0.5) * self.tile_shape[1]] * 2)
+        tokens_across = max(round(family.picture_rows**0.5) // self._merge, 2)
+        self.largest_shape: tuple[int, ...] = (3, *[tokens_across * self.tile_shape[1]] * 2)
         self._frequencies = rotary_frequencies(
             {"rope_theta": rope_of(config)["rope_theta"]}, hidden // heads // 2
         )

@@ -67,5 +67,6 @@ def describe(checkpoint: Checkpoint) -> Family:
         biased=r"^audio_tower\..*\.([qvo]|down)_proj$",
         tower_prefixes=("audio_tower.", "multi_modal_projector."),
         tower_width=audio["hidden_size"],
-        stream_values=row_values * (audio["sliding_window"] + 2 * MAX_TOWER_ROWS),
+        stream_values=row_values,
+        stream_rows=audio["sliding_window"] + MAX_TOWER_ROWS,
     )
