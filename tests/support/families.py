@@ -92,8 +92,9 @@ def save_aria(folder):
     vision = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.AriaConfig(
         text_config=TEXT
+        | {"model_type": "aria_text"}
         | {"intermediate_size": 24, "moe_num_experts": 8, "moe_topk": 3, "num_key_value_heads": 4},
-        vision_config=vision | {"model_type": "idefics3_vision", "image_size": 980, "patch_size": 14},
+        vision_config=transformers.Idefics3VisionConfig(**vision, image_size=980, patch_size=14),
         image_token_index=image,
     )
     save_random(transformers.AriaForConditionalGeneration, config, folder)

@@ -50,7 +50,7 @@ def plan_capacity(
     if not budget:
         return with_blocks((size or max(DEFAULT_KV_BYTES, asked)) // block_bytes)
 
-    trial = with_blocks(max(blocks_for(settings.step_tokens, kernels.block_size), cross_blocks))
+    trial = with_blocks(blocks_for(settings.step_tokens, kernels.block_size) + cross_blocks)
     budget.settle()
     run_largest_step(ModelRunner(model, trial, group), model, trial)
     room = budget.spare + trial.blocks * block_bytes - GPU_SLACK_BYTES

@@ -36,7 +36,8 @@ _AUDIO_DEFAULTS = {
 _RENAMES = (
     (r"^model\.", ""),
     (r"^language_model\.lm_head", "lm_head"),
-    (r"^language_model\.(?!model)", "language_model.model."),
+    # Versions of transformers have saved none, one and two of these.
+    (r"^language_model\.(model\.)*", "language_model.model."),
 )
 MAX_TOWER_ROWS = 128
 
