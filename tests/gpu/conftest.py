@@ -3,14 +3,12 @@
 They need no network, and of the libraries only torch, Triton and transformers.
 """
 
-import os
 import sys
 
 import pytest
 import torch
 
-IS_REAL = bool(os.environ.get("TEST_ON_GPU"))
-os.environ["TRITON_INTERPRET"] = "0" if IS_REAL else "1"
+from support.triton_mode import IS_REAL
 
 
 @pytest.fixture
