@@ -45,6 +45,12 @@ def test_linear(cpu, dtype, activation, rows, inputs, outputs):
     assert_agree(cpu, lambda kernels: product(kernels, x, weight, bias, activation))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_widened_once_for_many_rows_give_the_same_bits(cpu, dtype):
+    x, weight = torch.randn(100, 300), torch.randn(70, 300).to(dtype)
+    assert torch.equal(product(cpu, x, weight)[-3:], product(cpu, x[-3:], weight))
+
+
 def test_linear_adds_to_its_output_and_writes_nothing_beside_it(cpu):
     x, weight, before = torch.randn(9, 40), torch.randn(37, 40), torch.randn(11, 50)
     after = before.clone()
@@ -218,16 +224,16 @@ def test_the_cache_rounds_to_fp8_as_torch_does(cpu):
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU, Activation.QUICK_GELU])
 @pytest.mark.parametrize(
-    ("four_bits", "has_offsets", "group"), [(True, False, 64), (True, True, 5), (False, False, 77)]
+    ("four_bits", "has_offsets", "group"), [(True, False, 64), (True, True, 5), (False, False, 177)]
 )
 def test_products_over_quantised_weights(cpu, four_bits, has_offsets, group, activation):
-    codes = torch.randint(16 if four_bits else 127, (300, 77), dtype=torch.uint8)
+    codes = torch.randint(16 if four_bits else 127, (300, 177), dtype=torch.uint8)
     codes |= 0 if four_bits else torch.randint(2, codes.shape, dtype=torch.uint8) << 7
-    scales, offsets = torch.rand(2, 300, blocks_for(77, group)) / (8 if four_bits else 500)
+    scales, offsets = torch.rand(2, 300, blocks_for(177, group)) / (8 if four_bits else 500)
     weight = Quantised(
         codes, torch.randn(16) if four_bits else None, group, scales, offsets if has_offsets else None
     )
-    x, bias, results = torch.randn(20, 77), torch.randn(300), []
+    x, bias, results = torch.randn(20, 177), torch.randn(300), []
     for kernels, rows in ((ReferenceKernels(), 20), (cpu, 20), (cpu, 1)):
         layer = kernels.pack(weight, bias, activation)
         kernels.linear(x[:rows], layer, out := torch.empty(rows, layer.outputs))

@@ -137,7 +137,7 @@ class CpuKernels:
             product,
             blocks_for(rows, block_rows) * panels,
             (x, layer, out),
-            linear.scratch_floats(layer.inputs),
+            linear.scratch_floats(layer.inputs, block_rows),
         )
 
     def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:

@@ -6,8 +6,14 @@ from triptych.kernels.cpu.codes import widen_lines
 from triptych.kernels.cpu.compact import GROUP_BYTES, GROUP_LINES, expand, read_flags
 from triptych.kernels.cpu.functions import gelu, gelu_tanh, silu
 from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
-from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
-from triptych.kernels.cpu.tile import multiply_bfloat16, multiply_float16, multiply_float32
+from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS, WIDENING_DELAYS
+from triptych.kernels.cpu.tile import (
+    multiply_bfloat16,
+    multiply_float16,
+    multiply_float32,
+    widen_bfloat16,
+    widen_float16,
+)
 from triptych.kernels.cpu.vectors import load, load_within, splat, store_within
 from triptych.kernels.interface import Activation
 
@@ -17,6 +23,9 @@ _GELU, _GELU_TANH, _SWIGLU = int(Activation.GELU), int(Activation.GELU_TANH), in
 _QUICK_GELU, _QUICK_SLOPE = int(Activation.QUICK_GELU), 1.702
 _STREAM_AHEAD_BYTES = 4096
 _STREAM_LINES = 32
+_SHARED_LINES = 128
+_WORTH_WIDENING = 8
+"""The tiles that repay storing widened lines."""
 
 
 class Product(NamedTuple):
@@ -46,9 +55,9 @@ class Product(NamedTuple):
 _read = reader(Product)
 
 
-def scratch_floats(depth: int) -> int:
-    """Room for a tile's sums, an expanded panel and its flags."""
-    return _SUMS + depth * PANEL + depth + GROUP_BYTES
+def scratch_floats(depth: int, rows: int) -> int:
+    """Room for a tile's sums, an expanded panel and its flags, or for widened lines and a block's sums."""
+    return max(_SUMS + depth * PANEL + depth + GROUP_BYTES, (_SHARED_LINES + rows) * PANEL)
 
 
 @inlined
@@ -75,7 +84,13 @@ def _finish(op: Product, sums: Floats, first_row: int, rows: int, panel: int) ->
 
 @kernel
 def _widen(op: Product, panel: Bytes, first: int, end: int, target: Floats) -> None:
-    """The lines of a quantised panel from `first` up to `end`."""
+    """The lines of a panel from `first` up to `end`."""
+    if op.weight_type == BFLOAT16:
+        widen_bfloat16(at(panel, 2 * PANEL * first), end - first, target)
+        return
+    if op.weight_type == FLOAT16:
+        widen_float16(at(panel, 2 * PANEL * first), end - first, target)
+        return
     scales, factors = as_floats(panel), -(-op.depth // op.group) * PANEL
     codes, line = at(panel, 4 * factors * (1 + op.has_offsets)), first
     while line < end:
@@ -87,6 +102,24 @@ def _widen(op: Product, panel: Bytes, first: int, end: int, target: Floats) -> N
         else:
             widen_lines(at(codes, line * PANEL), lines, op.table, False, own, offsets, out)
         line += lines
+
+
+@kernel
+def _widen_and_multiply(
+    op: Product, weights: Bytes, first: int, count: int, panel: int, wide: Floats, ahead: Bytes, pace: int
+) -> None:
+    """Widens a run of lines once for all the tiles. A lone tile takes short runs, so that reading flows."""
+    run = _STREAM_LINES if count <= TILE_ROWS else _SHARED_LINES
+    for line in range(0, op.depth, run):
+        lines = min(run, op.depth - line)
+        _widen(op, weights, line, line + lines, wide)
+        for row in range(0, count, TILE_ROWS):
+            rows, x = min(TILE_ROWS, count - row), at(op.x, (first + row) * op.x_stride + line)
+            sums = at(wide, (_SHARED_LINES + row) * PANEL)
+            multiply_float32(rows, x, op.x_stride, as_bytes(wide), lines, sums, PANEL, line > 0, ahead, pace)
+            ahead = at(ahead, pace * lines)
+            if line + lines == op.depth:
+                _finish(op, sums, first + row, rows, panel)
 
 
 @kernel
@@ -102,6 +135,10 @@ def run_product(operands: Ints, task: int, sums: Floats) -> None:
     tiles = -((row - end) // TILE_ROWS)
     pace = -(-size // (op.depth * tiles))
     ahead = at(weights, _STREAM_AHEAD_BYTES if tiles == 1 else size)
+    shares_widening = WIDENING_DELAYS and tiles >= _WORTH_WIDENING and op.weight_type in (BFLOAT16, FLOAT16)
+    if shares_widening or op.weight_type >= FOUR_BITS:
+        _widen_and_multiply(op, weights, row, end - row, panel, sums, ahead, pace)
+        return
     if op.weight_type == COMPACT:
         plain = as_bytes(at(sums, _SUMS))
         flags = at(plain, 2 * PANEL * op.depth)
@@ -116,24 +153,11 @@ def run_product(operands: Ints, task: int, sums: Floats) -> None:
             return
         expand(flags, source, op.depth, op.floor, plain, False)
         weights = plain
-    elif op.weight_type >= FOUR_BITS:
-        wide = at(sums, _SUMS)
-        if tiles == 1:
-            for line in range(0, op.depth, _STREAM_LINES):
-                lines, x = min(_STREAM_LINES, op.depth - line), at(op.x, row * op.x_stride + line)
-                _widen(op, weights, line, line + lines, wide)
-                multiply_float32(
-                    end - row, x, op.x_stride, as_bytes(wide), lines, sums, PANEL, line > 0, as_bytes(wide), 0
-                )
-            _finish(op, sums, row, end - row, panel)
-            return
-        _widen(op, weights, 0, op.depth, wide)
-        weights = as_bytes(wide)
     for left in range(tiles, 0, -1):
         rows = -((row - end) // left)
         x = at(op.x, row * op.x_stride)
         tile = rows, x, op.x_stride, weights, op.depth, sums, PANEL, False, ahead, pace
-        if op.weight_type == FLOAT32 or op.weight_type >= FOUR_BITS:
+        if op.weight_type == FLOAT32:
             multiply_float32(*tile)
         elif op.weight_type == FLOAT16:
             multiply_float16(*tile)

@@ -25,4 +25,6 @@ PANEL = LANES * TILE_VECTORS
 
 COMPACTS = LANES == 16
 """With narrower vectors, expanding compact weights takes longer than reading plain ones."""
+WIDENING_DELAYS = IS_X86 and not CPU_NAME.startswith("znver")
+"""On Intel's cores, widening a value takes the place of a multiplication."""
 WIDENS_FLOAT16 = _has("f16c") or platform.machine().lower() in ("aarch64", "arm64")

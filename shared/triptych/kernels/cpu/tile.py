@@ -105,7 +105,21 @@ def _define(widen: Widen, value_bytes: int) -> Any:
     return multiply
 
 
+def _define_widening(widen: Widen) -> Any:
+    @native
+    def emit(builder: Any, panel: Bytes, lines: int, out: Floats) -> None:
+        with cgutils.for_range(builder, lines) as loop:
+            line = builder.gep(panel, [builder.mul(loop.index, I64(2 * PANEL))])
+            target = builder.gep(out, [builder.mul(loop.index, I64(PANEL))])
+            for index, column in enumerate(widen(builder, line)):
+                emit_store(builder, builder.gep(target, [I64(index * LANES)]), column)
+
+    return emit
+
+
+widen_bfloat16 = _define_widening(_widen_bfloat16)
 multiply_float32 = _define(_read_float32, 4)
 multiply_bfloat16 = _define(_widen_bfloat16, 2)
 # Where the processor cannot widen float16, `pack` makes no such panels.
 multiply_float16 = _define(_widen_float16, 2) if WIDENS_FLOAT16 else multiply_bfloat16
+widen_float16 = _define_widening(_widen_float16) if WIDENS_FLOAT16 else widen_bfloat16
