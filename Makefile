@@ -1,13 +1,14 @@
 PYTHON ?= python3
 MODELS ?= HuggingFaceTB/SmolVLM-256M-Instruct openai/whisper-base
 BIN := .venv/bin
+SERVER := .venv/.server
 ENVIRONMENT := .venv/.installed
 STUBS_OUT ?= protos
 ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
 
 .PHONY: serve test test-gpu lint format stubs check-stubs record-surface
 
-serve: $(ENVIRONMENT)
+serve: $(SERVER)
 	@exec $(BIN)/triptych serve $(MODELS) $(FLAGS)
 
 test: $(ENVIRONMENT)
@@ -44,8 +45,12 @@ record-surface: $(ENVIRONMENT)
 	$(BIN)/python tests/packaging/test_surface.py
 	buf build --path protos/triptych/v1 --exclude-source-info --output tests/packaging/public_protos.binpb
 
-$(ENVIRONMENT): pyproject.toml constraints.txt
+$(SERVER): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+$(ENVIRONMENT): $(SERVER)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@# An oracle, of which the tests use two files. Its own requirements would bring a GPU stack.
 	$(BIN)/pip install --constraint constraints.txt --no-deps autoawq

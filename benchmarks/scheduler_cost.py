@@ -6,7 +6,8 @@ import time
 
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
-from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.scheduler import Scheduler
 
 RUNNING, WAITING, STEPS = 256, 2000, 2000
 

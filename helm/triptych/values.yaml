@@ -40,8 +40,8 @@ workload:
   podAnnotations: {}
   podLabels: {}
   minReadySeconds: 0
-  # The time to download and load a model.
-  startupSeconds: 1800
+  # The seconds in which to download and load a model.
+  startupTimeout: 1800
   # Pods that an eviction may take at once. null makes no disruption budget.
   maxUnavailable: 1
   # Needs an adapter that offers `metric` through the custom metrics API.
@@ -110,7 +110,7 @@ ingress:
 networkPolicy:
   enabled: true
   # Who may reach the metrics port of encoders and decoders. By default any pod: narrow it to your scrapers.
-  metricsFrom:
+  scrapers:
     - namespaceSelector: {}
 
 serviceMonitor:

@@ -41,6 +41,7 @@ def test_the_schema_has_every_setting_that_is_the_users():
         ({"models": [{"name": "a", "model": "a"}] * 2}, "two models"),
         ({"models": [{"name": "a", "model": "x"}, {"name": "b", "model": "x"}]}, "served as x"),
         ({"settings": {"revision": 12345e7}}, "revision"),
+        ({"settings": {"encoder-replicas": 3}}, "set encoder.replicas"),
         ({"modelCache": {"readOnly": True}}, "existingClaim"),
     ],
 )

@@ -74,6 +74,8 @@ def test_media_larger_than_grpcs_default_message_passes(pods):
     large = pictures.saved(pictures.noise_image(2, (1500, 1500)), "BMP")
     with pods.client() as client:
         assert client.encode(image(large)).shape == (37 * 36, 48)
+        whole = client.encode(image(large), mm_processor_kwargs='{"do_image_splitting": false}')
+        assert whole.shape == (36, 48)
 
 
 @contextlib.contextmanager

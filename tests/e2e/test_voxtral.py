@@ -56,7 +56,7 @@ def test_text_comes_as_the_audio_does_and_a_waiting_stream_holds_up_no_other(pod
         [token for token in oracle.tokens(CLIP) if token >= voxtral.CONTROLS],
     )
     with pods.client() as client:
-        pieces, tokens = client.transcribe_live(iter(microphone.get, None), detect_pauses=False), []
+        pieces, tokens = client.transcribe_live(iter(microphone.get, None), pause_detection=False), []
         microphone.put(pcm(CLIP[: 5 * RATE]))
         while len(tokens) < 30:
             tokens += next(pieces).token_ids
@@ -100,7 +100,7 @@ async def test_memory_stays_flat_in_a_long_stream(pods):
             yield minute
 
     async with AsyncClient(pods.address) as client:
-        async for piece in client.transcribe_live(microphone(), detect_pauses=False):
+        async for piece in client.transcribe_live(microphone(), pause_detection=False):
             if piece.position_seconds > 60 * len(sizes):
                 sizes.append(sum(each.process.memory_info().rss for each in pods.commands.values()))
     assert piece.summary.duration_seconds == 600

@@ -1,5 +1,7 @@
 """The public surface as a list of facts, none of which may go or change. As a program, it adds to them."""
 
+import ast
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -21,7 +23,14 @@ from triptych.gateway.metrics import Scraper
 from triptych.v1 import content_pb2, inference_pb2, tokenizer_pb2, transcription_pb2
 
 ROOT, RECORD = Path(__file__).parents[2], Path(__file__).with_name("surface.txt")
-PROSE = ("description", "summary", "title")
+PROSE = ("description", "summary", "title", "operationId")
+EVENT = r"(session|transcript|transcription|conversation|input_audio_buffer|)(\.[a-z_]+)+"
+
+
+def nodes(*folders):
+    for folder in folders:
+        for file in (ROOT / folder).rglob("*.py"):
+            yield from ast.walk(ast.parse(file.read_text()))
 
 
 def leaves(value, path=""):
@@ -54,6 +63,9 @@ def routes():
     settings = Settings(tokenizer_address=("127.0.0.1:1",))
     api = make_api(Backends(settings), Scraper(settings), settings)
     yield from (f"route {each.path}" for each in api.routes if hasattr(each, "path"))
+    for node in nodes("services/triptych/gateway/speech"):
+        if isinstance(node, ast.Constant) and re.fullmatch(EVENT, str(node.value)):
+            yield f"event {node.value}"
     document = api.openapi()
     yield from leaves(document["paths"])
     yield from leaves(document["components"]["schemas"])
@@ -62,6 +74,10 @@ def routes():
 def flags():
     for name, declared in DECLARATIONS.items():
         yield f"setting {name} = {as_text(getattr(DEFAULTS, name))}"
+        for example in ("512MiB", "0.5", "0", "{}"):
+            with contextlib.suppress(ValueError, TypeError):
+                declared.parse(example)
+                yield f"setting {name} takes {example}"
         yield from (f"setting {name} takes {each}" for each in getattr(declared.parse, "choices", ()))
     for name, command in main.commands.items():
         for each in command.params:
@@ -73,7 +89,8 @@ def flags():
                 "many": each.multiple,
                 "required": each.required,
             }
-            yield f"{name} {spellings} {json.dumps({key: value for key, value in traits.items() if value})}"
+            kept = {key: value for key, value in traits.items() if value is not None and value is not False}
+            yield f"{name} {spellings} {json.dumps(kept)}"
             if isinstance(each.type, click.Choice):
                 yield from (f"{name} {spellings} takes {choice}" for choice in each.type.choices)
 
@@ -89,7 +106,12 @@ def client():
         if inspect.isfunction(offered):
             yield from signature(name, offered)
         elif dataclasses.is_dataclass(offered) or issubclass(offered, dict):
-            yield from (f"{name}.{field}" for field in offered.__annotations__)
+            for field, kind in offered.__annotations__.items():
+                yield f"{name}.{field}"
+                yield from (
+                    f"{name}.{field} takes {each}"
+                    for each in re.findall(r"'(\w+)'", str(kind).partition("Literal")[2])
+                )
         else:
             for method, function in inspect.getmembers(offered, inspect.isfunction):
                 if not re.match("_[a-z]", method):
@@ -97,16 +119,20 @@ def client():
 
 
 def metrics():
-    source = "".join(
-        each.read_text() for root in ("services", "shared") for each in (ROOT / root).rglob("*.py")
-    )
-    return re.findall(r'"((?:vllm:|triptych_|gen_ai_server_)\w+)"', source)
+    """Each one's kind and labels, from the call that declares it."""
+    for call in nodes("services", "shared"):
+        name = getattr(call.args[0], "value", None) if isinstance(call, ast.Call) and call.args else None
+        if isinstance(name, str) and re.fullmatch(r"(vllm:|triptych_|gen_ai_server_)\w+", name):
+            yield f"{name} is a {ast.unparse(call.func).split('.')[-1].lower()}"
+            labels = [each.arg for each in call.keywords if each.arg and each.arg != "buckets"]
+            listed = [each for part in call.args if isinstance(part, ast.List) for each in part.elts]
+            labels += [each.value for each in listed if isinstance(each, ast.Constant)]
+            yield from (f"{name} has the label {label}" for label in labels)
 
 
 def chart():
     yield from leaves(json.loads((ROOT / "helm/triptych/values.schema.json").read_text()))
-    for name in yaml.safe_load((ROOT / "helm/triptych/values.yaml").read_text()):
-        yield f"value {name}"
+    yield from leaves(yaml.safe_load((ROOT / "helm/triptych/values.yaml").read_text()), "default")
 
 
 PARTS = protos, routes, flags, client, metrics, chart

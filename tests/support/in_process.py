@@ -10,9 +10,9 @@ from triptych.core.cache_spec import blocks_for
 from triptych.core.settings import Settings
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.runner import Order
-from triptych.decoder.scheduling.scheduler import Capacity
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.models.registry import open_family
-from triptych.tokenizer.served_model import load_served_model
+from triptych.tokenizer.loading import load_served_model
 from triptych.v1.inference_pb2 import GenerateRequest, SamplingParams
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 

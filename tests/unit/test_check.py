@@ -83,6 +83,8 @@ def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
     check(packed, "-q", "awq_marlin", passes=True)
     assert "is awq; give that, or no flag" in check(packed, "-q", "bitsandbytes")
     assert "only fp8 can be applied at load" in check(plain, "-q", "awq")
+    assert "is not quantised" in check(plain, "-q", "compressed-tensors")
+    assert "2 models are named a" in check(plain, packed, "--served-model-name", "a")
     assert "gptq" in check(packed, "--hf-overrides", '{"quantization_config": {"quant_method": "gptq"}}')
     (plain / "model.safetensors").write_bytes((plain / "model.safetensors").read_bytes()[:-9])
     assert "is cut short" in check(plain)

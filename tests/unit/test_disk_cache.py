@@ -7,7 +7,7 @@ import torch
 
 from triptych.encoder.disk import DiskCache
 from triptych.kernels.raw import from_torch, to_torch
-from triptych.tokenizer.job import MediaKeys
+from triptych.tokenizer.media.keys import MediaKeys
 
 VALUES = torch.arange(1000.0).view(10, 100)
 

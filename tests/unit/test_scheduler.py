@@ -5,7 +5,8 @@ import pytest
 from triptych.core.errors import InvalidRequest
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import FinishReason, SamplingParams
-from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.scheduler import Scheduler
 
 ROOMY = Capacity(
     blocks=32, block_size=4, step_tokens=64, step_requests=8, context_length=64, embedding_rows=99

@@ -12,7 +12,8 @@ import pytest
 from triptych.core.errors import InvalidRequest
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
-from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.scheduler import Scheduler
 
 END_TOKEN = 0
 

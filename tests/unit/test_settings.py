@@ -100,6 +100,24 @@ def test_a_models_entry_comes_before_flags_and_flags_before_the_files_top(parse,
     ]
 
 
+def test_a_file_pasted_with_no_break_spaces_reads_the_same(parse, tmp_path):
+    text = "threads: 1\nmodels:\n  - model: a\n    revision: b c".replace(" ", "\u00a0")
+    (config := tmp_path / "config.yaml").write_bytes(text.encode())
+    assert parse("serve", "--config", config) == [Settings("a", threads=1, revision="b\u00a0c")]
+
+
+@pytest.mark.parametrize("text", ["0123", "yes", "1_000", "12:30", "1.10", "2026-01-02"])
+def test_a_text_in_the_file_stays_as_typed(parse, tmp_path, text):
+    (config := tmp_path / "config.yaml").write_text(
+        f"api-key: {text}\nenable-prefix-caching: No\nmodels:\n- model: {text}\n  revision: {text}\n"
+        "  served-model-name: [a, 007]\n  mm-processor-kwargs: {size: {longest_edge: 512}}"
+    )
+    [model] = parse("serve", "--config", config)
+    assert (model.api_key, model.model, model.revision) == ((text,), text, text)
+    assert (model.served_model_name, model.enable_prefix_caching) == (("a", "007"), False)
+    assert model.mm_processor_kwargs == {"size": {"longest_edge": 512}}
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
@@ -107,6 +125,11 @@ def test_a_models_entry_comes_before_flags_and_flags_before_the_files_top(parse,
         ("models: [{model: a, port: 1}]", "belongs at the top"),
         ("models: [{threads: 1}]", "needs `model: NAME`"),
         ("threads: many", "threads: 'many' is not a whole number"),
+        ("api-key:", "api-key is blank"),
+        ("api-key: []", "api-key is blank"),
+        ("api-key: [a, ~]", "api-key is blank"),
+        ("models: [a]\nmodels: [b]", "line 2: models is given twice"),
+        ("models: [{model: a, max-num-seqs: 1, max_num_seqs: 2}]", "max-num-seqs is given twice"),
         ("[", "cannot read"),
         ("", "name a model"),
     ],

@@ -9,7 +9,7 @@ from triptych.client import message
 from triptych.core.errors import InvalidRequest, StartupError
 from triptych.core.settings import Settings
 from triptych.models.registry import open_family
-from triptych.tokenizer.served_model import load_served_model
+from triptych.tokenizer.loading import load_served_model
 from triptych.v1.content_pb2 import TOOL_CHOICE_REQUIRED, ChatOptions, Message, Tool, ToolCall
 from triptych.v1.inference_pb2 import GenerateRequest
 

@@ -68,6 +68,9 @@ securityContext:
     {{- end -}}
     {{- $values := mergeOverwrite (deepCopy $root.Values.workload) (deepCopy (get $root.Values $stage)) (deepCopy (default dict (get $model $stage))) -}}
     {{- $settings := mergeOverwrite (deepCopy $root.Values.settings) (deepCopy (default dict $model.settings)) -}}
+    {{- if hasKey $settings (printf "%s-replicas" $stage) -}}
+      {{- fail (printf "the setting %s-replicas is for a model with onePod; for %s, set %s.replicas" $stage $model.name $stage) -}}
+    {{- end -}}
     {{- $labels := dict "app.kubernetes.io/component" $stage "triptych/model" $model.name -}}
     {{- $all = append $all (dict "name" (printf "%s-%s" $prefix $stage) "prefix" $prefix "stage" $stage "args" $args "values" $values "settings" $settings "labels" $labels) -}}
   {{- end -}}

@@ -17,7 +17,7 @@ spec:
   replicas: {{ int $v.replicas }}
   {{- end }}
   minReadySeconds: {{ int $v.minReadySeconds }}
-  progressDeadlineSeconds: {{ add $v.startupSeconds $v.minReadySeconds 60 }}
+  progressDeadlineSeconds: {{ add $v.startupTimeout $v.minReadySeconds 60 }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
   selector:
@@ -103,7 +103,7 @@ spec:
           {{- $alive = dict "httpGet" (dict "port" 8001 "path" "/metrics") }}
           {{- $ready = $alive }}
           {{- end }}
-          startupProbe: {{- merge (dict "periodSeconds" 2 "timeoutSeconds" 2 "failureThreshold" (div (add $v.startupSeconds 1) 2)) $alive | toYaml | nindent 12 }}
+          startupProbe: {{- merge (dict "periodSeconds" 2 "timeoutSeconds" 2 "failureThreshold" (div (add $v.startupTimeout 1) 2)) $alive | toYaml | nindent 12 }}
           readinessProbe: {{- merge (dict "periodSeconds" 3 "timeoutSeconds" 3 "failureThreshold" 2) $ready | toYaml | nindent 12 }}
           livenessProbe: {{- merge (dict "periodSeconds" 10 "timeoutSeconds" 5 "failureThreshold" 6) $alive | toYaml | nindent 12 }}
           {{- if $isPublic }}

@@ -16,7 +16,7 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- merge (dict "app.kubernetes.io/component" "tokenizer") $release .labels | toYaml | nindent 14 }}
-    {{- with $.Values.networkPolicy.metricsFrom }}
+    {{- with $.Values.networkPolicy.scrapers }}
     - ports: [{port: 9090}]
       from: {{- toYaml . | nindent 8 }}
     {{- end }}

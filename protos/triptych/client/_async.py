@@ -60,13 +60,13 @@ class AsyncClient:
 
     def transcribe(
         self,
-        recording: Audio | _messages.File,
+        audio: Audio | _messages.File,
         *,
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> AsyncGenerator[TranscribeResponse]:
         return self._stream(
-            self._inference.Transcribe, _messages.transcribe_requests(recording, options), timeout
+            self._inference.Transcribe, _messages.transcribe_requests(audio, options), timeout
         )
 
     def transcribe_live(
@@ -74,11 +74,11 @@ class AsyncClient:
         samples: AsyncIterable[bytes],
         *,
         sample_rate: int = 16_000,
-        detect_pauses: bool = True,
+        pause_detection: bool = True,
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> AsyncGenerator[TranscribeResponse]:
-        config = _messages.live_config(sample_rate, detect_pauses, options)
+        config = _messages.live_config(sample_rate, pause_detection, options)
 
         async def requests() -> AsyncGenerator[TranscribeRequest]:
             yield config
@@ -87,13 +87,17 @@ class AsyncClient:
 
         return self._stream(self._inference.Transcribe, requests(), timeout)
 
-    async def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:
-        pieces = self._stream(self._inference.Encode, _messages.encode_request(media), timeout)
+    async def encode(
+        self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
+    ) -> _messages.Embeddings:
+        pieces = self._stream(
+            self._inference.Encode, _messages.encode_request(media, mm_processor_kwargs), timeout
+        )
         return _messages.gather_embeddings([piece async for piece in pieces])
 
     async def tokenize(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[Message] | RawPrompt,
         *,
         chat: ChatOptions | None = None,
         timeout: float | None = None,

@@ -17,7 +17,7 @@ _DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMA
 _TIMESTAMPS = {None: None, "segments": "TIMESTAMPS_SEGMENTS", "words": "TIMESTAMPS_WORDS"}
 
 File = bytes | str | os.PathLike[str]
-"""A file's bytes, its path, or a URL for the server to read."""
+"""A file's bytes, its path, or (but not to `transcribe`) a URL for the server to read."""
 
 
 class Sampling(TypedDict, total=False):
@@ -84,8 +84,12 @@ def _part(content: str | Image | Audio) -> ContentPart:
     return ContentPart(audio=content) if isinstance(content, Audio) else ContentPart(image=content)
 
 
+def _is_url(file: File) -> bool:
+    return isinstance(file, str) and file.lower().startswith(("http://", "https://", "data:"))
+
+
 def _source(file: File) -> dict[str, Any]:
-    if isinstance(file, str) and file.lower().startswith(("http://", "https://", "data:")):
+    if _is_url(file):
         return {"url": file}
     return {"data": file if isinstance(file, bytes) else Path(file).read_bytes()}
 
@@ -105,7 +109,7 @@ def generate_request(
 def transcribe_requests(recording: Audio | File, options: Transcription) -> Iterator[TranscribeRequest]:
     # Done here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
     config = _config(options)
-    if isinstance(recording, Audio) and recording.HasField("url"):
+    if _is_url(recording.url if isinstance(recording, Audio) else recording):
         raise ValueError("a recording to transcribe must be a file or its bytes, not a URL")
     source = recording.data if isinstance(recording, Audio) else recording
     file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
@@ -119,10 +123,10 @@ def transcribe_requests(recording: Audio | File, options: Transcription) -> Iter
     return requests()
 
 
-def live_config(sample_rate: int, detect_pauses: bool, options: Transcription) -> TranscribeRequest:
+def live_config(sample_rate: int, pause_detection: bool, options: Transcription) -> TranscribeRequest:
     config = _config(options)
     config.live.sample_rate = sample_rate
-    if detect_pauses:
+    if pause_detection:
         config.live.pause_detection.SetInParent()
     return TranscribeRequest(config=config)
 
@@ -134,16 +138,17 @@ def _config(options: Transcription) -> transcription_pb2.TranscriptionConfig:
     return transcription_pb2.TranscriptionConfig(**values)
 
 
-def encode_request(media: Image | Audio) -> inference_pb2.EncodeRequest:
+def encode_request(media: Image | Audio, mm_processor_kwargs: str) -> inference_pb2.EncodeRequest:
     if isinstance(media, Image):
-        return inference_pb2.EncodeRequest(image=media)
-    return inference_pb2.EncodeRequest(audio=media)
+        return inference_pb2.EncodeRequest(image=media, mm_processor_kwargs=mm_processor_kwargs)
+    return inference_pb2.EncodeRequest(audio=media, mm_processor_kwargs=mm_processor_kwargs)
 
 
 def tokenize_request(
-    prompt: str | Sequence[Message], chat: ChatOptions | None
+    prompt: str | Sequence[Message] | RawPrompt, chat: ChatOptions | None
 ) -> tokenizer_pb2.TokenizeRequest:
-    if isinstance(prompt, str):
+    prompt = RawPrompt(text=prompt) if isinstance(prompt, str) else prompt
+    if isinstance(prompt, RawPrompt):
         return tokenizer_pb2.TokenizeRequest(prompt=prompt, chat=chat)
     return tokenizer_pb2.TokenizeRequest(messages=prompt, chat=chat)
 

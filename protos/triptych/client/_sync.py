@@ -62,13 +62,13 @@ class Client:
 
     def transcribe(
         self,
-        recording: Audio | _messages.File,
+        audio: Audio | _messages.File,
         *,
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> Generator[TranscribeResponse]:
         """A file that is given by its path is read a piece at a time."""
-        requests = _messages.transcribe_requests(recording, options)
+        requests = _messages.transcribe_requests(audio, options)
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def transcribe_live(
@@ -76,12 +76,12 @@ class Client:
         samples: Iterable[bytes],
         *,
         sample_rate: int = 16_000,
-        detect_pauses: bool = True,
+        pause_detection: bool = True,
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> Generator[TranscribeResponse]:
         """Takes 16-bit samples of one channel as they come. gRPC reads them on a thread of its own."""
-        config = _messages.live_config(sample_rate, detect_pauses, options)
+        config = _messages.live_config(sample_rate, pause_detection, options)
         if hasattr(samples, "dtype") or isinstance(samples, bytes | bytearray):
             raise TypeError(
                 "samples must give pieces of audio one after another; put a single piece in a list"
@@ -89,20 +89,22 @@ class Client:
         requests = itertools.chain([config], (TranscribeRequest(audio=bytes(data)) for data in samples))
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
-    def encode(self, media: Image | Audio, *, timeout: float | None = None) -> _messages.Embeddings:
+    def encode(
+        self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
+    ) -> _messages.Embeddings:
         call = self._inference.Encode(
-            _messages.encode_request(media), timeout=timeout, metadata=self._metadata
+            _messages.encode_request(media, mm_processor_kwargs), timeout=timeout, metadata=self._metadata
         )
         return _messages.gather_embeddings(list(_stream(call)))
 
     def tokenize(
         self,
-        prompt: str | Sequence[Message],
+        prompt: str | Sequence[Message] | RawPrompt,
         *,
         chat: ChatOptions | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        """The tokens of a raw text, or of the prompt that a conversation makes."""
+        """The tokens of the prompt that a conversation makes, or of a text without any template."""
         return list(
             self._tokenizer.Tokenize(
                 _messages.tokenize_request(prompt, chat), timeout=timeout, metadata=self._metadata

@@ -23,23 +23,24 @@ _sym_db = _symbol_database.Default()
 
 
 from triptych.v1 import content_pb2 as triptych_dot_v1_dot_content__pb2
+from triptych.v1 import inference_pb2 as triptych_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btriptych/v1/tokenizer.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\"\xe3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.triptych.v1.Message\x12&\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x18.triptych.v1.ChatOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x19\n\x11return_token_strs\x18\x06 \x01(\x08\x42\t\n\x07_promptB\x15\n\x13_add_special_tokens\"9\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xaa\x01\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.triptych.v1.TokenizeRequest\x1a\x1d.triptych.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btriptych/v1/tokenizer.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x1btriptych/v1/inference.proto\"\xb3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x06prompt\x18\x02 \x01(\x0b\x32\x16.triptych.v1.RawPrompt\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.triptych.v1.Message\x12&\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x18.triptych.v1.ChatOptions\x12\x19\n\x11return_token_strs\x18\x05 \x01(\x08\"9\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\xaa\x01\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.triptych.v1.TokenizeRequest\x1a\x1d.triptych.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.triptych.v1.DetokenizeRequest\x1a\x1f.triptych.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.tokenizer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOKENIZEREQUEST']._serialized_start=72
-  _globals['_TOKENIZEREQUEST']._serialized_end=299
-  _globals['_TOKENIZERESPONSE']._serialized_start=301
-  _globals['_TOKENIZERESPONSE']._serialized_end=358
-  _globals['_DETOKENIZEREQUEST']._serialized_start=360
-  _globals['_DETOKENIZEREQUEST']._serialized_end=413
-  _globals['_DETOKENIZERESPONSE']._serialized_start=415
-  _globals['_DETOKENIZERESPONSE']._serialized_end=449
-  _globals['_TOKENIZERSERVICE']._serialized_start=452
-  _globals['_TOKENIZERSERVICE']._serialized_end=622
+  _globals['_TOKENIZEREQUEST']._serialized_start=101
+  _globals['_TOKENIZEREQUEST']._serialized_end=280
+  _globals['_TOKENIZERESPONSE']._serialized_start=282
+  _globals['_TOKENIZERESPONSE']._serialized_end=339
+  _globals['_DETOKENIZEREQUEST']._serialized_start=341
+  _globals['_DETOKENIZEREQUEST']._serialized_end=394
+  _globals['_DETOKENIZERESPONSE']._serialized_start=396
+  _globals['_DETOKENIZERESPONSE']._serialized_end=430
+  _globals['_TOKENIZERSERVICE']._serialized_start=433
+  _globals['_TOKENIZERSERVICE']._serialized_end=603
 # @@protoc_insertion_point(module_scope)

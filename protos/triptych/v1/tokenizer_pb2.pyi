@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from triptych.v1 import content_pb2 as _content_pb2
+from triptych.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -21,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class TokenizeRequest(_message.Message):
-    """Either a text or a conversation."""
+    """Either a raw prompt or a conversation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,16 +30,15 @@ class TokenizeRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
-    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_STRS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served name of the model, or empty for whichever this port serves."""
-    prompt: _builtins.str
-    """A raw prompt: no template is applied, and control tokens in it are read as such."""
-    add_special_tokens: _builtins.bool
-    """Whether a raw prompt gets the tokens that the tokenizer puts around a text, such as BOS. Unset, it does."""
     return_token_strs: _builtins.bool
     """Also give each token's name."""
+    @_builtins.property
+    def prompt(self) -> _inference_pb2.RawPrompt:
+        """Instead of messages: a prompt that goes through no template."""
+
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:
         """A conversation, as in GenerateRequest."""
@@ -51,24 +51,16 @@ class TokenizeRequest(_message.Message):
         self,
         *,
         model: _builtins.str = ...,
-        prompt: _builtins.str | None = ...,
+        prompt: _inference_pb2.RawPrompt | None = ...,
         messages: _abc.Iterable[_content_pb2.Message] | None = ...,
         chat: _content_pb2.ChatOptions | None = ...,
-        add_special_tokens: _builtins.bool | None = ...,
         return_token_strs: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_prompt", b"_prompt", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "messages", b"messages", "model", b"model", "prompt", b"prompt", "return_token_strs", b"return_token_strs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "messages", b"messages", "model", b"model", "prompt", b"prompt", "return_token_strs", b"return_token_strs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
-    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
-    _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
-    _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt) -> _WhichOneofReturnType__prompt | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015
 

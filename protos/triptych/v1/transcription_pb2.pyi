@@ -174,7 +174,7 @@ class TranscriptionConfig(_message.Message):
     model: _builtins.str
     """A served name of the model, or empty for whichever this port serves."""
     language: _builtins.str
-    """The spoken language as an ISO 639-1 code, such as "en". Empty to have it detected."""
+    """The spoken language as an ISO 639-1 code, such as "en", or its English name. Empty to have it detected."""
     temperature: _builtins.float
     """The temperature to start from. A decode that loops or is unlikely is retried at higher ones."""
     prompt: _builtins.str

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from triptych.cli.connection import FILE
-from triptych.cli.flags import DEFAULTS
+from triptych.cli.flags import DEFAULTS, VARIABLE_PREFIX
 
 _BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
 _COUNT = click.IntRange(1, 100_000)
@@ -20,7 +20,7 @@ _POSITIVE = click.FloatRange(0, 10**6, min_open=True)
 @click.argument("workload", type=click.Choice(["text", "image", "speech"]))
 @click.option("--base-url", default=_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
-@click.option("--api-key", help="The server's key.")
+@click.option("--api-key", envvar=f"{VARIABLE_PREFIX}API_KEY", help="The server's key.")
 @click.option("--model", help="Needed where the server lists several.")
 @click.option("--num-prompts", type=_COUNT, default=16, help="Requests to send.")
 @click.option("--max-concurrency", type=_COUNT, help="Clients at once.  [default: 1; with a rate, no limit]")

@@ -8,7 +8,6 @@ import signal
 import ssl
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
@@ -78,9 +77,6 @@ def _with_own_ports(model: Settings, index: int) -> Settings:
 
 
 def _check(server: Settings, models: list[Settings]) -> list[tuple[Family, dict[str, Settings]]]:
-    for name, count in Counter(name for model in models for name in set(model.model_names)).items():
-        if count > 1:
-            raise StartupError(f"{count} models are named {name}; give each a served-model-name in --config")
     Certificate.of(server)
     wanted = [(server, "port"), (server, "health_port")]
     wanted += [(model, name) for model in models for name in ("grpc_port", "grpc_health_port")]

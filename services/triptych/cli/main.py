@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -94,7 +95,11 @@ def gather_settings(
     entries += [{"model": name} for name in names if name not in listed]
     if not entries:
         raise StartupError("name a model, such as: triptych serve HuggingFaceTB/SmolVLM-256M-Instruct")
-    return server, [replace(server, **entry) for entry in entries]
+    models = [replace(server, **entry) for entry in entries]
+    for name, count in Counter(name for model in models for name in set(model.model_names)).items():
+        if count > 1:
+            raise StartupError(f"{count} models are named {name}; give each a served-model-name in --config")
+    return server, models
 
 
 def _add_service(service: str, description: str) -> None:

@@ -10,8 +10,9 @@ from triptych.core.shared_cores import SharedCores
 from triptych.decoder.courtesy import Courtesy
 from triptych.decoder.execution.group import Group, GroupFailure
 from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
-from triptych.decoder.scheduling.scheduler import Capacity, Scheduler
+from triptych.decoder.scheduling.scheduler import Scheduler
 from triptych.kernels.transfer import require_working
 from triptych.models.layers.language_model import LanguageModel
 

@@ -9,10 +9,10 @@ from triptych.core.errors import StartupError
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
-from triptych.decoder.capacity import plan_capacity, run_largest_step, smallest_prompt
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.runner import Order
+from triptych.decoder.sizing import plan_capacity, run_largest_step, smallest_prompt
 from triptych.kernels.cuda.budget import Budget, refusing_if_full
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family

@@ -10,7 +10,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.decoder.execution.group import join, share_inputs
 from triptych.decoder.execution.passes import Passes
-from triptych.decoder.scheduling.scheduler import Capacity
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.kernels.cuda.budget import Budget, refusing_if_full
 from triptych.kernels.selection import load_kernels
 from triptych.models.layers.ranks import Ranks

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from triptych.core.errors import RequestError, invalid
-from triptych.decoder.capacity import EMBEDDING_BYTES
 from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.loop import EngineLoop, Mailbox
+from triptych.decoder.sizing import EMBEDDING_BYTES
 from triptych.internal.v1 import decoder_pb2_grpc
 from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
 from triptych.kernels.raw import to_torch

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Form, WebSocket
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp
 
@@ -94,7 +94,7 @@ def make_health_app(backends: Backends, scraper: Scraper) -> ASGIApp:
 
 def _add_probes(app: FastAPI, backends: Backends, scraper: Scraper) -> None:
     add_error_handlers(app)
-    app.get("/metrics", name="metrics")(scraper.scrape)
+    app.get("/metrics", name="metrics", response_class=PlainTextResponse)(scraper.scrape)
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -3,12 +3,13 @@
 import asyncio
 from typing import Any
 
-from triptych.core.errors import renaming
+from triptych.core.errors import invalid, renaming
 from triptych.gateway.backends import Backend
 from triptych.gateway.requests.conversation import Conversation
 from triptych.gateway.requests.messages import Message
 from triptych.gateway.requests.parameters import Int32, Items, Parameters, Text
 from triptych.v1 import tokenizer_pb2
+from triptych.v1.inference_pb2 import RawPrompt
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 
@@ -21,10 +22,12 @@ class TokenizeRequest(Conversation):
 
     def to_proto(self) -> tokenizer_pb2.TokenizeRequest:
         self.refuse_unsupported()
+        if self.messages and self.add_special_tokens:
+            raise invalid("add_special_tokens", "with messages, the chat template writes them")
+        prompt = RawPrompt(text=self.prompt or "", add_special_tokens=self.add_special_tokens)
         return tokenizer_pb2.TokenizeRequest(
             model=self.model or "",
-            prompt=self.prompt,
-            add_special_tokens=self.add_special_tokens,
+            prompt=None if self.prompt is None else prompt,
             return_token_strs=bool(self.return_token_strs),
             **self.conversation_fields(self.messages or ()),
         )

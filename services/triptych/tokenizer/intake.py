@@ -4,12 +4,10 @@ import io
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import IO, Any, TypeVar
 
-import numpy as np
-
 from triptych.core.errors import invalid
 from triptych.core.settings import Settings
+from triptych.tokenizer.answers.question import Question
 from triptych.tokenizer.chat.attachments import attachments
-from triptych.tokenizer.chat.questions import Question
 from triptych.tokenizer.job import Media
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.fetcher import Fetcher
@@ -23,7 +21,9 @@ from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest
 from triptych.v1.transcription_pb2 import TranscribeRequest
 
 Result = TypeVar("Result")
-_FEW_PARTS, _CLIP_BLOCKS = 64, 7
+_FEW_PARTS = 64
+_CLIP_SECONDS = 70
+"""More than any window, so a recording that is too long is known without reading it all."""
 
 
 class Intake:
@@ -68,10 +68,7 @@ class Intake:
 
     def _clip(self, audio: Source) -> Media:
         recording = self._open(io.BytesIO(file_bytes(audio, "audio")), "audio")
-        # More than any window, and no more.
-        return self._model.require_speech().media(
-            np.concatenate([recording.read() for _ in range(_CLIP_BLOCKS)])
-        )
+        return self._model.require_speech().media(recording.beginning(_CLIP_SECONDS))
 
     async def _attachments(self, messages: Sequence[Message]) -> dict[str, Source]:
         arguments = messages, self._limits, self._model.context_length

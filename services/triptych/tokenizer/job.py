@@ -1,11 +1,8 @@
 """A request once it is ready for the decoder."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,16 +58,3 @@ class Job:
     """The request's own names for what the decoder's errors may blame."""
     live: LiveMedia | None = None
     """Instead of `media`, for a live prompt."""
-
-
-class MediaKeys:
-    """Makes keys that cover all that embeddings depend on: weights, dtype, processor settings and bytes."""
-
-    def __init__(self, revision: str, dtype: str, processor_settings: Mapping[str, Any]) -> None:
-        circumstances = json.dumps([revision, dtype, processor_settings], sort_keys=True, default=str)
-        self._prefix = hashlib.sha256(circumstances.encode()).digest()
-
-    def key(self, content: bytes, options: Mapping[str, Any] | None = None) -> str:
-        digest = hashlib.sha256(self._prefix + json.dumps(options, sort_keys=True).encode())
-        digest.update(content)
-        return digest.hexdigest()

@@ -11,9 +11,10 @@ from triptych.models.registry import open_family
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.intake import Intake
+from triptych.tokenizer.loading import load_served_model
 from triptych.tokenizer.media.fetcher import Fetcher
 from triptych.tokenizer.readiness import Readiness
-from triptych.tokenizer.served_model import ServedModel, load_served_model
+from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.servicer import InferenceServicer, TokenizerServicer
 from triptych.tokenizer.stages.peers import Peers
 from triptych.tokenizer.stages.pipeline import Pipeline

@@ -9,6 +9,7 @@ from triptych.core.errors import invalid
 from triptych.core.limits import MAX_TOKENIZE_LENGTH
 from triptych.core.sampling import check_token_ids
 from triptych.tokenizer.answers.answer import Generate, answer
+from triptych.tokenizer.chat.questions import raw_tokens
 from triptych.tokenizer.intake import Intake
 from triptych.tokenizer.observation import observing
 from triptych.tokenizer.served_model import ServedModel
@@ -109,8 +110,6 @@ class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
         self._model.require_name(request.model)
         if request.HasField("prompt") == bool(request.messages):
             raise invalid("prompt", "give either a prompt or messages")
-        if request.messages and request.add_special_tokens:
-            raise invalid("add_special_tokens", "with messages, the chat template writes them")
         if request.messages:
             token_ids = await self._intake.token_ids(request.messages, request.chat)
         else:
@@ -125,10 +124,9 @@ class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
     def _tokenize(self, request: TokenizeRequest) -> list[int]:
         if request.chat.ListFields():
             raise invalid(request.chat.ListFields()[0][0].name, "it goes with messages, not with a prompt")
-        if len(request.prompt) > MAX_TOKENIZE_LENGTH:
+        if max(len(request.prompt.text), len(request.prompt.token_ids)) > MAX_TOKENIZE_LENGTH:
             raise invalid("prompt", f"it is longer than the limit of {MAX_TOKENIZE_LENGTH} characters")
-        add_special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        return self._model.vocabulary.encode_raw(request.prompt, add_special)
+        return raw_tokens(request.prompt, self._model.vocabulary, self._model.vocab_size)
 
     def _detokenize(self, request: DetokenizeRequest) -> str:
         if len(request.token_ids) > MAX_TOKENIZE_LENGTH:

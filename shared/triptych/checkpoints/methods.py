@@ -10,7 +10,7 @@ _SPELLINGS = {"awq_marlin": "awq", "compressed-tensors": "fp8", "none": None}
 
 def quantises_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
     stored, asked = _declared(checkpoint), _SPELLINGS.get(flag or "none", flag)
-    if asked and asked != (stored or "fp8"):
+    if asked and (asked != stored if stored else flag != "fp8"):
         remedy = (
             f"is {stored}; give that, or no flag"
             if stored

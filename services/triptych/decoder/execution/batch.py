@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.interface import Visibility
 from triptych.kernels.transfer import Mirror, to_device
 from triptych.models.layers.language_model import LanguageModel

@@ -20,8 +20,8 @@ from torch import Tensor, distributed
 
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.layers.ranks import Ranks
 
 _LAST_WORDS_SECONDS = 2

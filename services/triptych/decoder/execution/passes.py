@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from triptych.decoder.execution.batch import Batch
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.layers.language_model import LanguageModel
 
 _CAPTURED_SHAPES = 64

@@ -16,8 +16,8 @@ from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.media import RequestMedia, needs_media
 from triptych.decoder.execution.passes import Passes
 from triptych.decoder.execution.sampler import Sampler, sample_on_host
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.models.layers.language_model import LanguageModel
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ model, then `commit`.
 
 import bisect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from operator import attrgetter
 
 from triptych.core.cache_spec import blocks_for
@@ -16,37 +15,10 @@ from triptych.core.errors import invalid
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import FinishReason, SamplingParams
 from triptych.decoder.scheduling.block_pool import BlockPool
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.media_gate import MediaGate
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.request import Request
-
-
-@dataclass(frozen=True)
-class Capacity:
-    blocks: int
-    block_size: int
-    step_tokens: int
-    step_requests: int
-    context_length: int
-    embedding_rows: int
-    cross_blocks: int = 0
-    """What each request needs for cross-attention."""
-    prefix_caching: bool = True
-    window: int = 0
-
-    @property
-    def most_blocks(self) -> int:
-        """The most that one request holds, apart from cross-attention."""
-        whole = blocks_for(self.context_length, self.block_size)
-        sliding = blocks_for(self.window + self.step_tokens, self.block_size) + 1
-        return min(whole, sliding) if self.window else whole
-
-    @property
-    def longest_request(self) -> int:
-        if self.blocks - self.cross_blocks >= self.most_blocks:
-            return self.context_length
-        # A request's last token is never computed, so it needs no slot.
-        return min(self.context_length, (self.blocks - self.cross_blocks) * self.block_size + 1)
 
 
 class Scheduler:

@@ -11,7 +11,7 @@ from triptych.core.errors import InternalError
 from triptych.core.streams import merge
 from triptych.internal.v1 import decoder_pb2
 from triptych.tokenizer.answers.choice import Choice
-from triptych.tokenizer.chat.questions import Question
+from triptych.tokenizer.answers.question import Question
 from triptych.tokenizer.job import Job
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import GenerateResponse, Usage

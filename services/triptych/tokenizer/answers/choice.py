@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from triptych.internal.v1.decoder_pb2 import Logprobs
 from triptych.tokenizer.answers.detokenizer import Detokenizer
+from triptych.tokenizer.answers.question import Question
 from triptych.tokenizer.chat.call_parser import CLOSE, OPEN, CallParser
-from triptych.tokenizer.chat.questions import Question
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import (
     FINISH_REASON_STOP,

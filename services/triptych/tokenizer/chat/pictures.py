@@ -10,8 +10,9 @@ from triptych.core.json_text import read_json_object
 from triptych.core.settings import Settings
 from triptych.models.family import ImageLayout, ImagePreprocessor
 from triptych.telemetry.traces import span
-from triptych.tokenizer.job import Media, MediaKeys
+from triptych.tokenizer.job import Media
 from triptych.tokenizer.media.images import read_image
+from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.sources import file_bytes
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Image, ImageDetail
 

@@ -1,53 +1,21 @@
-"""A GenerateRequest to a job, and to the way in which its tokens are to be read."""
+"""Turns a GenerateRequest into a Question."""
 
 from dataclasses import dataclass, replace
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import check_token_ids
 from triptych.core.settings import Settings
-from triptych.tokenizer.chat.call_parser import CallRules
+from triptych.tokenizer.answers.question import Question, Reading
 from triptych.tokenizer.chat.defaults import SamplingDefaults
 from triptych.tokenizer.chat.grammars import write_grammar
 from triptych.tokenizer.chat.prompts import Chat, Tokenized
 from triptych.tokenizer.chat.tool_use import tool_use
 from triptych.tokenizer.job import Job
-from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt, SamplingParams
+from triptych.tokenizer.vocabulary import Vocabulary
+from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
 
 _MAX_SALT_LENGTH = 1024
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How tokens become the choices of an answer."""
-
-    choices: int = 1
-    stops: tuple[str, ...] = ()
-    turn_ends: tuple[str, ...] = ()
-    keeps_stop: bool = False
-    shows_controls: bool = False
-    continues_prompt: bool = False
-    strips_start: bool = False
-    calls: CallRules | None = None
-
-    @classmethod
-    def of(cls, asked: SamplingParams) -> "Reading":
-        choices, stops = asked.n if asked.HasField("n") else 1, asked.stop
-        if not 1 <= choices <= MAX_CHOICES:
-            raise invalid("n", f"must be from 1 to {MAX_CHOICES}, not {choices}")
-        if len(stops) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-            raise invalid(
-                "stop", f"give at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
-            )
-        shows_controls = asked.HasField("skip_special_tokens") and not asked.skip_special_tokens
-        return cls(choices, tuple(stops), (), asked.include_stop_str_in_output, shows_controls)
-
-
-@dataclass(frozen=True)
-class Question:
-    job: Job
-    reading: Reading
 
 
 @dataclass(frozen=True)
@@ -97,14 +65,17 @@ class Questions:
         return Question(job, replace(reading, continues_prompt=continues, calls=use.rules if use else None))
 
     def _raw(self, prompt: RawPrompt) -> Tokenized:
-        if prompt.text and prompt.token_ids:
-            raise invalid("prompt", "give either a text or tokens")
         if len(prompt.token_ids) >= self.chat.context_length:
             raise self.chat.too_long("prompt", str(len(prompt.token_ids)))
         self.chat.screen_length("prompt", len(prompt.text))
-        check_token_ids("prompt", prompt.token_ids, self.defaults.vocab_size)
-        add_special = prompt.add_special_tokens or not prompt.HasField("add_special_tokens")
-        token_ids = list(prompt.token_ids) or self.chat.vocabulary.encode_raw(prompt.text, add_special)
-        if not token_ids:
+        if not (token_ids := raw_tokens(prompt, self.chat.vocabulary, self.defaults.vocab_size)):
             raise invalid("prompt", "it has no tokens")
         return Tokenized(token_ids)
+
+
+def raw_tokens(prompt: RawPrompt, vocabulary: Vocabulary, vocab_size: int) -> list[int]:
+    if prompt.text and prompt.token_ids:
+        raise invalid("prompt", "give either a text or tokens")
+    check_token_ids("prompt", prompt.token_ids, vocab_size)
+    add_special = prompt.add_special_tokens or not prompt.HasField("add_special_tokens")
+    return list(prompt.token_ids) or vocabulary.encode_raw(prompt.text, add_special)

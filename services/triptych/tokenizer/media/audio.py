@@ -35,6 +35,10 @@ class AudioFile:
         first, self._first = self._first, None
         return next(self._blocks, NO_SAMPLES) if first is None else first
 
+    def beginning(self, seconds: int) -> Samples:
+        """At least so much, if there is."""
+        return np.concatenate([self.read() for _ in range(-(-seconds // _BLOCK_SECONDS))])
+
     def _resampled(self, file: IO[bytes], rate: int) -> Iterator[Samples]:
         resampler, seconds, held, held_seconds = Resampler(rate), 0.0, [], 0.0
         with file:

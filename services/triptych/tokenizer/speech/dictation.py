@@ -10,7 +10,7 @@ from triptych.core.errors import invalid
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.internal.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
-from triptych.tokenizer.chat.questions import Question, Reading
+from triptych.tokenizer.answers.question import Question, Reading
 from triptych.tokenizer.job import Job
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.sources import Source, file_bytes

@@ -1,94 +1,32 @@
-"""Writes down one window: decodes it, retries a bad decode, and times what was said."""
+"""Writes down one window, and times what was said."""
 
 import itertools
-import math
 import re
-from collections.abc import Sequence
-from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from triptych.core.prompt import Alignment, MediaSpan, Prompt, SpanUse
+from triptych.core.prompt import Alignment
 from triptych.core.sampling import SamplingParams
-from triptych.internal.v1.decoder_pb2 import GenerateResponse
-from triptych.models.speech import WindowPreprocessor
-from triptych.tokenizer.job import Job, Media, MediaKeys
-from triptych.tokenizer.media.samples import Samples
+from triptych.tokenizer.job import Job, Media
+from triptych.tokenizer.speech.decoding import best_decode, run_whole
 from triptych.tokenizer.speech.loudness import Activity, is_steady
 from triptych.tokenizer.speech.phrases import (
-    Figures,
     Phrase,
     Stretch,
-    compression_ratio,
     fit_words,
     split_words,
 )
 from triptych.tokenizer.speech.transcriber import Task
+from triptych.tokenizer.speech.window_model import WindowModel
 from triptych.tokenizer.speech.windows import Window
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.threads import on_media_thread
-from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import TIMESTAMPS_WORDS
 
-# The thresholds and temperatures of Whisper's authors.
-_LOOPING_RATIO, _UNLIKELY_LOGPROB, _NO_SPEECH_PROB = 2.4, -1.0, 0.6
-_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _LONGEST_LEAD_SECONDS, _LEAD_SECONDS = 1.0, 0.2
 _ATTENTION_LEAD_SECONDS = 0.08
 """Attention reaches a word before its sound does: the median, for whisper-base on synthetic speech."""
 _MISSED_SECONDS = 1.0
 """So much sound after the last timestamp is decoded again."""
-
-
-@dataclass(frozen=True)
-class _Decode:
-    token_ids: list[int]
-    """The text's, and timestamps."""
-    language: str
-    figures: Figures
-
-    @property
-    def loops(self) -> bool:
-        return self.figures.compression_ratio > _LOOPING_RATIO
-
-    @property
-    def is_unlikely(self) -> bool:
-        return self.figures.avg_logprob < _UNLIKELY_LOGPROB
-
-    @property
-    def is_silence(self) -> bool:
-        return self.is_unlikely and self.figures.no_speech_prob > _NO_SPEECH_PROB
-
-
-@dataclass(frozen=True)
-class WindowModel:
-    preprocessor: WindowPreprocessor
-    vocabulary: Vocabulary
-    keys: MediaKeys
-    context_length: int
-
-    def media(self, samples: Samples) -> Media:
-        return Media(self.keys.key(samples.tobytes()), lambda: self.preprocessor.tiles(samples))
-
-    def job(self, task: Task, media: Media, timed: bool) -> Job:
-        tokens = self.preprocessor
-        opening = tokens.opening(task.language, task.translate, timed, task.context)
-        sampling = SamplingParams(
-            # The text must fit the context again when it is aligned.
-            max_tokens=max(self.context_length - len(opening.prompt_ids) - 3, 1),
-            temperature=task.temperature,
-            seed=task.seed,
-            stop_token_ids=frozenset({tokens.first_control_token}),
-            rules=opening.rules,
-            logprobs=0,
-            timestamps=opening.timestamps,
-            watched_token=tokens.no_speech_token,
-        )
-        return Job(self.prompt(opening.prompt_ids, media), sampling, (media,), {"messages": "prompt"})
-
-    def prompt(self, token_ids: Sequence[int], media: Media) -> Prompt:
-        return Prompt(
-            tuple(token_ids), (MediaSpan(media.key, 0, self.preprocessor.rows, SpanUse.CROSS_ATTEND),)
-        )
 
 
 class WindowReader:
@@ -148,7 +86,9 @@ class WindowReader:
             await on_media_thread(None, self._model.media, samples),
             offset + len(samples) / self._rate,
         )
-        decode = await self._best_decode(media, self._start + offset)
+        decode = await best_decode(
+            self._pipeline, self._model, self._task, media, self._start + offset, timed=self._timed
+        )
         if not decode:
             return [], end
         self._task.language = self._task.language or decode.language
@@ -161,36 +101,6 @@ class WindowReader:
         ]
         await self._time([word for each in phrases for word in each.stretches], media, offset, end)
         return phrases, reached
-
-    async def _best_decode(self, media: Media, start: float) -> _Decode | None:
-        """None if nobody speaks."""
-        task, decodes = self._task, list[_Decode]()
-        for temperature in (task.temperature, *(each for each in _TEMPERATURES if each > task.temperature)):
-            attempt = replace(task, temperature=temperature, seed=task.seed ^ len(decodes))
-            decodes.append(decode := await self._decode(attempt, media, start))
-            # A hot decode is unlikely whatever was said.
-            if decodes[0].is_silence:
-                return None
-            if not (decode.loops or decode.is_unlikely):
-                return decode
-        return max(decodes, key=lambda each: (not each.loops, each.figures.avg_logprob))
-
-    async def _decode(self, task: Task, media: Media, start: float) -> _Decode:
-        output, tokens = await self._run(self._model.job(task, media, self._timed)), self._tokens
-        text = [token for token in output.token_ids if token < tokens.first_control_token]
-        kept = [
-            each
-            for each in output.token_ids
-            if not tokens.first_control_token <= each < tokens.first_timestamp
-        ]
-        figures = Figures(
-            round(start, 3),
-            task.temperature,
-            sum(each.chosen for each in output.logprobs) / (len(kept) + 1),
-            compression_ratio(self._model.vocabulary.decode(text).strip()),
-            math.exp(output.logprobs[0].watched),
-        )
-        return _Decode(kept, tokens.language_among(output.token_ids), figures)
 
     def _split(self, token_ids: list[int], offset: float, end: float) -> list[Stretch]:
         """The texts between the timestamps."""
@@ -211,7 +121,9 @@ class WindowReader:
         prompt = self._model.prompt([*opening, *text, self._tokens.first_control_token], media)
         # A position attends to the sound of the token that it predicts.
         alignment = Alignment(len(opening) - 1, max(int((end - offset) / self._row_seconds), 1))
-        output = await self._run(Job(replace(prompt, alignment=alignment), SamplingParams(1), (media,)))
+        output = await run_whole(
+            self._pipeline, Job(replace(prompt, alignment=alignment), SamplingParams(1), (media,))
+        )
         times, index = (
             [
                 min(offset + row * self._row_seconds + _ATTENTION_LEAD_SECONDS, end)
@@ -230,10 +142,3 @@ class WindowReader:
                 spoken -= 1
             word.start, word.end = times[index], times[index + spoken]
             index += len(word.token_ids)
-
-    async def _run(self, job: Job) -> GenerateResponse:
-        whole = GenerateResponse()
-        async with aclosing(self._pipeline.generate(job)) as updates:
-            async for update in updates:
-                whole.MergeFrom(update)
-        return whole

@@ -9,7 +9,8 @@ from triptych.tokenizer.job import Job, Media
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.speech.phrases import Phrase, join
 from triptych.tokenizer.speech.transcriber import Task
-from triptych.tokenizer.speech.window_reader import WindowModel, WindowReader
+from triptych.tokenizer.speech.window_model import WindowModel
+from triptych.tokenizer.speech.window_reader import WindowReader
 from triptych.tokenizer.speech.windows import Window, cut_windows
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.transcription_pb2 import TIMESTAMPS_WORDS, TranscribeResponse, TranscriptionConfig

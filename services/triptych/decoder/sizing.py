@@ -8,8 +8,8 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.runner import ModelRunner, Order
+from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.decoder.scheduling.scheduler import Capacity
 from triptych.kernels.cuda.budget import Budget
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
