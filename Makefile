@@ -47,7 +47,8 @@ record-surface: $(ENVIRONMENT)
 
 $(SERVER): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	@# The README's example uses the openai client.
+	$(BIN)/pip install --constraint constraints.txt --editable . openai
 	touch $@
 
 $(ENVIRONMENT): $(SERVER)
