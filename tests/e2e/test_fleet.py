@@ -98,6 +98,25 @@ def test_the_fleet_encodes_a_picture_once_and_remembers_it_through_a_restart(ser
     assert total(server, "triptych_encoder_cache_lookups_total", result="disk") == 20
 
 
+def test_a_server_paused_for_longer_than_the_step_timeout_keeps_its_children(server):
+    children = server.process.children()
+    try:
+        for each in children:
+            each.suspend()
+        # The launcher hears the last beats before it stops, and looks for more before any can come.
+        time.sleep(0.5)
+        server.process.suspend()
+        time.sleep(6)
+        server.process.resume()
+        time.sleep(0.5)
+        assert [each.status() for each in children] == ["stopped"] * len(children)
+    finally:
+        for each in (server.process, *server.process.children()):
+            each.resume()
+    eventually(lambda: server.http.get("/health").is_success)
+    assert ask(server, "Hello").usage.completion_tokens
+
+
 def test_a_prompt_finds_its_cached_beginning(server):
     for index in range(6):
         cached = [

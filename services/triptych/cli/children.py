@@ -12,6 +12,7 @@ import time
 from triptych.cli import lifeline
 from triptych.cli.flags import VARIABLE_PREFIX, to_arguments, to_variables
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
+from triptych.core.watchdog import WakingClock
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Child:
         self.service, self.settings, self._name, self._folder = service, settings, name, folder
         self._delay = _FIRST_DELAY_SECONDS
         self._restart_at: float | None = None
+        self._clock = WakingClock()
         self._start()
 
     def _start(self) -> None:
@@ -58,7 +60,7 @@ class Child:
         if status is None:
             if (
                 self._last_beat
-                and time.monotonic() - self._last_beat > self.settings.step_timeout + lifeline.BEAT_SECONDS
+                and self._clock.now() - self._last_beat > self.settings.step_timeout + lifeline.BEAT_SECONDS
             ):
                 self._last_words = f"{self._name} is frozen (--step-timeout)".encode()
                 self.process.kill()
@@ -90,7 +92,7 @@ class Child:
             heard = self._lifeline.recv(1 << 16, socket.MSG_DONTWAIT)
             self._last_words += heard.replace(lifeline.BEAT, b"")
             if lifeline.BEAT in heard:
-                self._last_beat = time.monotonic()
+                self._last_beat = self._clock.now()
                 self._first_beat = self._first_beat or self._last_beat
 
 
