@@ -2,11 +2,10 @@ import pytest
 
 from support.processes import Pods, eventually
 from triptych.core.cache_spec import CacheSpec
-from triptych.kernels.cpu.backend import CpuKernels
 
 
 @pytest.fixture(scope="session")
-def running_pods(tiny_idefics3):
+def running_pods(tiny_idefics3, kv_bytes):
     flags = {
         "encoder": ["--encoder-cache-bytes", 200_000, "--max-num-encoder-tokens", 1],
         # The pool is smaller than the context of 4,096 tokens.
@@ -32,9 +31,11 @@ def running_pods(tiny_idefics3):
         yield pods.start_all()
 
 
-def kv_bytes(tokens):
-    kernels = CpuKernels(threads=1)
-    return tokens // kernels.block_size * kernels.block_bytes(CacheSpec(layers=2, kv_heads=2, head_size=12))
+@pytest.fixture(scope="session")
+def kv_bytes(cpu_kernels):
+    """The tiny models' pool for so many tokens, whose size depends on the processor's vectors."""
+    block_bytes = cpu_kernels.block_bytes(CacheSpec(layers=2, kv_heads=2, head_size=12))
+    return lambda tokens: tokens // cpu_kernels.block_size * block_bytes
 
 
 @pytest.fixture

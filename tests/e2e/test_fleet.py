@@ -19,10 +19,11 @@ LONG = {"model": "model", "seed": 1, "max_tokens": 1500, "extra_body": {"ignore_
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny_idefics3, tmp_path_factory, cpu_kernels):
+def fleet(tiny_idefics3, tmp_path_factory, kv_bytes):
     with Collector() as collector:
         flags = f"""--served-model-name model --encoder-replicas 2 --decoder-replicas 2
-            --encoder-cache-dir {tmp_path_factory.mktemp("embeddings")} --kv-cache-memory-bytes 4MiB
+            --encoder-cache-dir {tmp_path_factory.mktemp("embeddings")}
+            --kv-cache-memory-bytes {kv_bytes(3392)}
             --log-format json --step-timeout 5 --peer-timeout 1 --threads 1
             --otlp-traces-endpoint {collector.address}"""
         with Serve(tiny_idefics3, *flags.split(), env={"OTEL_BSP_SCHEDULE_DELAY": "50"}) as server:
