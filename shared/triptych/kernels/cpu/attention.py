@@ -13,7 +13,7 @@ from triptych.kernels.cpu.functions import exp
 from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
 from triptych.kernels.cpu.rowwise import copy_scaled
 from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
-from triptych.kernels.cpu.tile import multiply_float32
+from triptych.kernels.cpu.tile import CACHE_LINE, multiply_float32
 from triptych.kernels.cpu.vectors import (
     first_lane,
     keep_first,
@@ -27,6 +27,12 @@ from triptych.kernels.cpu.vectors import (
 
 QUERIES_PER_TASK = 8 * TILE_ROWS
 """Enough to pay for fetching a block, and few enough that their scores stay in the core's own cache."""
+_LINE_FLOATS = CACHE_LINE // 4
+_RUN_LINES = 64
+"""Over fewer positions, a tile spends much of its time loading and storing its sums."""
+_RUN_BLOCKS = _RUN_LINES // PANEL
+_WORTH_JOINING = 4 * TILE_ROWS
+"""The queries that repay copying small blocks' values together."""
 
 
 class CacheWrite(NamedTuple):
@@ -74,10 +80,9 @@ _read_write, _read_attention = reader(CacheWrite), reader(Attention)
 
 
 def scratch_floats(queries: int, head_size: int, blocks: int) -> int:
-    """Room for the queries, their results, their sums of weights, their scores and a widened block."""
-    return (
-        queries * (2 * (head_size + PANEL) + LANES + blocks * PANEL + LANES) + (head_size + 2 * PANEL) * PANEL
-    )
+    """Room for the queries, their results, their sums of weights, their scores, and copied blocks."""
+    copied_lines = _RUN_LINES + head_size + 2 * PANEL
+    return queries * (2 * (head_size + PANEL) + blocks * PANEL + 2 * _LINE_FLOATS) + copied_lines * PANEL
 
 
 @inlined
@@ -135,6 +140,17 @@ def _values(op: Attention, stored: Bytes, columns: int, spare: Floats) -> Floats
 
 
 @inlined
+def _join_values(
+    op: Attention, part: Bytes, table: Ints, blocks: int, columns: int, spare: Floats, joined: Floats
+) -> None:
+    """The same slice of several blocks, as one panel."""
+    for block in range(blocks):
+        panel = _values(op, at(part, table[block] * op.block_stride), columns, spare)
+        for index in range(0, PANEL * PANEL, LANES):
+            store(joined, block * PANEL * PANEL + index, load(panel, index))
+
+
+@inlined
 def _weigh(scores: Floats, length: int, longest: int) -> float:
     """Turns scores into softmax's numerators, zero from `length` to `longest`, and returns their sum."""
     whole = length - length % LANES
@@ -188,9 +204,10 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
     keys, values = at(op.keys, head * op.head_stride), at(op.values, head * op.head_stride)
 
     width = -(-op.head_size // PANEL) * PANEL
-    # The extra vector keeps rows of scores from all falling into the same cache sets.
-    stride = blocks * PANEL + LANES
-    spare, queries = scratch, at(scratch, (op.head_size + 2 * PANEL) * PANEL)
+    # The extra line keeps rows of scores from all falling into the same cache sets.
+    stride = blocks * PANEL + _LINE_FLOATS
+    joined, spare = scratch, at(scratch, _RUN_LINES * PANEL)
+    queries = at(spare, (op.head_size + 2 * PANEL) * PANEL)
     results, value_size = at(queries, count * width), op.latent_size or op.head_size
     scores = at(results, count * width)
     totals = at(scores, count * stride)
@@ -216,16 +233,22 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
         # Our exponential never quite reaches zero.
         for index in range(passed):
             own[index] = 0.0
-    for block in range(blocks):
-        weights, depth = at(scores, block * PANEL), min(PANEL, longest - block * PANEL)
+    run = _RUN_BLOCKS if count >= _WORTH_JOINING else 1
+    for first in range(0, blocks, run):
+        weights, depth = at(scores, first * PANEL), min(run * PANEL, longest - first * PANEL)
         for column in range(0, value_size, PANEL):
-            part = at(values, column * PANEL * op.value_bytes)
-            panel = _values(
-                op, at(part, table[block] * op.block_stride), min(PANEL, value_size - column), spare
-            )
-            coming = at(part, table[min(block + 1, blocks - 1)] * op.block_stride)
+            part, columns = at(values, column * PANEL * op.value_bytes), min(PANEL, value_size - column)
+            if run == 1:
+                panel = _values(op, at(part, table[first] * op.block_stride), columns, spare)
+                coming = at(part, table[min(first + 1, blocks - 1)] * op.block_stride)
+            else:
+                panel = joined
+                _join_values(op, part, at(table, first), min(run, blocks - first), columns, spare, joined)
+                # Each slice's turn fetches one whole block of the next run.
+                following = min(first + run + column // PANEL % run, blocks - 1)
+                coming = at(values, table[following] * op.block_stride)
             _multiply_block(
-                count, weights, stride, panel, depth, at(results, column), width, block > 0, coming
+                count, weights, stride, panel, depth, at(results, column), width, first > 0, coming
             )
     for query in range(count):
         row, member = divmod(query, op.group)
