@@ -47,8 +47,9 @@ def test_linear(cpu, dtype, activation, rows, inputs, outputs):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_weights_widened_once_for_many_rows_give_the_same_bits(cpu, dtype):
-    x, weight = torch.randn(100, 300), torch.randn(70, 300).to(dtype)
-    assert torch.equal(product(cpu, x, weight)[-3:], product(cpu, x[-3:], weight))
+    x, weight = torch.randn(100, 603), torch.randn(70, 603).to(dtype)
+    in_threes = torch.cat([product(cpu, rows, weight) for rows in x.split(3)])
+    assert torch.equal(product(cpu, x, weight), in_threes)
 
 
 def test_linear_adds_to_its_output_and_writes_nothing_beside_it(cpu):
@@ -233,10 +234,10 @@ def test_products_over_quantised_weights(cpu, four_bits, has_offsets, group, act
     weight = Quantised(
         codes, torch.randn(16) if four_bits else None, group, scales, offsets if has_offsets else None
     )
-    x, bias, results = torch.randn(20, 177), torch.randn(300), []
-    for kernels, rows in ((ReferenceKernels(), 20), (cpu, 20), (cpu, 1)):
+    x, bias, results = torch.randn(20, 177).repeat(3, 1), torch.randn(300), []
+    for kernels, rows in ((ReferenceKernels(), 60), (cpu, 60), (cpu, 20), (cpu, 1)):
         layer = kernels.pack(weight, bias, activation)
         kernels.linear(x[:rows], layer, out := torch.empty(rows, layer.outputs))
         results.append(out)
     torch.testing.assert_close(results[1], results[0], atol=2e-5, rtol=1e-5)
-    assert torch.equal(results[2], results[1][:1])
+    assert all(torch.equal(fewer, results[1][: len(fewer)]) for fewer in results[2:])

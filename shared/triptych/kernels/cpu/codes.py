@@ -10,6 +10,7 @@ from llvmlite import ir
 
 from triptych.kernels.cpu.jit import I32, Bytes, Floats, at, call, inlined, native
 from triptych.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
+from triptych.kernels.cpu.tile import prefetch
 from triptych.kernels.cpu.vectors import VECTOR, WORDS, Vector, emit_splat, fma, load, store
 from triptych.kernels.quantised import FP8_MAX
 
@@ -80,11 +81,6 @@ def _look_up(builder: Any, source: Bytes, shift: int, first: Vector, last: Vecto
     )
 
 
-@native
-def _prefetch(builder: Any, line: Bytes) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
-
-
 @inlined
 def widen_lines(
     codes: Bytes, lines: int, table: Floats, four_bits: bool, scales: Floats, offsets: Floats, target: Floats
@@ -98,7 +94,7 @@ def widen_lines(
             place = line * PANEL + column
             source = at(codes, place // 2 if four_bits else place)
             if not column:
-                _prefetch(at(source, _AHEAD_BYTES))
+                prefetch(at(source, _AHEAD_BYTES))
             if four_bits:
                 low, high = _look_up(source, 0, first, last), _look_up(source, 4, first, last)
             else:

@@ -8,9 +8,11 @@ from triptych.kernels.cpu.functions import gelu, gelu_tanh, silu
 from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
 from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS, WIDENING_DELAYS
 from triptych.kernels.cpu.tile import (
+    CACHE_LINE,
     multiply_bfloat16,
     multiply_float16,
     multiply_float32,
+    prefetch,
     widen_bfloat16,
     widen_float16,
 )
@@ -22,8 +24,8 @@ _SUMS = TILE_ROWS * PANEL
 _GELU, _GELU_TANH, _SWIGLU = int(Activation.GELU), int(Activation.GELU_TANH), int(Activation.SWIGLU)
 _QUICK_GELU, _QUICK_SLOPE = int(Activation.QUICK_GELU), 1.702
 _STREAM_AHEAD_BYTES = 4096
-_STREAM_LINES = 32
-_SHARED_LINES = 128
+_STREAM_LINES, _FEW_TILES_LINES, _SHARED_LINES = 32, 128, 512
+"""The lines widened at a time. Short runs keep reading flowing; long ones spare storing and loading sums."""
 _WORTH_WIDENING = 8
 """The tiles that repay storing widened lines."""
 
@@ -61,8 +63,22 @@ def scratch_floats(depth: int, rows: int) -> int:
 
 
 @inlined
+def _output_width(op: Product) -> int:
+    return PANEL // 2 if op.activation == _SWIGLU else PANEL
+
+
+@inlined
+def _fetch_outputs(op: Product, first_row: int, rows: int, panel: int) -> None:
+    """A tower's outputs outgrow the core's cache, and `_finish` would wait for each row."""
+    width = _output_width(op)
+    for row in range(first_row, first_row + rows):
+        for offset in range(0, 4 * width, CACHE_LINE):
+            prefetch(at(as_bytes(at(op.out, row * op.out_stride + panel * width)), offset))
+
+
+@inlined
 def _finish(op: Product, sums: Floats, first_row: int, rows: int, panel: int) -> None:
-    width = PANEL // 2 if op.activation == _SWIGLU else PANEL
+    width = _output_width(op)
     bias = at(op.bias, panel * op.bias_stride)
     columns = min(width, op.columns - panel * width)
     for row in range(rows):
@@ -108,17 +124,20 @@ def _widen(op: Product, panel: Bytes, first: int, end: int, target: Floats) -> N
 def _widen_and_multiply(
     op: Product, weights: Bytes, first: int, count: int, panel: int, wide: Floats, ahead: Bytes, pace: int
 ) -> None:
-    """Widens a run of lines once for all the tiles. A lone tile takes short runs, so that reading flows."""
-    run = _STREAM_LINES if count <= TILE_ROWS else _SHARED_LINES
+    """Widens a run of lines once for all the tiles."""
+    tiles = -(-count // TILE_ROWS)
+    run = _STREAM_LINES if tiles == 1 else _FEW_TILES_LINES if tiles < _WORTH_WIDENING else _SHARED_LINES
     for line in range(0, op.depth, run):
-        lines = min(run, op.depth - line)
+        lines, is_last = min(run, op.depth - line), line + run >= op.depth
         _widen(op, weights, line, line + lines, wide)
         for row in range(0, count, TILE_ROWS):
             rows, x = min(TILE_ROWS, count - row), at(op.x, (first + row) * op.x_stride + line)
             sums = at(wide, (_SHARED_LINES + row) * PANEL)
+            if is_last:
+                _fetch_outputs(op, first + row, rows, panel)
             multiply_float32(rows, x, op.x_stride, as_bytes(wide), lines, sums, PANEL, line > 0, ahead, pace)
             ahead = at(ahead, pace * lines)
-            if line + lines == op.depth:
+            if is_last:
                 _finish(op, sums, first + row, rows, panel)
 
 

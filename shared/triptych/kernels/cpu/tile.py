@@ -15,6 +15,9 @@ from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS, W
 from triptych.kernels.cpu.vectors import VECTOR, WORDS, emit_fma, emit_load, emit_splat, emit_store
 
 CACHE_LINE = 64
+_UNROLLED, _UNROLLED_PREFETCHES = 4, 2
+"""Where little is fetched, lines share a turn of the loop, which leaves more slots for multiplications."""
+_UNROLLED_PACE = _UNROLLED_PREFETCHES * CACHE_LINE // _UNROLLED
 Widen = Callable[[Any, Any], list[Any]]
 
 
@@ -39,9 +42,19 @@ def _widen_bfloat16(builder: Any, line: Any) -> list[Any]:
     ]
 
 
+def _emit_prefetches(builder: Any, start: Any, cache_lines: int) -> None:
+    for index in range(cache_lines):
+        line = builder.gep(start, [I64(index * CACHE_LINE)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+
+@native
+def prefetch(builder: Any, line: Bytes) -> None:
+    _emit_prefetches(builder, line, 1)
+
+
 def _define(widen: Widen, value_bytes: int) -> Any:
     line_bytes = PANEL * value_bytes
-    prefetches = max(line_bytes // CACHE_LINE, 1)
 
     @native
     def emit(
@@ -71,16 +84,26 @@ def _define(widen: Widen, value_bytes: int) -> Any:
             with builder.if_then(resume):
                 for total, target in zip(sums, targets, strict=True):
                     builder.store(emit_load(builder, target), total)
-            with cgutils.for_range(builder, depth) as loop:
-                columns = widen(builder, builder.gep(panel, [builder.mul(loop.index, I64(line_bytes))]))
-                coming = builder.gep(ahead, [builder.mul(loop.index, pace)])
-                for index in range(prefetches):
-                    line = builder.gep(coming, [I64(index * CACHE_LINE)])
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+            def emit_line(line: Any) -> None:
+                columns = widen(builder, builder.gep(panel, [builder.mul(line, I64(line_bytes))]))
                 for row, source in enumerate(sources):
-                    factor = emit_splat(builder, builder.load(builder.gep(source, [loop.index])))
+                    factor = emit_splat(builder, builder.load(builder.gep(source, [line])))
                     for column, total in zip(columns, sums[row * TILE_VECTORS :], strict=False):
                         builder.store(emit_fma(builder, factor, column, builder.load(total)), total)
+
+            def emit_lines(first: Any, end: Any, together: int, fetched: int) -> None:
+                with cgutils.for_range_slice(builder, first, end, I64(together)) as (line, _):
+                    _emit_prefetches(builder, builder.gep(ahead, [builder.mul(line, pace)]), fetched)
+                    for index in range(together):
+                        emit_line(builder.add(line, I64(index)))
+
+            unrolled = I64(0)
+            if height == TILE_ROWS and value_bytes == 4:
+                keeps_up = builder.icmp_signed("<=", pace, I64(_UNROLLED_PACE))
+                unrolled = builder.select(keeps_up, builder.and_(depth, I64(-_UNROLLED)), unrolled)
+                emit_lines(I64(0), unrolled, _UNROLLED, _UNROLLED_PREFETCHES)
+            emit_lines(unrolled, depth, 1, max(line_bytes // CACHE_LINE, 1))
             for total, target in zip(sums, targets, strict=True):
                 emit_store(builder, target, builder.load(total))
 
