@@ -16,7 +16,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import DECODER, Settings
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.loading import load_engine
-from triptych.models.planning.inspection import open_checked
+from triptych.models.planning.inspection import open_and_check
 
 QWEN2_7B = {
     "hidden_size": 3584,
@@ -59,7 +59,7 @@ def save_and_time(folder: str, sizes: dict[str, int], tokens: int, dtype: torch.
 
 def time_ours(folder: str, tokens: int, dtype: str) -> float:
     settings = Settings(folder, device="cuda", dtype=dtype, enable_prefix_caching=False)
-    engine = load_engine(*open_checked(settings, DECODER))
+    engine = load_engine(*open_and_check(settings, DECODER))
     order = Order(Prompt(PROMPT), SamplingParams(tokens))
 
     def generate() -> None:

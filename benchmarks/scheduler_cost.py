@@ -14,7 +14,7 @@ RUNNING, WAITING, STEPS = 256, 2000, 2000
 
 def main() -> None:
     rng = random.Random(0)
-    scheduler = Scheduler(Capacity(4096, 64, 2 * RUNNING, RUNNING, context_length=8192, embedding_rows=0))
+    scheduler = Scheduler(Capacity(4096, 64, 2 * RUNNING, RUNNING, context_length=8192, embedding_tokens=0))
     request_id, times = 0, []
     while len(times) < STEPS:
         while len(scheduler.requests) < RUNNING + WAITING:

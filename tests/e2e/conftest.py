@@ -1,7 +1,7 @@
 import pytest
 
 from support.processes import Pods, eventually
-from triptych.core.cache_spec import CacheSpec
+from triptych.core.kv_cache_spec import KVCacheSpec
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +34,7 @@ def running_pods(tiny_idefics3, kv_bytes):
 @pytest.fixture(scope="session")
 def kv_bytes(cpu_kernels):
     """The tiny models' pool for so many tokens, whose size depends on the processor's vectors."""
-    block_bytes = cpu_kernels.block_bytes(CacheSpec(layers=2, kv_heads=2, head_size=12))
+    block_bytes = cpu_kernels.block_bytes(KVCacheSpec(num_layers=2, num_kv_heads=2, head_size=12))
     return lambda tokens: tokens // cpu_kernels.block_size * block_bytes
 
 

@@ -31,13 +31,13 @@ def target(server, protocol):
     ],
 )
 def test_questions(pods, protocol, flags, tiles):
-    before = pods.counters("encoder")["encoded_tiles"]
+    before = pods.counters("encoder")["encoded_sequences"]
     result = bench(*flags, *target(pods, protocol), "--num-prompts", 6, "--output-len", 9, "--json", "-")
     summary = json.loads(result.stdout)
     assert (result.returncode, summary["completed"]) == (0, 6)
     assert summary["output_tokens_per_s"] * summary["duration_s"] == pytest.approx(6 * 9)
     assert 0 < summary["first_token_ms"]["p50"] <= summary["request_ms"]["p50"]
-    assert pods.counters("encoder")["encoded_tiles"] == before + tiles
+    assert pods.counters("encoder")["encoded_sequences"] == before + tiles
     assert "6/6" in result.stderr
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support import deepseek, families, pictures, quantising, recordings, voxtral
+from support import deepseek, families, pictures, quantizing, recordings, voxtral
 from support.processes import Serve, eventually
 from triptych.client import Client, image, message
 
@@ -57,7 +57,7 @@ def worst_error(answered, oracle):
 
 
 def test_qwen2_5_vl_in_nf4_with_a_packed_tower(tmp_path):
-    packed, plain = quantising.quantise(families.save_qwen(tmp_path / "source", "2_5"), tmp_path, "nf4")
+    packed, plain = quantizing.quantize(families.save_qwen(tmp_path / "source", "2_5"), tmp_path, "nf4")
     flags = """--host 127.0.0.1 --max-model-len 32767 --tensor-parallel-size 1 --gpu-memory-utilization 0.90
         --trust-remote-code --quantization bitsandbytes --load-format bitsandbytes"""
     with Serve(packed, *flags.split()) as server:
@@ -66,7 +66,7 @@ def test_qwen2_5_vl_in_nf4_with_a_packed_tower(tmp_path):
 
 
 def test_qwen2_vl_in_awq_with_an_fp8_cache(tmp_path):
-    packed, plain = quantising.quantise(
+    packed, plain = quantizing.quantize(
         families.save_qwen(tmp_path / "source", "2"), tmp_path, "awq", skip="visual"
     )
     flags = """--trust-remote-code --enable-chunked-prefill --max_model_len 4096 --quantization awq_marlin
@@ -103,7 +103,7 @@ def test_aria_on_four_ranks_whose_group_a_dead_rank_ends(tmp_path):
 
 
 def test_voxtral_in_fp8_with_a_small_share_of_memory(tiny_voxtral, tmp_path):
-    _, plain = quantising.quantise(tiny_voxtral, tmp_path, "fp8", skip="ada_rms_norm")
+    _, plain = quantizing.quantize(tiny_voxtral, tmp_path, "fp8", skip="ada_rms_norm")
     flags = """--trust-remote-code --host 127.0.0.1 --quantization fp8 --gpu-memory-utilization=0.24
         --served-model-name model --max-model-len 4096 --quantization fp8
         --compilation_config '{"cudagraph_mode": "PIECEWISE"}'"""

@@ -105,7 +105,7 @@ def test_a_prompt_too_long_for_the_pool_is_refused_and_leaves_its_picture_unenco
     assert pods.counters("encoder") == before
     usage = pods.openai.chat.completions.create(**HELLO | content(picture)).usage
     assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (5, 0)
-    assert pods.counters("encoder")["encoded_tiles"] == before["encoded_tiles"] + 1
+    assert pods.counters("encoder")["encoded_sequences"] == before["encoded_sequences"] + 1
 
 
 def test_bad_requests_leave_a_running_stream_untouched(pods):

@@ -43,7 +43,7 @@ def test_health_and_reflection(pods, service, name):
 
 
 def test_eight_requests_run_the_tower_once_and_a_second_turn_not_at_all(pods, tiny_idefics3):
-    picture, before = image(pictures.noise(1), detail="low"), pods.counters("encoder")["encoded_tiles"]
+    picture, before = image(pictures.noise(1), detail="low"), pods.counters("encoder")["encoded_sequences"]
     conversations = [[message("user", f"Question {index}", picture)] for index in range(8)]
     second_turn = [*conversations[0], message("assistant", "Yes."), message("user", "Why?")]
     with pods.client() as client, ThreadPoolExecutor(8) as pool:
@@ -56,9 +56,9 @@ def test_eight_requests_run_the_tower_once_and_a_second_turn_not_at_all(pods, ti
             ]
 
         answers = list(pool.map(answer, conversations))
-        assert pods.counters("encoder")["encoded_tiles"] == before + 1
+        assert pods.counters("encoder")["encoded_sequences"] == before + 1
         answers.append(answer(second_turn))
-        assert pods.counters("encoder")["encoded_tiles"] == before + 1
+        assert pods.counters("encoder")["encoded_sequences"] == before + 1
     oracle = ChatOracle(tiny_idefics3)
     assert answers == [oracle.tokens(each, 6) for each in (*conversations, second_turn)]
 
@@ -120,13 +120,13 @@ class TestHangingUp:
             eventually(lambda: requests() == (2, 2))
 
     def test_while_encoding(self, pods, stream):
-        before = computed(pods), pods.counters("encoder")["encoded_tiles"]
+        before = computed(pods), pods.counters("encoder")["encoded_sequences"]
         parts = [image_part(pictures.noise(10 + 2 * stream + index), "auto") for index in range(2)]
         with hanging_up(pods, stream, *parts, max_tokens=1):
             eventually(lambda: pods.counters("encoder")["items_in_flight"])
         eventually(pods.is_idle)
         assert computed(pods) == before[0]
-        assert pods.counters("encoder")["encoded_tiles"] < before[1] + 2 * 37
+        assert pods.counters("encoder")["encoded_sequences"] < before[1] + 2 * 37
 
 
 def test_a_client_that_stops_reading_holds_no_more_than_its_tokens(pods):

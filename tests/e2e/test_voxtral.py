@@ -13,7 +13,7 @@ from support.live import COMPLETED, events_until, session, slices, transcribe
 from support.processes import Pods, eventually
 from support.recordings import RATE, pcm, saved, warble
 from triptych.client import AsyncClient
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 
 CLIP = warble(0, 12.01)
 BY_HAND = {"format": {"type": "audio/pcm", "rate": RATE}, "turn_detection": None}
@@ -21,8 +21,8 @@ BY_HAND = {"format": {"type": "audio/pcm", "rate": RATE}, "turn_detection": None
 
 @pytest.fixture(scope="module")
 def running_pods(tiny_voxtral, cpu_kernels):
-    blocks = 2 * (blocks_for(voxtral.WINDOW + 32, cpu_kernels.block_size) + 1)
-    pool = blocks * cpu_kernels.block_bytes(CacheSpec(2, 2, 16))
+    blocks = 2 * (cdiv(voxtral.WINDOW + 32, cpu_kernels.block_size) + 1)
+    pool = blocks * cpu_kernels.block_bytes(KVCacheSpec(2, 2, 16))
     flags = {
         "decoder": ["--kv-cache-memory-bytes", pool, "--max-num-batched-tokens", 32],
         "encoder": ["--max-encoder-streams", 6],

@@ -20,7 +20,7 @@ from support.oracle import SpeechOracle
 from support.processes import TRIPTYCH, Pods, eventually
 from support.recordings import RATE, pcm, saved
 from support.scoring import time_errors, word_errors, words_of
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 
 TEXTS = speaker.sentences(12, seed=1)
 
@@ -28,9 +28,9 @@ TEXTS = speaker.sentences(12, seed=1)
 @pytest.fixture(scope="module")
 def running_pods(cpu_kernels):
     # Two requests fit at first, but not once both have grown.
-    blocks = 2 * (blocks_for(1500, cpu_kernels.block_size) + blocks_for(64, cpu_kernels.block_size)) + 1
+    blocks = 2 * (cdiv(1500, cpu_kernels.block_size) + cdiv(64, cpu_kernels.block_size)) + 1
     flags = {
-        "decoder": ["--kv-cache-memory-bytes", blocks * cpu_kernels.block_bytes(CacheSpec(6, 8, 64))],
+        "decoder": ["--kv-cache-memory-bytes", blocks * cpu_kernels.block_bytes(KVCacheSpec(6, 8, 64))],
         "encoder": ["--encoder-cache-bytes", "32MiB"],
         "tokenizer": ["--max-audio-bytes", "8MiB"],
     }

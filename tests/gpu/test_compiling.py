@@ -17,9 +17,12 @@ def launch_every_form(kernels):
     from support.operations import attend, random_weight, sequence
     from triptych.kernels.interface import Activation, Norm
 
-    x, numbers = kernels.allocate_rows(70, 1280), torch.zeros(70, dtype=torch.int64, device=kernels.device)
+    x, numbers = (
+        kernels.allocate_activations(70, 1280),
+        torch.zeros(70, dtype=torch.int64, device=kernels.device),
+    )
     kernels.norm(x, Norm(x[0], x[0], 1e-6), x)
-    kernels.rotate(x, numbers, kernels.allocate_rows(8, 80))
+    kernels.rotary_embedding(x, numbers, kernels.allocate_activations(8, 80))
     for kind, rows, activation in (
         ("plain", 70, Activation.GELU),
         ("nf4", 1, Activation.SWIGLU),
@@ -27,9 +30,9 @@ def launch_every_form(kernels):
         ("fp8", 70, Activation.QUICK_GELU),
     ):
         layer = kernels.pack(random_weight(kind, 256, 1280), torch.zeros(256), activation)
-        kernels.linear(x[:rows], layer, x[:rows, : layer.outputs], add=rows > 1)
-    experts = kernels.group([kernels.pack(torch.zeros(256, 1280), None, Activation.SWIGLU)] * 2)
-    kernels.linear_groups(x, experts, numbers[:2], x[:, :128])
+        kernels.linear(x[:rows], layer, x[:rows, : layer.out_features], add=rows > 1)
+    experts = kernels.group_experts([kernels.pack(torch.zeros(256, 1280), None, Activation.SWIGLU)] * 2)
+    kernels.grouped_linear(x, experts, numbers[:2], x[:, :128])
     for rows, heads, spec in (
         (3, (8, 2, 128), {}),
         (1, (8, 2, 128), {"is_fp8": True}),

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from support.operations import FORMATS, attend, random_weight, sequence, there
-from triptych.core.cache_spec import CacheSpec
+from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.interface import Activation, Norm
-from triptych.kernels.quantised import narrow
+from triptych.kernels.quantization import narrow
 from triptych.kernels.reference import ReferenceKernels
 
 RAGGED = [(1, 1), (1, 16), (70, 70), (23, 290), (2, 33)]
@@ -37,7 +37,9 @@ def test_a_product_writes_its_own_rows_and_nothing_beside(gpu, dtype, kind, acti
 
     def multiply(kernels):
         packed, after = kernels.pack(*layer), there(kernels, before)
-        kernels.linear(there(kernels, x)[:, :131], packed, after[1:20, 8 : 8 + packed.outputs], add=bool(add))
+        kernels.linear(
+            there(kernels, x)[:, :131], packed, after[1:20, 8 : 8 + packed.out_features], add=bool(add)
+        )
         return after
 
     assert_agree(dtype, multiply)
@@ -49,9 +51,9 @@ def test_grouped_products(gpu, dtype, kind, counts):
     x, weights = torch.randn(sum(counts), 72), [random_weight(kind, 40, 72) for _ in counts]
 
     def multiply(kernels):
-        layers = kernels.group([kernels.pack(each, None, Activation.SWIGLU) for each in weights])
-        out = kernels.allocate_rows(len(x), 20)
-        kernels.linear_groups(there(kernels, x), layers, there(kernels, torch.tensor(counts)), out)
+        layers = kernels.group_experts([kernels.pack(each, None, Activation.SWIGLU) for each in weights])
+        out = kernels.allocate_activations(len(x), 20)
+        kernels.grouped_linear(there(kernels, x), layers, there(kernels, torch.tensor(counts)), out)
         return out
 
     assert_agree(dtype, multiply)
@@ -78,7 +80,7 @@ def test_rotate(gpu, dtype, size):
 
     def rotate(kernels):
         out, *others = (there(kernels, each) for each in operands)
-        kernels.rotate(out[:, : 3 * size], *others)
+        kernels.rotary_embedding(out[:, : 3 * size], *others)
         return out
 
     assert_agree(dtype, rotate)
@@ -91,9 +93,9 @@ def test_the_cache_rounds_to_fp8_as_torch_does_and_passes_over_padding(gpu):
     )
     values = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.01, torch.tensor([1e9, 1e-9])])
     keys = torch.stack([values, -values, values])
-    [cache] = kernels.allocate_cache(CacheSpec(1, 1, len(values), is_fp8=True), 1)
+    [cache] = kernels.allocate_kv_cache(KVCacheSpec(1, 1, len(values), is_fp8=True), 1)
     cache.keys.zero_()
-    kernels.write_cache(*[there(kernels, keys)] * 2, there(kernels, torch.tensor([0, 1, -1])), cache)
+    kernels.write_kv_cache(*[there(kernels, keys)] * 2, there(kernels, torch.tensor([0, 1, -1])), cache)
     assert torch.equal(cache.values[0, 0, :2].cpu(), narrow(keys[:2]))
     assert not cache.keys[0, 0, 2:].any()
 
@@ -131,16 +133,16 @@ def test_attention_over_fp8_and_latents(gpu, dtype, spec, shapes):
 @pytest.mark.parametrize(
     ("dtype", "spec", "said"),
     [
-        (torch.float16, CacheSpec(1, 1, 64), "attention: flash-attn"),
-        (torch.float32, CacheSpec(1, 1, 64), "Triton, since flash-attn takes no float32"),
-        (torch.float16, CacheSpec(1, 1, 576, latent_size=512), "Triton, since flash-attn has no MLA"),
-        (torch.float16, CacheSpec(1, 1, 64, is_fp8=True), "Triton, since flash-attn reads no FP8 cache"),
-        (torch.float16, CacheSpec(1, 1, 20), "Triton, since flash-attn takes no heads of 20"),
+        (torch.float16, KVCacheSpec(1, 1, 64), "attention: flash-attn"),
+        (torch.float32, KVCacheSpec(1, 1, 64), "Triton, since flash-attn takes no float32"),
+        (torch.float16, KVCacheSpec(1, 1, 576, latent_size=512), "Triton, since flash-attn has no MLA"),
+        (torch.float16, KVCacheSpec(1, 1, 64, is_fp8=True), "Triton, since flash-attn reads no FP8 cache"),
+        (torch.float16, KVCacheSpec(1, 1, 20), "Triton, since flash-attn takes no heads of 20"),
     ],
 )
 def test_the_choice_of_attention_is_told_with_its_reason(attention, dtype, spec, said, caplog):
     caplog.set_level(logging.INFO)
-    (kernels := CudaKernels(dtype, spec)).allocate_cache(spec, 1)
+    (kernels := CudaKernels(dtype, spec)).allocate_kv_cache(spec, 1)
     if attention == "triton" and dtype != torch.float32:
         said = "Triton, since flash-attn is not installed"
     assert said in caplog.text

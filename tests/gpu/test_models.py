@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support import deepseek, families, quantising
+from support import deepseek, families, quantizing
 from support.engines import run_orders
 from support.models import TINY_TEXT, edit_json, save_random
 from triptych.core.errors import StartupError
@@ -20,9 +20,9 @@ from triptych.decoder.loading import load_engine
 from triptych.encoder.loading import load_tower
 from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models.family import TowerStream
 from triptych.models.planning.memory_plan import gpu_plan
 from triptych.models.registry import open_family
+from triptych.models.towers.interface import TowerStreamState
 
 # Padding rows compute on whatever their memory holds.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
@@ -85,10 +85,10 @@ def orders(folder, count=3):
     """With random embeddings for their media."""
     text, made = open_family(Settings(str(folder))).text, []
     for seed, length in enumerate((27, 3, 9)[:count]):
-        spans = (MediaSpan(str(seed), 1, 6, SpanUse.REPLACE, columns=3),) if length > 7 else ()
+        spans = (MediaSpan(str(seed), 1, 6, SpanUse.REPLACE, grid_width=3),) if length > 7 else ()
         spans = (MediaSpan(str(seed), 0, 40, SpanUse.CROSS_ATTEND),) if text.cross_length else spans
         prompt = Prompt(tuple(torch.randint(288, (length,)).tolist()), spans)
-        media = [torch.randn(span.rows, text.hidden) for span in spans]
+        media = [torch.randn(span.num_embeds, text.hidden) for span in spans]
         made.append((Order(prompt, SamplingParams(3, temperature=seed / 2, logprobs=1)), media))
     return made
 
@@ -119,7 +119,7 @@ def test_in_float16(attention, folders, name):
 
 
 def test_with_fp8_weights_and_cache(gpu, folders, tmp_path):
-    folder, _ = quantising.quantise(folders["qwen3"], tmp_path, "fp8-blocks")
+    folder, _ = quantizing.quantize(folders["qwen3"], tmp_path, "fp8-blocks")
     asked, engines = (
         orders(folder),
         [engine_for(folder, each, kv_cache_dtype="fp8", enforce_eager=bool(gpu)) for each in ("cuda", "cpu")],
@@ -189,7 +189,7 @@ def test_streams_take_no_more_than_is_planned(attention, folders, monkeypatch):
     settings = Settings(str(folders["voxtral"]), device="cuda", dtype="float16")
     family, kernels, taken = open_family(settings), CudaKernels(torch.float16), []
     monkeypatch.setattr(
-        kernels, "allocate_cache", lambda spec, blocks: taken.append(blocks * kernels.block_bytes(spec))
+        kernels, "allocate_kv_cache", lambda spec, blocks: taken.append(blocks * kernels.block_bytes(spec))
     )
     family.load_stream_tower(kernels, 2048, settings.max_encoder_streams)
     assert taken[0] <= gpu_plan("encoder", family, settings)["--max-encoder-streams"]
@@ -199,7 +199,11 @@ def test_a_tower_of_streams(attention, folders):
     tiles, family = torch.randn(3, 3, 8, 128), open_family(Settings(str(folders["voxtral"])))
 
     def encode(kernels):
-        tower, first, second = family.load_stream_tower(kernels, 12, 6), TowerStream(5), TowerStream(2)
+        tower, first, second = (
+            family.load_stream_tower(kernels, 12, 6),
+            TowerStreamState(5),
+            TowerStreamState(2),
+        )
         return torch.cat([tower.encode(each, [first, first, second]) for each in tiles])
 
     assert_as_exact_as_torch(attention, encode)

@@ -21,9 +21,9 @@ CHOICES = {
     "frequency_penalty": [1.0],
     "min_tokens": [4],
     "logprobs": [0, 3],
-    "watched_token": [11],
+    "no_speech_token_id": [11],
     "timestamps": [TimestampRule(1, 30, 40, 3)],
-    "rules": [(TokenRule(0, 9, (4, 5)), TokenRule(0, 1, (5, 6, 7), choose=True))],
+    "rules": [(TokenRule(0, 9, (4, 5)), TokenRule(0, 1, (5, 6, 7), pick_best=True))],
 }
 
 
@@ -46,7 +46,7 @@ def test_any_mixture_of_settings_gives_the_hosts_tokens(gpu):
                 # Banned tokens tie.
                 count = sum(each > -9999 for each in logprobs.top)
                 assert logprobs.top_token_ids[:count] == their_logprobs.top_token_ids[:count]
-                values = [(each.chosen, each.watched, *each.top) for each in (logprobs, their_logprobs)]
+                values = [(each.chosen, each.no_speech, *each.top) for each in (logprobs, their_logprobs)]
                 assert values[0] == pytest.approx(values[1], abs=1e-5)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from support import deepseek, families, pictures, quantising
+from support import deepseek, families, pictures, quantizing
 from support.in_process import Stages
 from support.models import SMOLLM, save_random
 from support.oracle import ChatOracle
@@ -21,7 +21,6 @@ from triptych.kernels.raw import from_torch
 from triptych.kernels.reference import ReferenceKernels
 from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunk
-from triptych.tokenizer.answers.choice import Choice
 from triptych.v1 import inference_pb2
 
 PICTURES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
@@ -81,13 +80,13 @@ def test_qwen_as_transformers_saves_it(folders, cpu_kernels, tmp_path):
     assert_matches(stages.run([job(stages)])[0], oracle)
 
 
-@pytest.mark.parametrize("method", quantising.METHODS)
+@pytest.mark.parametrize("method", quantizing.METHODS)
 def test_quantised_towers_and_language_models(folders, cpu_kernels, tmp_path, method):
-    packed, plain = quantising.quantise(folders["qwen2"], tmp_path, method, skip=r"0\.self_attn\.k_proj")
+    packed, plain = quantizing.quantize(folders["qwen2"], tmp_path, method, skip=r"0\.self_attn\.k_proj")
     stages = Stages(packed, cpu_kernels)
     assert_matches(stages.run([job(stages)])[0], families.QwenOracle(plain))
     up = stages.model.stack.layers[0].up
-    assert up.weight.nbytes < 1.3 * 2 * up.outputs * up.inputs
+    assert up.weight.nbytes < 1.3 * 2 * up.out_features * up.in_features
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -96,7 +95,7 @@ def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
     for size in ((1, 1), (4000, 2)):
         asked = job(stages, [pictures.noise(0, size)], "low")
         embeddings = stages.embeddings(asked.media[0])
-        assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, asked.prompt.spans[0].rows)
+        assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, asked.prompt.spans[0].num_embeds)
     assert len(stages.tokens([asked])[0]) == 8
 
 
@@ -118,12 +117,8 @@ def test_text_models(tmp_path, cpu_kernels, name, options):
 
 
 def read(stages, question, answer):
-    request = inference_pb2.GenerateRequest(messages=[message("user", question)])
-    asked, vocabulary = stages.served.questions.read(request), stages.served.vocabulary
-    piece = Choice(0, asked, vocabulary).take(
-        [token for each in answer for token in vocabulary.encode_raw(each)], [], 2
-    )
-    return asked.job.prompt.token_ids, piece
+    token_ids = [token for each in answer for token in stages.tokenizer.vocabulary.encode_raw(each)]
+    return stages.tokenizer.respond([message("user", question)], token_ids)
 
 
 def test_aria_stops_at_the_end_of_a_turn_that_is_spelled_out(folders, cpu_kernels):
@@ -139,7 +134,7 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
     stages = Stages(folders[name], cpu_kernels)
     (prompt, piece), token_id = (
         read(stages, task + turn, [task, "cat", turn]),
-        stages.served.vocabulary.token_id,
+        stages.tokenizer.vocabulary.token_id,
     )
     assert (prompt.count(token_id(task)), piece.text) == (1, task + "cat")
     assert prompt.count(token_id(turn)) == read(stages, "Hi", [])[0].count(token_id(turn))
@@ -147,7 +142,7 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
 
 @pytest.mark.parametrize(("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2)])
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
-    packed, _ = quantising.quantise(folders[name], tmp_path, method)
+    packed, _ = quantizing.quantize(folders[name], tmp_path, method)
     stages, port = Stages(packed, cpu_kernels), free_port()
     asked = job(stages, PICTURES[:1])
     [alone] = stages.run([asked])

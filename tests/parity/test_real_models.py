@@ -44,7 +44,7 @@ def smolvlm(kernels):
         Stages(folder_of(SMOLVLM), kernels, mm_processor_kwargs=TWO_BY_ONE),
     )
     jobs = [stages.chat(each, 24) for each in conversations]
-    assert [span.rows for span in jobs[-1].prompt.spans] == [3 * 64]
+    assert [span.num_embeds for span in jobs[-1].prompt.spans] == [3 * 64]
     return stages, jobs, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
 
 

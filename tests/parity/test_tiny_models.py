@@ -9,10 +9,10 @@ from support import pictures, recordings
 from support.in_process import Stages
 from support.models import save_tiny_llama
 from support.oracle import ChatOracle, SpeechOracle
+from support.tokenizing import inputs_of
 from triptych.client import image, message
 from triptych.core.errors import InvalidRequest, StartupError
 from triptych.kernels.reference import ReferenceKernels
-from triptych.v1.transcription_pb2 import TranscriptionConfig as Config
 
 
 @pytest.fixture(scope="module", params=["cpu", "reference"])
@@ -83,8 +83,8 @@ def test_tiny_pools_and_a_shared_picture_give_an_idle_servers_answers(stages, pr
         )
         for index in range(5)
     ]
-    blocks = stages.blocks_for(jobs[0]) + 1
-    engine = stages.engine(blocks=blocks, step_tokens=19, embedding_rows=72, prefix_caching=prefix_caching)
+    blocks = stages.blocks_needed(jobs[0]) + 1
+    engine = stages.engine(blocks=blocks, step_tokens=19, embedding_tokens=72, prefix_caching=prefix_caching)
     assert stages.tokens(jobs, engine) == [stages.tokens([job])[0] for job in jobs]
     assert engine.scheduler.preemptions
 
@@ -120,15 +120,17 @@ def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_
         conversation = about(pictures.noise(0, size))
         job, expected = stages.chat(conversation, 1), oracle.inputs(conversation, **options)
         assert list(job.prompt.token_ids) == expected["input_ids"][0].tolist()
-        assert torch.equal(torch.from_numpy(job.media[0].preprocess()), expected["pixel_values"][0])
+        assert torch.equal(
+            torch.from_numpy(inputs_of(job.media[0])["pixel_values"]), expected["pixel_values"][0]
+        )
 
 
 @pytest.mark.parametrize("detail", ["auto", "low"])
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (40, 3), (3, 40), (4000, 2), (1, 4000), (64, 1)])
 def test_a_sliver_keeps_its_colour(stages, size, detail):
     job = stages.chat(about(pictures.plain("red", size), detail=detail), 1)
-    tiles = torch.from_numpy(job.media[0].preprocess())
-    assert len(tiles) * 36 == job.prompt.spans[0].rows
+    tiles = torch.from_numpy(inputs_of(job.media[0])["pixel_values"])
+    assert len(tiles) * 36 == job.prompt.spans[0].num_embeds
     assert tiles.mean(dim=(0, 2, 3)).tolist() == [1, -1, -1]
 
 
@@ -157,7 +159,7 @@ def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
     stages, oracle = Stages(tiny_whisper, kernels), SpeechOracle(tiny_whisper)
     clips = [recordings.saved(recordings.tone(pitch, 30)) for pitch in (200, 900, 3000)]
     jobs = [stages.transcription(wav, "en", 103) for wav in clips]
-    engine = stages.engine(blocks=2 * stages.blocks_for(jobs[0]) - 1)
+    engine = stages.engine(blocks=2 * stages.blocks_needed(jobs[0]) - 1)
     answers = stages.tokens(jobs, engine)
     assert answers == [oracle.tokens(wav, "en", 100)[1:] for wav in clips]
     assert len(set(map(tuple, answers))) == 3
@@ -165,12 +167,10 @@ def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
 
 
 def test_languages_go_by_code_name_or_locale(tiny_whisper, cpu_kernels):
-    speech = Stages(tiny_whisper, cpu_kernels).served.speech
-    assert (
-        len({speech.task(Config(language=each)).language for each in ("de", "German", "de-AT", "DE_de")}) == 1
-    )
+    language = Stages(tiny_whisper, cpu_kernels).tokenizer.language
+    assert len({language(each) for each in ("de", "German", "de-AT", "DE_de")}) == 1
     with pytest.raises(InvalidRequest, match="'klingon' is not one of"):
-        speech.task(Config(language="klingon"))
+        language("klingon")
 
 
 LLAMA3_ROPE = {

@@ -12,8 +12,7 @@ from support import recordings, voxtral
 from support.in_process import Stages
 from triptych.decoder.execution.runner import Order
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models.family import TowerStream
-from triptych.v1.transcription_pb2 import TranscriptionConfig
+from triptych.models.towers.interface import TowerStreamState
 
 CLIPS = [recordings.warble(seed, seconds) for seed, seconds in enumerate((20.03, 14, 0.5))]
 
@@ -28,10 +27,10 @@ def expected(tiny_voxtral):
 
 def listen(stages, engine, rng):
     """Every clip at once, their audio coming in random slices. Gives the tokens, and the most blocks held."""
-    speech, tower = stages.served.speech, stages.tower
-    jobs = [speech.job(speech.task(TranscriptionConfig()), clip) for clip in CLIPS]
-    unheard, tokens = [list(job.live.tiles) for job in jobs], [[] for _ in jobs]
-    streams, most_blocks = [TowerStream(slot) for slot in range(len(jobs))], 0
+    tower = stages.tower
+    jobs, features = zip(*map(stages.tokenizer.streaming_transcription, CLIPS), strict=True)
+    unheard, tokens = list(map(list, features)), [[] for _ in jobs]
+    streams, most_blocks = [TowerStreamState(slot) for slot in range(len(jobs))], 0
     for index, job in enumerate(jobs):
         engine.add(index, Order(job.prompt, job.sampling))
     assert list(engine.scheduler.schedule().wanted_spans) == [0, 1, 2]
@@ -48,9 +47,9 @@ def listen(stages, engine, rng):
                 for progress in engine.run(plan).progress:
                     index, job = progress.request_id, jobs[progress.request_id]
                     tokens[index].append(progress.token)
-                    if len(job.prompt.token_ids) + len(tokens[index]) > len(job.live.tiles):
+                    if len(job.prompt.token_ids) + len(tokens[index]) > len(features[index]):
                         engine.abort(index)
-    assert engine.counters()["used_blocks"] == engine.counters()["embedding_rows"] == 0
+    assert engine.counters()["used_blocks"] == engine.counters()["embedding_tokens"] == 0
     return tokens, most_blocks
 
 

@@ -36,5 +36,5 @@ def run_orders(engine, orders, embed=lambda embeddings: embeddings):
             for span in spans:
                 outcomes[request_id].spans_asked += 1
                 engine.supply(request_id, span, embed(by_id[request_id][1][span]))
-    assert engine.counters()["used_blocks"] == engine.counters()["embedding_rows"] == 0
+    assert engine.counters()["used_blocks"] == engine.counters()["embedding_tokens"] == 0
     return list(outcomes.values())

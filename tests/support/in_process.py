@@ -5,16 +5,13 @@ from dataclasses import replace
 import torch
 
 from support.engines import run_orders
-from support.recordings import samples_of
-from triptych.core.cache_spec import blocks_for
+from support.tokenizing import InProcessTokenizer, inputs_of
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import Settings
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.models.registry import open_family
-from triptych.tokenizer.loading import load_served_model
-from triptych.v1.inference_pb2 import GenerateRequest, SamplingParams
-from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 MAX_STEP_TOKENS = 512
 
@@ -22,28 +19,22 @@ MAX_STEP_TOKENS = 512
 class Stages:
     def __init__(self, folder, kernels, **settings):
         self.family = open_family(Settings(str(folder), **settings))
-        self.served = load_served_model(self.family, Settings(str(folder), **settings))
+        self.tokenizer = InProcessTokenizer(self.family, Settings(str(folder), **settings))
+        self.chat = self.tokenizer.chat
+        self.transcription = self.tokenizer.transcription
         self.model = self.family.load_language_model(kernels, MAX_STEP_TOKENS)
         if self.family.stream_values:
             self.tower = self.family.load_stream_tower(kernels, 2048, streams=3)
         elif self.family.media:
             self.tower = self.family.load_tower(kernels, 2048)
         self.block_size = kernels.block_size
-        self.cross_blocks = blocks_for(self.model.cache_spec.cross_length, self.block_size)
+        self.cross_blocks = cdiv(self.model.cache_spec.cross_length, self.block_size)
         self._embeddings = {}
-
-    def chat(self, messages, max_tokens, **sampling):
-        sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
-        return self.served.questions.read(GenerateRequest(messages=messages, sampling=sampling)).job
-
-    def transcription(self, wav, language, max_tokens, **config):
-        speech = self.served.speech
-        job = speech.job(speech.task(TranscriptionConfig(language=language or "", **config)), samples_of(wav))
-        return replace(job, sampling=replace(job.sampling, max_tokens=max_tokens))
 
     def embeddings(self, media):
         if media.key not in self._embeddings:
-            batches = torch.from_numpy(media.preprocess()).split(self.tower.max_tiles)
+            [array] = inputs_of(media).values()
+            batches = torch.from_numpy(array).split(self.tower.max_tiles)
             self._embeddings[media.key] = torch.cat([self.tower.encode(each) for each in batches]).flatten(
                 0, 1
             )
@@ -55,18 +46,15 @@ class Stages:
             block_size=self.block_size,
             step_tokens=MAX_STEP_TOKENS,
             step_requests=16,
-            context_length=self.served.context_length,
-            embedding_rows=100_000,
+            context_length=self.family.context_length,
+            embedding_tokens=100_000,
             cross_blocks=self.cross_blocks,
             window=self.model.cache_spec.window,
         )
         return Engine(self.model, replace(capacity, **changes))
 
-    def blocks_for(self, job):
-        return (
-            blocks_for(len(job.prompt.token_ids) + job.sampling.max_tokens, self.block_size)
-            + self.cross_blocks
-        )
+    def blocks_needed(self, job):
+        return cdiv(len(job.prompt.token_ids) + job.sampling.max_tokens, self.block_size) + self.cross_blocks
 
     def run(self, jobs, engine=None):
         """Starts all the jobs at once, and returns their outcomes."""

@@ -2,9 +2,9 @@
 
 import torch
 
-from triptych.core.cache_spec import CacheSpec, blocks_for
-from triptych.kernels.interface import Visibility
-from triptych.kernels.quantised import Quantised
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
+from triptych.kernels.interface import AttentionMetadata
+from triptych.kernels.quantization import QuantizedWeight
 
 FORMATS = ("plain", "nf4", "awq", "fp8", "fp8-blocks")
 
@@ -17,14 +17,14 @@ def random_weight(kind, outputs, inputs):
     if kind == "plain":
         return torch.randn(outputs, inputs) / inputs**0.5
     group = {"nf4": 64, "awq": 5, "fp8": inputs, "fp8-blocks": 32}[kind]
-    scales = torch.rand(outputs, blocks_for(inputs, group)) / inputs**0.5
+    scales = torch.rand(outputs, cdiv(inputs, group)) / inputs**0.5
     if kind.startswith("fp8"):
         codes = torch.randint(127, (outputs, inputs)) + 128 * torch.randint(2, (outputs, inputs))
-        return Quantised(codes.byte(), None, group, scales / 64)
+        return QuantizedWeight(codes.byte(), None, group, scales / 64)
     codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
     if kind == "nf4":
-        return Quantised(codes, torch.randn(16), group, scales)
-    return Quantised(codes, torch.arange(16.0), group, scales / 4, -2 * scales)
+        return QuantizedWeight(codes, torch.randn(16), group, scales)
+    return QuantizedWeight(codes, torch.arange(16.0), group, scales / 4, -2 * scales)
 
 
 def sequence(new, total, heads, kv_heads, head_size):
@@ -34,9 +34,9 @@ def sequence(new, total, heads, kv_heads, head_size):
 def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spec):
     """Each sequence is (queries, keys, values); the queries are its last positions."""
     size, count = kernels.block_size, len(sequences)
-    width = max(blocks_for(len(keys), size) for _, keys, _ in sequences)
+    width = max(cdiv(len(keys), size) for _, keys, _ in sequences)
     tables = torch.randperm((count + 1) * width).view(-1, width)
-    cache = kernels.allocate_cache(CacheSpec(2, kv_heads, head_size, **spec), tables.numel())[1]
+    cache = kernels.allocate_kv_cache(KVCacheSpec(2, kv_heads, head_size, **spec), tables.numel())[1]
     # Whatever an earlier request left in a block must not matter.
     for store in (cache.keys, cache.values):
         store.fill_(255 if spec.get("is_fp8") else torch.nan)
@@ -44,16 +44,16 @@ def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spe
     for index, (queries, keys, values) in zip(range(count, 0, -1), sequences, strict=True):
         positions = torch.arange(len(keys))
         slots = there(kernels, tables[index, positions // size] * size + positions % size)
-        kernels.write_cache(
+        kernels.write_kv_cache(
             there(kernels, keys), None if spec.get("latent_size") else there(kernels, values), slots, cache
         )
         owners += [index] * len(queries)
         lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
     queries = there(kernels, torch.cat([queries for queries, _, _ in sequences]))
     where = (there(kernels, each) for each in (torch.tensor(owners), torch.tensor(lengths), tables))
-    visible = Visibility(*where, window, causal, longest_run=int(len(queries) == count))
+    attn_metadata = AttentionMetadata(*where, window, causal, max_query_len=int(len(queries) == count))
     out = queries.new_empty(
         len(queries), queries.shape[1] // head_size * (spec.get("latent_size") or head_size)
     )
-    kernels.attend(queries, cache, visible, out)
+    kernels.attention(queries, cache, attn_metadata, out)
     return out

@@ -175,6 +175,6 @@ class Pods(_Front, contextlib.ExitStack):
         return not (
             decoder["requests"]
             or decoder["used_blocks"]
-            or decoder["embedding_rows"]
+            or decoder["embedding_tokens"]
             or encoder["items_in_flight"]
         )

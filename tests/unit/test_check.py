@@ -10,12 +10,12 @@ import pytest
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from support import families, quantising
+from support import families, quantizing
 from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
 from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
-from triptych.models.planning import placing
+from triptych.models.planning import placement
 from triptych.models.planning.memory_plan import host_plan
 from triptych.models.registry import open_family
 
@@ -33,7 +33,7 @@ def aria(saved, tmp_path):
 @pytest.fixture
 def check(monkeypatch):
     monkeypatch.setattr("triptych.cli.main.start_logging", lambda *_: None)
-    monkeypatch.setattr(placing, "usable_memory", lambda: 8 * GIB)
+    monkeypatch.setattr(placement, "usable_memory", lambda: 8 * GIB)
 
     def run(*arguments, passes=False):
         result = CliRunner().invoke(main, ["check", *map(str, arguments)], catch_exceptions=False)
@@ -79,7 +79,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(check, aria, tin
 
 def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
     source = save_tiny_llama(tmp_path / "source", hidden_size=64, intermediate_size=96)
-    packed, plain = quantising.quantise(source, tmp_path, "awq")
+    packed, plain = quantizing.quantize(source, tmp_path, "awq")
     check(packed, "-q", "awq_marlin", passes=True)
     assert "is awq; give that, or no flag" in check(packed, "-q", "bitsandbytes")
     assert "only fp8 can be applied at load" in check(plain, "-q", "awq")
@@ -91,14 +91,14 @@ def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
 
 
 def test_what_cannot_fit_is_refused_with_flags_that_do(check, tiny_voxtral, monkeypatch):
-    monkeypatch.setattr(placing, "usable_memory", lambda: 1.5 * GIB)
+    monkeypatch.setattr(placement, "usable_memory", lambda: 1.5 * GIB)
     [remedy] = re.findall("it would fit with (.*)", check(tiny_voxtral, "--max-encoder-streams", 9000))
     assert remedy.startswith("--max-encoder-streams 1 ")
     check(tiny_voxtral, *remedy.split(), passes=True)
 
 
 def test_a_remedy_says_what_length_is_left_and_names_no_needless_flag(check, aria, monkeypatch):
-    monkeypatch.setattr(placing, "usable_memory", lambda: 1.5 * GIB)
+    monkeypatch.setattr(placement, "usable_memory", lambda: 1.5 * GIB)
     long = "--hf-overrides", '{"text_config": {"max_position_embeddings": 1000000}}'
     report = check(aria, *long, "--max-num-batched-tokens", 20_000_000)
     [remedy] = re.findall("it would fit with (.*)", report)
@@ -126,7 +126,7 @@ def test_a_missing_bias_is_not_taken_for_zero(check, aria):
 
 def test_a_layer_that_is_unpacked_to_join_a_plain_one_is_planned_so(tiny_llama, tmp_path):
     def planned(skip):
-        packed, _ = quantising.quantise(tiny_llama, tmp_path / skip, "fp8", skip=skip)
+        packed, _ = quantizing.quantize(tiny_llama, tmp_path / skip, "fp8", skip=skip)
         settings = Settings(str(packed))
         return host_plan("decoder", open_family(settings), settings)["weights"]
 

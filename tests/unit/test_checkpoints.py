@@ -72,9 +72,9 @@ def test_a_damaged_file_is_named(copy, name, damage, problem):
 
 
 def test_identity_follows_the_weights_and_not_the_path(tiny_idefics3, copy):
-    def identity(folder):
-        return open_family(Settings(str(folder))).checkpoint.identity
+    def fingerprint(folder):
+        return open_family(Settings(str(folder))).checkpoint.fingerprint
 
-    assert identity(copy) == identity(tiny_idefics3)
+    assert fingerprint(copy) == fingerprint(tiny_idefics3)
     edit_tensors(copy, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
-    assert identity(copy) != identity(tiny_idefics3)
+    assert fingerprint(copy) != fingerprint(tiny_idefics3)

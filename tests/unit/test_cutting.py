@@ -9,7 +9,7 @@ from support import recordings
 from support.recordings import RATE, tone, warble
 from triptych.core import subtitles
 from triptych.core.settings import Settings
-from triptych.core.streams import Allowance, in_order
+from triptych.core.streams import SharedConcurrencyLimit, in_order
 from triptych.models.registry import open_family
 from triptych.tokenizer.speech.loudness import is_steady
 from triptych.tokenizer.speech.phrases import Figures, Phrase, Stretch, join
@@ -100,7 +100,7 @@ def test_silence_hiss_and_hum_are_steady_but_speech_in_noise_is_not(spoken_sampl
 
 
 async def test_streams_run_side_by_side_within_their_share_and_come_in_order():
-    allowance, running, most = Allowance(6), set(), []
+    allowance, running, most = SharedConcurrencyLimit(6), set(), []
 
     async def stream(number):
         running.add(number)

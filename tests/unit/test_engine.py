@@ -37,7 +37,7 @@ def question(stages, seed):
         Prompt((1, -1)),
         Prompt((1, 1), (MediaSpan("a", 1, 2),)),
         Prompt((1, 1, 1), (MediaSpan("a", 0, 2), MediaSpan("b", 1, 2))),
-        Prompt((1, 1), (MediaSpan("a", 0, 2, mask=b"\1"),)),
+        Prompt((1, 1), (MediaSpan("a", 0, 2, is_embed=b"\1"),)),
         Prompt((1, 1), (MediaSpan("a", 0, 2, SpanUse.CROSS_ATTEND),)),
         Prompt((1,) * 4096),
     ],

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from support.operations import attend, sequence
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.kernels.cpu.target import COMPACTS, FEATURES
 from triptych.kernels.interface import Activation, Norm
-from triptych.kernels.quantised import Quantised, narrow
+from triptych.kernels.quantization import QuantizedWeight, cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -28,9 +28,9 @@ def assert_agree(cpu, compute):
     torch.testing.assert_close(compute(cpu), compute(REFERENCE), atol=2e-5, rtol=2e-5)
 
 
-def product(kernels, x, *layer, few_rows=False):
-    packed = kernels.pack(*layer, few_rows=few_rows)
-    kernels.linear(x, packed, out := torch.empty(len(x), packed.outputs))
+def product(kernels, x, *layer, small_batch=False):
+    packed = kernels.pack(*layer, small_batch=small_batch)
+    kernels.linear(x, packed, out := torch.empty(len(x), packed.out_features))
     return out
 
 
@@ -78,8 +78,8 @@ def test_float32_weights_are_narrowed_only_where_that_is_exact(cpu):
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
 def test_compact_weights_are_smaller_and_give_the_same_bits(cpu, rows, activation):
     x, layer = torch.randn(rows, 300), ((0.05 * torch.randn(1016, 300)).bfloat16(), None, activation)
-    assert (cpu.pack(*layer, few_rows=True).weight.nbytes < 0.81 * layer[0].nbytes) == COMPACTS
-    assert torch.equal(product(cpu, x, *layer, few_rows=True), product(cpu, x, *layer))
+    assert (cpu.pack(*layer, small_batch=True).weight.nbytes < 0.81 * layer[0].nbytes) == COMPACTS
+    assert torch.equal(product(cpu, x, *layer, small_batch=True), product(cpu, x, *layer))
 
 
 def test_every_finite_bfloat16_survives_compacting(cpu):
@@ -87,13 +87,13 @@ def test_every_finite_bfloat16_survives_compacting(cpu):
     every = every[every.isfinite()]
     ordinary = torch.randn(4096 * 128 - len(every)).bfloat16()
     weight = torch.cat([every[every.abs().argsort()], ordinary]).view(4096, 128)
-    assert (cpu.pack(weight, few_rows=True).weight.nbytes < weight.nbytes) == COMPACTS
-    assert torch.equal(product(cpu, torch.eye(128), weight, few_rows=True), weight.T.float())
+    assert (cpu.pack(weight, small_batch=True).weight.nbytes < weight.nbytes) == COMPACTS
+    assert torch.equal(product(cpu, torch.eye(128), weight, small_batch=True), weight.T.float())
 
 
 def test_weights_that_would_hardly_shrink_stay_plain(cpu):
     sparse = (torch.randn(128, 64) * (torch.rand(128, 64) < 0.5)).bfloat16()
-    assert cpu.pack(sparse, few_rows=True).weight.nbytes == sparse.nbytes
+    assert cpu.pack(sparse, small_batch=True).weight.nbytes == sparse.nbytes
 
 
 @pytest.mark.parametrize("width", [5, 64, 577])
@@ -114,7 +114,7 @@ def test_rotate(cpu, head_size):
     x, positions, table = torch.randn(19, 4 * head_size), torch.randint(50, (19,)), torch.randn(50, head_size)
 
     def rotate(kernels):
-        kernels.rotate((out := x.clone())[:, : 3 * head_size], positions, table)
+        kernels.rotary_embedding((out := x.clone())[:, : 3 * head_size], positions, table)
         return out
 
     assert_agree(cpu, rotate)
@@ -122,7 +122,7 @@ def test_rotate(cpu, head_size):
 
 def test_select_rows(cpu):
     x, rows = torch.randn(40, 21), torch.randint(40, (33,))
-    cpu.select_rows(x, rows, out := torch.empty(33, 21))
+    cpu.index_select(x, rows, out := torch.empty(33, 21))
     assert torch.equal(out, x[rows])
 
 
@@ -168,10 +168,10 @@ def test_the_caches_pages_are_not_touched_until_used(cpu):
     def resident_mib():
         return psutil.Process().memory_info().rss / 2**20
 
-    spec, before = CacheSpec(30, 3, 64), resident_mib()
-    caches = cpu.allocate_cache(spec, 2**30 // cpu.block_bytes(spec))
+    spec, before = KVCacheSpec(30, 3, 64), resident_mib()
+    caches = cpu.allocate_kv_cache(spec, 2**30 // cpu.block_bytes(spec))
     for cache in caches:
-        cpu.write_cache(*torch.ones(2, 100, 192), torch.arange(100), cache)
+        cpu.write_kv_cache(*torch.ones(2, 100, 192), torch.arange(100), cache)
     assert resident_mib() - before < 32
 
 
@@ -218,9 +218,9 @@ def test_the_cache_rounds_to_fp8_as_torch_does(cpu):
     exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     values = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, exact * 1.01, torch.tensor([1e9, 1e-9])])
     keys = torch.cat([values, -values])[None]
-    [cache] = cpu.allocate_cache(CacheSpec(1, 1, keys.shape[1], is_fp8=True), 1)
-    cpu.write_cache(keys, keys, torch.tensor([0]), cache)
-    assert torch.equal(cache.keys[0, 0, :, 0], narrow(keys[0]))
+    [cache] = cpu.allocate_kv_cache(KVCacheSpec(1, 1, keys.shape[1], is_fp8=True), 1)
+    cpu.write_kv_cache(keys, keys, torch.tensor([0]), cache)
+    assert torch.equal(cache.keys[0, 0, :, 0], cast_to_fp8(keys[0]))
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU, Activation.QUICK_GELU])
@@ -230,14 +230,14 @@ def test_the_cache_rounds_to_fp8_as_torch_does(cpu):
 def test_products_over_quantised_weights(cpu, four_bits, has_offsets, group, activation):
     codes = torch.randint(16 if four_bits else 127, (300, 177), dtype=torch.uint8)
     codes |= 0 if four_bits else torch.randint(2, codes.shape, dtype=torch.uint8) << 7
-    scales, offsets = torch.rand(2, 300, blocks_for(177, group)) / (8 if four_bits else 500)
-    weight = Quantised(
+    scales, offsets = torch.rand(2, 300, cdiv(177, group)) / (8 if four_bits else 500)
+    weight = QuantizedWeight(
         codes, torch.randn(16) if four_bits else None, group, scales, offsets if has_offsets else None
     )
     x, bias, results = torch.randn(20, 177).repeat(3, 1), torch.randn(300), []
     for kernels, rows in ((ReferenceKernels(), 60), (cpu, 60), (cpu, 20), (cpu, 1)):
         layer = kernels.pack(weight, bias, activation)
-        kernels.linear(x[:rows], layer, out := torch.empty(rows, layer.outputs))
+        kernels.linear(x[:rows], layer, out := torch.empty(rows, layer.out_features))
         results.append(out)
     torch.testing.assert_close(results[1], results[0], atol=2e-5, rtol=1e-5)
     assert all(torch.equal(fewer, results[1][: len(fewer)]) for fewer in results[2:])

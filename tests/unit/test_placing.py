@@ -7,8 +7,8 @@ from triptych.cli.check import check
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB
-from triptych.kernels.cuda import cards
-from triptych.models.planning import placing
+from triptych.kernels.cuda import devices
+from triptych.models.planning import placement
 from triptych.models.planning.memory_plan import gpu_plan
 from triptych.models.registry import open_family
 
@@ -16,12 +16,15 @@ from triptych.models.registry import open_family
 @pytest.fixture
 def place(tiny_idefics3, monkeypatch):
     def run(free=(40,), only_stage=None, models=1, **flags):
-        found = [cards.Card("Card", each * GIB, 40 * GIB) for each in free], "" if free else "there is none"
+        found = (
+            [devices.Device("Device", each * GIB, 40 * GIB) for each in free],
+            "" if free else "there is none",
+        )
         for module in ("models.planning.placing", "cli.check"):
-            monkeypatch.setattr(f"triptych.{module}.find_cards", lambda: found)
-        monkeypatch.setattr(placing, "usable_memory", lambda: 64 * GIB)
+            monkeypatch.setattr(f"triptych.{module}.find_devices", lambda: found)
+        monkeypatch.setattr(placement, "usable_memory", lambda: 64 * GIB)
         settings = Settings(str(tiny_idefics3), **flags)
-        return placing.place([(open_family(settings), settings)] * models, only_stage)
+        return placement.place([(open_family(settings), settings)] * models, only_stage)
 
     return run
 
@@ -77,13 +80,13 @@ def test_what_cannot_run_is_refused_with_the_reason(place, flags, problem):
 def test_check_shows_the_cache_that_the_share_leaves(place, tiny_idefics3, capsys):
     place()
     check([Settings(str(tiny_idefics3), gpu_memory_utilization=0.5, encoder_device="cpu")])
-    assert "decoder, on the Card: 20 GiB" in capsys.readouterr().out
+    assert "decoder, on the Device: 20 GiB" in capsys.readouterr().out
 
 
 def test_a_driver_without_a_card_that_torch_can_use_is_no_gpu(monkeypatch):
-    monkeypatch.setattr(cards.ctypes, "CDLL", lambda _: None)
+    monkeypatch.setattr(devices.ctypes, "CDLL", lambda _: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    found, problem = cards.find_cards.__wrapped__()
+    found, problem = devices.find_devices.__wrapped__()
     assert (found, problem) in (([], "this torch was built without CUDA"), ([], "torch finds no GPU"))
 
 

@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from support.processes import free_port
-from triptych.core.errors import InternalError, Lost
+from triptych.core.errors import InternalError, ReplicaLost
 from triptych.core.prompt import MediaSpan, Prompt
 from triptych.core.settings import Settings
 from triptych.rpc import replicas
@@ -70,7 +70,7 @@ async def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
     async def check(replica):
         await health_pb2_grpc.HealthStub(replica.channel).Check(health_pb2.HealthCheckRequest())
 
-    found = replicas.Replicas("decoder", [f"decoders.test:{port}"], Settings(), check, resolve)
+    found = replicas.ReplicaSet("decoder", [f"decoders.test:{port}"], Settings(), check, resolve)
     watching = asyncio.create_task(found.watch())
     assert await found.wait(0.1) == []
     for listed, usable in (("13", "1"), ("12", "12"), ("", "12"), ("2", "2")):
@@ -94,7 +94,7 @@ async def test_a_request_that_kills_replicas_is_given_up_and_its_neighbours_are_
             await asyncio.sleep(0.002 if name == "killer" else 0.01)
             deaths[0] += name == "killer"
             if deaths[0] != before:
-                raise Lost("the decoder has stopped")
+                raise ReplicaLost("the decoder has stopped")
             yield name
 
         return [each async for each in peers.persist(attempt)]

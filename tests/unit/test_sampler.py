@@ -54,7 +54,7 @@ def test_extremes_are_greedy(params):
 
 def test_biases_and_rules_apply_where_they_say():
     assert draws(1, logit_bias={2: 5}) == [2]
-    rules = TokenRule(0, 1, (2, 4), choose=True), TokenRule(1, 3, (1,)), TokenRule(2, 3, (3,))
+    rules = TokenRule(0, 1, (2, 4), pick_best=True), TokenRule(1, 3, (1,)), TokenRule(2, 3, (3,))
     assert draws(4, rules=rules) == [4, 3, 5, 1]
 
 

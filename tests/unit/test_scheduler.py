@@ -9,7 +9,7 @@ from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.scheduler import Scheduler
 
 ROOMY = Capacity(
-    blocks=32, block_size=4, step_tokens=64, step_requests=8, context_length=64, embedding_rows=99
+    blocks=32, block_size=4, step_tokens=64, step_requests=8, context_length=64, embedding_tokens=99
 )
 
 
@@ -86,7 +86,7 @@ def test_a_request_that_waits_for_embeddings_holds_up_nobody():
 
 
 def test_embeddings_are_asked_for_only_as_there_is_room():
-    s = scheduler(embedding_rows=7)
+    s = scheduler(embedding_tokens=7)
     for request_id in range(3):
         add(s, request_id, 8, MediaSpan(str(request_id), 1, 3))
     assert supply_all(s) == {0: [0], 1: [0]}

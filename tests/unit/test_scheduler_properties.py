@@ -55,7 +55,7 @@ class World:
             step_tokens=rng.choice([1, 3, 8, 40]),
             step_requests=rng.randint(1, 8),
             context_length=48,
-            embedding_rows=rng.choice([1, 12, 100]),
+            embedding_tokens=rng.choice([1, 12, 100]),
             cross_blocks=rng.choice([0, 0, 2]),
             prefix_caching=rng.random() < 0.8,
         )
@@ -141,8 +141,10 @@ class World:
         requests = self.scheduler.requests.values()
         held = {block for request in requests for block in request.blocks + request.cross_blocks}
         assert self.scheduler.pool.free == self.capacity.blocks - len(held)
-        rows = [sum(each.prompt.spans[span].rows for span in self.embeddings[each.id]) for each in requests]
-        assert sum(rows) <= max([self.capacity.embedding_rows, *rows])
+        rows = [
+            sum(each.prompt.spans[span].num_embeds for span in self.embeddings[each.id]) for each in requests
+        ]
+        assert sum(rows) <= max([self.capacity.embedding_tokens, *rows])
 
     def run(self):
         for request_id in range(30):

@@ -16,7 +16,7 @@ IMAGE_TOKEN, END_OF_TURN = 49190, 49279
 
 @pytest.fixture(scope="module")
 def chat(tiny_idefics3, cpu_kernels):
-    return Stages(tiny_idefics3, cpu_kernels).served.chat
+    return Stages(tiny_idefics3, cpu_kernels).tokenizer.served.chat
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import click
 
 from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import MIB, format_size
-from triptych.kernels.cuda.cards import find_cards
+from triptych.kernels.cuda.devices import find_devices
 from triptych.models.family import Family
 from triptych.models.planning.inspection import inspect
 from triptych.models.planning.memory_plan import (
@@ -14,11 +14,11 @@ from triptych.models.planning.memory_plan import (
     Plan,
     gpu_plan,
     host_plan,
+    kv_bytes_per_token,
     kv_cache_bytes,
-    kv_token_bytes,
     replicas,
 )
-from triptych.models.planning.placing import place
+from triptych.models.planning.placement import place
 from triptych.models.registry import open_family
 
 
@@ -47,7 +47,7 @@ def _describe(stage: str, family: Family, settings: Settings) -> Iterator[str]:
     name = f"{stage} (each of {count})" if count > 1 else stage
     yield f"{name}: {_sizes(host_plan(stage, family, settings))}"
     if on_gpu:
-        card = find_cards()[0][0]
+        card = find_devices()[0][0]
         if stage == DECODER and not settings.kv_cache_memory_bytes:
             on_gpu[KV_CACHE] += int((settings.gpu_memory_utilization or 0) * card.total) - sum(
                 on_gpu.values()
@@ -63,10 +63,10 @@ def _sizes(plan: Plan) -> str:
 
 
 def _concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:
-    tokens, text = cache_bytes // kv_token_bytes(family, settings), family.text
+    tokens, text = cache_bytes // kv_bytes_per_token(family, settings), family.text
     context = settings.context_length(family.context_length)
-    held = min(context, text.window + settings.step_tokens if text.window else context) + text.cross_length
+    held = min(context, text.window + settings.token_budget if text.window else context) + text.cross_length
     yield f"KV blocks for about {tokens:,} tokens: {tokens / held:.1f} requests of {context:,} at once"
     if tokens < held:
-        needed = -(-held * kv_token_bytes(family, settings) // MIB)
+        needed = -(-held * kv_bytes_per_token(family, settings) // MIB)
         yield f"a request can be only as long as the cache; one of {context:,} needs {KV_CACHE} {needed}MiB"

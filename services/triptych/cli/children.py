@@ -12,7 +12,7 @@ import time
 from triptych.cli import lifeline
 from triptych.cli.flags import VARIABLE_PREFIX, to_arguments, to_variables
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
-from triptych.core.watchdog import WakingClock
+from triptych.core.watchdog import PauseAwareClock
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Child:
         self.service, self.settings, self._name, self._folder = service, settings, name, folder
         self._delay = _FIRST_DELAY_SECONDS
         self._restart_at: float | None = None
-        self._clock = WakingClock()
+        self._clock = PauseAwareClock()
         self._start()
 
     def _start(self) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
 
-from triptych.checkpoints.hub import fetch_weights, lacks_weights
+from triptych.checkpoints.hub import fetch_weights, missing_weight_files
 from triptych.cli.children import Child, drain, stop_all
 from triptych.cli.flags import flag
 from triptych.core.errors import StartupError
@@ -21,7 +21,7 @@ from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Setting
 from triptych.core.tls import Certificate
 from triptych.models.family import Family
 from triptych.models.planning.memory_plan import replicas
-from triptych.models.planning.placing import place
+from triptych.models.planning.placement import place
 from triptych.models.registry import open_family
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def _check(server: Settings, models: list[Settings]) -> list[tuple[Family, dict[
         families.append(open_family(model, weights=False))
     placed = place(list(zip(families, models, strict=True)))
     for family, model in zip(families, models, strict=True):
-        if lacks_weights(family.checkpoint):
+        if missing_weight_files(family.checkpoint):
             # Each stage does this too, but only after the download. Apart, so that torch does not stay here.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
                 apart.submit(_inspect, model).result()

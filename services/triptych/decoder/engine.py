@@ -13,7 +13,7 @@ from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
 from triptych.decoder.scheduling.scheduler import Scheduler
-from triptych.kernels.transfer import require_working
+from triptych.kernels.transfer import check_device_health
 from triptych.models.layers.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Engine:
             if not (request.heard or self.scheduler.media.awaits(request, span)):
                 raise invalid("span", f"the embeddings of span {span} were not asked for")
             self.runner.supply(request_id, span, embeddings)
-            if request.prompt.is_live:
+            if request.prompt.is_streaming:
                 self.scheduler.extend(request_id, len(embeddings))
             else:
                 self.scheduler.supply(request_id, span)
@@ -86,7 +86,7 @@ class Engine:
             "requests": len(scheduler.requests),
             "running_requests": len(scheduler.running),
             "used_blocks": scheduler.pool.size - scheduler.pool.free,
-            "embedding_rows": scheduler.media.rows_held,
+            "embedding_tokens": scheduler.media.rows_held,
             "preemptions": scheduler.preemptions,
             "computed_tokens": self.computed_tokens,
         }
@@ -98,7 +98,7 @@ class Engine:
         except GroupFailure:
             raise
         except Exception as error:
-            require_working()
+            check_device_health()
             if len(chunks) == 1:
                 logger.exception("a request failed in the model")
                 failure = InternalError(f"the model failed on this request: {error!r}")

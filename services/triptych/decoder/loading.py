@@ -13,7 +13,7 @@ from triptych.decoder.engine import Engine
 from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.sizing import plan_capacity, run_largest_step, smallest_prompt
-from triptych.kernels.cuda.budget import Budget, refusing_if_full
+from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
 from triptych.models.layers.language_model import LanguageModel
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _WARM_UP_ID = -1
 
 
-@refusing_if_full("decoder")
+@reporting_out_of_memory("decoder")
 def load_engine(family: Family, settings: Settings) -> Engine:
     ranks, context_length = settings.tensor_parallel_size, settings.context_length(family.context_length)
     if context_length < 2:
@@ -32,9 +32,9 @@ def load_engine(family: Family, settings: Settings) -> Engine:
         Group(replace(settings, model=str(family.checkpoint.folder), revision=None)) if ranks > 1 else None
     )
     kernels = load_kernels(settings, family.dtype(settings), family.cache_spec(ranks))
-    budget = Budget.of(settings)
+    budget = GpuMemoryBudget.of(settings)
     logger.info("loading the language model for the kernels: %s", kernels.name)
-    model = family.load_language_model(kernels, settings.step_tokens, group.ranks if group else None)
+    model = family.load_language_model(kernels, settings.token_budget, group.ranks if group else None)
     if group:
         group.assemble(kernels.device)
     capacity = plan_capacity(model, settings, context_length, budget, group)
@@ -55,6 +55,6 @@ def _warm_up(engine: Engine, model: LanguageModel) -> None:
     engine.add(_WARM_UP_ID, Order(prompt := smallest_prompt(model), SamplingParams(max_tokens=1)))
     for span in prompt.spans:
         engine.scheduler.schedule()
-        engine.supply(_WARM_UP_ID, 0, torch.zeros(span.rows, model.hidden_size))
+        engine.supply(_WARM_UP_ID, 0, torch.zeros(span.num_embeds, model.hidden_size))
     for failure in engine.run(engine.scheduler.schedule()).failures.values():
         raise StartupError(f"the decoder's warm-up failed: {failure}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from triptych.core.errors import Lost, RequestError
+from triptych.core.errors import ReplicaLost, RequestError
 from triptych.core.sampling import FinishReason, Logprobs
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine, Events
@@ -76,7 +76,7 @@ class EngineLoop:
 
     def open(self, order: Order) -> Mailbox:
         if not self._watchdog.healthy:
-            raise Lost("the decoder's engine is not making progress")
+            raise ReplicaLost("the decoder's engine is not making progress")
         request_id = next(self._ids)
         self._mailboxes[request_id] = Mailbox(request_id, Timeline(len(order.prompt.token_ids)))
         self._commands.put((request_id, lambda: self._engine.add(request_id, order)))
@@ -159,4 +159,4 @@ class EngineLoop:
 
     def _fail_all(self) -> None:
         for mailbox in self._mailboxes.values():
-            mailbox.fail(Lost("the decoder's engine has stopped"))
+            mailbox.fail(ReplicaLost("the decoder's engine has stopped"))

@@ -9,14 +9,14 @@ from triptych.decoder.servicer import DecoderServicer
 from triptych.decoder.timeline import publish_metrics
 from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, stage_pb2
 from triptych.models.family import Family
-from triptych.models.planning.inspection import open_checked
+from triptych.models.planning.inspection import open_and_check
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 
 
 def load(settings: Settings) -> tuple[Family, Engine, GrammarCompiler]:
     require_free_port(settings)
-    family, settings = open_checked(settings, DECODER)
+    family, settings = open_and_check(settings, DECODER)
     return family, load_engine(family, settings), GrammarCompiler(family)
 
 
@@ -27,6 +27,6 @@ async def serve(settings: Settings, loaded: tuple[Family, Engine, GrammarCompile
         engine.group.on_failure = server.watchdog.die
     loop = EngineLoop(engine, server.watchdog, settings.stream_interval_ms / 1000)
     decoder_pb2_grpc.add_DecoderServiceServicer_to_server(DecoderServicer(loop, grammars), server.grpc)
-    StageServicer(server, DECODER, family.identity, settings, engine.counters).add_to_server()
+    StageServicer(server, DECODER, family.fingerprint, settings, engine.counters).add_to_server()
     publish_metrics(engine)
     await server.run([decoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)

@@ -11,26 +11,26 @@ from triptych.core.settings import Settings
 from triptych.decoder.execution.group import join, share_inputs
 from triptych.decoder.execution.passes import Passes
 from triptych.decoder.scheduling.capacity import Capacity
-from triptych.kernels.cuda.budget import Budget, refusing_if_full
+from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
-from triptych.models.layers.ranks import Ranks
+from triptych.models.layers.tensor_parallel import TensorParallelGroup
 from triptych.models.registry import open_family
 
 _SECOND_PLACE_SECONDS = 1
 
 
-@refusing_if_full("decoder")
-def _follow(pipe: Connection, settings: Settings, ranks: Ranks) -> None:
+@reporting_out_of_memory("decoder")
+def _follow(pipe: Connection, settings: Settings, ranks: TensorParallelGroup) -> None:
     family = open_family(settings, weights=False)
     kernels = load_kernels(settings, family.dtype(settings), family.cache_spec(ranks.count), ranks.rank)
-    budget = Budget.of(settings)
-    model = family.load_language_model(kernels, settings.step_tokens, ranks)
+    budget = GpuMemoryBudget.of(settings)
+    model = family.load_language_model(kernels, settings.token_budget, ranks)
     pipe.send("")
     join(ranks, pipe.recv(), kernels.device)
     news = pipe.recv()
     while True:
         if budget:
-            budget.settle()
+            budget.reset_peak()
         news = _run_steps(pipe, Passes(model, news))
 
 
@@ -50,7 +50,7 @@ def _exit_with_the_first() -> None:
 
 def main() -> None:
     threading.Thread(target=_exit_with_the_first, daemon=True).start()
-    pipe, ranks = Connection(int(sys.argv[1])), Ranks()
+    pipe, ranks = Connection(int(sys.argv[1])), TensorParallelGroup()
     try:
         settings, ranks = pipe.recv()
         _follow(pipe, settings, ranks)

@@ -35,7 +35,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
         mailbox = self._loop.open(Order(prompt, sampling, grammar, aligner))
         wanted: set[int] = set()
         receiving = (
-            asyncio.create_task(self._receive(requests, mailbox, wanted, prompt.is_live))
+            asyncio.create_task(self._receive(requests, mailbox, wanted, prompt.is_streaming))
             if first.start.spans
             else None
         )
@@ -45,7 +45,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
                 wanted.update(update.wanted_spans)
                 aligned = await asyncio.to_thread(aligner.rows) if aligner and update.finish_reason else ()
                 yield GenerateResponse(
-                    aligned_rows=aligned,
+                    aligned_positions=aligned,
                     token_ids=update.token_ids,
                     logprobs=[Logprobs(**vars(each)) for each in update.logprobs],
                     wanted_spans=update.wanted_spans,

@@ -1,7 +1,7 @@
 """How many blocks a decoder has. On a GPU, that follows from a trial of its largest step."""
 
-from triptych.core.cache_spec import blocks_for
 from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
@@ -10,30 +10,36 @@ from triptych.decoder.execution.group import Group
 from triptych.decoder.execution.runner import ModelRunner, Order
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.kernels.cuda.budget import Budget
+from triptych.kernels.cuda.memory_budget import GpuMemoryBudget
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
 
 EMBEDDING_BYTES = 128 * MIB
 """Room for embeddings; up to eight times as much beside a large KV cache. One request may exceed it."""
-_COSTLIEST = SamplingParams(1, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=20, watched_token=0)
+_COSTLIEST = SamplingParams(
+    1, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=20, no_speech_token_id=0
+)
 
 
 def plan_capacity(
-    model: LanguageModel, settings: Settings, context_length: int, budget: Budget | None, group: Group | None
+    model: LanguageModel,
+    settings: Settings,
+    context_length: int,
+    budget: GpuMemoryBudget | None,
+    group: Group | None,
 ) -> Capacity:
     kernels, spec = model.kernels, model.cache_spec
-    block_bytes, cross_blocks = kernels.block_bytes(spec), blocks_for(spec.cross_length, kernels.block_size)
+    block_bytes, cross_blocks = kernels.block_bytes(spec), cdiv(spec.cross_length, kernels.block_size)
 
     def with_blocks(blocks: int) -> Capacity:
         rows = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
         return Capacity(
             blocks=blocks,
             block_size=kernels.block_size,
-            step_tokens=settings.step_tokens,
-            step_requests=min(settings.max_num_seqs, settings.step_tokens),
+            step_tokens=settings.token_budget,
+            step_requests=min(settings.max_num_seqs, settings.token_budget),
             context_length=context_length,
-            embedding_rows=min(max(rows, blocks * kernels.block_size), 8 * rows),
+            embedding_tokens=min(max(rows, blocks * kernels.block_size), 8 * rows),
             cross_blocks=cross_blocks,
             prefix_caching=settings.enable_prefix_caching,
             window=spec.window,
@@ -50,11 +56,11 @@ def plan_capacity(
     if not budget:
         return with_blocks((size or max(DEFAULT_KV_BYTES, asked)) // block_bytes)
 
-    trial = with_blocks(blocks_for(settings.step_tokens, kernels.block_size) + cross_blocks)
-    budget.settle()
+    trial = with_blocks(cdiv(settings.token_budget, kernels.block_size) + cross_blocks)
+    budget.reset_peak()
     run_largest_step(ModelRunner(model, trial, group), model, trial)
-    room = budget.spare + trial.blocks * block_bytes - GPU_SLACK_BYTES
-    budget.settle()
+    room = budget.headroom + trial.blocks * block_bytes - GPU_SLACK_BYTES
+    budget.reset_peak()
     if room < (size or asked):
         raise StartupError(
             f"the GPU has {format_size(max(room, 0))} left for a KV cache of {format_size(size or asked)}; "
@@ -75,7 +81,7 @@ def run_largest_step(runner: ModelRunner, model: LanguageModel, capacity: Capaci
     for index in range(capacity.step_requests):
         runner.add(index, Order(smallest_prompt(model), _COSTLIEST))
         tokens = [0] * min(length + (index < longer), capacity.longest_request - 1)
-        blocks = [0] * blocks_for(len(tokens), capacity.block_size)
+        blocks = [0] * cdiv(len(tokens), capacity.block_size)
         chunks.append(Chunk(index, 0, tokens, blocks, [0] * capacity.cross_blocks, False, True))
     runner.execute(chunks)
     for chunk in chunks:

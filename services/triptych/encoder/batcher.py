@@ -16,8 +16,8 @@ from triptych.core.raw_tensor import RawTensor
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.kernels.raw import from_torch, to_torch
-from triptych.kernels.transfer import require_working
-from triptych.models.family import StreamTower, Tower, TowerStream
+from triptych.kernels.transfer import check_device_health
+from triptych.models.towers.interface import StreamingTower, Tower, TowerStreamState
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class _Job:
     tiles: Tensor
-    stream: TowerStream | None
+    stream: TowerStreamState | None
     result: asyncio.Future[RawTensor]
     outputs: list[Tensor] = field(default_factory=list)
 
@@ -34,14 +34,14 @@ _Batch = list[tuple[_Job, Tensor]]
 
 
 class Batcher:
-    def __init__(self, tower: Tower | StreamTower, watchdog: Watchdog, cores: SharedCores) -> None:
+    def __init__(self, tower: Tower | StreamingTower, watchdog: Watchdog, cores: SharedCores) -> None:
         self._tower, self._watchdog, self._cores = tower, watchdog, cores
         self._thread = ThreadPoolExecutor(1, "tower")
         self._jobs: deque[_Job] = deque()
         self._worker: asyncio.Task[None] | None = None
         self._tiles = self._batches = 0
 
-    async def encode(self, tiles: RawTensor, stream: TowerStream | None = None) -> RawTensor:
+    async def encode(self, tiles: RawTensor, stream: TowerStreamState | None = None) -> RawTensor:
         """[tiles, ...] -> [rows, width]. Cancelling it drops the tiles that have not been started."""
         shape, expected = tiles.shape[1:], self._tower.tile_shape
         takes_any_size = self._tower.largest_shape != expected
@@ -56,7 +56,7 @@ class Batcher:
         return await job.result
 
     def counters(self) -> dict[str, int]:
-        return {"encoded_tiles": self._tiles, "batches": self._batches}
+        return {"encoded_sequences": self._tiles, "batches": self._batches}
 
     async def _work(self) -> None:
         with self._cores.encoding():
@@ -74,7 +74,7 @@ class Batcher:
             outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._encode, batch)
         except Exception as error:
             try:
-                require_working()
+                check_device_health()
             except RuntimeError as fault:
                 self._watchdog.die(f"the GPU has failed: {fault}")
             # Its frames hold the batch's buffers, which a retry may need the room of.
@@ -91,7 +91,7 @@ class Batcher:
         with self._watchdog.step():
             tiles = torch.stack([tile for _, tile in batch])
             if streams := [job.stream for job, _ in batch if job.stream]:
-                return cast(StreamTower, self._tower).encode(tiles, streams).cpu()
+                return cast(StreamingTower, self._tower).encode(tiles, streams).cpu()
             return cast(Tower, self._tower).encode(tiles).cpu()
 
     async def _find_culprit(self, batch: _Batch, error: Exception) -> None:

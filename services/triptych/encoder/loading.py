@@ -10,21 +10,22 @@ from torch import Tensor
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
-from triptych.kernels.cuda.budget import Budget, refusing_if_full
+from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
-from triptych.models.family import Family, StreamTower, Tower, TowerStream
+from triptych.models.family import Family
+from triptych.models.towers.interface import StreamingTower, Tower, TowerStreamState
 
 logger = logging.getLogger(__name__)
 
 
-@refusing_if_full("encoder")
-def load_tower(family: Family, settings: Settings) -> Tower | StreamTower:
+@reporting_out_of_memory("encoder")
+def load_tower(family: Family, settings: Settings) -> Tower | StreamingTower:
     if not family.media:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     kernels, rows = load_kernels(settings, family.dtype(settings)), settings.max_num_encoder_tokens
-    budget = Budget.of(settings)
+    budget = GpuMemoryBudget.of(settings)
     logger.info("loading the tower for the kernels: %s", kernels.name)
-    tower: Tower | StreamTower
+    tower: Tower | StreamingTower
     encode: Callable[[Tensor], Tensor]
     if family.stream_values:
         tower = family.load_stream_tower(kernels, rows, settings.max_encoder_streams)
@@ -42,13 +43,13 @@ def load_tower(family: Family, settings: Settings) -> Tower | StreamTower:
     return tower
 
 
-def _as_one_stream(tower: StreamTower, tiles: Tensor) -> Tensor:
-    return tower.encode(tiles, [TowerStream(0)] * len(tiles))
+def _as_one_stream(tower: StreamingTower, tiles: Tensor) -> Tensor:
+    return tower.encode(tiles, [TowerStreamState(0)] * len(tiles))
 
 
-def _profile(budget: Budget, encode_largest: Callable[[], object]) -> None:
+def _profile(budget: GpuMemoryBudget, encode_largest: Callable[[], object]) -> None:
     """torch keeps the memory of this peak, so a neighbour cannot take it later."""
-    budget.settle()
+    budget.reset_peak()
     try:
         encode_largest()
     except torch.OutOfMemoryError:

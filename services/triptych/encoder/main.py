@@ -11,20 +11,21 @@ from triptych.encoder.loading import load_tower
 from triptych.encoder.servicer import EncoderServicer
 from triptych.encoder.streams import StreamSlots
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
-from triptych.models.family import Family, StreamTower, Tower
-from triptych.models.planning.inspection import open_checked
+from triptych.models.family import Family
+from triptych.models.planning.inspection import open_and_check
+from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 from triptych.telemetry import metrics
 
 
-def load(settings: Settings) -> tuple[Family, Settings, Tower | StreamTower]:
+def load(settings: Settings) -> tuple[Family, Settings, Tower | StreamingTower]:
     require_free_port(settings)
-    family, settings = open_checked(settings, ENCODER)
+    family, settings = open_and_check(settings, ENCODER)
     return family, settings, load_tower(family, settings)
 
 
-async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamTower]) -> None:
+async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamingTower]) -> None:
     family, settings, tower = loaded
     server, folder = Server(settings), settings.encoder_cache_dir
     batcher = Batcher(tower, server.watchdog, SharedCores(settings.shared_cores_file))
@@ -36,7 +37,7 @@ async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamTower
         return cache.counters() | batcher.counters() | (slots.counters() if slots else {})
 
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(EncoderServicer(cache, batcher, slots), server.grpc)
-    StageServicer(server, ENCODER, family.identity, settings, counters).add_to_server()
+    StageServicer(server, ENCODER, family.fingerprint, settings, counters).add_to_server()
     _publish_metrics(counters)
     await server.run([encoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)
     if disk:
@@ -50,7 +51,7 @@ def _publish_metrics(counters: Callable[[], dict[str, int]]) -> None:
     help = "Items being fetched, queued or encoded, and streams that wait for a place."
     metrics.gauge("triptych_encoder_backlog", help, total("items_in_flight", "waiting_streams"))
     metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", total("cache_bytes"))
-    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", total("encoded_tiles"))
+    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", total("encoded_sequences"))
     help = "Requests for embeddings, by where they were found."
     for result, name in (("memory", "cache_hits"), ("disk", "disk_hits"), ("miss", "misses")):
         metrics.counter("triptych_encoder_cache_lookups", help, total(name), result=result)

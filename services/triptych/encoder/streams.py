@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from triptych.models.family import TowerStream
+from triptych.models.towers.interface import TowerStreamState
 
 
 class StreamSlots:
@@ -13,14 +13,14 @@ class StreamSlots:
         self._room, self._callers = asyncio.Semaphore(count), 0
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[TowerStream]:
+    async def open(self) -> AsyncIterator[TowerStreamState]:
         """Waits for a place, in order of arrival."""
         self._callers += 1
         try:
             async with self._room:
                 slot = self._free.pop()
                 try:
-                    yield TowerStream(slot)
+                    yield TowerStreamState(slot)
                 finally:
                     self._free.append(slot)
         finally:

@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from triptych.core.errors import Lost, NotFound, Unavailable
+from triptych.core.errors import NotFound, ReplicaLost, Unavailable
 from triptych.core.settings import TOKENIZER, Settings
 from triptych.rpc.channels import CallOptions, call_options
-from triptych.rpc.replicas import Replica, Replicas
+from triptych.rpc.replicas import Replica, ReplicaSet
 from triptych.v1.inference_pb2 import MODALITY_AUDIO, GetModelRequest, GetModelResponse
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -23,14 +23,14 @@ _WRONG_KEY = "refuses the gateway's key; give both the same --api-key"
 class Backend:
     """One model."""
 
-    def __init__(self, model: GetModelResponse, replicas: Replicas, settings: Settings) -> None:
+    def __init__(self, model: GetModelResponse, replicas: ReplicaSet, settings: Settings) -> None:
         self.model, self.names = model, [model.name, *model.aliases]
         self.max_calls = settings.max_concurrent_requests
         self._replicas, self._settings = replicas, settings
 
     @property
     def is_ready(self) -> bool:
-        return any(not each.is_last_resort for each in self._replicas.usable(self._serves))
+        return any(not each.is_draining for each in self._replicas.usable(self._serves))
 
     def call_options(self) -> CallOptions:
         return call_options(next(iter(self._settings.api_key), None))
@@ -59,7 +59,7 @@ class Backend:
         while True:
             tried.append(replica := await self.choose(tried))
             try:
-                with replica.owning(dial(replica.channel, self.call_options())) as call:
+                with replica.track_call(dial(replica.channel, self.call_options())) as call:
                     # A response that is cancelled before it has begun would never close this generator.
                     handler.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
                     if upload:
@@ -72,7 +72,9 @@ class Backend:
                         yield response
                     return
             except Unavailable as error:
-                may_help = isinstance(error, Lost) or set(self._replicas.usable(self._serves)) - set(tried)
+                may_help = isinstance(error, ReplicaLost) or set(self._replicas.usable(self._serves)) - set(
+                    tried
+                )
                 if has_begun or not may_help or len(tried) > self._settings.max_failovers:
                     raise
 
@@ -82,7 +84,7 @@ class Backend:
 
 class Backends:
     def __init__(self, settings: Settings) -> None:
-        self.replicas = Replicas(TOKENIZER, settings.tokenizer_address, settings, self._check)
+        self.replicas = ReplicaSet(TOKENIZER, settings.tokenizer_address, settings, self._check)
         self._settings, self.is_draining = settings, False
         self._by_address: dict[str, Backend] = {}
 
@@ -139,9 +141,9 @@ class Backends:
             raise
         checks: Any = health_pb2_grpc.HealthStub(replica.channel)
         health = await checks.Check(health_pb2.HealthCheckRequest(), timeout=self._settings.peer_timeout)
-        replica.is_last_resort = health.status != health_pb2.HealthCheckResponse.SERVING
+        replica.is_draining = health.status != health_pb2.HealthCheckResponse.SERVING
         known = self._by_address.get(replica.name)
-        if not (known and known.is_ready and (replica.is_last_resort or known.model == replica.status)):
+        if not (known and known.is_ready and (replica.is_draining or known.model == replica.status)):
             self._by_address[replica.name] = Backend(replica.status, self.replicas, self._settings)
         return None
 

@@ -19,7 +19,7 @@ _STATUSES: dict[type[errors.RequestError], tuple[int, str | None]] = {
     errors.Overloaded: (429, "overloaded"),
     errors.InternalError: (500, None),
     errors.Unavailable: (503, "unavailable"),
-    errors.Lost: (503, "unavailable"),
+    errors.ReplicaLost: (503, "unavailable"),
     errors.DeadlineExceeded: (504, "timeout"),
 }
 _RETRY = {"Retry-After": str(errors.RETRY_SECONDS)}

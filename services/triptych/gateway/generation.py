@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from fastapi.responses import JSONResponse, Response
 
-from triptych.core.admission import charge
-from triptych.core.errors import RequestError, invalid, renaming
+from triptych.core.admission import charge_bytes
+from triptych.core.errors import RequestError, invalid, renaming_params
 from triptych.core.request_ids import request_id
 from triptych.core.streams import merge
 from triptych.gateway.backends import Backend
@@ -76,7 +76,7 @@ class _Run:
         }
 
     async def _receive(self, number: int) -> AsyncGenerator[GenerateResponse]:
-        with renaming(self._names):
+        with renaming_params(self._names):
             async with aclosing(self._calls[number]) as pieces:
                 async for piece in pieces:
                     self._usages[number] = piece.usage
@@ -94,7 +94,7 @@ async def generate(backend: Backend, request: ChatRequest | CompletionRequest, d
         raise invalid(
             "prompt", f"each choice is a request, and --max-concurrent-requests allows {backend.max_calls}"
         )
-    charge(sum(each.ByteSize() for each in protos[1:]))
+    charge_bytes(sum(each.ByteSize() for each in protos[1:]))
     run = _Run(backend, request, protos)
     del protos
     head = {

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from triptych.core.errors import invalid, renaming
+from triptych.core.errors import invalid, renaming_params
 from triptych.gateway.backends import Backend
 from triptych.gateway.requests.conversation import Conversation
 from triptych.gateway.requests.messages import Message
@@ -54,7 +54,7 @@ async def tokenize(backend: Backend, request: TokenizeRequest) -> dict[str, Any]
 async def detokenize(backend: Backend, request: DetokenizeRequest, param: str = "tokens") -> str:
     request.refuse_unsupported()
     message = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
-    with renaming({"token_ids": param}):
+    with renaming_params({"token_ids": param}):
         response = await backend.ask(
             lambda channel, options: TokenizerServiceStub(channel).Detokenize(message, **options)
         )

@@ -15,7 +15,7 @@ from triptych.tokenizer.media.sources import Source, file_bytes
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.speech.dictation import Dictation, last_recordings
 from triptych.tokenizer.speech.files import receive_file
-from triptych.tokenizer.threads import on_media_thread, on_text_thread
+from triptych.tokenizer.threads import run_in_media_pool, run_in_text_pool
 from triptych.v1.content_pb2 import ChatOptions, Message
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest
 from triptych.v1.transcription_pb2 import TranscribeRequest
@@ -45,7 +45,7 @@ class Intake:
 
     async def recording(self, requests: AsyncIterator[TranscribeRequest]) -> AudioFile:
         file = await receive_file(requests, self._settings.max_audio_bytes)
-        return await on_media_thread("open audio", self._open, file, "audio")
+        return await run_in_media_pool("open audio", self._open, file, "audio")
 
     async def token_ids(self, messages: Sequence[Message], options: ChatOptions) -> list[int]:
         tokenize = self._model.require_chat().tokenize
@@ -54,7 +54,7 @@ class Intake:
     async def media(self, request: EncodeRequest) -> Media:
         if request.HasField("image"):
             pictures, image = self._model.require_pictures(), request.image
-            overrides = await on_text_thread("screen", pictures.overrides, request.mm_processor_kwargs)
+            overrides = await run_in_text_pool("screen", pictures.overrides, request.mm_processor_kwargs)
             return (await self._prepare({"image": image}, pictures.prepare, image, "image", overrides))[0]
         if request.HasField("audio"):
             self._model.require_speech()
@@ -74,12 +74,12 @@ class Intake:
         arguments = messages, self._limits, self._model.context_length
         if len(messages) <= _FEW_PARTS and sum(len(message.content) for message in messages) <= _FEW_PARTS:
             return attachments(*arguments)
-        return await on_text_thread("screen", attachments, *arguments)
+        return await run_in_text_pool("screen", attachments, *arguments)
 
     async def _prepare(
         self, sources: dict[str, Source], work: Callable[..., Result], *arguments: Any
     ) -> Result:
         if not sources:
-            return await on_text_thread("prepare", work, *arguments)
+            return await run_in_text_pool("prepare", work, *arguments)
         await self._fetcher.fill_in(sources)
-        return await on_media_thread("prepare", work, *arguments)
+        return await run_in_media_pool("prepare", work, *arguments)

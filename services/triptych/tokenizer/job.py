@@ -49,7 +49,7 @@ class LiveMedia:
 
 
 @dataclass(frozen=True)
-class Job:
+class ProcessedRequest:
     prompt: Prompt
     sampling: SamplingParams
     media: tuple[Media, ...] = ()

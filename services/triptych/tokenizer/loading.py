@@ -7,8 +7,9 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
-from triptych.core.streams import Allowance
+from triptych.core.streams import SharedConcurrencyLimit
 from triptych.models.family import Family
+from triptych.models.speech import StreamProcessor
 from triptych.tokenizer.chat.defaults import SamplingDefaults, generation_config
 from triptych.tokenizer.chat.pictures import Pictures
 from triptych.tokenizer.chat.prompts import Chat
@@ -26,22 +27,27 @@ from triptych.tokenizer.vocabulary import Vocabulary
 def load_served_model(family: Family, settings: Settings) -> ServedModel:
     checkpoint, context = family.checkpoint, settings.context_length(family.context_length)
     tokenizer = _load_tokenizer(family)
-    tokenizer.backend_tokenizer.add_special_tokens(list(family.speaking.special_tokens))
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer, family.speaking.task_tokens)
+    tokenizer.backend_tokenizer.add_special_tokens(list(family.tokenizer_overrides.special_tokens))
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, family.tokenizer_overrides.task_tokens)
     questions = speech = None
-    if family.media == "audio":
+    if "audio" in family.modalities:
         speech = _load_speech(family, settings, vocabulary, context)
     else:
         config = generation_config(checkpoint, settings)
         defaults = SamplingDefaults(config, tokenizer.eos_token_id, family.vocab_size, context)
         pictures = _load_pictures(family, settings, vocabulary)
-        source = template_source(checkpoint, settings.chat_template) or family.speaking.template
+        source = (
+            template_source(checkpoint, settings.chat_template) or family.tokenizer_overrides.chat_template
+        )
         template = ChatTemplate(tokenizer, source, pictures.token if pictures else None)
         questions = Questions(
-            Chat(vocabulary, template, pictures, context, settings), defaults, settings, family.speaking.stops
+            Chat(vocabulary, template, pictures, context, settings),
+            defaults,
+            settings,
+            family.tokenizer_overrides.stop_strings,
         )
     return ServedModel(
-        settings.model_names, family.identity, family.vocab_size, context, vocabulary, questions, speech
+        settings.model_names, family.fingerprint, family.vocab_size, context, vocabulary, questions, speech
     )
 
 
@@ -55,7 +61,7 @@ def _load_tokenizer(family: Family) -> Any:
             return TokenizersBackend(
                 tokenizer_object=MistralConverter(str(folder / "tekken.json")).converted()
             )
-        if family.speaking.uses_tokenizer_as_saved:
+        if family.tokenizer_overrides.uses_tokenizer_as_saved:
             return TokenizersBackend.from_pretrained(folder, local_files_only=True)
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -63,20 +69,20 @@ def _load_tokenizer(family: Family) -> Any:
 
 
 def _load_speech(family: Family, settings: Settings, vocabulary: Vocabulary, context: int) -> Transcriber:
-    hearing, allowance = family.load_preprocessor(), Allowance(settings.max_parallel_windows)
-    if family.stream_values:
+    hearing, allowance = family.load_processor("audio"), SharedConcurrencyLimit(settings.max_parallel_windows)
+    if isinstance(hearing, StreamProcessor):
         return StreamingTranscriber(hearing, vocabulary, context, settings.max_segment_seconds, allowance)
-    keys = MediaKeys(family.identity, settings.asked_dtype, hearing.settings)
+    keys = MediaKeys(family.fingerprint, settings.requested_dtype, hearing.settings)
     return WindowedTranscriber(WindowModel(hearing, vocabulary, keys, context), allowance)
 
 
 def _load_pictures(family: Family, settings: Settings, vocabulary: Vocabulary) -> Pictures | None:
-    if family.media != "image":
+    if "image" not in family.modalities:
         return None
-    seeing = family.load_preprocessor()
+    seeing = family.load_processor("image")
     token_id = vocabulary.token_id(seeing.image_token)
     if token_id is None or not vocabulary.is_control(token_id):
         raise StartupError(
             f"the tokenizer in {family.checkpoint.folder} lacks the special token {seeing.image_token}"
         )
-    return Pictures(seeing, family.identity, token_id, settings)
+    return Pictures(seeing, family.fingerprint, token_id, settings)

@@ -11,7 +11,7 @@ from PIL import Image as Pillow
 
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.telemetry.traces import tracer
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
@@ -69,7 +69,7 @@ class Readiness:
             # The limits may leave no room for a picture, and still allow text.
             await self._run(await asyncio.to_thread(self._job, False))
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: ProcessedRequest) -> None:
         pipeline = self._pipeline
         if pipeline.decoders.are_set and (pipeline.encoders.are_set or not job.prompt.spans):
             async with aclosing(
@@ -80,7 +80,7 @@ class Readiness:
             async with aclosing(pipeline.encode(job.media[0])) as chunks:
                 _ = [chunk async for chunk in chunks]
 
-    def _job(self, with_picture: bool) -> Job:
+    def _job(self, with_picture: bool) -> ProcessedRequest:
         if speech := self._model.speech:
             return speech.job(speech.task(TranscriptionConfig()), np.zeros(1600, np.float32))
         chat, parts = self._model.require_chat(), [ContentPart(text="Hello")]

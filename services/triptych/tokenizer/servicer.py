@@ -17,7 +17,7 @@ from triptych.tokenizer.speech.files import blocks_of
 from triptych.tokenizer.speech.live import LiveCall
 from triptych.tokenizer.speech.transcriber import transcribe
 from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.tokenizer.threads import on_text_thread
+from triptych.tokenizer.threads import run_in_text_pool
 from triptych.v1 import inference_pb2 as inference
 from triptych.v1 import inference_pb2_grpc, tokenizer_pb2_grpc
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse
@@ -113,13 +113,15 @@ class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
         if request.messages:
             token_ids = await self._intake.token_ids(request.messages, request.chat)
         else:
-            token_ids = await on_text_thread("prepare", self._tokenize, request)
+            token_ids = await run_in_text_pool("prepare", self._tokenize, request)
         names = map(self._model.vocabulary.token_name, token_ids) if request.return_token_strs else None
-        return await on_text_thread("spell", lambda: TokenizeResponse(token_ids=token_ids, token_strs=names))
+        return await run_in_text_pool(
+            "spell", lambda: TokenizeResponse(token_ids=token_ids, token_strs=names)
+        )
 
     async def Detokenize(self, request: DetokenizeRequest, context: Any) -> DetokenizeResponse:
         self._model.require_name(request.model)
-        return DetokenizeResponse(text=await on_text_thread("prepare", self._detokenize, request))
+        return DetokenizeResponse(text=await run_in_text_pool("prepare", self._detokenize, request))
 
     def _tokenize(self, request: TokenizeRequest) -> list[int]:
         if request.chat.ListFields():

@@ -17,11 +17,11 @@ _TEXT = ThreadPoolExecutor(min(usable_cores() + 2, 16), "text")
 _MEDIA = ThreadPoolExecutor(min(usable_cores() + 1, 4), "media")
 
 
-async def on_text_thread(name: str, work: Callable[..., Result], *arguments: Any) -> Result:
+async def run_in_text_pool(name: str, work: Callable[..., Result], *arguments: Any) -> Result:
     return await _run(_TEXT, name, work, arguments)
 
 
-async def on_media_thread(name: str | None, work: Callable[..., Result], *arguments: Any) -> Result:
+async def run_in_media_pool(name: str | None, work: Callable[..., Result], *arguments: Any) -> Result:
     """Without a name there is no span, for work that a request repeats without end."""
     return await _run(_MEDIA, name, work, arguments)
 

@@ -53,12 +53,12 @@ class Checkpoint:
         """Patterns and their replacements, for a family whose tensors have had several names."""
         self._renames = renames
 
-    def section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def config_section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """A nested config or, without a name, the whole."""
         return with_sizes(dict(self.config[name]) if name else self.config, defaults, name and f"{name}.")
 
     @property
-    def quantisation(self) -> dict[str, Any]:
+    def quantization_config(self) -> dict[str, Any]:
         given = self.config.get("quantization_config")
         return given if isinstance(given, dict) else {}
 
@@ -120,7 +120,7 @@ class Checkpoint:
         return found
 
     @cached_property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         """The hub commit, or a fingerprint that is the same for every copy of a folder."""
         if self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name):
             changes = hashlib.sha256(json.dumps(self._overrides, sort_keys=True).encode()).hexdigest()

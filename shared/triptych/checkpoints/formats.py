@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from triptych.checkpoints.config import Size
-from triptych.checkpoints.weights import Reader
-from triptych.kernels.quantised import Quantised, Weight
+from triptych.checkpoints.weights import WeightReader
+from triptych.kernels.quantization import QuantizedWeight, Weight
 
 _AWQ_SHIFTS = [0, 16, 4, 20, 8, 24, 12, 28]
 """Where each of eight neighbouring outputs lies in its word."""
@@ -21,7 +21,7 @@ _STORAGE_BYTES = {"U8": 1, "I8": 1, "BF16": 2, "F16": 2, "F32": 4}
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Some rows and columns of an [outputs, inputs] matrix."""
 
     outputs: int
@@ -38,7 +38,7 @@ class Share:
         return torch.zeros(()).expand(self.outputs, self.inputs)[self.rows, self.columns]
 
 
-def read_weight(reader: Reader, layer: str, share: Share) -> Weight:
+def read_weight(reader: WeightReader, layer: str, share: Shard) -> Weight:
     stored = reader.checkpoint.tensors.get(f"{layer}.weight")
     if reader.has(f"{layer}.qweight"):
         return _read_awq(reader, layer, share)
@@ -49,15 +49,15 @@ def read_weight(reader: Reader, layer: str, share: Share) -> Weight:
     return reader.read(f"{layer}.weight", (share.outputs, share.inputs))[share.rows, share.columns]
 
 
-def _read_awq(reader: Reader, layer: str, share: Share) -> Weight:
-    settings = reader.checkpoint.quantisation
+def _read_awq(reader: WeightReader, layer: str, share: Shard) -> Weight:
+    settings = reader.checkpoint.quantization_config
     size = settings.get("group_size") or settings.get("q_group_size") or 128
     size = share.inputs if size < 0 else Size(size, f"quantization_config.group_size = {size}")
     groups = share.inputs // size
     words = reader.read(f"{layer}.qweight", (share.inputs, share.outputs // 8), _WORDS)
     zeros = reader.read(f"{layer}.qzeros", (groups, share.outputs // 8), _WORDS)
     scales = reader.read(f"{layer}.scales", (groups, share.outputs))
-    if reader.is_dry:
+    if reader.is_dry_run:
         return share.placeholder()
 
     def unpack(packed: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def _read_awq(reader: Reader, layer: str, share: Share) -> Weight:
 
     group, starts = share.group_starts(size)
     scales = scales[starts // size, share.rows].T.float()
-    return Quantised(
+    return QuantizedWeight(
         unpack(words[share.columns]),
         torch.arange(16.0),
         group,
@@ -77,7 +77,7 @@ def _read_awq(reader: Reader, layer: str, share: Share) -> Weight:
     )
 
 
-def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
+def _read_bitsandbytes(reader: WeightReader, name: str, share: Shard) -> Weight:
     """Its blocks run over the flattened matrix, across the ends of rows."""
     tensors, count = reader.checkpoint.tensors, share.outputs * share.inputs
     blocks = tensors[f"{name}.absmax"].count
@@ -93,13 +93,13 @@ def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
         codes = reader.read(f"{name}.absmax", (-(-count // size),), _BYTES)
         outer = reader.read(f"{name}.nested_absmax", (-(-blocks // _NESTED_BLOCK),))
         values = reader.read(f"{name}.nested_quant_map", (256,))
-        if reader.is_dry:
+        if reader.is_dry_run:
             return share.placeholder()
         offset = json.loads(state.numpy().tobytes())["nested_offset"]
         scales = values[codes.int()] * outer.repeat_interleave(_NESTED_BLOCK)[:blocks] + offset
     else:
         scales = reader.read(f"{name}.absmax", (-(-count // size),))
-        if reader.is_dry:
+        if reader.is_dry_run:
             return share.placeholder()
 
     start, end = share.rows.start * share.inputs, share.rows.stop * share.inputs
@@ -109,7 +109,7 @@ def _read_bitsandbytes(reader: Reader, name: str, share: Share) -> Weight:
     )
     group, starts = share.group_starts(math.gcd(size, share.inputs))
     places = torch.arange(start, end, share.inputs)[:, None] + starts
-    return Quantised(codes[:, share.columns], table.float(), group, scales.float()[places // size])
+    return QuantizedWeight(codes[:, share.columns], table.float(), group, scales.float()[places // size])
 
 
 def _fp8_block(settings: dict[str, Any]) -> Sequence[int]:
@@ -121,18 +121,18 @@ def _fp8_block(settings: dict[str, Any]) -> Sequence[int]:
     return next((each for each in blocks if isinstance(each, list)), (_FP8_BLOCK, _FP8_BLOCK))
 
 
-def _read_fp8(reader: Reader, layer: str, share: Share) -> Weight:
+def _read_fp8(reader: WeightReader, layer: str, share: Shard) -> Weight:
     codes = reader.read(f"{layer}.weight", (share.outputs, share.inputs), _FP8)
     name = f"{layer}.weight_scale" + ("" if reader.has(f"{layer}.weight_scale") else "_inv")
     stored = reader.checkpoint.tensors.get(name)
-    height, width = _fp8_block(reader.checkpoint.quantisation)
+    height, width = _fp8_block(reader.checkpoint.quantization_config)
     shape: tuple[int, ...] = (-(-share.outputs // height), -(-share.inputs // width))
     if stored and stored.shape != shape and stored.count in (1, share.outputs):
         height, width, shape = share.outputs // stored.count, share.inputs, stored.shape
     scales = reader.read(name, shape)
-    if reader.is_dry:
+    if reader.is_dry_run:
         return share.placeholder()
     group, starts = share.group_starts(width)
     rows = torch.arange(share.rows.start, share.rows.stop) // height
     scales = scales.float().view(-(-share.outputs // height), -1)[rows[:, None], starts // width]
-    return Quantised(codes.view(torch.uint8)[share.rows, share.columns], None, group, scales)
+    return QuantizedWeight(codes.view(torch.uint8)[share.rows, share.columns], None, group, scales)

@@ -40,7 +40,7 @@ def open_checkpoint(model: str, revision: str | None = None, cache: str | None =
     return checkpoint
 
 
-def lacks_weights(checkpoint: Checkpoint) -> list[str]:
+def missing_weight_files(checkpoint: Checkpoint) -> list[str]:
     """The files that are still to be downloaded."""
     return [
         name
@@ -51,7 +51,7 @@ def lacks_weights(checkpoint: Checkpoint) -> list[str]:
 
 def fetch_weights(checkpoint: Checkpoint) -> None:
     """Shows progress."""
-    for name in lacks_weights(checkpoint):
+    for name in missing_weight_files(checkpoint):
         from huggingface_hub import hf_hub_download
 
         model, folder = str(checkpoint.hub_name), checkpoint.folder

@@ -19,8 +19,8 @@ FLOATS = ("F32", "BF16", "F16")
 _PROGRESS_SECONDS = 3
 
 
-class Reader:
-    is_dry = False
+class WeightReader:
+    is_dry_run = False
 
     def __init__(self, checkpoint: Checkpoint, expected_bytes: int = 0) -> None:
         self.checkpoint = checkpoint
@@ -56,10 +56,10 @@ class Reader:
         return f"{stored.name} has the shape {actual}, but config.json implies {implied}{because}"
 
 
-class Inspector(Reader):
+class DryRunReader(WeightReader):
     """Reads only the headers, and notes every problem instead of stopping at the first."""
 
-    is_dry = True
+    is_dry_run = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

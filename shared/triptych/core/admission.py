@@ -43,7 +43,7 @@ class _Ticket:
 _ticket: ContextVar[_Ticket | None] = ContextVar("ticket", default=None)
 
 
-def require_room(size: int) -> None:
+def check_queued_bytes(size: int) -> None:
     """Refuses the current request if `size` more bytes would not fit. One alone always fits."""
     if ticket := _ticket.get():
         held = ticket.admission.bytes
@@ -53,9 +53,9 @@ def require_room(size: int) -> None:
             )
 
 
-def charge(size: int) -> None:
+def charge_bytes(size: int) -> None:
     """Counts `size` bytes as held until the current request ends."""
-    require_room(size)
+    check_queued_bytes(size)
     if ticket := _ticket.get():
         ticket.bytes += size
         ticket.admission.bytes += size

@@ -44,7 +44,7 @@ class Unavailable(RequestError):
     """A stage that it needs is starting, gone or not configured."""
 
 
-class Lost(Unavailable):
+class ReplicaLost(Unavailable):
     """A replica died or froze during a call, which another could take over."""
 
     is_noted = False
@@ -65,7 +65,7 @@ def invalid(param: str, problem: str) -> InvalidRequest:
 
 
 @contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
+def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
     """Makes errors name the field that the caller sent, where a later stage knows it by another name."""
     try:
         yield

@@ -1,61 +1,77 @@
-"""What the decoder is asked to continue: token ids, and where media goes among them."""
+"""The prompt that a decoder continues: token ids, and the spans where media embeddings go."""
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal
+
+Modality = Literal["image", "video", "audio"]
+"""A kind of media that a model takes as input."""
 
 
 class SpanUse(Enum):
+    """How the language model uses the embeddings of a media span."""
+
     REPLACE = 1
-    """The embeddings stand in for those of the span's tokens (images)."""
+    """They replace the embeddings of the span's placeholder tokens, as for images."""
     CROSS_ATTEND = 2
-    """The embeddings fill the cross-attention table, and the span's range counts in that table (Whisper)."""
+    """They fill the cross-attention cache, in which the span's positions then count (Whisper)."""
     ADD = 3
-    """They come as the audio does, and are added to those of the tokens, generated ones too (Voxtral)."""
+    """They arrive with the audio and are added to every token's embedding, output included (Voxtral)."""
 
 
 @dataclass(frozen=True)
 class MediaSpan:
-    """The place of one picture or recording. It is fixed when the prompt is built, and never searched for."""
+    """The positions of one media item in a prompt, like vLLM's `PlaceholderRange`.
+
+    A span is fixed when the prompt is built. No later stage searches the token ids for media.
+    """
 
     key: str
-    """Names the embeddings: equal keys mean equal embeddings."""
+    """The item's cache key. Equal keys mean equal embeddings."""
     start: int
     length: int
     use: SpanUse = SpanUse.REPLACE
-    mask: bytes = b""
-    """For each position, 1 if it takes an embedding and 0 if it keeps its token's. Empty means all 1."""
-    columns: int = 0
-    """Unless 0, the positions are the cells of a grid so wide (M-RoPE)."""
+    is_embed: bytes = b""
+    """A byte for each position: 1 takes a media embedding, 0 keeps the token's own. Empty means all 1."""
+    grid_width: int = 0
+    """For M-RoPE, the width in tokens of the 2-D grid that the positions form. 0 means no grid."""
+    is_bidirectional: bool = False
+    """Whether the span's tokens attend to each other in both directions, as Gemma 3's image tokens do."""
 
     @property
     def end(self) -> int:
+        """The position after the span's last."""
         return self.start + self.length
 
     @property
-    def rows(self) -> int:
-        """The number of embeddings that the span takes."""
-        return self.mask.count(1) if self.mask else self.length
+    def num_embeds(self) -> int:
+        """The number of media embeddings that the span takes."""
+        return self.is_embed.count(1) if self.is_embed else self.length
 
 
 @dataclass(frozen=True)
 class Alignment:
-    """Asks where, in the first `rows` of the cross-attention table, each position from `first` looks."""
+    """Asks for the encoder position to which each prompt token cross-attends, for word timestamps."""
 
-    first: int
-    rows: int
+    start: int
+    """The first prompt position to align."""
+    num_encoder_tokens: int
+    """The number of leading encoder positions that hold audio rather than padding."""
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt and its media spans."""
+
     token_ids: tuple[int, ...]
     spans: tuple[MediaSpan, ...] = ()
     cache_salt: str = ""
     """Prompts share cached blocks only if their salts are equal."""
     alignment: Alignment | None = None
-    resumed: tuple[int, ...] = ()
-    """The output that another decoder has given already."""
+    resumed_token_ids: tuple[int, ...] = ()
+    """After a failover, the output tokens that the lost decoder had already returned."""
 
     @property
-    def is_live(self) -> bool:
-        """Its one span's embeddings come bit by bit, and no key names them."""
+    def is_streaming(self) -> bool:
+        """Whether the prompt's only span is streaming audio, whose embeddings arrive in pieces uncached."""
         return bool(self.spans) and self.spans[0].use is SpanUse.ADD

@@ -24,7 +24,7 @@ class TokenRule:
     start: int
     end: int
     token_ids: tuple[int, ...]
-    choose: bool = False
+    pick_best: bool = False
     """Take the likeliest of these tokens, at any temperature. Otherwise they are banned."""
 
 
@@ -33,10 +33,10 @@ class TimestampRule:
     """From the output token numbered `start`, text comes between timestamps, which end the vocabulary."""
 
     start: int
-    end_token: int
-    first_token: int
-    latest_first: int
-    """How many timestamps after `first_token` the output may open with."""
+    eos_token_id: int
+    timestamp_begin: int
+    max_initial_timestamp_index: int
+    """How many timestamps after `timestamp_begin` the output may open with."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Logprobs:
     chosen: float
     top_token_ids: list[int]
     top: list[float]
-    watched: float = 0.0
+    no_speech: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class SamplingParams:
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
     grammar: str = ""
     timestamps: TimestampRule | None = None
-    watched_token: int | None = None
+    no_speech_token_id: int | None = None
     """The first log-probabilities include this token's, before any rule."""
 
     def validate(self, vocab_size: int) -> None:

@@ -350,15 +350,15 @@ class Settings:
         return self.device == "cuda"
 
     @property
-    def asked_dtype(self) -> str:
+    def requested_dtype(self) -> str:
         return _DTYPE_ALIASES.get(self.dtype, self.dtype)
 
     @property
     def uses_tuned_kernels(self) -> bool:
-        return self.kernels == "auto" and (self.is_on_gpu or self.asked_dtype in ("auto", "float32"))
+        return self.kernels == "auto" and (self.is_on_gpu or self.requested_dtype in ("auto", "float32"))
 
     @property
-    def step_tokens(self) -> int:
+    def token_budget(self) -> int:
         return self.max_num_batched_tokens or (2048 if self.is_on_gpu else 256)
 
     @property

@@ -90,7 +90,7 @@ async def in_order(
             task.cancel()
 
 
-class Allowance:
+class SharedConcurrencyLimit:
     """A width for `in_order` that its users divide among them. Each gets at least one."""
 
     def __init__(self, total: int) -> None:

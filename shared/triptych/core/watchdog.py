@@ -8,7 +8,7 @@ from contextlib import contextmanager
 _LONGEST_GAP_SECONDS = 1
 
 
-class WakingClock:
+class PauseAwareClock:
     """Stands still while its process does, as in a paused container. It must be read often."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class WakingClock:
 class Watchdog:
     def __init__(self, step_timeout: float) -> None:
         self.cause_of_death = ""
-        self._step_timeout, self._clock = step_timeout, WakingClock()
+        self._step_timeout, self._clock = step_timeout, PauseAwareClock()
         self._busy_since: float | None = None
 
     @contextmanager

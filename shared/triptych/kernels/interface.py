@@ -11,8 +11,8 @@ from typing import Protocol
 
 from torch import Tensor, device, dtype
 
-from triptych.core.cache_spec import CacheSpec
-from triptych.kernels.quantised import Weight
+from triptych.core.kv_cache_spec import KVCacheSpec
+from triptych.kernels.quantization import Weight
 
 
 class Activation(IntEnum):
@@ -31,8 +31,8 @@ class Linear:
     weight: Tensor
     bias: Tensor | None
     activation: Activation
-    inputs: int
-    outputs: int
+    in_features: int
+    out_features: int
 
 
 @dataclass(frozen=True)
@@ -41,33 +41,33 @@ class Norm:
 
     weight: Tensor
     bias: Tensor | None
-    epsilon: float
+    eps: float
 
 
 @dataclass(frozen=True)
-class LayerCache:
+class LayerKVCache:
     """One layer's blocks. Both start with the axes [block, KV head]; the back end lays out the rest."""
 
     keys: Tensor
     values: Tensor
-    spec: CacheSpec
+    spec: KVCacheSpec
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMetadata:
     """Which cached positions each row attends to. The tensors are int64; a sequence's rows are adjacent."""
 
-    sequences: Tensor
+    seq_indices: Tensor
     """[rows] The row's line in `block_tables`."""
-    lengths: Tensor
+    kv_lens: Tensor
     """[rows] The row sees this many positions, from the first."""
     block_tables: Tensor
     """[sequences, blocks]"""
-    window: int = 0
+    sliding_window: int = 0
     """Unless 0, the row sees only the last so many of its positions."""
     is_causal: bool = True
     """A row sees one more position than the row before it in its sequence. Otherwise they see the same."""
-    longest_run: int = 0
+    max_query_len: int = 0
     """Unless 0, no sequence has more rows."""
 
 
@@ -78,7 +78,7 @@ class Kernels(Protocol):
     dtype: dtype
     """The type of activations and of the cache."""
     block_size: int
-    graph_rows: tuple[int, ...]
+    graph_batch_sizes: tuple[int, ...]
     """The batch sizes that are worth capturing as graphs, if any."""
 
     def pack(
@@ -87,23 +87,23 @@ class Kernels(Protocol):
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
-        few_rows: bool = False,
+        small_batch: bool = False,
     ) -> Linear:
         """Copies an [outputs, inputs] weight, quantised or of any floating type, into the back end's layout.
 
-        `few_rows` says that most calls will have few, as a language model's do and a tower's do not.
+        `small_batch` says that most calls will have few, as a language model's do and a tower's do not.
         """
 
-    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
-        """Layers of one shape, made ready for `linear_groups`."""
+    def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+        """Layers of one shape, made ready for `grouped_linear`."""
 
-    def block_bytes(self, spec: CacheSpec) -> int:
+    def block_bytes(self, spec: KVCacheSpec) -> int:
         """The size of one cache block, over all layers."""
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
         """Reserves the cache without touching its pages."""
 
-    def allocate_rows(self, rows: int, width: int) -> Tensor:
+    def allocate_activations(self, rows: int, width: int) -> Tensor:
         """A matrix for activations, which lasts as long as the back end."""
 
     def halve_threads(self, halved: bool) -> None:
@@ -112,31 +112,36 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         """Writes activation(x @ weight.T + bias) to `out`, or adds it to `out`."""
 
-    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         """Each layer takes the next so many rows. In a captured pass, it belongs within `call`."""
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None: ...
 
-    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
 
-    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
         """Rotary embedding, in place. A line of `table` holds a position's cosines, then its sines."""
 
-    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
         """Stores row i at `slots[i]`, which is block * block_size + offset. A latent has no values.
 
         In a graph, a row that is only padding has the slot -1.
         """
 
-    def prepare(self, visible: Visibility) -> Visibility:
+    def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
         """For the layers of one pass, which can then share what is worked out from it."""
 
-    def attend(
-        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerKVCache,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
         """Scaled dot-product attention. Adjacent query heads share a KV head."""
 
-    def call(self, work: Callable[[], None]) -> None:
+    def call_eagerly(self, work: Callable[[], None]) -> None:
         """Does other work between two kernels, in a captured pass too."""
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:

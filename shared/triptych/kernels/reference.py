@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.groups import one_by_one
-from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
-from triptych.kernels.quantised import FP8, Weight, narrow
+from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
+from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
 
 
 class ReferenceKernels:
     name = "reference"
-    graph_rows: tuple[int, ...] = ()
+    graph_batch_sizes: tuple[int, ...] = ()
     block_size = 16
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
@@ -26,32 +26,32 @@ class ReferenceKernels:
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
-        few_rows: bool = False,
+        small_batch: bool = False,
     ) -> Linear:
         weight = weight if isinstance(weight, Tensor) else weight.float()
         outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
 
-    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+    def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         return layers
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return spec.token_values * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
+    def block_bytes(self, spec: KVCacheSpec) -> int:
+        return spec.values_per_token * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
         shape = (
-            spec.layers,
+            spec.num_layers,
             1 if spec.latent_size else 2,
             blocks,
-            spec.kv_heads,
+            spec.num_kv_heads,
             self.block_size,
             spec.head_size,
         )
         layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype)
-        return [LayerCache(each[0], each[-1, ..., : spec.latent_size or None], spec) for each in layers]
+        return [LayerKVCache(each[0], each[-1, ..., : spec.latent_size or None], spec) for each in layers]
 
-    def allocate_rows(self, rows: int, width: int) -> Tensor:
+    def allocate_activations(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, dtype=self.dtype)
 
     def halve_threads(self, halved: bool) -> None:
@@ -71,42 +71,47 @@ class ReferenceKernels:
                 y = functional.silu(gate) * value
         out.copy_(out + y if add else y)
 
-    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         one_by_one(self, x, layers, counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
         heads, shape = x.unflatten(1, (-1, len(layer.weight))), layer.weight.shape
         if layer.bias is None:
-            out.copy_(functional.rms_norm(heads, shape, layer.weight, layer.epsilon).flatten(1))
+            out.copy_(functional.rms_norm(heads, shape, layer.weight, layer.eps).flatten(1))
         else:
-            out.copy_(functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.epsilon).flatten(1))
+            out.copy_(functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.eps).flatten(1))
 
-    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
 
-    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
         cos, sin = table[positions, None].chunk(2, dim=2)
         first, second = heads.unflatten(1, (-1, table.shape[1])).chunk(2, dim=2)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1))
 
-    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
         blocks, offsets = slots // self.block_size, slots % self.block_size
         for rows, store in ((keys, cache.keys), (values, cache.values)):
             if rows is not None:
-                stored = narrow(rows) if cache.spec.is_fp8 else rows
+                stored = cast_to_fp8(rows) if cache.spec.is_fp8 else rows
                 store[blocks, :, offsets] = stored.unflatten(1, (store.shape[1], -1))
 
-    def prepare(self, visible: Visibility) -> Visibility:
-        return visible
+    def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
+        return attn_metadata
 
-    def attend(
-        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerKVCache,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
-        for sequence in visible.sequences.unique():
-            rows = visible.sequences == sequence
-            lengths = visible.lengths[rows]
+        for sequence in attn_metadata.seq_indices.unique():
+            rows = attn_metadata.seq_indices == sequence
+            lengths = attn_metadata.kv_lens[rows]
             longest = int(lengths.max())
-            blocks = visible.block_tables[sequence, : blocks_for(longest, self.block_size)]
+            blocks = attn_metadata.block_tables[sequence, : cdiv(longest, self.block_size)]
             keys, values = (
                 store[blocks].transpose(0, 1).flatten(1, 2)[None, :, :longest]
                 for store in (cache.keys, cache.values)
@@ -115,14 +120,14 @@ class ReferenceKernels:
                 keys, values = keys.view(FP8).to(self.dtype), values.view(FP8).to(self.dtype)
             heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
             mask = torch.arange(longest) < lengths[:, None]
-            if visible.window:
-                mask &= torch.arange(longest) >= lengths[:, None] - visible.window
+            if attn_metadata.sliding_window:
+                mask &= torch.arange(longest) >= lengths[:, None] - attn_metadata.sliding_window
             attended = functional.scaled_dot_product_attention(
                 heads, keys, values, mask, scale=scale, enable_gqa=True
             )
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 
-    def call(self, work: Callable[[], None]) -> None:
+    def call_eagerly(self, work: Callable[[], None]) -> None:
         work()
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:

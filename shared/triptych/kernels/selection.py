@@ -2,14 +2,14 @@
 
 import torch
 
-from triptych.core.cache_spec import CacheSpec
+from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.core.machine import usable_cores
 from triptych.core.settings import Settings
 from triptych.kernels.interface import Kernels
 from triptych.kernels.reference import ReferenceKernels
 
 
-def load_kernels(settings: Settings, dtype: str, spec: CacheSpec | None = None, rank: int = 0) -> Kernels:
+def load_kernels(settings: Settings, dtype: str, spec: KVCacheSpec | None = None, rank: int = 0) -> Kernels:
     """A language model gives the `spec` of its cache."""
     threads = max((settings.threads or usable_cores()) // (settings.tensor_parallel_size if spec else 1), 1)
     torch.set_num_threads(threads)

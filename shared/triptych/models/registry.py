@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
-from triptych.checkpoints.methods import quantises_at_load
+from triptych.checkpoints.quantization_config import quantizes_at_load
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.models.family import Family
@@ -36,7 +36,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     family.text.require_ranks(settings.tensor_parallel_size)
     family = replace(
         family,
-        to_fp8=quantises_at_load(checkpoint, settings.quantization),
+        to_fp8=quantizes_at_load(checkpoint, settings.quantization),
         has_fp8_cache=settings.kv_cache_dtype != "auto",
     )
     if weights:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ class Opening:
     timestamps: TimestampRule | None
 
 
-class WindowPreprocessor(Protocol):
+class WindowProcessor(Protocol):
     sample_rate: int
     window_samples: int
     rows: int
@@ -45,7 +45,8 @@ class WindowPreprocessor(Protocol):
         """What comes before the text in the pass that times its words."""
 
 
-class StreamPreprocessor(Protocol):
+@runtime_checkable
+class StreamProcessor(Protocol):
     """Each position of the model adds the embedding of one step of audio to that of its token."""
 
     sample_rate: int

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from triptych.core.cache_spec import CacheSpec
 from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import KVCacheSpec
 
 LLAMA_DEFAULTS = {
     "hidden_act": "silu",
@@ -93,14 +93,14 @@ class TextConfig:
         }
         return cls(**values | changes)
 
-    def cache_spec(self, ranks: int = 1, is_fp8: bool = False) -> CacheSpec:
+    def cache_spec(self, ranks: int = 1, is_fp8: bool = False) -> KVCacheSpec:
         """One rank's."""
         kv_heads, size, latent = max(self.kv_heads // ranks, 1), self.head_size, 0
         if self.latent:
             kv_heads, size, latent = 1, self.latent.rank + self.latent.rotary_size, self.latent.rank
         numbers = self.layers, kv_heads, size, self.cross_length, self.window, latent
         layers, kv_heads, size, cross_length, window, latent = map(int, numbers)
-        return CacheSpec(layers, kv_heads, size, cross_length, window, latent, is_fp8)
+        return KVCacheSpec(layers, kv_heads, size, cross_length, window, latent, is_fp8)
 
     def require_ranks(self, ranks: int) -> None:
         if self.cross_length and ranks > 1:

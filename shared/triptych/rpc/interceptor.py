@@ -13,7 +13,7 @@ from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode
 from prometheus_client import Counter
 
-from triptych.core.admission import Admission, charge
+from triptych.core.admission import Admission, charge_bytes
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import InternalError, InvalidRequest, RequestError
 from triptych.core.request_ids import HEADER, adopt_request_id
@@ -81,7 +81,7 @@ async def _call(handler: Any, requests: AsyncIterator[bytes], context: Any) -> N
     elif (data := await context.read()) is grpc.aio.EOF:
         raise InvalidRequest("the call has no message")
     else:
-        charge(len(data))
+        charge_bytes(len(data))
         request = parse(data)
         del data
     if not handler.response_streaming:

@@ -15,7 +15,7 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     fields["timestamps"] = sampling.timestamps and vars(sampling.timestamps)
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
-        resumed=prompt.resumed,
+        resumed_token_ids=prompt.resumed_token_ids,
         spans=spans,
         cache_salt=prompt.cache_salt,
         sampling=decoder_pb2.Sampling(**fields),
@@ -26,7 +26,15 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
 def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     try:
         spans = tuple(
-            MediaSpan(each.key, each.start, each.length, SpanUse(each.use), each.mask, each.columns)
+            MediaSpan(
+                each.key,
+                each.start,
+                each.length,
+                SpanUse(each.use),
+                each.is_embed,
+                each.grid_width,
+                each.is_bidirectional,
+            )
             for each in start.spans
         )
     except ValueError:
@@ -37,14 +45,14 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
         "rules": tuple(
-            TokenRule(each.start, each.end, tuple(each.token_ids), each.choose) for each in sampling.rules
+            TokenRule(each.start, each.end, tuple(each.token_ids), each.pick_best) for each in sampling.rules
         ),
     }
     if sampling.HasField("timestamps"):
         fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
     alignment = Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None
     return Prompt(
-        tuple(start.token_ids), spans, start.cache_salt, alignment, tuple(start.resumed)
+        tuple(start.token_ids), spans, start.cache_salt, alignment, tuple(start.resumed_token_ids)
     ), SamplingParams(**fields)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from triptych.core.errors import Lost
+from triptych.core.errors import ReplicaLost
 from triptych.core.ports import Resolver, join_address, system_resolver
 from triptych.core.settings import Settings
 from triptych.rpc.channels import PROBE_SECONDS, Call, open_channel, owning
@@ -26,7 +26,7 @@ class Replica:
         self.service, self.name, self.address = service, name, address
         self.channel = open_channel(address, settings, name.rpartition(":")[0].strip("[]"))
         self.problem: str | None = _STARTING
-        self.is_last_resort = False
+        self.is_draining = False
         """It answers, but wants no new calls."""
         self.status: Any = None
         """What the last check learnt."""
@@ -44,12 +44,12 @@ class Replica:
         self.problem = problem
 
     @contextmanager
-    def owning(self, call: Call) -> Iterator[Call]:
+    def track_call(self, call: Call) -> Iterator[Call]:
         self.calls += 1
         try:
             with owning(call, self.service):
                 yield call
-        except Lost as error:
+        except ReplicaLost as error:
             # The loss may be that of another call within the block.
             if not error.is_noted:
                 error.is_noted = True
@@ -59,7 +59,7 @@ class Replica:
             self.calls -= 1
 
 
-class Replicas:
+class ReplicaSet:
     def __init__(
         self,
         service: str,
@@ -79,11 +79,11 @@ class Replicas:
 
     @property
     def is_ready(self) -> bool:
-        return any(not each.is_last_resort for each in self.usable())
+        return any(not each.is_draining for each in self.usable())
 
     def usable(self, among: Callable[[Replica], bool] = lambda _: True) -> list[Replica]:
         working = [each for each in self._found.values() if not each.problem and among(each)]
-        return [each for each in working if each.is_listed and not each.is_last_resort] or working
+        return [each for each in working if each.is_listed and not each.is_draining] or working
 
     async def wait(self, seconds: float, among: Callable[[Replica], bool] = lambda _: True) -> list[Replica]:
         """The usable ones, which are none only if the time has run out."""
@@ -130,8 +130,8 @@ class Replicas:
                 replica.note(await self._check(replica))
             except grpc.aio.AioRpcError:
                 replica.note(_STARTING if replica.problem == _STARTING else _UNREACHABLE)
-            is_wanted = (replica.problem or replica.is_last_resort) and not self.usable(
-                lambda each: each.name == replica.name and not each.is_last_resort
+            is_wanted = (replica.problem or replica.is_draining) and not self.usable(
+                lambda each: each.name == replica.name and not each.is_draining
             )
             await asyncio.sleep(_EAGER_SECONDS if is_wanted else PROBE_SECONDS)
         del self._found[replica.name, replica.address]

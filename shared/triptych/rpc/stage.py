@@ -19,7 +19,7 @@ class StageServicer(stage_pb2_grpc.StageServiceServicer):
     ) -> None:
         self._server, self._counters = server, counters
         self._identity = stage_pb2.GetStatusResponse(
-            stage=stage, revision=revision, dtype=settings.asked_dtype
+            stage=stage, revision=revision, dtype=settings.requested_dtype
         )
 
     def add_to_server(self) -> None:

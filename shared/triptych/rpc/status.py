@@ -15,7 +15,7 @@ _CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
-    errors.Lost: grpc.StatusCode.ABORTED,
+    errors.ReplicaLost: grpc.StatusCode.ABORTED,
     errors.DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.InternalError: grpc.StatusCode.INTERNAL,
 }
@@ -45,7 +45,7 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.RequestErro
     if packed is None:
         gone = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         if gone or error.details() == _FAILED_WRITE:
-            return errors.Lost(f"the {peer} has stopped, or is not reachable")
+            return errors.ReplicaLost(f"the {peer} has stopped, or is not reachable")
         return kind(f"the call to the {peer} failed: {error.details()}")
     status, violations = status_pb2.Status.FromString(packed), error_details_pb2.BadRequest()
     if any(detail.Is(error_details_pb2.RetryInfo.DESCRIPTOR) for detail in status.details):

@@ -115,7 +115,7 @@ class Start(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ALIGNMENT_FIELD_NUMBER: _builtins.int
-    RESUMED_FIELD_NUMBER: _builtins.int
+    RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
     @_builtins.property
@@ -135,7 +135,7 @@ class Start(_message.Message):
         """If set, the last message says where in the recording the prompt's tokens were said."""
 
     @_builtins.property
-    def resumed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The output that another decoder has given already."""
 
     def __init__(
@@ -146,11 +146,11 @@ class Start(_message.Message):
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
         alignment: Global___Alignment | None = ...,
-        resumed: _abc.Iterable[_builtins.int] | None = ...,
+        resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "resumed", b"resumed", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,21 +162,21 @@ class Alignment(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FIRST_FIELD_NUMBER: _builtins.int
-    ROWS_FIELD_NUMBER: _builtins.int
-    first: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    NUM_ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
     """The first position."""
-    rows: _builtins.int
+    num_encoder_tokens: _builtins.int
     """The encoder's rows that are not padding."""
     def __init__(
         self,
         *,
-        first: _builtins.int = ...,
-        rows: _builtins.int = ...,
+        start: _builtins.int = ...,
+        num_encoder_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_encoder_tokens", b"num_encoder_tokens", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,8 +192,9 @@ class MediaSpan(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     USE_FIELD_NUMBER: _builtins.int
-    MASK_FIELD_NUMBER: _builtins.int
-    COLUMNS_FIELD_NUMBER: _builtins.int
+    IS_EMBED_FIELD_NUMBER: _builtins.int
+    GRID_WIDTH_FIELD_NUMBER: _builtins.int
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Names the embeddings."""
     start: _builtins.int
@@ -202,10 +203,12 @@ class MediaSpan(_message.Message):
     """The number of positions."""
     use: Global___SpanUse.ValueType
     """What the embeddings are for."""
-    mask: _builtins.bytes
+    is_embed: _builtins.bytes
     """For each position, 1 if it takes an embedding and 0 if it keeps its token's. Empty means all 1."""
-    columns: _builtins.int
+    grid_width: _builtins.int
     """Unless 0, the positions are the cells of a grid so wide."""
+    is_bidirectional: _builtins.bool
+    """Whether the span's tokens attend to each other in both directions."""
     def __init__(
         self,
         *,
@@ -213,12 +216,13 @@ class MediaSpan(_message.Message):
         start: _builtins.int = ...,
         length: _builtins.int = ...,
         use: Global___SpanUse.ValueType = ...,
-        mask: _builtins.bytes = ...,
-        columns: _builtins.int = ...,
+        is_embed: _builtins.bytes = ...,
+        grid_width: _builtins.int = ...,
+        is_bidirectional: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "key", b"key", "length", b"length", "mask", b"mask", "start", b"start", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid_width", b"grid_width", "is_bidirectional", b"is_bidirectional", "is_embed", b"is_embed", "key", b"key", "length", b"length", "start", b"start", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,7 +270,7 @@ class Sampling(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_FIELD_NUMBER: _builtins.int
-    WATCHED_TOKEN_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_TOKEN_ID_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate."""
     temperature: _builtins.float
@@ -291,7 +295,7 @@ class Sampling(_message.Message):
     """If set, tokens come with their log-probabilities and those of this many of the likeliest."""
     grammar: _builtins.str
     """An llguidance grammar that the output must fit, or empty."""
-    watched_token: _builtins.int
+    no_speech_token_id: _builtins.int
     """If set, the first log-probabilities include this token's, before any rule."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -328,20 +332,20 @@ class Sampling(_message.Message):
         logprobs: _builtins.int | None = ...,
         grammar: _builtins.str = ...,
         timestamps: Global___TimestampRule | None = ...,
-        watched_token: _builtins.int | None = ...,
+        no_speech_token_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_watched_token", b"_watched_token", "logprobs", b"logprobs", "timestamps", b"timestamps", "watched_token", b"watched_token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "logprobs", b"logprobs", "no_speech_token_id", b"no_speech_token_id", "timestamps", b"timestamps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_watched_token", b"_watched_token", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p", "watched_token", b"watched_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "no_speech_token_id", b"no_speech_token_id", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
-    _WhichOneofReturnType__watched_token: _TypeAlias = _typing.Literal["watched_token"]  # noqa: Y015
-    _WhichOneofArgType__watched_token: _TypeAlias = _typing.Literal["_watched_token", b"_watched_token"]  # noqa: Y015
+    _WhichOneofReturnType__no_speech_token_id: _TypeAlias = _typing.Literal["no_speech_token_id"]  # noqa: Y015
+    _WhichOneofArgType__no_speech_token_id: _TypeAlias = _typing.Literal["_no_speech_token_id", b"_no_speech_token_id"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__watched_token) -> _WhichOneofReturnType__watched_token | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_speech_token_id) -> _WhichOneofReturnType__no_speech_token_id | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
@@ -352,28 +356,28 @@ class TimestampRule(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
-    END_TOKEN_FIELD_NUMBER: _builtins.int
-    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
-    LATEST_FIRST_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_BEGIN_FIELD_NUMBER: _builtins.int
+    MAX_INITIAL_TIMESTAMP_INDEX_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The index of the first output token that it applies to."""
-    end_token: _builtins.int
+    eos_token_id: _builtins.int
     """The token that ends the output. Text comes before it."""
-    first_token: _builtins.int
+    timestamp_begin: _builtins.int
     """The timestamp of time 0."""
-    latest_first: _builtins.int
+    max_initial_timestamp_index: _builtins.int
     """How many timestamps after that the output may open with."""
     def __init__(
         self,
         *,
         start: _builtins.int = ...,
-        end_token: _builtins.int = ...,
-        first_token: _builtins.int = ...,
-        latest_first: _builtins.int = ...,
+        eos_token_id: _builtins.int = ...,
+        timestamp_begin: _builtins.int = ...,
+        max_initial_timestamp_index: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "first_token", b"first_token", "latest_first", b"latest_first", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eos_token_id", b"eos_token_id", "max_initial_timestamp_index", b"max_initial_timestamp_index", "start", b"start", "timestamp_begin", b"timestamp_begin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -388,12 +392,12 @@ class TokenRule(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    CHOOSE_FIELD_NUMBER: _builtins.int
+    PICK_BEST_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The index of the first output token that it applies to."""
     end: _builtins.int
     """The index after the last."""
-    choose: _builtins.bool
+    pick_best: _builtins.bool
     """Take the likeliest of the tokens, instead of banning them."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -405,11 +409,11 @@ class TokenRule(_message.Message):
         start: _builtins.int = ...,
         end: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        choose: _builtins.bool = ...,
+        pick_best: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choose", b"choose", "end", b"end", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "pick_best", b"pick_best", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,7 +458,7 @@ class GenerateResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
-    ALIGNED_ROWS_FIELD_NUMBER: _builtins.int
+    ALIGNED_POSITIONS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache; set with the first tokens and after."""
     finish_reason: Global___FinishReason.ValueType
@@ -472,8 +476,8 @@ class GenerateResponse(_message.Message):
         """If asked for, one for each new token."""
 
     @_builtins.property
-    def aligned_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """If asked for, an encoder row for each position from Alignment.first."""
+    def aligned_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If asked for, an encoder row for each position from Alignment.start."""
 
     def __init__(
         self,
@@ -483,11 +487,11 @@ class GenerateResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
-        aligned_rows: _abc.Iterable[_builtins.int] | None = ...,
+        aligned_positions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_rows", b"aligned_rows", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids", "wanted_spans", b"wanted_spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids", "wanted_spans", b"wanted_spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -502,11 +506,11 @@ class Logprobs(_message.Message):
     CHOSEN_FIELD_NUMBER: _builtins.int
     TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
-    WATCHED_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_FIELD_NUMBER: _builtins.int
     chosen: _builtins.float
     """That of the token taken."""
-    watched: _builtins.float
-    """That of Sampling.watched_token."""
+    no_speech: _builtins.float
+    """That of Sampling.no_speech_token_id."""
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The likeliest tokens, in falling order."""
@@ -521,11 +525,11 @@ class Logprobs(_message.Message):
         chosen: _builtins.float = ...,
         top_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         top: _abc.Iterable[_builtins.float] | None = ...,
-        watched: _builtins.float = ...,
+        no_speech: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "top", b"top", "top_token_ids", b"top_token_ids", "watched", b"watched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "no_speech", b"no_speech", "top", b"top", "top_token_ids", b"top_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

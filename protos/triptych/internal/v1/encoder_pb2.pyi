@@ -73,21 +73,33 @@ class EncodeRequest(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
+    INPUT_NAME_FIELD_NUMBER: _builtins.int
+    HAS_NEXT_INPUT_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Names the embeddings."""
+    modality: _builtins.str
+    """With the key: "image", "video" or "audio". Empty means the model's first modality."""
+    input_name: _builtins.str
+    """With a tensor's first chunk: its name, such as "pixel_values". Empty means the tower's first input."""
+    has_next_input: _builtins.bool
+    """With a tensor's first chunk: whether another tensor follows this one."""
     @_builtins.property
     def input(self) -> _tensor_pb2.TensorChunk:
-        """A piece of the preprocessed media: a stack of tiles."""
+        """A chunk of one of the item's preprocessed tensors, which are sent one after another."""
 
     def __init__(
         self,
         *,
         key: _builtins.str = ...,
         input: _tensor_pb2.TensorChunk | None = ...,
+        modality: _builtins.str = ...,
+        input_name: _builtins.str = ...,
+        has_next_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "key", b"key", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "key", b"key", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_next_input", b"has_next_input", "input", b"input", "input_name", b"input_name", "key", b"key", "modality", b"modality", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["key", "input"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

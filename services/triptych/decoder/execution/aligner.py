@@ -19,7 +19,7 @@ class Aligner:
 
     def begin(self, keys: NDArray[np.float32]) -> None:
         """[heads, encoder rows, head size]"""
-        self._keys, self._queries = keys[:, : self._alignment.rows], []
+        self._keys, self._queries = keys[:, : self._alignment.num_encoder_tokens], []
 
     def add(self, queries: NDArray[np.float32]) -> None:
         """[heads, positions, head size]"""
@@ -35,7 +35,7 @@ class Aligner:
         weights = (weights - weights.mean(axis=1, keepdims=True)) / (
             weights.std(axis=1, keepdims=True) + 1e-20
         )
-        smooth = np.mean([_running_median(head[self._alignment.first :]) for head in weights], axis=0)
+        smooth = np.mean([_running_median(head[self._alignment.start :]) for head in weights], axis=0)
         return cheapest_path(-smooth)
 
 

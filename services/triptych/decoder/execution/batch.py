@@ -8,8 +8,8 @@ from torch import Tensor
 
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.kernels.interface import Visibility
-from triptych.kernels.transfer import Mirror, to_device
+from triptych.kernels.interface import AttentionMetadata
+from triptych.kernels.transfer import CpuGpuBuffer, to_device
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.layers.workspace import Placement
 
@@ -20,13 +20,13 @@ class Batch:
     def __init__(self, capacity: Capacity, model: LanguageModel) -> None:
         rows, requests, self._block_size = capacity.step_tokens, capacity.step_requests, capacity.block_size
         self._device, self._sequence_count = model.kernels.device, 1
-        self._columns = Mirror(self._device, 6, rows)
+        self._columns = CpuGpuBuffer(self._device, 6, rows)
         self._tokens, self._positions, self._slots, self._sequences, self._lengths, self._sampled = (
-            self._columns.host
+            self._columns.np
         )
-        self._tables = Mirror(self._device, requests, min(capacity.most_blocks, capacity.blocks))
+        self._tables = CpuGpuBuffer(self._device, requests, min(capacity.most_blocks, capacity.blocks))
         self._passed, self._window = np.zeros(requests, np.int64), capacity.window
-        self._cross_tables = Mirror(self._device, requests, capacity.cross_blocks)
+        self._cross_tables = CpuGpuBuffer(self._device, requests, capacity.cross_blocks)
         self._cross_length, self._has_own_angles = model.cache_spec.cross_length, bool(model.picture_rotary)
 
     def load(self, chunks: list[Chunk]) -> tuple[int, int]:
@@ -39,10 +39,10 @@ class Batch:
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)
             sequences += [sequence] * len(chunk.tokens)
-            self._tables.host[sequence, : len(chunk.blocks)] = chunk.blocks
+            self._tables.np[sequence, : len(chunk.blocks)] = chunk.blocks
             self._passed[sequence] = chunk.passed
             if chunk.cross_blocks:
-                self._cross_tables.host[sequence] = chunk.cross_blocks
+                self._cross_tables.np[sequence] = chunk.cross_blocks
             if chunk.samples:
                 sampled.append(len(tokens) - 1)
         rows, self._sequence_count = len(tokens), len(chunks)
@@ -51,38 +51,42 @@ class Batch:
         in_table = self._positions[:rows] - self._passed[self._sequences[:rows]]
         self._lengths[:rows] = in_table + 1
         blocks, offsets = np.divmod(in_table, self._block_size)
-        self._slots[:rows] = self._tables.host[self._sequences[:rows], blocks] * self._block_size + offsets
+        self._slots[:rows] = self._tables.np[self._sequences[:rows], blocks] * self._block_size + offsets
         return rows, len(sampled)
 
     def send(self, rows: int, padded: int) -> None:
         """The rows up to `padded` see one position and store nothing."""
         if padded > rows:
-            self._columns.host[:, rows:padded] = 0
+            self._columns.np[:, rows:padded] = 0
             self._slots[rows:padded], self._lengths[rows:padded] = -1, 1
-        self._columns.send()
-        self._tables.send(self._sequence_count)
+        self._columns.copy_to_gpu()
+        self._tables.copy_to_gpu(self._sequence_count)
         if self._cross_length:
-            self._cross_tables.send(self._sequence_count)
+            self._cross_tables.copy_to_gpu(self._sequence_count)
 
     def tokens(self, rows: int) -> Tensor:
-        return self._columns.device[0, :rows]
+        return self._columns.gpu[0, :rows]
 
     def positions(self, rows: int) -> Tensor:
-        return self._columns.device[1, :rows]
+        return self._columns.gpu[1, :rows]
 
     def sampled_rows(self, count: int) -> Tensor:
-        return self._columns.device[5, :count]
+        return self._columns.gpu[5, :count]
 
     def placement(self, rows: int, one_each: bool) -> Placement:
-        _, positions, slots, sequences, lengths, _ = self._columns.device[:, :rows]
-        visible = Visibility(sequences, lengths, self._tables.device, self._window, longest_run=int(one_each))
+        _, positions, slots, sequences, lengths, _ = self._columns.gpu[:, :rows]
+        attn_metadata = AttentionMetadata(
+            sequences, lengths, self._tables.gpu, self._window, max_query_len=int(one_each)
+        )
         cross = None
         if self._cross_length:
             whole = torch.full_like(lengths, self._cross_length)
-            cross = replace(visible, lengths=whole, block_tables=self._cross_tables.device, is_causal=False)
+            cross = replace(
+                attn_metadata, kv_lens=whole, block_tables=self._cross_tables.gpu, is_causal=False
+            )
         if self._has_own_angles:
             positions = torch.arange(rows, device=self._device)
-        return Placement(positions, slots, visible, cross)
+        return Placement(positions, slots, attn_metadata, cross)
 
     def cross_slots(self, blocks: list[int]) -> Tensor:
         slots = torch.tensor(blocks)[:, None] * self._block_size + torch.arange(self._block_size)

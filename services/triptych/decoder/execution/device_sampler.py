@@ -93,9 +93,9 @@ def _add_rows(logits: Tensor, additions: Sequence[Logits | None]) -> None:
 
 
 def _watch(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
-    if all(each.watched_token is None for each in samplers):
+    if all(each.no_speech_token_id is None for each in samplers):
         return logits.new_zeros(len(logits), 1)
-    tokens = _upload([[each.watched_token or 0] for each in samplers], logits, np.int64)
+    tokens = _upload([[each.no_speech_token_id or 0] for each in samplers], logits, np.int64)
     return logits.log_softmax(1).gather(1, tokens).clamp_(min=LOWEST_LOGPROB)
 
 
@@ -172,7 +172,7 @@ def _conclude(row: _Row, result: list[float]) -> Sample | Exception:
     if (count := sampler.params.logprobs) is not None:
         watched, chosen, *top = result[2:]
         pairs = sorted(zip((-each for each in top[:count]), map(int, top[len(top) // 2 :]), strict=False))
-        watched = 0.0 if sampler.watched_token is None else watched
+        watched = 0.0 if sampler.no_speech_token_id is None else watched
         logprobs = Logprobs(chosen, [each for _, each in pairs], [-each for each, _ in pairs], watched)
         logprobs = Logprobs(0.0, [], [], watched) if row.is_settled else logprobs
     sampler.observe(token)

@@ -22,7 +22,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.models.layers.ranks import Ranks
+from triptych.models.layers.tensor_parallel import TensorParallelGroup
 
 _LAST_WORDS_SECONDS = 2
 
@@ -31,7 +31,7 @@ class GroupFailure(StartupError):
     """The ranks are out of step for good."""
 
 
-def join(ranks: Ranks, meeting_place: str, device: torch.device) -> None:
+def join(ranks: TensorParallelGroup, meeting_place: str, device: torch.device) -> None:
     # All are on one machine, and nobody else is to reach them.
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     backend, card = ("gloo", None) if device.type == "cpu" else ("nccl", device)
@@ -51,7 +51,7 @@ def share_inputs(tensors: Sequence[Tensor]) -> None:
 class Group:
     def __init__(self, settings: Settings) -> None:
         """Starts the others loading."""
-        self.ranks = Ranks(0, settings.tensor_parallel_size)
+        self.ranks = TensorParallelGroup(0, settings.tensor_parallel_size)
         self.on_failure: Callable[[str], None] = lambda _: None
         self._pipes: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -64,7 +64,7 @@ class Group:
                 command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], process_group=0
             )
             theirs.close()
-            ours.send((settings, Ranks(rank, self.ranks.count)))
+            ours.send((settings, TensorParallelGroup(rank, self.ranks.count)))
             self._pipes.append(ours)
             self._processes.append(process)
 

@@ -9,7 +9,7 @@ from triptych.core.errors import InternalError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.decoder.execution.aligner import Aligner
 from triptych.decoder.scheduling.plan import Chunk
-from triptych.kernels.interface import LayerCache
+from triptych.kernels.interface import LayerKVCache
 from triptych.kernels.transfer import to_device
 from triptych.models.layers.language_model import LanguageModel
 
@@ -31,25 +31,29 @@ class RequestMedia:
 
     def supply(self, index: int, embeddings: Tensor) -> None:
         span, dtype = self._prompt.spans[index], self._model.kernels.dtype
-        rows = min(len(embeddings), span.rows - self._heard) if self._prompt.is_live else span.rows
+        rows = (
+            min(len(embeddings), span.num_embeds - self._heard)
+            if self._prompt.is_streaming
+            else span.num_embeds
+        )
         if list(embeddings.shape) != (expected := [rows, self._model.hidden_size]):
             raise InternalError(
                 f"media span {index} takes {expected} embeddings, but got {list(embeddings.shape)}"
             )
-        if not self._prompt.is_live:
+        if not self._prompt.is_streaming:
             self._embeddings[index] = embeddings.to(dtype)
             return
         if not self._heard:
-            self._embeddings[index] = torch.empty(span.rows, self._model.hidden_size, dtype=dtype)
+            self._embeddings[index] = torch.empty(span.num_embeds, self._model.hidden_size, dtype=dtype)
         self._embeddings[index][self._heard : self._heard + rows] = embeddings
         self._heard += rows
 
     def release(self) -> None:
         """The prompt is computed. Live embeddings stay, since nobody could send them again."""
-        if not self._prompt.is_live:
+        if not self._prompt.is_streaming:
             self._embeddings.clear()
 
-    def fill_cross(self, slots: Tensor, caches: Sequence[LayerCache]) -> None:
+    def fill_cross(self, slots: Tensor, caches: Sequence[LayerKVCache]) -> None:
         self._model.fill_cross(encoded := to_device(self._embeddings[0], slots.device), slots, caches)
         if self._aligner:
             self._aligner.begin(self._model.watched_keys(encoded).numpy())
@@ -66,13 +70,15 @@ class RequestMedia:
         positions = torch.arange(chunk.start, chunk.end)
         grid, saved = positions.repeat(3, 1), 0
         for span in self._prompt.spans:
-            if span.columns and span.start < chunk.end:
+            if span.grid_width and span.start < chunk.end:
                 inside = (span.start <= positions) & (positions < span.end)
                 cells = positions[inside] - span.start
                 grid[:, inside] = (
-                    span.start - saved + torch.stack([0 * cells, cells // span.columns, cells % span.columns])
+                    span.start
+                    - saved
+                    + torch.stack([0 * cells, cells // span.grid_width, cells % span.grid_width])
                 )
-                saving = span.length - max(span.columns, span.length // span.columns)
+                saving = span.length - max(span.grid_width, span.length // span.grid_width)
                 grid[:, positions >= span.end] -= saving
                 saved += saving
         return grid
@@ -86,7 +92,7 @@ class RequestMedia:
 def _replace(span: MediaSpan, embeddings: Tensor, chunk: Chunk, hidden: Tensor) -> None:
     """Writes the embeddings of that part of the span which the chunk covers."""
     first, last = max(chunk.start, span.start) - span.start, min(chunk.end, span.end) - span.start
-    mask = span.mask or b"\1" * span.length
+    mask = span.is_embed or b"\1" * span.length
     rows = [span.start + offset - chunk.start for offset in range(first, last) if mask[offset]]
     used = mask.count(1, 0, first)
     places = to_device(torch.tensor(rows, dtype=torch.int64), hidden.device)
@@ -94,24 +100,24 @@ def _replace(span: MediaSpan, embeddings: Tensor, chunk: Chunk, hidden: Tensor) 
 
 
 def _check_spans(prompt: Prompt, cross_length: int) -> None:
-    crossing = [span.rows for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
+    crossing = [span.num_embeds for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
     if crossing != ([cross_length] if cross_length else []):
         raise invalid(
             "spans", f"the model cross-attends to {cross_length} rows, but the spans give {crossing}"
         )
     if (asked := prompt.alignment) and not (
-        0 <= asked.first < len(prompt.token_ids) and 0 < asked.rows <= cross_length
+        0 <= asked.start < len(prompt.token_ids) and 0 < asked.num_encoder_tokens <= cross_length
     ):
         raise invalid("alignment", "it must lie within the prompt and the cross-attention table")
     end = 0
     for span in prompt.spans:
-        if span.mask and (len(span.mask) != span.length or max(span.mask) > 1):
+        if span.is_embed and (len(span.is_embed) != span.length or max(span.is_embed) > 1):
             raise invalid("spans", "a mask needs a 0 or a 1 for each position")
-        if span.columns < 0 or span.length % (span.columns or 1):
+        if span.grid_width < 0 or span.length % (span.grid_width or 1):
             raise invalid("spans", "a grid must have whole rows")
         if span.use is SpanUse.REPLACE:
             if not end <= span.start < span.end <= len(prompt.token_ids):
                 raise invalid("spans", "they must lie within the prompt, in order and apart")
             end = span.end
-        elif len(prompt.spans) > 1 or span.start or span.mask or span.length < 1:
+        elif len(prompt.spans) > 1 or span.start or span.is_embed or span.length < 1:
             raise invalid("spans", "one that is audio must be alone, and begin at 0")

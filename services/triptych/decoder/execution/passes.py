@@ -30,16 +30,18 @@ class Pass:
 class Passes:
     def __init__(self, model: LanguageModel, capacity: Capacity) -> None:
         self._model, kernels = model, model.kernels
-        self.caches = kernels.allocate_cache(model.cache_spec, capacity.blocks)
+        self.caches = kernels.allocate_kv_cache(model.cache_spec, capacity.blocks)
         self.batch = Batch(capacity, model)
-        self._hidden = kernels.allocate_rows(capacity.step_tokens, model.hidden_size)
+        self._hidden = kernels.allocate_activations(capacity.step_tokens, model.hidden_size)
         sampled = capacity.step_requests if model.has_ends else 0
-        self._last_hidden = kernels.allocate_rows(sampled, model.hidden_size)
-        self._logits = kernels.allocate_rows(sampled, model.vocab_size)
+        self._last_hidden = kernels.allocate_activations(sampled, model.hidden_size)
+        self._logits = kernels.allocate_activations(sampled, model.vocab_size)
         self._by_shape = functools.lru_cache(_CAPTURED_SHAPES)(self._capture)
         self._graphs: dict[int, Pass] = {}
         # The largest first, so that the others fit into its scratch memory.
-        for rows in sorted({min(each, capacity.step_requests) for each in kernels.graph_rows}, reverse=True):
+        for rows in sorted(
+            {min(each, capacity.step_requests) for each in kernels.graph_batch_sizes}, reverse=True
+        ):
             self.batch.send(0, rows)
             self._graphs[rows] = self._capture(rows, rows, as_graph=True)
 
@@ -57,7 +59,7 @@ class Passes:
         def launch() -> None:
             model.stack.run(hidden, place, self.caches)
             if len(logits):
-                model.kernels.select_rows(hidden, sampled_rows, last)
+                model.kernels.index_select(hidden, sampled_rows, last)
                 model.project(last, logits)
 
         inputs = [hidden, *([model.picture_rotary.rows[:rows]] if model.picture_rotary else [])]

@@ -67,13 +67,13 @@ class ModelRunner:
         prompt = order.prompt
         if not prompt.token_ids:
             raise invalid("prompt", "it has no tokens")
-        check_token_ids("prompt", prompt.token_ids + prompt.resumed, self._model.vocab_size)
+        check_token_ids("prompt", prompt.token_ids + prompt.resumed_token_ids, self._model.vocab_size)
         order.sampling.validate(self._model.vocab_size)
         media = RequestMedia(self._model, prompt, order.aligner) if needs_media(self._model, prompt) else None
-        if len(prompt.resumed) >= order.sampling.max_tokens:
+        if len(prompt.resumed_token_ids) >= order.sampling.max_tokens:
             raise invalid("resumed", "the output is complete already")
         sampler = Sampler(order.sampling, prompt.token_ids, order.grammar)
-        for token in prompt.resumed:
+        for token in prompt.resumed_token_ids:
             sampler.observe(token)
         self._inputs[request_id] = _Inputs(sampler, media)
 

@@ -51,16 +51,16 @@ class Sampler:
         return bool(self._grammar) or self._index < self.params.min_tokens
 
     @property
-    def watched_token(self) -> int | None:
-        return None if self._index else self.params.watched_token
+    def no_speech_token_id(self) -> int | None:
+        return None if self._index else self.params.no_speech_token_id
 
     @property
     def first_timestamp(self) -> int | None:
-        return self._timestamps.first_token if self._timestamps else None
+        return self._timestamps.timestamp_begin if self._timestamps else None
 
     def next_token(self, logits: Logits) -> Sample:
         """Overwrites `logits`."""
-        count, watched = self.params.logprobs, self.watched_token
+        count, watched = self.params.logprobs, self.no_speech_token_id
         watched_score = 0.0 if watched is None else float(_log_softmax(logits)[watched])
         if (choices := self.apply_rules(logits)) is not None:
             token = int(choices[_likeliest(logits[choices])])
@@ -88,7 +88,7 @@ class Sampler:
         """Bans what the family does. If a rule settles the token, returns those to choose from."""
         for rule, tokens in self._rules:
             if rule.start <= self._index < rule.end:
-                if rule.choose:
+                if rule.pick_best:
                     return tokens
                 logits[tokens] = -np.inf
         if self._timestamps:

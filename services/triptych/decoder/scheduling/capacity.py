@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from triptych.core.cache_spec import blocks_for
+from triptych.core.kv_cache_spec import cdiv
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Capacity:
     step_tokens: int
     step_requests: int
     context_length: int
-    embedding_rows: int
+    embedding_tokens: int
     cross_blocks: int = 0
     """What each request needs for cross-attention."""
     prefix_caching: bool = True
@@ -21,8 +21,8 @@ class Capacity:
     @property
     def most_blocks(self) -> int:
         """The most that one request holds, apart from cross-attention."""
-        whole = blocks_for(self.context_length, self.block_size)
-        sliding = blocks_for(self.window + self.step_tokens, self.block_size) + 1
+        whole = cdiv(self.context_length, self.block_size)
+        sliding = cdiv(self.window + self.step_tokens, self.block_size) + 1
         return min(whole, sliding) if self.window else whole
 
     @property

@@ -34,7 +34,7 @@ class MediaGate:
         """The spans to fetch, for as many requests as there is room for, in order of arrival."""
         while self._unfunded:
             request = next(iter(self._unfunded))
-            rows = sum(span.rows for span in request.prompt.spans)
+            rows = sum(span.num_embeds for span in request.prompt.spans)
             if self._shares and self.rows_held + rows > self._max_rows:
                 break
             self.rows_held += rows

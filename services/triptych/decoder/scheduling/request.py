@@ -44,13 +44,13 @@ class Request:
     def block_hashes(self, tokens: int, block_size: int) -> list[bytes]:
         """For each full block among the first `tokens`, a hash of all that its contents depend on."""
         # Live audio has no key, and an alignment needs every position computed.
-        count = 0 if self.prompt.is_live or self.prompt.alignment else tokens // block_size
+        count = 0 if self.prompt.is_streaming or self.prompt.alignment else tokens // block_size
         for start in range(len(self._hashes) * block_size, count * block_size, block_size):
             end = start + block_size
             before = self._hashes[-1] if start else hashlib.sha256(self.prompt.cache_salt.encode()).digest()
             # Equal tokens over different media differ. Cross-attention reaches every block.
             media = [
-                (span.key, span.start - start, span.length, span.columns)
+                (span.key, span.start - start, span.length, span.grid_width)
                 for span in self.prompt.spans
                 if span.use is SpanUse.CROSS_ATTEND or (span.start < end and start < span.end)
             ]

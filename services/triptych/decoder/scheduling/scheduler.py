@@ -10,8 +10,8 @@ import bisect
 from collections.abc import Mapping
 from operator import attrgetter
 
-from triptych.core.cache_spec import blocks_for
 from triptych.core.errors import invalid
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import FinishReason, SamplingParams
 from triptych.decoder.scheduling.block_pool import BlockPool
@@ -25,7 +25,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.blocks)
-        self.media = MediaGate(capacity.embedding_rows)
+        self.media = MediaGate(capacity.embedding_tokens)
         self.requests: dict[int, Request] = {}
         self.running: list[Request] = []
         self.preemptions = 0
@@ -35,17 +35,17 @@ class Scheduler:
 
     def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
         """Refuses, and changes nothing, if the request could not run even alone."""
-        tokens = [*prompt.token_ids, *prompt.resumed]
+        tokens = [*prompt.token_ids, *prompt.resumed_token_ids]
         length, longest = len(tokens), self.capacity.longest_request
         limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
-        if prompt.is_live and (segment := prompt.spans[0].length) >= longest:
+        if prompt.is_streaming and (segment := prompt.spans[0].length) >= longest:
             problem = f"--max-segment-seconds makes {segment} tokens, but {limit} allows {longest - 1}"
             raise invalid("audio", problem)
         if length >= longest:
             raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
         max_length = min(len(prompt.token_ids) + sampling.max_tokens, longest)
         request = Request(request_id, prompt, max_length, sampling.stop_token_ids, tokens)
-        request.heard = 0 if prompt.is_live else None
+        request.heard = 0 if prompt.is_streaming else None
         self.requests[request_id] = request
         self._enqueue(request)
 
@@ -122,7 +122,9 @@ class Scheduler:
             finish_reason = FinishReason.LENGTH
         if finish_reason:
             self.abort(request.id)
-        is_first = len(request.tokens) == len(request.prompt.token_ids) + len(request.prompt.resumed) + 1
+        is_first = (
+            len(request.tokens) == len(request.prompt.token_ids) + len(request.prompt.resumed_token_ids) + 1
+        )
         return Progress(request.id, token, is_first, request.cached_tokens or 0, finish_reason)
 
     def _enqueue(self, request: Request) -> None:
@@ -161,9 +163,7 @@ class Scheduler:
         return True
 
     def _blocks_needed(self, request: Request) -> int:
-        return min(
-            blocks_for(len(request.tokens) - request.passed, self.capacity.block_size), self._most_blocks
-        )
+        return min(cdiv(len(request.tokens) - request.passed, self.capacity.block_size), self._most_blocks)
 
     def _slide(self, request: Request) -> None:
         """Frees the blocks that no later token will see."""

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triptych.core.admission import Admission, charge, require_room
+from triptych.core.admission import Admission, charge_bytes, check_queued_bytes
 from triptych.core.errors import Overloaded, RequestError, TooLarge
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
@@ -40,7 +40,7 @@ class Limits:
                 received += size
                 self._require_size(received, is_upload)
                 # Only what has come is counted, or a few idle connections could claim it all.
-                charge(size)
+                charge_bytes(size)
             except TimeoutError:
                 raise HTTPException(408, f"nothing of the body came for {SILENCE_SECONDS} s") from None
             except RequestError as error:
@@ -50,7 +50,7 @@ class Limits:
         try:
             with self._admission.admit():
                 self._require_size(declared := int(headers.get("content-length", 0)), is_upload)
-                require_room(declared)
+                check_queued_bytes(declared)
                 await self._app(scope, receive_within_limits, send)
         except (Overloaded, TooLarge) as error:
             await error_response(error)(scope, receive, send)

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import Field
 
 from triptych.core import subtitles
-from triptych.core.errors import RequestError, invalid, renaming
+from triptych.core.errors import RequestError, invalid, renaming_params
 from triptych.gateway.backends import Backend
 from triptych.gateway.errors import envelope
 from triptych.gateway.events import END, event, event_stream
@@ -107,7 +107,7 @@ async def transcribe(backend: Backend, form: AudioForm, *, translate: bool = Fal
 
 
 async def _renamed(pieces: AsyncGenerator[TranscribeResponse]) -> AsyncGenerator[TranscribeResponse]:
-    with renaming({"audio": "file"}):
+    with renaming_params({"audio": "file"}):
         async with aclosing(pieces):
             async for piece in pieces:
                 yield piece

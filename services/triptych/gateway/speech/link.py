@@ -53,7 +53,7 @@ class Link:
         call = self._call = _dial(replica.channel, backend.call_options())
 
         async def read() -> None:
-            with replica.owning(call):
+            with replica.track_call(call):
                 async for piece in call:
                     await relay(piece)
 

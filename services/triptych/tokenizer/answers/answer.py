@@ -12,11 +12,11 @@ from triptych.core.streams import merge
 from triptych.internal.v1 import decoder_pb2
 from triptych.tokenizer.answers.choice import Choice
 from triptych.tokenizer.answers.question import Question
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import GenerateResponse, Usage
 
-Generate = Callable[[Job], AsyncGenerator[decoder_pb2.GenerateResponse]]
+Generate = Callable[[ProcessedRequest], AsyncGenerator[decoder_pb2.GenerateResponse]]
 _MAX_TOKENS_AT_ONCE = 256
 """With their log-probabilities, far more would pass a client's message limit."""
 
@@ -49,7 +49,7 @@ def answer(
     return merge([pieces(index) for index in range(question.reading.choices)])
 
 
-def _for_choice(job: Job, index: int) -> Job:
+def _for_choice(job: ProcessedRequest, index: int) -> ProcessedRequest:
     """The first choice is the one that the seed gives alone."""
     if not index:
         return job

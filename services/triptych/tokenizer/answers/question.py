@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from triptych.tokenizer.chat.call_parser import CallRules
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 from triptych.v1.inference_pb2 import SamplingParams
 
 
@@ -37,5 +37,5 @@ class Reading:
 
 @dataclass(frozen=True)
 class Question:
-    job: Job
+    job: ProcessedRequest
     reading: Reading

@@ -8,7 +8,7 @@ from PIL.Image import Image as Pixels
 from triptych.core.errors import StartupError, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.settings import Settings
-from triptych.models.family import ImageLayout, ImagePreprocessor
+from triptych.models.processing import ImageLayout, ImageProcessor
 from triptych.telemetry.traces import span
 from triptych.tokenizer.job import Media
 from triptych.tokenizer.media.images import read_image
@@ -19,11 +19,11 @@ from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Image, ImageDetail
 
 class Pictures:
     def __init__(
-        self, preprocessor: ImagePreprocessor, revision: str, token_id: int, settings: Settings
+        self, preprocessor: ImageProcessor, revision: str, token_id: int, settings: Settings
     ) -> None:
         self.token, self.token_id = preprocessor.image_token, token_id
         self._preprocessor, self._settings = preprocessor, settings
-        self._keys = MediaKeys(revision, settings.asked_dtype, preprocessor.settings)
+        self._keys = MediaKeys(revision, settings.requested_dtype, preprocessor.settings)
         try:
             preprocessor.options(settings.mm_processor_kwargs, False, 1)
         except ValueError as error:

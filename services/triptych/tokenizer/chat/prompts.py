@@ -10,7 +10,7 @@ from triptych.core.json_text import read_json_object
 from triptych.core.limits import MAX_TOOLS
 from triptych.core.prompt import MediaSpan
 from triptych.core.settings import Settings
-from triptych.models.family import ImageLayout
+from triptych.models.processing import ImageLayout
 from triptych.tokenizer.chat.pictures import Pictures
 from triptych.tokenizer.chat.template import ChatTemplate, Rendering
 from triptych.tokenizer.chat.turns import read_turns
@@ -123,7 +123,9 @@ def _spans(
         start, end = positions[used], positions[used + layout.rows - 1] + 1
         mask = bytes(token == image_token for token in token_ids[start:end])
         spans.append(
-            MediaSpan(item.key, start, end - start, mask=b"" if all(mask) else mask, columns=layout.columns)
+            MediaSpan(
+                item.key, start, end - start, is_embed=b"" if all(mask) else mask, grid_width=layout.columns
+            )
         )
         used += layout.rows
     return tuple(spans)

@@ -11,7 +11,7 @@ from triptych.tokenizer.chat.defaults import SamplingDefaults
 from triptych.tokenizer.chat.grammars import write_grammar
 from triptych.tokenizer.chat.prompts import Chat, Tokenized
 from triptych.tokenizer.chat.tool_use import tool_use
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
 
@@ -53,7 +53,7 @@ class Questions:
                 "stop_token_ids", "with structured output or enforced calls, give only control tokens"
             )
         shapes_answer = request.structured_output.ListFields() and not (use and use.rules.only_calls)
-        job = Job(
+        job = ProcessedRequest(
             Prompt(tuple(token_ids), spans, request.cache_salt),
             replace(self.defaults.complete(request.sampling, len(token_ids)), grammar=grammar),
             media,

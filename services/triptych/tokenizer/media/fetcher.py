@@ -13,7 +13,7 @@ from importlib.metadata import version
 
 import httpx
 
-from triptych.core.admission import charge
+from triptych.core.admission import charge_bytes
 from triptych.core.errors import TooLarge, invalid
 from triptych.core.ports import Resolver, system_resolver
 from triptych.core.settings import Settings
@@ -157,6 +157,6 @@ async def _read(response: httpx.Response, param: str, allowance: _Allowance) -> 
     async for piece in response.aiter_raw():
         allowance.require(len(piece), param)
         allowance.used += len(piece)
-        charge(len(piece))
+        charge_bytes(len(piece))
         pieces.append(piece)
     return b"".join(pieces)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from triptych.internal.v1.decoder_pb2 import GenerateResponse
-from triptych.tokenizer.job import Job, Media
+from triptych.tokenizer.job import Media, ProcessedRequest
 from triptych.tokenizer.speech.phrases import Figures, compression_ratio
 from triptych.tokenizer.speech.transcriber import Task
 from triptych.tokenizer.speech.window_model import WindowModel
@@ -64,12 +64,12 @@ def _judge(model: WindowModel, output: GenerateResponse, temperature: float, sta
         temperature,
         sum(each.chosen for each in output.logprobs) / (len(kept) + 1),
         compression_ratio(model.vocabulary.decode(text).strip()),
-        math.exp(output.logprobs[0].watched),
+        math.exp(output.logprobs[0].no_speech),
     )
     return Decode(kept, tokens.language_among(output.token_ids), figures)
 
 
-async def run_whole(pipeline: Pipeline, job: Job) -> GenerateResponse:
+async def run_whole(pipeline: Pipeline, job: ProcessedRequest) -> GenerateResponse:
     whole = GenerateResponse()
     async with aclosing(pipeline.generate(job)) as updates:
         async for update in updates:

@@ -11,13 +11,13 @@ from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.internal.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from triptych.tokenizer.answers.question import Question, Reading
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.sources import Source, file_bytes
 from triptych.tokenizer.speech.files import blocks_of
 from triptych.tokenizer.speech.transcriber import Task, Transcriber, transcribe
 from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.tokenizer.threads import on_media_thread
+from triptych.tokenizer.threads import run_in_media_pool
 from triptych.v1.inference_pb2 import GenerateRequest
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 
@@ -64,7 +64,7 @@ class Dictation:
         if asked.HasField("max_tokens") and asked.max_tokens < 1:
             raise invalid("max_tokens", f"must be at least 1, not {asked.max_tokens}")
         task = speech.task(TranscriptionConfig(temperature=asked.temperature))
-        job = Job(Prompt(speech.prompt_ids(task)), SamplingParams(1, seed=asked.seed))
+        job = ProcessedRequest(Prompt(speech.prompt_ids(task)), SamplingParams(1, seed=asked.seed))
         files = {param: file_bytes(source, param) for param, source in sources.items()}
         for param, data in files.items():
             # So that a bad one is refused before the stream starts.
@@ -72,11 +72,11 @@ class Dictation:
         question = Question(job, replace(Reading.of(asked), strips_start=True))
         return cls(speech, task, question, files, open, asked.max_tokens or None)
 
-    async def generate(self, pipeline: Pipeline, job: Job) -> AsyncGenerator[GenerateResponse]:
+    async def generate(self, pipeline: Pipeline, job: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
         """The transcript's tokens, as if one job had made them."""
         count, task = 0, replace(self.task, seed=job.sampling.seed)
         for param, data in self.files.items():
-            blocks = blocks_of(await on_media_thread(None, self.open, io.BytesIO(data), param))
+            blocks = blocks_of(await run_in_media_pool(None, self.open, io.BytesIO(data), param))
             async with aclosing(transcribe(self.speech, pipeline, task, blocks)) as pieces:
                 async for piece in pieces:
                     if self.max_tokens and count + len(piece.token_ids) >= self.max_tokens:

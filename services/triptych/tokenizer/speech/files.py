@@ -4,12 +4,12 @@ import tempfile
 from collections.abc import AsyncIterator
 from typing import IO
 
-from triptych.core.admission import charge
+from triptych.core.admission import charge_bytes
 from triptych.core.errors import TooLarge, invalid
 from triptych.core.sizes import MIB, format_size
 from triptych.tokenizer.media.audio import AudioFile
 from triptych.tokenizer.media.samples import Samples
-from triptych.tokenizer.threads import on_media_thread
+from triptych.tokenizer.threads import run_in_media_pool
 from triptych.v1.transcription_pb2 import TranscribeRequest
 
 _IN_MEMORY_BYTES = 2 * MIB
@@ -25,7 +25,7 @@ async def receive_file(requests: AsyncIterator[TranscribeRequest], max_bytes: in
             if file.tell() + len(request.audio) > max_bytes:
                 problem = f"the file is larger than {format_size(max_bytes)} (--max-audio-bytes)"
                 raise TooLarge(f"audio: {problem}", "audio")
-            charge(len(request.audio))
+            charge_bytes(len(request.audio))
             file.write(request.audio)
     except BaseException:
         file.close()
@@ -34,5 +34,5 @@ async def receive_file(requests: AsyncIterator[TranscribeRequest], max_bytes: in
 
 
 async def blocks_of(recording: AudioFile) -> AsyncIterator[Samples]:
-    while len(block := await on_media_thread(None, recording.read)):
+    while len(block := await run_in_media_pool(None, recording.read)):
         yield block

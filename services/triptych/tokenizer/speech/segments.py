@@ -4,17 +4,17 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from triptych.models.speech import StreamPreprocessor
+from triptych.models.speech import StreamProcessor
 from triptych.tokenizer.job import LiveMedia
 from triptych.tokenizer.media.samples import NO_SAMPLES, Samples
 from triptych.tokenizer.speech.loudness import FRAME_SECONDS, Frames, Meter
-from triptych.tokenizer.threads import on_media_thread
+from triptych.tokenizer.threads import run_in_media_pool
 
 _PAUSE_FRAMES = 0.6 / FRAME_SECONDS
 
 
 class Segment:
-    def __init__(self, preprocessor: StreamPreprocessor, start: int) -> None:
+    def __init__(self, preprocessor: StreamProcessor, start: int) -> None:
         self.start, self.length, self.media = start, 0, LiveMedia()
         self._preprocessor, self._step = preprocessor, preprocessor.step_samples
         self._unread = [
@@ -37,7 +37,7 @@ class Segment:
         return [self._preprocessor.tile(samples[start : start + size]) for start in starts]
 
     async def publish(self) -> None:
-        self.media.extend(await on_media_thread(None, self.new_tiles))
+        self.media.extend(await run_in_media_pool(None, self.new_tiles))
 
     async def close(self) -> None:
         self.pad()
@@ -46,7 +46,7 @@ class Segment:
 
 
 async def cut_segments(
-    blocks: AsyncIterator[Samples], preprocessor: StreamPreprocessor, longest: int
+    blocks: AsyncIterator[Samples], preprocessor: StreamProcessor, longest: int
 ) -> AsyncIterator[Segment]:
     """Each is given as it begins, and is fed while the next is awaited. `longest` is in whole frames."""
     frames, meter, position = Frames(preprocessor.sample_rate), Meter(), 0

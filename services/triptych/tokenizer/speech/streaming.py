@@ -8,11 +8,11 @@ from statistics import fmean
 from triptych.core.errors import StartupError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
-from triptych.core.streams import Allowance, in_order
+from triptych.core.streams import SharedConcurrencyLimit, in_order
 from triptych.models.languages import LANGUAGES, language_code
-from triptych.models.speech import StreamPreprocessor
+from triptych.models.speech import StreamProcessor
 from triptych.tokenizer.answers.detokenizer import Detokenizer
-from triptych.tokenizer.job import Job, LiveMedia, Media
+from triptych.tokenizer.job import LiveMedia, Media, ProcessedRequest
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.speech.phrases import Figures, Phrase, Stretch, compression_ratio, split_words
 from triptych.tokenizer.speech.segments import Segment, cut_segments
@@ -31,11 +31,11 @@ class StreamingTranscriber:
 
     def __init__(
         self,
-        preprocessor: StreamPreprocessor,
+        preprocessor: StreamProcessor,
         vocabulary: Vocabulary,
         context_length: int,
         segment_seconds: float,
-        allowance: Allowance,
+        allowance: SharedConcurrencyLimit,
     ) -> None:
         self._preprocessor, self._vocabulary, self._allowance = preprocessor, vocabulary, allowance
         self.sample_rate = preprocessor.sample_rate
@@ -59,7 +59,7 @@ class StreamingTranscriber:
             raise invalid("language", f"{language[:40]!r} is not a language's code or English name")
         return Task.of(config, language)
 
-    def job(self, task: Task, samples: Samples) -> Job:
+    def job(self, task: Task, samples: Samples) -> ProcessedRequest:
         segment = Segment(self._preprocessor, 0)
         segment.add(samples[: self._steps * self._preprocessor.step_samples])
         segment.pad()
@@ -83,7 +83,7 @@ class StreamingTranscriber:
                 async for piece in pieces:
                     yield piece
 
-    def _job(self, task: Task, media: LiveMedia) -> Job:
+    def _job(self, task: Task, media: LiveMedia) -> ProcessedRequest:
         prompt = Prompt(self._preprocessor.prompt_ids, (self._span,))
         # It has no stop token: only the audio's end ends a segment.
         sampling = SamplingParams(
@@ -92,7 +92,7 @@ class StreamingTranscriber:
             seed=task.seed,
             logprobs=0 if task.timestamps else None,
         )
-        return Job(prompt, sampling, live=media)
+        return ProcessedRequest(prompt, sampling, live=media)
 
     async def _write(
         self, pipeline: Pipeline, task: Task, segment: Segment, start: float

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from triptych.core.errors import invalid
 from triptych.models.languages import LANGUAGES
-from triptych.tokenizer.job import Job, Media
+from triptych.tokenizer.job import Media, ProcessedRequest
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.transcription_pb2 import (
@@ -45,7 +45,7 @@ class Transcriber(Protocol):
     def task(self, config: TranscriptionConfig) -> Task:
         """Refuses what the model cannot do."""
 
-    def job(self, task: Task, samples: Samples) -> Job:
+    def job(self, task: Task, samples: Samples) -> ProcessedRequest:
         """For a short clip."""
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]: ...

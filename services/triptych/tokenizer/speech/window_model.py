@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
-from triptych.models.speech import WindowPreprocessor
-from triptych.tokenizer.job import Job, Media
+from triptych.models.speech import WindowProcessor
+from triptych.tokenizer.job import Media, ProcessedRequest
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.speech.transcriber import Task
@@ -15,7 +15,7 @@ from triptych.tokenizer.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class WindowModel:
-    preprocessor: WindowPreprocessor
+    preprocessor: WindowProcessor
     vocabulary: Vocabulary
     keys: MediaKeys
     context_length: int
@@ -23,7 +23,7 @@ class WindowModel:
     def media(self, samples: Samples) -> Media:
         return Media(self.keys.key(samples.tobytes()), lambda: self.preprocessor.tiles(samples))
 
-    def job(self, task: Task, media: Media, timed: bool) -> Job:
+    def job(self, task: Task, media: Media, timed: bool) -> ProcessedRequest:
         tokens = self.preprocessor
         opening = tokens.opening(task.language, task.translate, timed, task.context)
         sampling = SamplingParams(
@@ -35,9 +35,11 @@ class WindowModel:
             rules=opening.rules,
             logprobs=0,
             timestamps=opening.timestamps,
-            watched_token=tokens.no_speech_token,
+            no_speech_token_id=tokens.no_speech_token,
         )
-        return Job(self.prompt(opening.prompt_ids, media), sampling, (media,), {"messages": "prompt"})
+        return ProcessedRequest(
+            self.prompt(opening.prompt_ids, media), sampling, (media,), {"messages": "prompt"}
+        )
 
     def prompt(self, token_ids: Sequence[int], media: Media) -> Prompt:
         return Prompt(

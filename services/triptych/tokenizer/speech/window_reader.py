@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from triptych.core.prompt import Alignment
 from triptych.core.sampling import SamplingParams
-from triptych.tokenizer.job import Job, Media
+from triptych.tokenizer.job import Media, ProcessedRequest
 from triptych.tokenizer.speech.decoding import best_decode, run_whole
 from triptych.tokenizer.speech.loudness import Activity, is_steady
 from triptych.tokenizer.speech.phrases import (
@@ -19,7 +19,7 @@ from triptych.tokenizer.speech.transcriber import Task
 from triptych.tokenizer.speech.window_model import WindowModel
 from triptych.tokenizer.speech.windows import Window
 from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.tokenizer.threads import on_media_thread
+from triptych.tokenizer.threads import run_in_media_pool
 from triptych.v1.transcription_pb2 import TIMESTAMPS_WORDS
 
 _LONGEST_LEAD_SECONDS, _LEAD_SECONDS = 1.0, 0.2
@@ -50,7 +50,7 @@ class WindowReader:
     async def read(self) -> list[Phrase]:
         phrases: list[Phrase] = []
         # Given only silence or noise, the model invents words.
-        if not (activity := await on_media_thread("listen", self._listen)):
+        if not (activity := await run_in_media_pool("listen", self._listen)):
             return phrases
         # Its first timestamp must be early.
         seek = activity.start if activity.start > _LONGEST_LEAD_SECONDS else 0.0
@@ -83,7 +83,7 @@ class WindowReader:
         """Also gives the time up to which the model has read. Times count from the window's start."""
         samples = self._window.samples[round(offset * self._rate) :]
         media, end = (
-            await on_media_thread(None, self._model.media, samples),
+            await run_in_media_pool(None, self._model.media, samples),
             offset + len(samples) / self._rate,
         )
         decode = await best_decode(
@@ -122,12 +122,13 @@ class WindowReader:
         # A position attends to the sound of the token that it predicts.
         alignment = Alignment(len(opening) - 1, max(int((end - offset) / self._row_seconds), 1))
         output = await run_whole(
-            self._pipeline, Job(replace(prompt, alignment=alignment), SamplingParams(1), (media,))
+            self._pipeline,
+            ProcessedRequest(replace(prompt, alignment=alignment), SamplingParams(1), (media,)),
         )
         times, index = (
             [
                 min(offset + row * self._row_seconds + _ATTENTION_LEAD_SECONDS, end)
-                for row in output.aligned_rows
+                for row in output.aligned_positions
             ],
             0,
         )

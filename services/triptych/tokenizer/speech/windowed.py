@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from triptych.core.errors import invalid
-from triptych.core.streams import Allowance, in_order
-from triptych.tokenizer.job import Job, Media
+from triptych.core.streams import SharedConcurrencyLimit, in_order
+from triptych.tokenizer.job import Media, ProcessedRequest
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.speech.phrases import Phrase, join
 from triptych.tokenizer.speech.transcriber import Task
@@ -21,7 +21,7 @@ _PROMPT_CHARACTERS = 4096
 class WindowedTranscriber:
     is_streaming = False
 
-    def __init__(self, model: WindowModel, allowance: Allowance) -> None:
+    def __init__(self, model: WindowModel, allowance: SharedConcurrencyLimit) -> None:
         self._model, self._allowance, self.sample_rate = model, allowance, model.preprocessor.sample_rate
 
     def task(self, config: TranscriptionConfig) -> Task:
@@ -32,7 +32,7 @@ class WindowedTranscriber:
             config, self._model.preprocessor.language(config.language, config.translate), tuple(context)
         )
 
-    def job(self, task: Task, samples: Samples) -> Job:
+    def job(self, task: Task, samples: Samples) -> ProcessedRequest:
         return self._model.job(task, self.media(samples), timed=bool(task.timestamps))
 
     def prompt_ids(self, task: Task) -> tuple[int, ...]:

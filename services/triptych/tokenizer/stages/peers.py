@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from typing import TypeVar
 
-from triptych.core.errors import InternalError, Lost, Unavailable
+from triptych.core.errors import InternalError, ReplicaLost, Unavailable
 from triptych.core.settings import Settings
 from triptych.internal.v1.stage_pb2 import GetStatusRequest
 from triptych.internal.v1.stage_pb2_grpc import StageServiceStub
-from triptych.rpc.replicas import Replica, Replicas
+from triptych.rpc.replicas import Replica, ReplicaSet
 from triptych.telemetry import metrics
 from triptych.telemetry.traces import span
 
@@ -25,8 +25,8 @@ class Peers:
         self, stage: str, names: Sequence[str], revision: str, settings: Settings, is_busy: Callable[[], bool]
     ) -> None:
         self.stage, self.are_set, self.are_warm = stage, bool(names), False
-        self.replicas = Replicas(stage, names, settings, self._check)
-        self._expected = {"stage": stage, "revision": revision, "dtype": settings.asked_dtype}
+        self.replicas = ReplicaSet(stage, names, settings, self._check)
+        self._expected = {"stage": stage, "revision": revision, "dtype": settings.requested_dtype}
         self._settings, self._is_busy = settings, is_busy
         self._have_served, self._failovers = False, 0
         self._suspects = asyncio.Lock()
@@ -61,7 +61,7 @@ class Peers:
                                 await turn.aclose()
                             yield item
                     return
-                except Lost as error:
+                except ReplicaLost as error:
                     losses, in_a_row, reason = losses + 1, in_a_row + 1, error.message
             if in_a_row > self._settings.max_failovers or losses > 3 * self._settings.max_failovers:
                 logger.warning("giving up a request that has lost %d replicas", losses)
@@ -73,7 +73,7 @@ class Peers:
                 await self.usable()
 
     async def _check(self, replica: Replica) -> str | None:
-        others = self.replicas.usable(lambda each: each is not replica and not each.is_last_resort)
+        others = self.replicas.usable(lambda each: each is not replica and not each.is_draining)
         request = GetStatusRequest(
             needed=not (replica.problem or others) and self._is_busy(),
             in_use=self.are_warm and not replica.problem,
@@ -81,7 +81,7 @@ class Peers:
         status = await StageServiceStub(replica.channel).GetStatus(
             request, timeout=self._settings.peer_timeout
         )
-        replica.is_last_resort, replica.others_calls = status.draining, max(status.calls - replica.calls, 0)
+        replica.is_draining, replica.others_calls = status.draining, max(status.calls - replica.calls, 0)
         for name, expected in self._expected.items():
             if getattr(status, name) != expected:
                 return f"has the {name} {getattr(status, name)}, where {expected} is needed"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triptych.core.errors import renaming
+from triptych.core.errors import renaming_params
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.streams import merge
 from triptych.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, SpanChunk
@@ -20,27 +20,27 @@ from triptych.rpc.channels import call_options, send
 from triptych.rpc.prompts import to_start
 from triptych.rpc.replicas import Replica
 from triptych.rpc.tensors import to_chunk, to_chunks
-from triptych.tokenizer.job import Job, LiveMedia, Media
+from triptych.tokenizer.job import LiveMedia, Media, ProcessedRequest
 from triptych.tokenizer.stages.peers import Peers
 from triptych.tokenizer.stages.routing import PrefixAffinity, by_key, least_loaded
-from triptych.tokenizer.threads import on_media_thread
+from triptych.tokenizer.threads import run_in_media_pool
 
 
 class Pipeline:
     def __init__(self, encoders: Peers, decoders: Peers) -> None:
         self.encoders, self.decoders, self._affinity = encoders, decoders, PrefixAffinity()
 
-    def generate(self, job: Job) -> AsyncGenerator[GenerateResponse]:
+    def generate(self, job: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
         """Yields a decoder's tokens. If it is lost, another is given the tokens so far, and goes on."""
         output: list[int] = []
 
         async def attempt(decoders: list[Replica]) -> AsyncGenerator[GenerateResponse]:
             prompt, decoder = (
-                replace(job.prompt, resumed=tuple(output)),
+                replace(job.prompt, resumed_token_ids=tuple(output)),
                 self._affinity.choose(decoders, job.prompt),
             )
             call = DecoderServiceStub(decoder.channel).Generate(**call_options())
-            with renaming(job.field_names), decoder.owning(call):
+            with renaming_params(job.field_names), decoder.track_call(call):
                 await send(call, GenerateRequest(start=to_start(prompt, job.sampling)))
                 length = len(prompt.token_ids) + len(output)
                 updates = self._follow(call, job.live, length) if job.live else self._serve(call, job)
@@ -60,11 +60,11 @@ class Pipeline:
         async def attempt(encoders: list[Replica]) -> AsyncGenerator[EncodeResponse]:
             nonlocal given
             encoder, come = by_key(encoders, media.key.encode()), 0
-            with encoder.owning(EncoderServiceStub(encoder.channel).Encode(**call_options())) as call:
+            with encoder.track_call(EncoderServiceStub(encoder.channel).Encode(**call_options())) as call:
                 await send(call, EncodeRequest(key=media.key))
                 async for response in call:
                     if response.input_wanted:
-                        for chunk in to_chunks(_raw(await on_media_thread("preprocess", media.preprocess))):
+                        for chunk in to_chunks(_raw(await run_in_media_pool("preprocess", media.preprocess))):
                             await send(call, EncodeRequest(input=chunk))
                     elif (come := come + 1) > given:
                         given = come
@@ -72,7 +72,7 @@ class Pipeline:
 
         return self.encoders.persist(attempt)
 
-    async def _serve(self, call: Any, job: Job) -> AsyncGenerator[GenerateResponse]:
+    async def _serve(self, call: Any, job: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
         """Fetches embeddings whenever the decoder asks."""
         async for response in call:
             if response.token_ids:
@@ -108,7 +108,9 @@ class Pipeline:
 
         async def relay() -> AsyncGenerator[GenerateResponse]:
             encoder = least_loaded(await self.encoders.usable())
-            with encoder.owning(EncoderServiceStub(encoder.channel).EncodeStream(**call_options())) as stream:
+            with encoder.track_call(
+                EncoderServiceStub(encoder.channel).EncodeStream(**call_options())
+            ) as stream:
                 answers = aiter(stream)
                 async for tiles in live.pieces():
                     await send(stream, EncodeStreamRequest(input=to_chunk(_raw(tiles))))

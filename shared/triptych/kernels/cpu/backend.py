@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
 from triptych.kernels.cpu import attention, linear, packing, rowwise
 from triptych.kernels.cpu.memory import Arena, reserve
@@ -15,8 +15,8 @@ from triptych.kernels.cpu.pool import Pool
 from triptych.kernels.cpu.program import Operation, Program
 from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
 from triptych.kernels.groups import one_by_one
-from triptych.kernels.interface import Activation, LayerCache, Linear, Norm, Visibility
-from triptych.kernels.quantised import Weight
+from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
+from triptych.kernels.quantization import Weight
 
 _NO_BIAS = torch.zeros(PANEL)
 _ROW_BLOCK_BYTES = 384 * KIB
@@ -36,7 +36,7 @@ def _vector(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
     return x.data_ptr()
 
 
-def _blocks(cache: LayerCache) -> tuple[int, int, int, int, int, int]:
+def _blocks(cache: LayerKVCache) -> tuple[int, int, int, int, int, int]:
     keys, size = cache.keys, cache.keys.element_size()
     values = keys if cache.spec.latent_size else cache.values
     return (
@@ -49,11 +49,9 @@ def _blocks(cache: LayerCache) -> tuple[int, int, int, int, int, int]:
     )
 
 
-def _head_values(spec: CacheSpec) -> tuple[int, int]:
+def _head_values(spec: KVCacheSpec) -> tuple[int, int]:
     """The size of one head's keys, and of its values, in a block."""
-    return spec.head_size * PANEL, 0 if spec.latent_size else blocks_for(
-        spec.head_size, PANEL
-    ) * PANEL * PANEL
+    return spec.head_size * PANEL, 0 if spec.latent_size else cdiv(spec.head_size, PANEL) * PANEL * PANEL
 
 
 @functools.cache
@@ -64,7 +62,7 @@ def _constant(value: float) -> Tensor:
 class CpuKernels:
     dtype = torch.float32
     device = torch.device("cpu")
-    graph_rows: tuple[int, ...] = ()
+    graph_batch_sizes: tuple[int, ...] = ()
     block_size = PANEL
 
     def __init__(self, threads: int) -> None:
@@ -80,28 +78,28 @@ class CpuKernels:
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
-        few_rows: bool = False,
+        small_batch: bool = False,
     ) -> Linear:
-        return packing.pack(weight, bias, activation, few_rows, self._arena)
+        return packing.pack(weight, bias, activation, small_batch, self._arena)
 
-    def group(self, layers: Sequence[Linear]) -> Sequence[Linear]:
+    def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         return layers
 
-    def block_bytes(self, spec: CacheSpec) -> int:
-        return (1 if spec.is_fp8 else 4) * spec.layers * spec.kv_heads * sum(_head_values(spec))
+    def block_bytes(self, spec: KVCacheSpec) -> int:
+        return (1 if spec.is_fp8 else 4) * spec.num_layers * spec.num_kv_heads * sum(_head_values(spec))
 
-    def allocate_cache(self, spec: CacheSpec, blocks: int) -> list[LayerCache]:
+    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
         # A block's layers lie together, so that the pages in use are as few as the blocks in use.
         memory = reserve(blocks * self.block_bytes(spec)).view(torch.uint8 if spec.is_fp8 else self.dtype)
-        keys, values = memory.view(blocks, spec.layers, spec.kv_heads, -1).split_with_sizes(
+        keys, values = memory.view(blocks, spec.num_layers, spec.num_kv_heads, -1).split_with_sizes(
             _head_values(spec), 3
         )
         keys = keys.unflatten(3, (spec.head_size, PANEL))
-        return [LayerCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.layers)]
+        return [LayerKVCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.num_layers)]
 
-    def allocate_rows(self, rows: int, width: int) -> Tensor:
+    def allocate_activations(self, rows: int, width: int) -> Tensor:
         # Rows lie a little apart, or at widths like 1024 a column would fall into one set of the CPU cache.
-        stride = (blocks_for(width, 16) | 1) * 16
+        stride = (cdiv(width, 16) | 1) * 16
         return self._arena.take(rows * stride, self.dtype).view(rows, stride)[:, :width]
 
     def halve_threads(self, halved: bool) -> None:
@@ -110,14 +108,14 @@ class CpuKernels:
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         assert isinstance(layer, packing.PackedLinear)
         rows, panels = x.shape[0], layer.offsets.shape[0] - 1
-        most_tiles = max(_ROW_BLOCK_BYTES // (4 * layer.inputs * TILE_ROWS), 4)
-        tiles = blocks_for(max(rows, 1), TILE_ROWS)
-        block_rows = blocks_for(tiles, blocks_for(tiles, most_tiles)) * TILE_ROWS
+        most_tiles = max(_ROW_BLOCK_BYTES // (4 * layer.in_features * TILE_ROWS), 4)
+        tiles = cdiv(max(rows, 1), TILE_ROWS)
+        block_rows = cdiv(tiles, cdiv(tiles, most_tiles)) * TILE_ROWS
         product = linear.Product(
-            *_matrix(x, rows, layer.inputs),
+            *_matrix(x, rows, layer.in_features),
             rows,
             block_rows,
-            layer.inputs,
+            layer.in_features,
             layer.weight.data_ptr(),
             layer.weight_type,
             layer.floor,
@@ -125,8 +123,8 @@ class CpuKernels:
             panels,
             *((_NO_BIAS.data_ptr(), 0) if layer.bias is None else (layer.bias.data_ptr(), PANEL)),
             layer.activation,
-            *_matrix(out, rows, layer.outputs),
-            layer.outputs,
+            *_matrix(out, rows, layer.out_features),
+            layer.out_features,
             add,
             (_NO_BIAS if layer.table is None else layer.table).data_ptr(),
             layer.group,
@@ -135,12 +133,12 @@ class CpuKernels:
         )
         self._launch(
             product,
-            blocks_for(rows, block_rows) * panels,
+            cdiv(rows, block_rows) * panels,
             (x, layer, out),
-            linear.scratch_floats(layer.inputs, block_rows),
+            linear.scratch_floats(layer.in_features, block_rows),
         )
 
-    def linear_groups(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
+    def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         one_by_one(self, x, layers, counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
@@ -154,27 +152,27 @@ class CpuKernels:
             _vector(layer.weight, size, self.dtype),
             0 if layer.bias is None else _vector(layer.bias, size, self.dtype),
             layer.bias is not None,
-            _constant(layer.epsilon).data_ptr(),
+            _constant(layer.eps).data_ptr(),
             *_matrix(out, rows, width),
         )
-        self._launch(operation, blocks_for(rows, rowwise.ROWS_PER_TASK), (x, layer, out))
+        self._launch(operation, cdiv(rows, rowwise.ROWS_PER_TASK), (x, layer, out))
 
-    def select_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         count, width = out.shape
         operation = rowwise.Selection(
             *_matrix(x, x.shape[0], width), _vector(rows, count), count, width, *_matrix(out, count, width)
         )
-        self._launch(operation, blocks_for(count, rowwise.ROWS_PER_TASK), (x, rows, out))
+        self._launch(operation, cdiv(count, rowwise.ROWS_PER_TASK), (x, rows, out))
 
-    def rotate(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
+    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
         (rows, width), head_size = heads.shape, table.shape[1]
         angles = _vector(table.view(-1), table.numel(), self.dtype)
         operation = rowwise.Rotation(
             *_matrix(heads, rows, width), rows, width, _vector(positions, rows), angles, head_size
         )
-        self._launch(operation, blocks_for(rows, rowwise.ROWS_PER_TASK), (heads, positions, table))
+        self._launch(operation, cdiv(rows, rowwise.ROWS_PER_TASK), (heads, positions, table))
 
-    def write_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
+    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
         rows, (_, kv_heads, head_size, _) = keys.shape[0], cache.keys.shape
         operation = attention.CacheWrite(
             *_matrix(keys, rows, kv_heads * head_size),
@@ -186,13 +184,18 @@ class CpuKernels:
             head_size,
             *_blocks(cache),
         )
-        self._launch(operation, kv_heads * blocks_for(rows, PANEL), (keys, values, slots, cache))
+        self._launch(operation, kv_heads * cdiv(rows, PANEL), (keys, values, slots, cache))
 
-    def prepare(self, visible: Visibility) -> Visibility:
-        return visible
+    def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
+        return attn_metadata
 
-    def attend(
-        self, queries: Tensor, cache: LayerCache, visible: Visibility, out: Tensor, scale: float | None = None
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerKVCache,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+        scale: float | None = None,
     ) -> None:
         rows, (_, kv_heads, head_size, _) = queries.shape[0], cache.keys.shape
         group = queries.shape[1] // (kv_heads * head_size)
@@ -201,7 +204,7 @@ class CpuKernels:
         task_rows = max(
             min(attention.QUERIES_PER_TASK // group, rows * kv_heads // (4 * self._pool.threads)), 1
         )
-        sequences, blocks = visible.block_tables.shape
+        sequences, blocks = attn_metadata.block_tables.shape
         operation = attention.Attention(
             *_matrix(queries, rows, width),
             rows,
@@ -209,19 +212,19 @@ class CpuKernels:
             group,
             head_size,
             *_blocks(cache),
-            _vector(visible.sequences, rows),
-            _vector(visible.lengths, rows),
-            visible.window,
+            _vector(attn_metadata.seq_indices, rows),
+            _vector(attn_metadata.kv_lens, rows),
+            attn_metadata.sliding_window,
             _constant(scale or head_size**-0.5).data_ptr(),
-            *_matrix(visible.block_tables, sequences, blocks, torch.int64),
+            *_matrix(attn_metadata.block_tables, sequences, blocks, torch.int64),
             *_matrix(out, rows, group * kv_heads * (cache.spec.latent_size or head_size)),
         )
         scratch = attention.scratch_floats(task_rows * group, head_size, blocks)
         self._launch(
-            operation, kv_heads * blocks_for(rows, task_rows), (queries, cache, visible, out), scratch
+            operation, kv_heads * cdiv(rows, task_rows), (queries, cache, attn_metadata, out), scratch
         )
 
-    def call(self, work: Callable[[], None]) -> None:
+    def call_eagerly(self, work: Callable[[], None]) -> None:
         if self._recording is None:
             work()
         else:

@@ -1,4 +1,4 @@
-"""Quantised panels, which are widened a few lines at a time, and FP8 numbers.
+"""QuantizedWeight panels, which are widened a few lines at a time, and FP8 numbers.
 
 A panel is each group's PANEL scales, then as many offsets if it has any, then the lines of codes. A line of
 4-bit codes pairs a column (low half of a byte) with the one LANES further on.
@@ -12,7 +12,7 @@ from triptych.kernels.cpu.jit import I32, Bytes, Floats, at, call, inlined, nati
 from triptych.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
 from triptych.kernels.cpu.tile import prefetch
 from triptych.kernels.cpu.vectors import VECTOR, WORDS, Vector, emit_splat, fma, load, store
-from triptych.kernels.quantised import FP8_MAX
+from triptych.kernels.quantization import FP8_MAX
 
 _I8, _FLOAT = ir.IntType(8), ir.FloatType()
 _REBIAS = 127 - 7

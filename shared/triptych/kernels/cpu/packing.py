@@ -12,7 +12,7 @@ from triptych.kernels.cpu.linear import BFLOAT16, COMPACT, FLOAT16, FLOAT32, FOU
 from triptych.kernels.cpu.memory import Arena
 from triptych.kernels.cpu.target import COMPACTS, LANES, PANEL, WIDENS_FLOAT16
 from triptych.kernels.interface import Activation, Linear
-from triptych.kernels.quantised import Quantised, Weight
+from triptych.kernels.quantization import QuantizedWeight, Weight
 
 _WEIGHT_TYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _WORTH_COMPACTING = 0.85
@@ -35,19 +35,19 @@ class PackedLinear(Linear):
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, activation: Activation, few_rows: bool, arena: Arena
+    weight: Weight, bias: Tensor | None, activation: Activation, small_batch: bool, arena: Arena
 ) -> PackedLinear:
     (rows, inputs), parts = weight.shape, 2 if activation is Activation.SWIGLU else 1
     bias = None if bias is None else torch.cat(list(_by_panel(bias.float(), parts)))
     layer, count = (bias, activation, inputs, rows // parts), -(-rows // PANEL)
-    if isinstance(weight, Quantised):
+    if isinstance(weight, QuantizedWeight):
         stored, offsets = _store_even(_quantised_panels(weight, parts), count, arena)
         kind, has_offsets = FP8_CODES if weight.table is None else FOUR_BITS, weight.offsets is not None
         table = None if weight.table is None else weight.table.clone()
         return PackedLinear(stored, *layer, kind, offsets, 0, table, weight.group, has_offsets)
 
     dtype = _narrowest_exact(weight)
-    if COMPACTS and few_rows and dtype == torch.bfloat16 and inputs % compact.GROUP_LINES == 0:
+    if COMPACTS and small_batch and dtype == torch.bfloat16 and inputs % compact.GROUP_LINES == 0:
         floor = compact.choose_floor(_halves(weight[:: rows // 64 + 1].to(dtype)))
         streams, sizes = zip(
             *(compact.compress(_halves(each), floor) for each in _plain_panels(weight, parts, dtype)),
@@ -85,7 +85,7 @@ def _plain_panels(weight: Tensor, parts: int, dtype: torch.dtype) -> Iterator[Te
         )
 
 
-def _quantised_panels(weight: Quantised, parts: int) -> Iterator[Tensor]:
+def _quantised_panels(weight: QuantizedWeight, parts: int) -> Iterator[Tensor]:
     tensors = [each for each in (weight.scales, weight.offsets, weight.codes) if each is not None]
     for run in zip(*(_by_panel(each, parts) for each in tensors), strict=True):
         *factors, codes = (each.transpose(1, 2) for each in run)

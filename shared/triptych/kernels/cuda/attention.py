@@ -20,7 +20,7 @@ from triptych.kernels.cuda.pieces import (
     widen_fp8,
 )
 from triptych.kernels.cuda.runs import Runs
-from triptych.kernels.interface import LayerCache
+from triptych.kernels.interface import LayerKVCache
 
 _ENOUGH_PROGRAMS, _MOST_PARTS, _SHORTEST_PART = 256, 16, 256
 _NO_WINDOW = 2**30
@@ -140,22 +140,22 @@ def _merge(
     tl.store(out + row * out_stride + head * SIZE + columns, merged, columns < SIZE)
 
 
-def attend(queries: Tensor, cache: LayerCache, runs: Runs, out: Tensor, scale: float) -> None:
+def attend(queries: Tensor, cache: LayerKVCache, runs: Runs, out: Tensor, scale: float) -> None:
     spec, rows, page, tables = cache.spec, len(queries), cache.keys.shape[2], runs.block_tables
     kv_heads, key_size, size = (
-        int(spec.kv_heads),
+        int(spec.num_kv_heads),
         int(spec.head_size),
         int(spec.latent_size or spec.head_size),
     )
     group = queries.shape[1] // key_size // kv_heads
     step = min(max(_TILE_BYTES // (padded(size) * queries.element_size()), 16), 64)
-    if runs.longest_run == 1 or spec.latent_size:
+    if runs.max_query_len == 1 or spec.latent_size:
         counts, height, heads, tiles = None, 1, 16, rows
     else:
         counts, height, heads = runs.counts, min(2 * step, 64), 1
         tiles = most_tiles(rows, len(counts), height)
     programs, count = kv_heads * triton.cdiv(group, heads), 1
-    if runs.longest_run == 1:
+    if runs.max_query_len == 1:
         count = min(
             _MOST_PARTS, _ENOUGH_PROGRAMS // (rows * programs), tables.shape[1] * page // _SHORTEST_PART
         )
@@ -166,7 +166,7 @@ def attend(queries: Tensor, cache: LayerCache, runs: Runs, out: Tensor, scale: f
     _attend[tiles, programs, max(count, 1)](
         *(queries, queries.stride(0), out, out.stride(0), parts),
         *(cache.keys, None if spec.latent_size else cache.values, tables, tables.stride(0)),
-        *(runs.sequences, runs.lengths, counts, run_count, int(runs.window) or _NO_WINDOW, scale),
+        *(runs.seq_indices, runs.kv_lens, counts, run_count, int(runs.sliding_window) or _NO_WINDOW, scale),
         *(spec.is_fp8, page, kv_heads, group, key_size, size),
         *(height, heads, step, padded(size), padded(key_size - size), padded_counts(run_count)),
         num_stages=1 if spec.latent_size else 2,

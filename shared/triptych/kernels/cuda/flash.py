@@ -6,9 +6,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec
+from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cuda.runs import Runs
-from triptych.kernels.interface import LayerCache
+from triptych.kernels.interface import LayerKVCache
 
 PAGE = 256
 _LARGEST_HEAD = 256
@@ -27,7 +27,7 @@ class Flash:
                 "flash-attn is not installed" if is_absent else f"flash-attn does not load: {error}"
             )
 
-    def problem(self, spec: CacheSpec | None) -> str:
+    def problem(self, spec: KVCacheSpec | None) -> str:
         if self._problem or not spec:
             return self._problem
         if spec.latent_size:
@@ -38,22 +38,22 @@ class Flash:
             return f"flash-attn takes no heads of {spec.head_size}"
         return ""
 
-    def attend(self, queries: Tensor, cache: LayerCache, runs: Runs, out: Tensor, scale: float) -> None:
+    def attend(self, queries: Tensor, cache: LayerKVCache, runs: Runs, out: Tensor, scale: float) -> None:
         assert self._library
         heads = queries.unflatten(1, (-1, cache.spec.head_size))
         keys, values = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)
         options = {
             "softmax_scale": scale,
-            "window_size": (int(runs.window) - 1, 0) if runs.window else (-1, -1),
+            "window_size": (int(runs.sliding_window) - 1, 0) if runs.sliding_window else (-1, -1),
         }
-        if runs.longest_run == 1:
+        if runs.max_query_len == 1:
             lengths, tables = runs.by_row
             attended = self._library.flash_attn_with_kvcache(
                 heads[:, None], keys, values, cache_seqlens=lengths, block_table=tables, **options
             )
         else:
             rows, positions, tables = runs.by_run
-            longest = int(runs.longest_run or len(heads)), tables.shape[1] * PAGE
+            longest = int(runs.max_query_len or len(heads)), tables.shape[1] * PAGE
             attended = self._library.flash_attn_varlen_func(
                 heads,
                 keys,

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Linear
-from triptych.kernels.quantised import Weight
+from triptych.kernels.quantization import Weight
 
 _BY_OUTPUT = ("weight", "bias", "scales", "offsets")
 

@@ -171,11 +171,11 @@ def multiply(x: Tensor, layer: DeviceLinear, out: Tensor, add: bool, counts: Ten
         *(x, x.stride(0), out, out.stride(0)),
         *(layer.weight, layer.scales, layer.offsets, layer.table, layer.bias),
         *(counts, rows if counts is None else layers),
-        *(lines, layer.inputs, layer.bits, layer.group, int(layer.activation), add),
+        *(lines, layer.in_features, layer.bits, layer.group, int(layer.activation), add),
         *(height, width, step, padded_counts(layers)),
         num_warps=4 if is_few else 8,
         # With a scale for each weight, reading ahead would outgrow the shared memory.
-        num_stages=1 if layer.bits and layer.group % step and layer.group < layer.inputs else 3,
+        num_stages=1 if layer.bits and layer.group % step and layer.group < layer.in_features else 3,
     )
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triptych.kernels.cuda.pieces import Number, Pointer, narrow_fp8, padded
-from triptych.kernels.interface import LayerCache, Norm
+from triptych.kernels.interface import LayerKVCache, Norm
 
 _VALUES_AT_ONCE = 2048
 
@@ -45,7 +45,7 @@ def _norm(
 def norm(x: Tensor, layer: Norm, out: Tensor) -> None:
     size = len(layer.weight)
     heads, height = x.shape[1] // size, _heads_at_once(size)
-    operands = x, x.stride(0), out, out.stride(0), layer.weight, layer.bias, float(layer.epsilon)
+    operands = x, x.stride(0), out, out.stride(0), layer.weight, layer.bias, float(layer.eps)
     _norm[(triton.cdiv(len(x) * heads, height),)](
         *operands, len(x) * heads, heads, size, height, padded(size), num_warps=8
     )
@@ -108,7 +108,7 @@ def _write(
         tl.store(value_store + places, narrow_fp8(value) if IS_FP8 else value, inside)
 
 
-def write_cache(keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerCache) -> None:
+def write_kv_cache(keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
     (rows, size), values_stride = keys.shape, 0 if values is None else values.stride(0)
     operands = keys, keys.stride(0), values, values_stride, slots, cache.keys, cache.values, rows
     height = _heads_at_once(size)

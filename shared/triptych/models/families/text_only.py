@@ -9,7 +9,7 @@ _DEFAULTS = {"mistral": {"sliding_window": 4096, "num_key_value_heads": 8}, "qwe
 
 def describe(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config["model_type"]
-    config = checkpoint.section("", LLAMA_DEFAULTS | _DEFAULTS.get(kind, {}))
+    config = checkpoint.config_section("", LLAMA_DEFAULTS | _DEFAULTS.get(kind, {}))
     window = config["sliding_window"] if kind == "mistral" else 0
     biased = {
         r"[qkv]_proj$": kind == "qwen2",

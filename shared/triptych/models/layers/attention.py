@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triptych.kernels.interface import Kernels, LayerCache, Linear, Norm
+from triptych.kernels.interface import Kernels, LayerKVCache, Linear, Norm
 from triptych.models.layers.workspace import Placement, Workspace
 from triptych.models.text_config import LatentConfig
 
@@ -22,18 +22,23 @@ class Attention:
         x: Tensor,
         place: Placement,
         rotary: Tensor | None,
-        cache: LayerCache,
+        cache: LayerKVCache,
         work: Workspace,
     ) -> Tensor:
-        qkv, kv_width = work.take("qkv", len(x), self.qkv.outputs), (self.qkv.outputs - self.query_width) // 2
+        qkv, kv_width = (
+            work.take("qkv", len(x), self.qkv.out_features),
+            (self.qkv.out_features - self.query_width) // 2,
+        )
         queries, keys, values = qkv.split_with_sizes([self.query_width, kv_width, kv_width], 1)
         kernels.linear(x, self.qkv, qkv)
         for heads, norm in zip((queries, keys), self.head_norms or (), strict=False):
             kernels.norm(heads, norm, heads)
         if rotary is not None:
-            kernels.rotate(qkv[:, :-kv_width], place.positions, rotary)
-        kernels.write_cache(keys, values, place.slots, cache)
-        kernels.attend(queries, cache, place.visible, attended := work.take("attended", *queries.shape))
+            kernels.rotary_embedding(qkv[:, :-kv_width], place.positions, rotary)
+        kernels.write_kv_cache(keys, values, place.slots, cache)
+        kernels.attention(
+            queries, cache, place.attn_metadata, attended := work.take("attended", *queries.shape)
+        )
         return attended
 
 
@@ -54,29 +59,29 @@ class LatentAttention:
         x: Tensor,
         place: Placement,
         rotary: Tensor | None,
-        cache: LayerCache,
+        cache: LayerKVCache,
         work: Workspace,
     ) -> Tensor:
         assert rotary is not None
         sizes, heads, rows = self.sizes, len(self.to_latent), len(x)
         plain_width, key_size = heads * sizes.plain_size, sizes.rank + sizes.rotary_size
-        kernels.linear(x, self.projection, projected := work.take("qkv", rows, self.projection.outputs))
+        kernels.linear(x, self.projection, projected := work.take("qkv", rows, self.projection.out_features))
         plain, key, turned = projected.split_with_sizes([plain_width, key_size, heads * sizes.rotary_size], 1)
         kernels.norm(key[:, : sizes.rank], self.latent_norm, key[:, : sizes.rank])
-        kernels.rotate(projected[:, plain_width + sizes.rank :], place.positions, rotary)
-        kernels.write_cache(key, None, place.slots, cache)
+        kernels.rotary_embedding(projected[:, plain_width + sizes.rank :], place.positions, rotary)
+        kernels.write_kv_cache(key, None, place.slots, cache)
 
         queries, every_row = work.take("queries", rows, heads * key_size), torch.arange(rows, device=x.device)
         parts = (each.chunk(heads, 1) for each in (queries, plain, turned))
         for layer, query, its_plain, its_turned in zip(self.to_latent, *parts, strict=True):
             kernels.linear(its_plain, layer, query[:, : sizes.rank])
-            kernels.select_rows(its_turned, every_row, query[:, sizes.rank :])
+            kernels.index_select(its_turned, every_row, query[:, sizes.rank :])
         mixed, attended = (
             work.take("mixed", rows, heads * sizes.rank),
             work.take("attended", rows, heads * sizes.value_size),
         )
-        kernels.attend(
-            queries, cache, place.visible, mixed, scale=(sizes.plain_size + sizes.rotary_size) ** -0.5
+        kernels.attention(
+            queries, cache, place.attn_metadata, mixed, scale=(sizes.plain_size + sizes.rotary_size) ** -0.5
         )
         for layer, latent, out in zip(
             self.from_latent, mixed.chunk(heads, 1), attended.chunk(heads, 1), strict=True

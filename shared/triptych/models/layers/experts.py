@@ -20,7 +20,7 @@ class Experts:
 
     def add_to(self, kernels: Kernels, x: Tensor, hidden: Tensor, work: Workspace) -> None:
         kernels.linear(x, self.router, logits := work.take("router", len(x), len(self.ups)))
-        kernels.call(lambda: self._mix(kernels, x, logits, hidden))
+        kernels.call_eagerly(lambda: self._mix(kernels, x, logits, hidden))
 
     def _mix(self, kernels: Kernels, x: Tensor, logits: Tensor, hidden: Tensor) -> None:
         shares, chosen = logits.float().softmax(dim=1).topk(self.config.chosen)
@@ -29,9 +29,9 @@ class Experts:
         order, picks = chosen.flatten().argsort(stable=True), chosen.flatten()
         # bincount would wait for a GPU.
         counts = picks.new_zeros(len(self.ups)).scatter_add_(0, picks, torch.ones_like(picks))
-        grouped, middle = x[order // chosen.shape[1]], x.new_empty(len(order), self.ups[0].outputs)
-        kernels.linear_groups(grouped, self.ups, counts, middle)
-        kernels.linear_groups(middle, self.downs, counts, grouped)
+        grouped, middle = x[order // chosen.shape[1]], x.new_empty(len(order), self.ups[0].out_features)
+        kernels.grouped_linear(grouped, self.ups, counts, middle)
+        kernels.grouped_linear(middle, self.downs, counts, grouped)
         grouped *= self.config.scale * shares.flatten()[order, None]
         # One choice at a time, so that a row's sum has one order in any batch.
         for results in grouped[order.argsort()].view(*chosen.shape, -1).unbind(1):

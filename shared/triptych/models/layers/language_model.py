@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec
-from triptych.kernels.interface import LayerCache, Linear, Norm
+from triptych.core.kv_cache_spec import KVCacheSpec
+from triptych.kernels.interface import LayerKVCache, Linear, Norm
 from triptych.models.layers.rotary import PictureRotary
 from triptych.models.layers.stack import Stack
 from triptych.models.text_config import TextConfig
@@ -27,15 +27,15 @@ class LanguageModel:
         text: TextConfig,
         stack: Stack,
         ends: Ends | None,
-        cache_spec: CacheSpec,
+        cache_spec: KVCacheSpec,
         picture_rotary: PictureRotary | None = None,
     ) -> None:
         """Only the first rank has the ends."""
         self.stack, self.kernels, self._ends = stack, stack.kernels, ends
         self.vocab_size, self.hidden_size = int(text.vocab_size), int(text.hidden)
         self.cache_spec, self.picture_rotary, self.has_ends = cache_spec, picture_rotary, bool(ends)
-        width = 2 * cache_spec.kv_heads * cache_spec.head_size
-        self._cross_buffer = self.kernels.allocate_rows(cache_spec.cross_length, width)
+        width = 2 * cache_spec.num_kv_heads * cache_spec.head_size
+        self._cross_buffer = self.kernels.allocate_activations(cache_spec.cross_length, width)
         self._crosses = {index: layer.cross for index, layer in enumerate(stack.layers) if layer.cross}
         self._watched = {
             index: list(each.watched_heads) for index, each in self._crosses.items() if each.watched_heads
@@ -53,12 +53,12 @@ class LanguageModel:
         self.kernels.norm(hidden, self._ends.final_norm, hidden)
         self.kernels.linear(hidden, self._ends.head, logits)
 
-    def fill_cross(self, encoded: Tensor, slots: Tensor, caches: Sequence[LayerCache]) -> None:
+    def fill_cross(self, encoded: Tensor, slots: Tensor, caches: Sequence[LayerKVCache]) -> None:
         """Stores every layer's cross-attention keys and values for one request."""
         keys, values = self._cross_buffer.chunk(2, dim=1)
         for cross, cache in zip(self._crosses.values(), caches, strict=True):
             self.kernels.linear(encoded, cross.key_value, self._cross_buffer)
-            self.kernels.write_cache(keys, values, slots, cache)
+            self.kernels.write_kv_cache(keys, values, slots, cache)
 
     def watched_keys(self, encoded: Tensor) -> Tensor:
         """[heads, encoder rows, head size], of the cross-attention heads that follow the audio."""

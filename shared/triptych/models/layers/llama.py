@@ -20,10 +20,10 @@ def load(root: Loader, family: Family, max_rows: int) -> LanguageModel:
     text, kernels = family.text, root.kernels
     layers = [_layer(root.under(f"{text.body}.layers.{index}"), text, index) for index in range(text.layers)]
     size = text.latent.rotary_size if text.latent else text.head_size
-    table = rotary_table(text.rope, size, 1 if root.reader.is_dry else family.context_length)
+    table = rotary_table(text.rope, size, 1 if root.reader.is_dry_run else family.context_length)
     table = table.to(kernels.device, kernels.dtype)
     pictures = PictureRotary(table, text.rope_axes, max_rows) if text.rope_axes else None
-    work = Workspace(max_rows, kernels.allocate_rows)
+    work = Workspace(max_rows, kernels.allocate_activations)
     stack = Stack(kernels, layers, work, pictures.rows if pictures else table, root.ranks)
     ends = _ends(root.exact, text) if root.ranks.is_first else None
     return LanguageModel(text, stack, ends, family.cache_spec(root.ranks.count), pictures)
@@ -78,7 +78,7 @@ def _latent_attention(layer: Loader, text: TextConfig, sizes: LatentConfig) -> L
     halves = torch.arange(sizes.rotary_size).view(-1, 2).T.flatten()
     starts = torch.arange(heads)[:, None] * int(query_size)
     parts = [queries, keys]
-    if not layer.reader.is_dry:
+    if not layer.reader.is_dry_run:
         parts = [queries[(starts + torch.arange(plain)).flatten()], keys[:rank], keys[rank + halves]]
         parts.append(queries[(starts + plain + halves).flatten()])
     expansion = layer.weight("kv_b_proj", text.heads * expanded_size, rank, "outputs").float().chunk(heads)
@@ -97,7 +97,7 @@ def _experts(mlp: Loader, hidden: int, config: ExpertsConfig) -> Experts:
         pairs = [
             load_mlp(mlp.under(f"experts.{index}"), hidden, config.width) for index in range(config.count)
         ]
-        return Experts(config, router, *map(mlp.kernels.group, zip(*pairs, strict=True)))
+        return Experts(config, router, *map(mlp.kernels.group_experts, zip(*pairs, strict=True)))
     share, firsts = (
         mlp.ranks.share(config.width),
         mlp.tensor("experts.fc1.weight", config.count, hidden, 2 * config.width),
@@ -107,4 +107,4 @@ def _experts(mlp: Loader, hidden: int, config: ExpertsConfig) -> Experts:
         mlp.pack([each[share].T])
         for each in mlp.tensor("experts.fc2.weight", config.count, config.width, hidden)
     ]
-    return Experts(config, router, mlp.kernels.group(ups), mlp.kernels.group(downs))
+    return Experts(config, router, mlp.kernels.group_experts(ups), mlp.kernels.group_experts(downs))

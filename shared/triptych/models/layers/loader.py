@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.checkpoints.formats import Share, read_weight
-from triptych.checkpoints.weights import Reader
+from triptych.checkpoints.formats import Shard, read_weight
+from triptych.checkpoints.weights import WeightReader
 from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
-from triptych.kernels.quantised import Weight, join, to_fp8
-from triptych.models.layers.ranks import Ranks
+from triptych.kernels.quantization import Weight, concat_weights, quantize_fp8
+from triptych.models.layers.tensor_parallel import TensorParallelGroup
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -34,11 +34,11 @@ def activation_named(name: str) -> Activation:
 
 @dataclass(frozen=True)
 class Loader:
-    reader: Reader
+    reader: WeightReader
     kernels: Kernels
-    ranks: Ranks = field(default_factory=Ranks)
+    ranks: TensorParallelGroup = field(default_factory=TensorParallelGroup)
     to_fp8: bool = False
-    few_rows: bool = False
+    small_batch: bool = False
     prefix: str = ""
     biased: str = ""
     """As in Family."""
@@ -64,7 +64,7 @@ class Loader:
     def table(self, name: str, rows: int, width: int) -> Tensor:
         """An embedding table, in its stored type."""
         table = self.tensor(f"{name}.weight", rows, width)
-        return table if self.reader.is_dry else table.to(self.kernels.device, copy=True)
+        return table if self.reader.is_dry_run else table.to(self.kernels.device, copy=True)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.tensor(name, *shape).to(self.kernels.device, self.kernels.dtype, copy=True)
@@ -72,7 +72,7 @@ class Loader:
     def weight(self, name: str, outputs: int, inputs: int, cut: Cut = None, unit: int = 1) -> Weight:
         rows = self.ranks.share(outputs, unit) if cut == "outputs" else slice(0, int(outputs))
         columns = self.ranks.share(inputs, unit) if cut == "inputs" else slice(0, int(inputs))
-        return read_weight(self.reader, self.prefix + name, Share(outputs, inputs, rows, columns))
+        return read_weight(self.reader, self.prefix + name, Shard(outputs, inputs, rows, columns))
 
     def linear(
         self,
@@ -97,11 +97,13 @@ class Loader:
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Linear:
-        if self.reader.is_dry:
+        if self.reader.is_dry_run:
             outputs = sum(each.shape[0] for each in weights) // (2 if activation is Activation.SWIGLU else 1)
             return Linear(torch.empty(0), None, activation, weights[0].shape[1], outputs)
-        weights = [to_fp8(each) if self.to_fp8 and isinstance(each, Tensor) else each for each in weights]
-        return self.kernels.pack(join(weights), bias, activation, few_rows=self.few_rows)
+        weights = [
+            quantize_fp8(each) if self.to_fp8 and isinstance(each, Tensor) else each for each in weights
+        ]
+        return self.kernels.pack(concat_weights(weights), bias, activation, small_batch=self.small_batch)
 
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", width), None, epsilon)

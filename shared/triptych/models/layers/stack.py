@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from triptych.kernels.interface import Kernels, LayerCache, Linear, Norm
+from triptych.kernels.interface import Kernels, LayerKVCache, Linear, Norm
 from triptych.models.layers.attention import Attention, LatentAttention
 from triptych.models.layers.experts import Experts
-from triptych.models.layers.ranks import Ranks
+from triptych.models.layers.tensor_parallel import TensorParallelGroup
 from triptych.models.layers.workspace import Placement, Workspace
 
 
@@ -58,30 +58,33 @@ class Stack:
         layers: list[Layer],
         work: Workspace,
         rotary: Tensor | None = None,
-        ranks: Ranks | None = None,
+        ranks: TensorParallelGroup | None = None,
     ) -> None:
         self.kernels, self.layers, self.rotary = kernels, layers, rotary
-        self._work, self._ranks = work, ranks or Ranks()
+        self._work, self._ranks = work, ranks or TensorParallelGroup()
 
-    def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerCache]) -> None:
+    def run(self, hidden: Tensor, place: Placement, caches: Sequence[LayerKVCache]) -> None:
         """Passes `hidden` through every layer, in place. Kernel calls only, so it can be captured."""
         place = place.prepared(self.kernels)
         for index, cache in enumerate(caches):
             self.run_layer(index, hidden, place, cache)
 
-    def run_layer(self, index: int, hidden: Tensor, place: Placement, cache: LayerCache) -> None:
+    def run_layer(self, index: int, hidden: Tensor, place: Placement, cache: LayerKVCache) -> None:
         kernels, layer, work, rows = self.kernels, self.layers[index], self._work, len(hidden)
-        normed, activated = work.take("normed", *hidden.shape), work.take("activated", rows, layer.up.outputs)
+        normed, activated = (
+            work.take("normed", *hidden.shape),
+            work.take("activated", rows, layer.up.out_features),
+        )
         # Only one rank carries the residual into the sum.
         keeps_residual = self._ranks.is_first
         kernels.norm(hidden, layer.attention_norm, normed)
         attended = layer.attention.run(kernels, normed, place, self.rotary, cache, work)
         kernels.linear(attended, layer.output, hidden, add=keeps_residual)
         self._add_up(hidden)
-        if layer.cross and place.cross_visible:
+        if layer.cross and place.cross_attn_metadata:
             kernels.norm(hidden, layer.cross.norm, normed)
             kernels.linear(normed, layer.cross.query, queries := self.cross_queries(index, rows))
-            kernels.attend(queries, cache, place.cross_visible, attended)
+            kernels.attention(queries, cache, place.cross_attn_metadata, attended)
             kernels.linear(attended, layer.cross.output, hidden, add=True)
         kernels.norm(hidden, layer.mlp_norm, normed)
         kernels.linear(normed, layer.up, activated)
@@ -94,8 +97,10 @@ class Stack:
         """Those of a layer with watched heads outlast the pass."""
         cross = self.layers[index].cross
         assert cross
-        return self._work.take(f"cross {index if cross.watched_heads else ''}", rows, cross.query.outputs)
+        return self._work.take(
+            f"cross {index if cross.watched_heads else ''}", rows, cross.query.out_features
+        )
 
     def _add_up(self, hidden: Tensor) -> None:
         if self._ranks.count > 1:
-            self.kernels.call(lambda: self._ranks.add_up(hidden))
+            self.kernels.call_eagerly(lambda: self._ranks.add_up(hidden))

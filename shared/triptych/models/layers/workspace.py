@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triptych.core.cache_spec import blocks_for
-from triptych.kernels.interface import Kernels, Visibility
+from triptych.core.kv_cache_spec import cdiv
+from triptych.kernels.interface import AttentionMetadata, Kernels
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,17 @@ class Placement:
     positions: Tensor
     """Lines of the rotary table."""
     slots: Tensor
-    visible: Visibility
-    cross_visible: Visibility | None = None
+    attn_metadata: AttentionMetadata
+    cross_attn_metadata: AttentionMetadata | None = None
 
     def prepared(self, kernels: Kernels) -> "Placement":
-        cross = self.cross_visible and kernels.prepare(self.cross_visible)
-        return Placement(self.positions, self.slots, kernels.prepare(self.visible), cross)
+        cross = self.cross_attn_metadata and kernels.prepare_attention(self.cross_attn_metadata)
+        return Placement(self.positions, self.slots, kernels.prepare_attention(self.attn_metadata), cross)
 
 
 def place_windows(kernels: Kernels, lengths: Sequence[int]) -> Placement:
     """Runs of so many rows, in each of which every row sees all. They take the first blocks of a cache."""
-    counts, width = torch.tensor(lengths), blocks_for(max(lengths), kernels.block_size)
+    counts, width = torch.tensor(lengths), cdiv(max(lengths), kernels.block_size)
     rows, sequences = torch.arange(sum(lengths)), torch.arange(len(counts)).repeat_interleave(counts)
     slots = sequences * width * kernels.block_size + rows - (counts.cumsum(0) - counts)[sequences]
     tables = torch.arange(len(counts) * width).view(-1, width)
@@ -35,7 +35,7 @@ def place_windows(kernels: Kernels, lengths: Sequence[int]) -> Placement:
         each.to(kernels.device) for each in (rows, slots, sequences, counts[sequences], tables)
     )
     return Placement(
-        rows, slots, Visibility(sequences, seen, tables, is_causal=False, longest_run=max(lengths))
+        rows, slots, AttentionMetadata(sequences, seen, tables, is_causal=False, max_query_len=max(lengths))
     )
 
 

@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 
 from triptych.checkpoints.hub import fetch_weights
-from triptych.checkpoints.weights import Inspector
+from triptych.checkpoints.weights import DryRunReader
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.family import Family
-from triptych.models.planning.placing import place
+from triptych.models.planning.placement import place
 from triptych.models.registry import blaming_config, open_family
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Findings:
 
 
 def inspect(family: Family) -> Findings:
-    inspector, kernels = Inspector(family.checkpoint), ReferenceKernels()
+    inspector, kernels = DryRunReader(family.checkpoint), ReferenceKernels()
     with blaming_config(family.checkpoint):
         family.load_language_model(kernels, 1, reader=inspector)
         if family.stream_values:
@@ -49,7 +49,7 @@ def inspect(family: Family) -> Findings:
     )
 
 
-def open_checked(settings: Settings, stage: str) -> tuple[Family, Settings]:
+def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:
     """A stage's first step. Weights are downloaded only once they are known to fit."""
     family = open_family(settings, weights=False)
     findings = inspect(family)

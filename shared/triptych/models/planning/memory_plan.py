@@ -3,10 +3,10 @@
 import re
 
 from triptych.checkpoints.checkpoint import StoredTensor
-from triptych.core.cache_spec import blocks_for
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB
-from triptych.kernels.cuda.cards import CONTEXT_BYTES
+from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family
 
 Plan = dict[str, int]
@@ -32,7 +32,7 @@ _STAYS_WIDE = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
 def kv_cache_bytes(family: Family, settings: Settings) -> int:
     """Of one rank. By default, enough for a request as long as --max-model-len; a GPU adds what is spare."""
     token_bytes, length = (
-        kv_token_bytes(family, settings),
+        kv_bytes_per_token(family, settings),
         min(settings.max_model_len or 0, family.context_length),
     )
     least = _LEAST_GPU_TOKENS * token_bytes if settings.is_on_gpu else DEFAULT_KV_BYTES
@@ -56,7 +56,7 @@ def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
         plan = {purpose: size // settings.tensor_parallel_size for purpose, size in plan.items()}
         ends = 2 * family.vocab_size * int(family.text.hidden) * _value_bytes(family, settings)
         plan["weights"] += ends - ends // settings.tensor_parallel_size
-        logits = min(settings.step_tokens, settings.max_num_seqs, SAMPLED_AT_ONCE) * family.vocab_size
+        logits = min(settings.token_budget, settings.max_num_seqs, SAMPLED_AT_ONCE) * family.vocab_size
         plan["activations"] += logits * _SAMPLING_BYTES + GPU_SLACK_BYTES
     else:
         # cuBLAS's results are copies, and flash-attn's pages are longer than a window.
@@ -69,14 +69,14 @@ def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
     if stage == ENCODER:
         rows = max(settings.max_num_encoder_tokens, family.picture_rows)
         page = _LARGEST_GPU_PAGE if settings.is_on_gpu else _LARGEST_CPU_PAGE
-        stream = (blocks_for(family.stream_rows, page) + 1) * page * family.stream_values
+        stream = (cdiv(family.stream_rows, page) + 1) * page * family.stream_values
         return {
             "weights": _weight_bytes(family, settings, True),
             "activations": int(rows * _TOWER_BUFFERS * family.tower_width * value_bytes),
             "--max-encoder-streams": int(settings.max_encoder_streams * stream * value_bytes),
         }
     if stage == DECODER:
-        ranks, rows = settings.tensor_parallel_size, settings.step_tokens
+        ranks, rows = settings.tensor_parallel_size, settings.token_budget
         width = 3 * text.hidden * ranks + 4 * text.heads * text.head_size + text.intermediate
         width += text.experts.chosen * (2 * text.hidden * ranks + text.experts.width) if text.experts else 0
         values = (
@@ -100,9 +100,9 @@ def replicas(family: Family, settings: Settings) -> dict[str, int]:
     }
 
 
-def kv_token_bytes(family: Family, settings: Settings) -> int:
+def kv_bytes_per_token(family: Family, settings: Settings) -> int:
     spec = family.cache_spec(settings.tensor_parallel_size)
-    return spec.token_values * (1 if spec.is_fp8 else _value_bytes(family, settings))
+    return spec.values_per_token * (1 if spec.is_fp8 else _value_bytes(family, settings))
 
 
 def _value_bytes(family: Family, settings: Settings) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec
+from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.interface import Kernels
 from triptych.models.layers.stack import Layer, Shape, Stack
 from triptych.models.layers.workspace import Workspace, place_windows
@@ -21,8 +21,8 @@ def run_freely(
     """For each layer, `windows` has the lengths of the runs of rows that see one another, if not all do."""
     windows = windows or [(len(hidden),)] * len(layers)
     places = {runs: place_windows(kernels, runs).prepared(kernels) for runs in set(windows)}
-    blocks = max(each.visible.block_tables.numel() for each in places.values())
-    [cache] = kernels.allocate_cache(CacheSpec(1, int(shape.kv_heads), int(shape.head_size)), blocks)
+    blocks = max(each.attn_metadata.block_tables.numel() for each in places.values())
+    [cache] = kernels.allocate_kv_cache(KVCacheSpec(1, int(shape.kv_heads), int(shape.head_size)), blocks)
     stack = Stack(kernels, layers, Workspace(len(hidden), hidden.new_empty), rotary)
     for index, runs in enumerate(windows):
         stack.run_layer(index, hidden, places[runs], cache)

@@ -28,7 +28,7 @@ class Siglip:
     """Its weights, under transformers' names."""
 
     def __init__(self, vision: Loader) -> None:
-        config = vision.checkpoint.section("vision_config", SIGLIP_DEFAULTS)
+        config = vision.checkpoint.config_section("vision_config", SIGLIP_DEFAULTS)
         hidden, heads, patch = config["hidden_size"], config["num_attention_heads"], config["patch_size"]
         self.shape = Shape.split(hidden, config["intermediate_size"], heads)
         self.edge, self.patch, self.epsilon = int(config["image_size"]), int(patch), config["layer_norm_eps"]
@@ -102,7 +102,10 @@ def patches_of(pixels: Tensor, size: int) -> Tensor:
 
 def apply(kernels: Kernels, x: Tensor, *steps: Linear | Norm) -> Tensor:
     for step in steps:
-        x, out = x.contiguous(), x.new_empty(len(x), step.outputs if isinstance(step, Linear) else x.shape[1])
+        x, out = (
+            x.contiguous(),
+            x.new_empty(len(x), step.out_features if isinstance(step, Linear) else x.shape[1]),
+        )
         if isinstance(step, Linear):
             kernels.linear(x, step, out)
         else:

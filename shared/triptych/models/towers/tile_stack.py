@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from triptych.core.cache_spec import CacheSpec, blocks_for
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.interface import Kernels, Norm
 from triptych.models.layers.stack import Layer, Shape, Stack
 from triptych.models.layers.workspace import Workspace, place_windows
@@ -23,12 +23,14 @@ class TileStack:
     ) -> None:
         self.max_tiles = max(max_rows // tile_rows, 1)
         self._kernels, self._final_norm, self._tile_rows = kernels, final_norm, tile_rows
-        self._stack = Stack(kernels, layers, Workspace(self.max_tiles * tile_rows, kernels.allocate_rows))
-        self._hidden = kernels.allocate_rows(self.max_tiles * tile_rows, shape.hidden)
-        blocks = self.max_tiles * blocks_for(tile_rows, kernels.block_size)
+        self._stack = Stack(
+            kernels, layers, Workspace(self.max_tiles * tile_rows, kernels.allocate_activations)
+        )
+        self._hidden = kernels.allocate_activations(self.max_tiles * tile_rows, shape.hidden)
+        blocks = self.max_tiles * cdiv(tile_rows, kernels.block_size)
         # No layer reads an earlier layer's keys, so one layer's blocks serve them all.
-        spec = CacheSpec(1, shape.kv_heads, shape.head_size)
-        self._caches = kernels.allocate_cache(spec, blocks) * len(layers)
+        spec = KVCacheSpec(1, shape.kv_heads, shape.head_size)
+        self._caches = kernels.allocate_kv_cache(spec, blocks) * len(layers)
         self._passes = functools.cache(self._capture)
 
     def start_from(self, position_table: Tensor, tiles: int) -> Tensor:

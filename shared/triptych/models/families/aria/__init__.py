@@ -1,7 +1,7 @@
 """Aria: SigLIP, a projector with learned queries, and a mixture of experts."""
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, Speaking
+from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.text_config import LLAMA_DEFAULTS, ExpertsConfig, TextConfig
 
 _DEFAULTS = LLAMA_DEFAULTS | {
@@ -32,7 +32,7 @@ def queries_by_patches(checkpoint: Checkpoint) -> dict[int, int]:
 
 def describe(checkpoint: Checkpoint) -> Family:
     checkpoint.rename(_RENAMES)
-    text = checkpoint.section("text_config", _DEFAULTS)
+    text = checkpoint.config_section("text_config", _DEFAULTS)
     # In the authors' config, intermediate_size is another number, which no tensor has.
     width = text.get("moe_intermediate_size") or text["intermediate_size"]
     shared = width * text["moe_num_shared_experts"]
@@ -46,12 +46,14 @@ def describe(checkpoint: Checkpoint) -> Family:
         ),
         media="image",
         tower="triptych.models.families.aria.tower:AriaTower",
-        preprocessor="triptych.models.families.aria.preprocessor:AriaPreprocessor",
+        preprocessor="triptych.models.families.aria.processor:AriaProcessor",
         biased=r"^vision_tower\.|\.cross_attn\.(linear|multihead_attn\.out_proj)$",
         tower_prefixes=("vision_tower.", "multi_modal_projector."),
-        tower_width=checkpoint.section("vision_config", {}).get("hidden_size", 1152),
+        tower_width=checkpoint.config_section("vision_config", {}).get("hidden_size", 1152),
         picture_rows=max(queries_by_patches(checkpoint)),
         unused=r"^vision_tower\.post_layernorm\.",
         # Its tokenizer spells the end of a turn in several ordinary tokens.
-        speaking=Speaking(stops=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True),
+        tokenizer_overrides=TokenizerOverrides(
+            stop_strings=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True
+        ),
     )

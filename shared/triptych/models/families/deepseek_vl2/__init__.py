@@ -4,7 +4,7 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.family import Family, Speaking
+from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.text_config import LLAMA_DEFAULTS, ExpertsConfig, LatentConfig, TextConfig
 
 # The authors', for the fields that their configs leave out.
@@ -44,11 +44,11 @@ _TEMPLATE = """\
 
 
 def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.section("vision_config", _VISION_DEFAULTS)
+    return checkpoint.config_section("vision_config", _VISION_DEFAULTS)
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    text = checkpoint.section("language_config", _DEFAULTS)
+    text = checkpoint.config_section("language_config", _DEFAULTS)
     has_latent = text.get("use_mla", True)
     for name, values in (_SUPPORTED | ({"q_lora_rank": (None,)} if has_latent else {})).items():
         if text.get(name, values[0]) not in values:
@@ -74,16 +74,16 @@ def describe(checkpoint: Checkpoint) -> Family:
         ),
         media="image",
         tower="triptych.models.families.deepseek_vl2.tower:DeepseekTower",
-        preprocessor="triptych.models.families.deepseek_vl2.preprocessor:DeepseekPreprocessor",
+        preprocessor="triptych.models.families.deepseek_vl2.processor:DeepseekProcessor",
         biased=r"^(vision|projector)\.",
         tower_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
         tower_width=vision_config(checkpoint)["width"],
         unused=r"^vision\.attn_pool\.",
-        speaking=Speaking(
+        tokenizer_overrides=TokenizerOverrides(
             task_tokens=_TASK_TOKENS,
             # In the order in which the authors' processor adds them.
             special_tokens=("<image>", *_TASK_TOKENS, "<|User|>", "<|Assistant|>"),
-            template=_TEMPLATE,
+            chat_template=_TEMPLATE,
             uses_tokenizer_as_saved=True,
         ),
     )

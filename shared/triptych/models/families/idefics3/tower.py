@@ -12,7 +12,7 @@ class Idefics3Tower:
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
         vision = root.under("model.vision_model")
         self._kernels, self._siglip = root.kernels, (siglip := Siglip(vision))
-        self._merge = root.checkpoint.section("", {"scale_factor": 2})["scale_factor"]
+        self._merge = root.checkpoint.config_section("", {"scale_factor": 2})["scale_factor"]
         self.tile_shape: tuple[int, ...] = (3, siglip.edge, siglip.edge)
         self.largest_shape = self.tile_shape
         self._positions = siglip.positions(siglip.side, siglip.side)
@@ -31,5 +31,5 @@ class Idefics3Tower:
         self._kernels.linear(patches, siglip.embedding, hidden, add=True)
         self._stack.run(count)
         squares = hidden.unflatten(0, (-1, merge, siglip.side // merge, merge)).transpose(1, 2)
-        out = apply(self._kernels, squares.reshape(-1, self._projection.inputs), self._projection)
+        out = apply(self._kernels, squares.reshape(-1, self._projection.in_features), self._projection)
         return out.view(count, -1, out.shape[1])

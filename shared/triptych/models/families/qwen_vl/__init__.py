@@ -3,7 +3,7 @@
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, Speaking
+from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.text_config import LLAMA_DEFAULTS, TextConfig, rope_of
 
 MAX_TOKENS = 16_384
@@ -28,7 +28,7 @@ _TASK_TOKENS = tuple(
 
 def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """In Qwen2.5-VL's terms."""
-    config = checkpoint.section("vision_config", _VISION_DEFAULTS)
+    config = checkpoint.config_section("vision_config", _VISION_DEFAULTS)
     if checkpoint.config["model_type"] == "qwen2_5_vl":
         return config
     return config | {
@@ -48,7 +48,9 @@ def _most_patches(checkpoint: Checkpoint) -> int:
 def describe(checkpoint: Checkpoint) -> Family:
     checkpoint.rename(_RENAMES)
     # Published configs are flat, and transformers saves them nested.
-    text = checkpoint.section("text_config" if checkpoint.config.get("text_config") else "", _TEXT_DEFAULTS)
+    text = checkpoint.config_section(
+        "text_config" if checkpoint.config.get("text_config") else "", _TEXT_DEFAULTS
+    )
     may_tie = bool(text.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
     return Family(
         checkpoint,
@@ -57,10 +59,10 @@ def describe(checkpoint: Checkpoint) -> Family:
         ),
         media="image",
         tower="triptych.models.families.qwen_vl.tower:QwenTower",
-        preprocessor="triptych.models.families.qwen_vl.preprocessor:QwenPreprocessor",
+        preprocessor="triptych.models.families.qwen_vl.processor:QwenProcessor",
         biased=r"^visual\.|\.[qkv]_proj$",
         tower_prefixes=("visual.",),
         tower_width=vision_config(checkpoint)["hidden_size"],
         picture_rows=_most_patches(checkpoint),
-        speaking=Speaking(task_tokens=_TASK_TOKENS),
+        tokenizer_overrides=TokenizerOverrides(task_tokens=_TASK_TOKENS),
     )

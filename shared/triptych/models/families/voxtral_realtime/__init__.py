@@ -43,7 +43,7 @@ MAX_TOWER_ROWS = 128
 
 
 def audio_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.section("audio_config", _AUDIO_DEFAULTS)
+    return checkpoint.config_section("audio_config", _AUDIO_DEFAULTS)
 
 
 def delay_steps(tekken: dict[str, Any]) -> int:
@@ -56,7 +56,7 @@ def delay_steps(tekken: dict[str, Any]) -> int:
 
 def describe(checkpoint: Checkpoint) -> Family:
     checkpoint.rename(_RENAMES)
-    text, audio = checkpoint.section("text_config", _TEXT_DEFAULTS), audio_config(checkpoint)
+    text, audio = checkpoint.config_section("text_config", _TEXT_DEFAULTS), audio_config(checkpoint)
     row_values = 2 * audio["num_hidden_layers"] * audio["num_attention_heads"] * audio["head_dim"]
     return Family(
         checkpoint,
@@ -64,7 +64,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         language_model="triptych.models.families.voxtral_realtime.decoder:load",
         media="audio",
         tower="triptych.models.families.voxtral_realtime.tower:VoxtralTower",
-        preprocessor="triptych.models.families.voxtral_realtime.preprocessor:VoxtralPreprocessor",
+        preprocessor="triptych.models.families.voxtral_realtime.processor:VoxtralProcessor",
         biased=r"^audio_tower\..*\.([qvo]|down)_proj$",
         tower_prefixes=("audio_tower.", "multi_modal_projector."),
         tower_width=audio["hidden_size"],

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from triptych.models.families.voxtral_realtime import MAX_TOWER_ROWS, audio_config
-from triptych.models.family import Family, TowerStream
+from triptych.models.family import Family
 from triptych.models.layers.attention import Attention
 from triptych.models.layers.llama import load_mlp
 from triptych.models.layers.loader import Loader, activation_named
 from triptych.models.layers.stack import Layer, Shape
 from triptych.models.towers.convolution import load_convolution, neighbourhoods
+from triptych.models.towers.interface import TowerStreamState
 from triptych.models.towers.stream_stack import StreamStack
 
 
@@ -40,7 +41,7 @@ class VoxtralTower:
         self._widen = projector.linear({"linear_1": width}, hidden * self._step_rows, activation)
         self._project = projector.linear({"linear_2": width}, width)
 
-    def encode(self, tiles: Tensor, streams: Sequence[TowerStream]) -> Tensor:
+    def encode(self, tiles: Tensor, streams: Sequence[TowerStreamState]) -> Tensor:
         tiles, hidden = (
             tiles.to(self._kernels.device, self._kernels.dtype),
             self._stack.hidden[: len(tiles) * self._step_rows],
@@ -55,14 +56,14 @@ class VoxtralTower:
                 for stream, rows in zip(counts, owned_rows, strict=True)
             ]
         )
-        middle, embeddings = tiles.new_empty(2, len(tiles), self._project.outputs).unbind()
+        middle, embeddings = tiles.new_empty(2, len(tiles), self._project.out_features).unbind()
         self._kernels.linear(hidden.reshape(len(tiles), -1), self._widen, middle)
         self._kernels.linear(middle, self._project, embeddings)
         for stream, rows, tail in zip(counts, owned_rows, tails, strict=True):
             stream.rows, stream.tails = stream.rows + len(rows), tail
         return embeddings[:, None]
 
-    def _convolve(self, stream: TowerStream, tiles: Tensor, out: Tensor) -> tuple[Tensor, ...]:
+    def _convolve(self, stream: TowerStreamState, tiles: Tensor, out: Tensor) -> tuple[Tensor, ...]:
         """Returns the frames that the stream's next convolutions will reach back to."""
         tails = stream.tails or (tiles.new_zeros(2, tiles.shape[2]), tiles.new_zeros(1, out.shape[1]))
         frames = torch.cat([tails[0], tiles.flatten(0, 1)])

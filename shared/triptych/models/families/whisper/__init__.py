@@ -6,7 +6,7 @@ from triptych.models.text_config import TextConfig
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    config = checkpoint.section("", {})
+    config = checkpoint.config_section("", {})
     hidden, heads = config["d_model"], config["decoder_attention_heads"]
     text = TextConfig(
         config["vocab_size"],
@@ -27,7 +27,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         language_model="triptych.models.families.whisper.decoder:load",
         media="audio",
         tower="triptych.models.families.whisper.tower:WhisperTower",
-        preprocessor="triptych.models.families.whisper.preprocessor:WhisperPreprocessor",
+        preprocessor="triptych.models.families.whisper.processor:WhisperProcessor",
         biased=r"^model\.(?!.*k_proj$)",
         tower_prefixes=("model.encoder.",),
     )

@@ -18,5 +18,5 @@ def load(root: Loader, family: Family, max_rows: int) -> LanguageModel:
         else root.exact.linear({"proj_out": text.vocab_size}, text.hidden)
     )
     positions = root.table("model.decoder.embed_positions", text.context_length, text.hidden)
-    stack = Stack(root.kernels, layers, Workspace(max_rows, root.kernels.allocate_rows))
+    stack = Stack(root.kernels, layers, Workspace(max_rows, root.kernels.allocate_activations))
     return LanguageModel(text, stack, Ends(tokens, final_norm, head, positions), family.cache_spec())

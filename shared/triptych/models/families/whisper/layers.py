@@ -13,7 +13,7 @@ _EPSILON = 1e-5
 
 def load_half(root: Loader, half: Literal["encoder", "decoder"]) -> tuple[Shape, list[Layer], Norm]:
     """The half's shape, its layers and its final norm."""
-    config, body = root.checkpoint.section("", {}), root.under(f"model.{half}")
+    config, body = root.checkpoint.config_section("", {}), root.under(f"model.{half}")
     hidden, heads = config["d_model"], config[f"{half}_attention_heads"]
     shape = Shape.split(hidden, config[f"{half}_ffn_dim"], heads)
     activation = activation_named(config.get("activation_function", "gelu"))

@@ -12,7 +12,7 @@ from triptych.models.towers.tile_stack import TileStack
 
 class WhisperTower:
     def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
-        config, kernels = root.checkpoint.section("", {}), root.kernels
+        config, kernels = root.checkpoint.config_section("", {}), root.kernels
         encoder = root.under("model.encoder")
         mel_bins, rows = config["num_mel_bins"], config["max_source_positions"]
         shape, layers, final_norm = load_half(root, "encoder")
@@ -32,7 +32,7 @@ class WhisperTower:
             tiles.to(self._kernels.device, self._kernels.dtype), hidden.chunk(count), strict=True
         ):
             frames = functional.pad(features.T, (0, 0, 1, 1)).contiguous()
-            middle = frames.new_zeros(len(frames), self._first.outputs)
+            middle = frames.new_zeros(len(frames), self._first.out_features)
             self._kernels.linear(neighbourhoods(frames, stride=1), self._first, middle[1:-1])
             self._kernels.linear(neighbourhoods(middle, stride=2), self._second, rows, add=True)
         self._stack.run(count)

@@ -82,7 +82,7 @@ METHODS = {
 }
 
 
-def quantise(source, folder, method, skip="$^", **options):
+def quantize(source, folder, method, skip="$^", **options):
     """Gives the quantised folder and its twin's. `skip` is a pattern for layers that stay as they are."""
     (pack, config), packed, plain = METHODS[method], {}, {}
     for name, tensor in load_file(source / "model.safetensors").items():

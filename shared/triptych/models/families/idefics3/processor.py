@@ -13,14 +13,14 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
 )
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import ImageLayout
+from triptych.models.processing import ImageLayout
 
 _BORDER, _WHOLE_PICTURE = "<fake_token_around_image>", "<global-img>"
 _OVERRIDABLE = ("size", "do_image_splitting")
 _LONGEST_EDGE = 4096
 
 
-class Idefics3Preprocessor:
+class Idefics3Processor:
     image_token = "<image>"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -10,8 +10,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.qwen_vl import MAX_TOKENS, vision_config
-from triptych.models.family import ImageLayout
 from triptych.models.pixels import normalised
+from triptych.models.processing import ImageLayout
 
 _DEFAULTS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -21,7 +21,7 @@ _SIZE_NAMES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 _LOW_DETAIL_TOKENS, _LONGEST_ASPECT = 256, 200
 
 
-class QwenPreprocessor:
+class QwenProcessor:
     image_token = "<|image_pad|>"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

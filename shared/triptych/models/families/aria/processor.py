@@ -10,13 +10,13 @@ from transformers.models.aria.image_processing_pil_aria import AriaImageProcesso
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.aria import queries_by_patches
-from triptych.models.family import ImageLayout
+from triptych.models.processing import ImageLayout
 
 _SAVED = ("image_mean", "image_std", "max_image_size", "min_image_size", "split_image", "split_resolutions")
 _EDGES = (490, 980)
 
 
-class AriaPreprocessor:
+class AriaProcessor:
     image_token = "<|img|>"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

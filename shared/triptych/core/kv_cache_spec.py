@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class CacheSpec:
+class KVCacheSpec:
     """What one token keeps in the cache: a key and a value for each layer and KV head."""
 
-    layers: int
-    kv_heads: int
+    num_layers: int
+    num_kv_heads: int
     head_size: int
     cross_length: int = 0
     """Encoder positions that a request keeps in a second, write-once block table (Whisper)."""
@@ -19,9 +19,9 @@ class CacheSpec:
     is_fp8: bool = False
 
     @property
-    def token_values(self) -> int:
-        return self.layers * self.kv_heads * self.head_size * (1 if self.latent_size else 2)
+    def values_per_token(self) -> int:
+        return self.num_layers * self.num_kv_heads * self.head_size * (1 if self.latent_size else 2)
 
 
-def blocks_for(tokens: int, block_size: int) -> int:
+def cdiv(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)

@@ -1,4 +1,4 @@
-"""Which quantisation a checkpoint declares, and whether the flag agrees."""
+"""Which quantization a checkpoint declares, and whether the flag agrees."""
 
 import json
 
@@ -8,7 +8,7 @@ from triptych.core.errors import StartupError
 _SPELLINGS = {"awq_marlin": "awq", "compressed-tensors": "fp8", "none": None}
 
 
-def quantises_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
+def quantizes_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
     stored, asked = _declared(checkpoint), _SPELLINGS.get(flag or "none", flag)
     if asked and (asked != stored if stored else flag != "fp8"):
         remedy = (
@@ -21,7 +21,7 @@ def quantises_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
 
 
 def _declared(checkpoint: Checkpoint) -> str | None:
-    if not (settings := checkpoint.quantisation):
+    if not (settings := checkpoint.quantization_config):
         return None
     method = settings.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in settings else None)
     match method:

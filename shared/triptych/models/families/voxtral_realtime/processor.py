@@ -14,7 +14,7 @@ _LAST_WORD_STEPS = 10
 """The room that the authors leave after the delay, for the last word's tokens."""
 
 
-class VoxtralPreprocessor:
+class VoxtralProcessor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         extractor = VoxtralRealtimeFeatureExtractor.from_pretrained(checkpoint.folder, local_files_only=True)
         self._extractor, tekken = extractor, checkpoint.read_json("tekken.json")

@@ -14,7 +14,7 @@ from triptych.models.languages import language_code
 from triptych.models.speech import Opening
 
 
-class WhisperPreprocessor:
+class WhisperProcessor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder, local_files_only=True)
         self.settings: Mapping[str, Any] = self._extractor.to_dict()
@@ -71,12 +71,14 @@ class WhisperPreprocessor:
         choices = self._choices(language, translate) + ([] if timed else [(self._untimed,)])
         text, generation = len(choices), self._generation
         rules = (
-            *(TokenRule(index, index + 1, tokens, choose=True) for index, tokens in enumerate(choices)),
+            *(TokenRule(index, index + 1, tokens, pick_best=True) for index, tokens in enumerate(choices)),
             TokenRule(text, text + 1, tuple(generation.get("begin_suppress_tokens", ()))),
             TokenRule(text, self._context_length, (*generation.get("suppress_tokens", ()), self._untimed)),
         )
-        latest_first = generation.get("max_initial_timestamp_index", 50)
-        timestamps = TimestampRule(text, self.first_control_token, self.first_timestamp, latest_first)
+        max_initial_timestamp_index = generation.get("max_initial_timestamp_index", 50)
+        timestamps = TimestampRule(
+            text, self.first_control_token, self.first_timestamp, max_initial_timestamp_index
+        )
         before = (self._context_token, *context[1 - self._context_length // 2 :]) if context else ()
         return Opening((*before, self._start), rules, timestamps if timed else None)
 

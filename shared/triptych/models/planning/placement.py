@@ -9,14 +9,14 @@ from triptych.core.errors import StartupError
 from triptych.core.machine import usable_memory
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
-from triptych.kernels.cuda.cards import NO_DRIVER, Card, find_cards
+from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
 from triptych.models.family import Family
 from triptych.models.planning.memory_plan import (
     Plan,
     gpu_plan,
     host_plan,
+    kv_bytes_per_token,
     kv_cache_bytes,
-    kv_token_bytes,
     replicas,
 )
 
@@ -88,13 +88,13 @@ def _with_devices(settings: Settings) -> Settings:
     def settle(device: str) -> str:
         if device == "cuda" and settings.kernels == "reference":
             raise StartupError("--kernels reference runs only on a CPU")
-        if device == "cuda" and (problem := find_cards()[1]):
+        if device == "cuda" and (problem := find_devices()[1]):
             raise StartupError(f"the device cannot be cuda: {problem}")
         if device != "auto":
             return device
         if settings.kernels != "auto":
             return "cpu"
-        if (problem := find_cards()[1]) not in ("", NO_DRIVER):
+        if (problem := find_devices()[1]) not in ("", NO_DRIVER):
             logger.warning("using the CPU, since %s", problem)
         return "cpu" if problem else "cuda"
 
@@ -120,9 +120,9 @@ def _needs(stages: list[_Stage], plan: Callable[[str, Family, Settings], Plan]) 
     return total
 
 
-def _fullest_card(on_gpu: list[_Stage]) -> Card:
+def _fullest_card(on_gpu: list[_Stage]) -> Device:
     """Every stage has the first card, and a decoder's further ranks need as much of the next ones."""
-    cards, _ = find_cards()
+    cards, _ = find_devices()
     ranks = max(each.settings.tensor_parallel_size if each.name == DECODER else 1 for each in on_gpu)
     if ranks > len(cards):
         raise StartupError(f"--tensor-parallel-size is {ranks}, but the number of GPUs is {len(cards)}")
@@ -137,7 +137,7 @@ def _share(on_gpu: list[_Stage]) -> float:
     return shares.pop()
 
 
-def _with_shares(stages: list[_Stage], spare: int, card: Card) -> list[_Stage]:
+def _with_shares(stages: list[_Stage], spare: int, card: Device) -> list[_Stage]:
     """What is spare goes to the KV caches, apart from a margin for each encoder."""
     decoders, encoders = (
         sum(each.count for each in stages if each.settings.is_on_gpu and each.name == name)
@@ -189,7 +189,7 @@ def _remedy(models: Deployment, fits: Callable[[Changes], bool]) -> str | None:
             size = smaller * MIB if (smaller := size // MIB * 9 // 10) >= _LEAST_KV_MIB else 0
         return size
 
-    is_plain = not any(family.checkpoint.quantisation for family, _ in models)
+    is_plain = not any(family.checkpoint.quantization_config for family, _ in models)
     savings = [each for each in _SAVINGS.items() if is_plain or each[0] != "quantization"]
     trials = (dict(savings[:count]) for count in range(len(savings) + 1))
     if (changes := next((each for each in trials if largest_cache(each)), None)) is None:
@@ -199,7 +199,7 @@ def _remedy(models: Deployment, fits: Callable[[Changes], bool]) -> str | None:
         changes = others if largest_cache(others) else changes
     if (size := largest_cache(changes)) < asked:
         changes["kv_cache_memory_bytes"] = f"{size // MIB}MiB"
-        tokens = min(size // kv_token_bytes(*model) for model in models)
+        tokens = min(size // kv_bytes_per_token(*model) for model in models)
         if any(tokens < settings.context_length(family.context_length) for family, settings in models):
             changes["max_model_len"] = tokens // 256 * 256 or tokens
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())

@@ -12,7 +12,7 @@ FP8_MAX = 448.0
 
 
 @dataclass(frozen=True)
-class Quantised:
+class QuantizedWeight:
     """A weight is its code's value, times its group's scale, plus its group's offset."""
 
     codes: Tensor
@@ -29,7 +29,7 @@ class Quantised:
     def shape(self) -> torch.Size:
         return self.codes.shape
 
-    def __getitem__(self, rows: slice | Tensor) -> "Quantised":
+    def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
         offsets = None if self.offsets is None else self.offsets[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
 
@@ -40,25 +40,25 @@ class Quantised:
         return values if self.offsets is None else values + self.offsets[:, groups]
 
     def is_like(self, other: "Weight") -> bool:
-        def kind(weight: Quantised) -> tuple[object, ...]:
+        def kind(weight: QuantizedWeight) -> tuple[object, ...]:
             return weight.group, weight.offsets is None, weight.table is None or weight.table.tolist()
 
-        return isinstance(other, Quantised) and kind(self) == kind(other)
+        return isinstance(other, QuantizedWeight) and kind(self) == kind(other)
 
 
-Weight = Tensor | Quantised
+Weight = Tensor | QuantizedWeight
 
 
-def join(weights: Sequence[Weight]) -> Weight:
+def concat_weights(weights: Sequence[Weight]) -> Weight:
     """Their outputs, one after another. Weights of different kinds are unpacked, to the plain one's type."""
     first = weights[0]
     if len(weights) == 1:
         return first
-    packed = [each for each in weights if isinstance(each, Quantised)]
+    packed = [each for each in weights if isinstance(each, QuantizedWeight)]
     if len(packed) < len(weights) or not all(map(packed[0].is_like, packed)):
         dtype = next((each.dtype for each in weights if isinstance(each, Tensor)), torch.float32)
         return torch.cat(
-            [each.float().to(dtype) if isinstance(each, Quantised) else each for each in weights]
+            [each.float().to(dtype) if isinstance(each, QuantizedWeight) else each for each in weights]
         )
     offsets = [each.offsets for each in packed if each.offsets is not None]
     return replace(
@@ -69,17 +69,17 @@ def join(weights: Sequence[Weight]) -> Weight:
     )
 
 
-def to_fp8(weight: Tensor) -> Quantised:
+def quantize_fp8(weight: Tensor) -> QuantizedWeight:
     """With a scale for each output."""
     codes, scales = torch.empty(weight.shape, dtype=torch.uint8), torch.empty(len(weight), 1)
     for start in range(0, len(weight), step := math.ceil((1 << 20) / weight.shape[1])):
         rows = slice(start, start + step)
         part = weight[rows].float()
         scales[rows] = part.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / FP8_MAX
-        codes[rows] = narrow(part / scales[rows])
-    return Quantised(codes, None, weight.shape[1], scales)
+        codes[rows] = cast_to_fp8(part / scales[rows])
+    return QuantizedWeight(codes, None, weight.shape[1], scales)
 
 
-def narrow(values: Tensor) -> Tensor:
+def cast_to_fp8(values: Tensor) -> Tensor:
     """The nearest FP8 numbers, as bytes."""
     return values.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)

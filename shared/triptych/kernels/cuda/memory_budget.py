@@ -8,10 +8,10 @@ import torch
 
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
-from triptych.kernels.cuda.cards import CONTEXT_BYTES
+from triptych.kernels.cuda.devices import CONTEXT_BYTES
 
 
-class Budget:
+class GpuMemoryBudget:
     def __init__(self, share: float) -> None:
         self._total = torch.cuda.mem_get_info()[1]
         self.limit = max(int(share * self._total) - CONTEXT_BYTES, 0)
@@ -19,10 +19,10 @@ class Budget:
         torch.cuda.set_per_process_memory_fraction(self.limit / self._total)
 
     @classmethod
-    def of(cls, settings: Settings) -> "Budget | None":
+    def of(cls, settings: Settings) -> "GpuMemoryBudget | None":
         return cls(settings.gpu_memory_utilization or 1) if settings.is_on_gpu else None
 
-    def settle(self) -> None:
+    def reset_peak(self) -> None:
         """Hands back what is no longer used, and starts a new peak."""
         gc.collect()
         torch.cuda.empty_cache()
@@ -33,14 +33,14 @@ class Budget:
         return torch.cuda.max_memory_reserved()
 
     @property
-    def spare(self) -> int:
+    def headroom(self) -> int:
         """Beyond the peak. A neighbour may have taken some of the share meanwhile."""
         within_reach = torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0]
         return min(self.limit, within_reach) - self.peak
 
 
 @contextmanager
-def refusing_if_full(stage: str) -> Iterator[None]:
+def reporting_out_of_memory(stage: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -11,13 +11,13 @@ from PIL.Image import Image
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.deepseek_vl2 import vision_config
 from triptych.models.families.deepseek_vl2.tower import MERGE
-from triptych.models.family import ImageLayout
 from triptych.models.pixels import normalised
+from triptych.models.processing import ImageLayout
 
 _GREY, _MOST_TILED_PICTURES = (127, 127, 127), 2
 
 
-class DeepseekPreprocessor:
+class DeepseekProcessor:
     image_token = "<image>"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 
 @dataclass(frozen=True)
-class Ranks:
+class TensorParallelGroup:
     rank: int = 0
     count: int = 1
 

@@ -16,14 +16,14 @@ _OLDEST = (8, 0)
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     name: str
     free: int
     total: int
 
 
 @functools.cache
-def find_cards() -> tuple[list[Card], str]:
+def find_devices() -> tuple[list[Device], str]:
     """The usable ones or, if there are none, why."""
     try:
         ctypes.CDLL("libcuda.so.1")
@@ -32,7 +32,7 @@ def find_cards() -> tuple[list[Card], str]:
     survey = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
     if survey.returncode:
         return [], survey.stderr.strip().rpartition("\n")[2]
-    return [Card(*each) for each in json.loads(survey.stdout.splitlines()[-1])], ""
+    return [Device(*each) for each in json.loads(survey.stdout.splitlines()[-1])], ""
 
 
 def _survey() -> list[tuple[str, int, int]]:

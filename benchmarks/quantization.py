@@ -1,4 +1,4 @@
-"""Memory, speed and loss of quality for each format: PYTHONPATH=tests python benchmarks/quantisation.py"""
+"""Memory, speed and loss of quality for each format: PYTHONPATH=tests python benchmarks/quantization.py"""
 
 import math
 import statistics
@@ -9,12 +9,12 @@ from pydoc_data.topics import topics
 
 import torch
 
-from support import models, quantising
+from support import models, quantizing
 from support.in_process import Stages
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.kernels.cpu.backend import CpuKernels
-from triptych.tokenizer.job import Job
+from triptych.tokenizer.job import ProcessedRequest
 
 TOKENS = 128
 
@@ -29,17 +29,17 @@ def measure(stages: Stages, text: list[int]) -> tuple[float, torch.Tensor]:
     engine, rows, project = stages.engine(), [], stages.model.project
     stages.model.project = lambda hidden, logits: (
         project(hidden, logits),
-        stages.model.kernels.call(lambda: rows.append(logits.clone())),
+        stages.model.kernels.call_eagerly(lambda: rows.append(logits.clone())),
     )
     for length in range(1, len(text)):
-        stages.run([Job(Prompt(tuple(text[:length])), SamplingParams(1))], engine)
+        stages.run([ProcessedRequest(Prompt(tuple(text[:length])), SamplingParams(1))], engine)
     stages.model.project = project
     return sum(part.weight.nbytes for part in parts) / 2**20, torch.cat(rows).log_softmax(1)
 
 
 def speed(stages: Stages) -> float:
     engine, start = stages.engine(), time.perf_counter()
-    stages.run([Job(Prompt((1, 2, 3)), SamplingParams(TOKENS))], engine)
+    stages.run([ProcessedRequest(Prompt((1, 2, 3)), SamplingParams(TOKENS))], engine)
     return TOKENS / (time.perf_counter() - start)
 
 
@@ -49,12 +49,12 @@ def main(name: str, folder: Path) -> None:
         "16 bits": Stages(source, kernels),
         "FP8 cache": Stages(source, kernels, kv_cache_dtype="fp8"),
         "FP8 at load": Stages(source, kernels, quantization="fp8"),
-        "NF4": Stages(quantising.quantise(source, folder / "a", "nf4", "vision|connector")[0], kernels),
+        "NF4": Stages(quantizing.quantize(source, folder / "a", "nf4", "vision|connector")[0], kernels),
         "AWQ's format": Stages(
-            quantising.quantise(source, folder / "b", "awq", "vision|connector", group=64)[0], kernels
+            quantizing.quantize(source, folder / "b", "awq", "vision|connector", group=64)[0], kernels
         ),
     }
-    text = cases["16 bits"].served.vocabulary.encode_raw(" ".join(topics["objects"].split()))[:512]
+    text = cases["16 bits"].tokenizer.vocabulary.encode_raw(" ".join(topics["objects"].split()))[:512]
     figures = {title: measure(stages, text) for title, stages in cases.items()}
     torch.set_num_threads(1)
     speeds = zip(*([speed(stages) for stages in cases.values()] for _ in range(3)), strict=True)
