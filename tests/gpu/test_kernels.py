@@ -5,11 +5,11 @@ import logging
 import pytest
 import torch
 
-from support.operations import FORMATS, attend, random_weight, sequence, there
+from support.operations import FORMATS, attend, image_ranges, random_weight, sequence, there
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.interface import Activation, Norm
-from triptych.kernels.quantization import narrow
+from triptych.kernels.quantization import cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
 
 RAGGED = [(1, 1), (1, 16), (70, 70), (23, 290), (2, 33)]
@@ -96,7 +96,7 @@ def test_the_cache_rounds_to_fp8_as_torch_does_and_passes_over_padding(gpu):
     [cache] = kernels.allocate_kv_cache(KVCacheSpec(1, 1, len(values), is_fp8=True), 1)
     cache.keys.zero_()
     kernels.write_kv_cache(*[there(kernels, keys)] * 2, there(kernels, torch.tensor([0, 1, -1])), cache)
-    assert torch.equal(cache.values[0, 0, :2].cpu(), narrow(keys[:2]))
+    assert torch.equal(cache.values[0, 0, :2].cpu(), cast_to_fp8(keys[:2]))
     assert not cache.keys[0, 0, 2:].any()
 
 
@@ -147,3 +147,25 @@ def test_the_choice_of_attention_is_told_with_its_reason(attention, dtype, spec,
         said = "Triton, since flash-attn is not installed"
     assert said in caplog.text
     assert kernels.block_size == (16 if "Triton" in said else 256)
+
+
+def test_norm_adds_to_its_output(gpu, dtype):
+    x, before, weight = torch.randn(9, 77), torch.randn(9, 77), torch.randn(77)
+
+    def normalise(kernels):
+        out = there(kernels, before)
+        kernels.norm(there(kernels, x), Norm(there(kernels, weight), None, 0.01), out, add=True)
+        return out
+
+    assert_agree(dtype, normalise)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "head_size"), [([(1, 1), (70, 100)], 16), ([(35, 100)], 256), (DECODING, 256)]
+)
+def test_kv_starts_go_to_triton(gpu, attention, shapes, head_size):
+    batch = sequences(shapes, 2, 1, head_size)
+    ranges = [each for shape in shapes for each in image_ranges(*shape, 20, range(40, 80))]
+    assert_agree(torch.float16, lambda kernels: attend(kernels, batch, 1, head_size, window=5, ranges=ranges))
+    if gpu and attention == "flash":
+        assert gpu.flash_calls == []

@@ -31,8 +31,11 @@ def sequence(new, total, heads, kv_heads, head_size):
     return 2 * torch.randn(new, heads * head_size), *torch.randn(2, total, kv_heads * head_size)
 
 
-def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spec):
-    """Each sequence is (queries, keys, values); the queries are its last positions."""
+def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, ranges=None, **spec):
+    """Each sequence is (queries, keys, values); the queries are its last positions.
+
+    `ranges` is a (kv_start, kv_len) for every query of the batch.
+    """
     size, count = kernels.block_size, len(sequences)
     width = max(cdiv(len(keys), size) for _, keys, _ in sequences)
     tables = torch.randperm((count + 1) * width).view(-1, width)
@@ -49,11 +52,23 @@ def attend(kernels, sequences, kv_heads, head_size, causal=True, window=0, **spe
         )
         owners += [index] * len(queries)
         lengths += (positions[-len(queries) :] + 1).tolist() if causal else [len(keys)] * len(queries)
+    kv_starts = None
+    if ranges:
+        kv_starts = there(kernels, torch.tensor([start for start, _ in ranges]))
+        lengths = [end for _, end in ranges]
     queries = there(kernels, torch.cat([queries for queries, _, _ in sequences]))
     where = (there(kernels, each) for each in (torch.tensor(owners), torch.tensor(lengths), tables))
-    attn_metadata = AttentionMetadata(*where, window, causal, max_query_len=int(len(queries) == count))
+    attn_metadata = AttentionMetadata(*where, window, causal, int(len(queries) == count), kv_starts)
     out = queries.new_empty(
         len(queries), queries.shape[1] // head_size * (spec.get("latent_size") or head_size)
     )
     kernels.attention(queries, cache, attn_metadata, out)
     return out
+
+
+def image_ranges(new, total, window, image):
+    """The (kv_start, kv_len) of the last `new` positions. Those in the range `image` see to its end."""
+    return [
+        (max(position + 1 - window, 0), image.stop if position in image else position + 1)
+        for position in range(total - new, total)
+    ]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from support.operations import attend, sequence
+from support.operations import attend, image_ranges, sequence
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.kernels.cpu.target import COMPACTS, FEATURES
@@ -60,7 +60,9 @@ def test_linear_adds_to_its_output_and_writes_nothing_beside_it(cpu):
     torch.testing.assert_close(after, before)
 
 
-@pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH, Activation.SWIGLU])
+@pytest.mark.parametrize(
+    "activation", [Activation.GELU, Activation.GELU_TANH, Activation.SWIGLU, Activation.GEGLU_TANH]
+)
 def test_activations_hold_far_from_zero(cpu, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, -200, 200, 1e4])])[:, None]
     layer = torch.ones(2, 1), None, activation
@@ -127,7 +129,7 @@ def test_select_rows(cpu):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16)])
+@pytest.mark.parametrize("heads", [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16), (4, 2, 256)])
 def test_attention_over_ragged_sequences_in_shuffled_blocks(cpu, heads, causal):
     shapes = [(1, 1), (1, 64), (1, 65), (70, 70), (23, 200), (1, 129)]
     sequences = [sequence(new, total, *heads) for new, total in shapes]
@@ -241,3 +243,42 @@ def test_products_over_quantised_weights(cpu, four_bits, has_offsets, group, act
         results.append(out)
     torch.testing.assert_close(results[1], results[0], atol=2e-5, rtol=1e-5)
     assert all(torch.equal(fewer, results[1][: len(fewer)]) for fewer in results[2:])
+
+
+def test_the_reference_geglu_is_torchs():
+    x, weight = torch.randn(5, 8), torch.randn(12, 8)
+    expected = torch.nn.functional.gelu(x @ weight[:6].T, approximate="tanh") * (x @ weight[6:].T)
+    torch.testing.assert_close(product(REFERENCE, x, weight, None, Activation.GEGLU_TANH), expected)
+
+
+def test_norm_adds_to_its_output(cpu):
+    x, before, weight = torch.randn(35, 77), torch.randn(35, 77), torch.randn(77)
+    expected = before + x * (x.square().mean(1, keepdim=True) + 0.01).rsqrt() * weight
+    for kernels in (REFERENCE, cpu):
+        kernels.norm(x, Norm(weight, None, 0.01), out := before.clone(), add=True)
+        torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("head_size", [16, 256])
+def test_kv_starts_give_each_token_its_own_range(cpu, head_size):
+    queries, keys, values = whole = sequence(120, 200, 1, 1, head_size)
+    ranges = image_ranges(120, 200, 30, range(100, 170))
+    expected = torch.stack(
+        [
+            (keys[a:b] @ query / head_size**0.5).softmax(0) @ values[a:b]
+            for query, (a, b) in zip(queries, ranges, strict=True)
+        ]
+    )
+    for kernels in (REFERENCE, cpu):
+        attended = attend(kernels, [whole], 1, head_size, window=5, ranges=ranges)
+        torch.testing.assert_close(attended, expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("window", [1, 17, 100])
+def test_kv_starts_give_the_bits_of_a_sliding_window(cpu, window):
+    queries, keys, values = whole = sequence(90, 330, 4, 2, 16)
+    expected = attend(cpu, [whole], 2, 16, window=window)
+    for new, dropped in [(90, 0), (90, 128), (7, 64), (1, 192)]:
+        chunk = queries[-new:], keys[dropped:], values[dropped:]
+        ranges = image_ranges(new, 330 - dropped, window, range(0))
+        assert torch.equal(attend(cpu, [chunk], 2, 16, ranges=ranges), expected[-new:])

@@ -22,6 +22,13 @@ class Activation(IntEnum):
     SWIGLU = 3
     """The weight holds the gate's rows, then as many value rows: silu(gate) * value."""
     QUICK_GELU = 4
+    GEGLU_TANH = 5
+    """Gated like SWIGLU: gelu_tanh(gate) * up."""
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the weight stacks a gate and an up projection, so that it has two rows for each output."""
+        return self in (Activation.SWIGLU, Activation.GEGLU_TANH)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,11 @@ class AttentionMetadata:
     """A row sees one more position than the row before it in its sequence. Otherwise they see the same."""
     max_query_len: int = 0
     """Unless 0, no sequence has more rows."""
+    kv_starts: Tensor | None = None
+    """[num_tokens] When set, token i attends to exactly the positions kv_starts[i] <= p < kv_lens[i].
+
+    `sliding_window` and `is_causal` are then ignored. Within a sequence, neither tensor may decrease.
+    """
 
 
 class Kernels(Protocol):
@@ -115,7 +127,8 @@ class Kernels(Protocol):
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         """Each layer takes the next so many rows. In a captured pass, it belongs within `call`."""
 
-    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None: ...
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
+        """Writes the normalized `x` to `out`, or adds it to `out`."""
 
     def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
 

@@ -29,7 +29,7 @@ class ReferenceKernels:
         small_batch: bool = False,
     ) -> Linear:
         weight = weight if isinstance(weight, Tensor) else weight.float()
-        outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
+        outputs = len(weight) // 2 if activation.is_gated else len(weight)
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
 
@@ -69,17 +69,21 @@ class ReferenceKernels:
             case Activation.SWIGLU:
                 gate, value = y.chunk(2, dim=1)
                 y = functional.silu(gate) * value
+            case Activation.GEGLU_TANH:
+                gate, value = y.chunk(2, dim=1)
+                y = functional.gelu(gate, approximate="tanh") * value
         out.copy_(out + y if add else y)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         one_by_one(self, x, layers, counts, out)
 
-    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         heads, shape = x.unflatten(1, (-1, len(layer.weight))), layer.weight.shape
         if layer.bias is None:
-            out.copy_(functional.rms_norm(heads, shape, layer.weight, layer.eps).flatten(1))
+            y = functional.rms_norm(heads, shape, layer.weight, layer.eps).flatten(1)
         else:
-            out.copy_(functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.eps).flatten(1))
+            y = functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.eps).flatten(1)
+        out.copy_(out + y if add else y)
 
     def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x[rows])
@@ -120,7 +124,9 @@ class ReferenceKernels:
                 keys, values = keys.view(FP8).to(self.dtype), values.view(FP8).to(self.dtype)
             heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
             mask = torch.arange(longest) < lengths[:, None]
-            if attn_metadata.sliding_window:
+            if attn_metadata.kv_starts is not None:
+                mask &= torch.arange(longest) >= attn_metadata.kv_starts[rows, None]
+            elif attn_metadata.sliding_window:
                 mask &= torch.arange(longest) >= lengths[:, None] - attn_metadata.sliding_window
             attended = functional.scaled_dot_product_attention(
                 heads, keys, values, mask, scale=scale, enable_gqa=True

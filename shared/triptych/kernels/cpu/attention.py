@@ -23,6 +23,7 @@ from triptych.kernels.cpu.vectors import (
     splat,
     store,
     sum_lanes,
+    zero_first,
 )
 
 QUERIES_PER_TASK = 8 * TILE_ROWS
@@ -68,6 +69,8 @@ class Attention(NamedTuple):
     latent_size: int
     sequences: Ints
     lengths: Ints
+    kv_starts: Ints
+    has_kv_starts: int
     window: int
     scale: Floats
     block_tables: Ints
@@ -151,19 +154,34 @@ def _join_values(
 
 
 @inlined
-def _weigh(scores: Floats, length: int, longest: int) -> float:
-    """Turns scores into softmax's numerators, zero from `length` to `longest`, and returns their sum."""
+def _kv_start(op: Attention, token: int) -> int:
+    """Returns the first position that a token attends to."""
+    if op.has_kv_starts:
+        return max(op.kv_starts[token], 0)  # type: ignore[no-any-return]
+    return max(op.lengths[token] - op.window, 0) if op.window else 0
+
+
+@inlined
+def _weigh(scores: Floats, start: int, length: int, longest: int) -> float:
+    """Turns scores into softmax's numerators, zero outside `start` to `length`, and returns their sum."""
+    first = start - start % LANES
     whole = length - length % LANES
+    for index in range(first, start):
+        scores[index] = -math.inf
     top = keep_first(load(scores, whole), length - whole, -math.inf)
-    for index in range(0, whole, LANES):
+    for index in range(first, whole, LANES):
         top = maximum(top, load(scores, index))
     top = max_lanes(top)
-    total = splat(0.0)
-    for index in range(0, whole, LANES):
+    for index in range(0, first, LANES):
+        store(scores, index, splat(0.0))
+    # Our exponential never quite reaches zero.
+    total = zero_first(keep_first(exp(load(scores, first) - top), length - first, 0.0), start - first)
+    store(scores, first, total)
+    for index in range(first + LANES, whole, LANES):
         weights = exp(load(scores, index) - top)
         store(scores, index, weights)
         total = total + weights
-    for index in range(whole, longest, LANES):
+    for index in range(max(whole, first + LANES), longest, LANES):
         weights = keep_first(exp(load(scores, index) - top), length - index, 0.0)
         store(scores, index, weights)
         total = total + weights
@@ -197,10 +215,15 @@ def _multiply_block(
 def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Floats) -> None:
     count = (end - start) * op.group
     longest = 0
+    earliest = _kv_start(op, start)
     for row in range(start, end):
         longest = max(longest, op.lengths[row])
+        earliest = min(earliest, _kv_start(op, row))
+    # Whole blocks before every token's range are never read.
+    skipped = earliest - earliest % PANEL
+    longest -= skipped
     blocks = -(-longest // PANEL)
-    table = at(op.block_tables, op.sequences[start] * op.table_stride)
+    table = at(op.block_tables, op.sequences[start] * op.table_stride + skipped // PANEL)
     keys, values = at(op.keys, head * op.head_stride), at(op.values, head * op.head_stride)
 
     width = -(-op.head_size // PANEL) * PANEL
@@ -225,14 +248,9 @@ def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Fl
         target = at(scores, block * PANEL)
         _multiply_block(count, queries, width, panel, op.head_size, target, stride, False, coming)
     for query in range(count):
-        own, length = at(scores, query * stride), op.lengths[start + query // op.group]
-        passed = length - op.window if op.window else 0
-        for index in range(passed):
-            own[index] = -math.inf
-        totals[query] = _weigh(own, length, longest)
-        # Our exponential never quite reaches zero.
-        for index in range(passed):
-            own[index] = 0.0
+        token = start + query // op.group
+        own = at(scores, query * stride)
+        totals[query] = _weigh(own, _kv_start(op, token) - skipped, op.lengths[token] - skipped, longest)
     run = _RUN_BLOCKS if count >= _WORTH_JOINING else 1
     for first in range(0, blocks, run):
         weights, depth = at(scores, first * PANEL), min(run * PANEL, longest - first * PANEL)

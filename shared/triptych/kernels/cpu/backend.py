@@ -141,7 +141,7 @@ class CpuKernels:
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         one_by_one(self, x, layers, counts, out)
 
-    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         rows, size = len(x), len(layer.weight)
         width = x.shape[1] // size * size
         operation = rowwise.Normalisation(
@@ -153,6 +153,7 @@ class CpuKernels:
             0 if layer.bias is None else _vector(layer.bias, size, self.dtype),
             layer.bias is not None,
             _constant(layer.eps).data_ptr(),
+            add,
             *_matrix(out, rows, width),
         )
         self._launch(operation, cdiv(rows, rowwise.ROWS_PER_TASK), (x, layer, out))
@@ -214,6 +215,8 @@ class CpuKernels:
             *_blocks(cache),
             _vector(attn_metadata.seq_indices, rows),
             _vector(attn_metadata.kv_lens, rows),
+            0 if attn_metadata.kv_starts is None else _vector(attn_metadata.kv_starts, rows),
+            attn_metadata.kv_starts is not None,
             attn_metadata.sliding_window,
             _constant(scale or head_size**-0.5).data_ptr(),
             *_matrix(attn_metadata.block_tables, sequences, blocks, torch.int64),

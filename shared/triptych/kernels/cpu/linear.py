@@ -23,6 +23,7 @@ FLOAT32, BFLOAT16, FLOAT16, COMPACT, FOUR_BITS, FP8_CODES = range(6)
 _SUMS = TILE_ROWS * PANEL
 _GELU, _GELU_TANH, _SWIGLU = int(Activation.GELU), int(Activation.GELU_TANH), int(Activation.SWIGLU)
 _QUICK_GELU, _QUICK_SLOPE = int(Activation.QUICK_GELU), 1.702
+_GEGLU_TANH = int(Activation.GEGLU_TANH)
 _STREAM_AHEAD_BYTES = 4096
 _STREAM_LINES, _FEW_TILES_LINES, _SHARED_LINES = 32, 128, 512
 """The lines widened at a time. Short runs keep reading flowing; long ones spare storing and loading sums."""
@@ -64,7 +65,7 @@ def scratch_floats(depth: int, rows: int) -> int:
 
 @inlined
 def _output_width(op: Product) -> int:
-    return PANEL // 2 if op.activation == _SWIGLU else PANEL
+    return PANEL // 2 if op.activation in (_SWIGLU, _GEGLU_TANH) else PANEL
 
 
 @inlined
@@ -87,6 +88,8 @@ def _finish(op: Product, sums: Floats, first_row: int, rows: int, panel: int) ->
             y = load(sums, row * PANEL + column) + load(bias, column)
             if op.activation == _SWIGLU:
                 y = silu(y) * (load(sums, row * PANEL + width + column) + load(bias, width + column))
+            elif op.activation == _GEGLU_TANH:
+                y = gelu_tanh(y) * (load(sums, row * PANEL + width + column) + load(bias, width + column))
             elif op.activation == _GELU_TANH:
                 y = gelu_tanh(y)
             elif op.activation == _GELU:

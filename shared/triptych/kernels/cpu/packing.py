@@ -37,7 +37,7 @@ class PackedLinear(Linear):
 def pack(
     weight: Weight, bias: Tensor | None, activation: Activation, small_batch: bool, arena: Arena
 ) -> PackedLinear:
-    (rows, inputs), parts = weight.shape, 2 if activation is Activation.SWIGLU else 1
+    (rows, inputs), parts = weight.shape, 2 if activation.is_gated else 1
     bias = None if bias is None else torch.cat(list(_by_panel(bias.float(), parts)))
     layer, count = (bias, activation, inputs, rows // parts), -(-rows // PANEL)
     if isinstance(weight, QuantizedWeight):

@@ -28,6 +28,7 @@ class Normalisation(NamedTuple):
     bias: Floats
     centred: int
     epsilon: Floats
+    add: int
     out: Floats
     out_stride: int
 
@@ -84,6 +85,8 @@ def run_normalisation(operands: Ints, task: int) -> None:
             y = (load_within(x, index, op.width) - mean) * scale * load_within(op.weight, index, op.width)
             if op.centred:
                 y = y + load_within(op.bias, index, op.width)
+            if op.add:
+                y = y + load_within(out, index, op.width)
             store_within(out, index, op.width, y)
 
 

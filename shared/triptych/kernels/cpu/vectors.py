@@ -97,6 +97,11 @@ def keep_first(builder: Any, vector: Vector, count: int, others: float) -> Vecto
 
 
 @native
+def zero_first(builder: Any, vector: Vector, count: int) -> Vector:
+    return builder.select(_first_lanes(builder, count), VECTOR([0.0] * LANES), vector)
+
+
+@native
 def maximum(builder: Any, a: Vector, b: Vector) -> Vector:
     """A NaN in `b` comes through, as it does in `minimum`."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)

@@ -47,6 +47,7 @@ def _attend(
     table_stride: Number,
     sequences: Pointer,
     lengths: Pointer,
+    kv_starts: Pointer,
     counts: Pointer,
     runs: Number,
     window: Number,
@@ -81,7 +82,11 @@ def _attend(
             query_rest = tl.load(own + later, live & (later < KEY_SIZE), 0.0)
 
         table, seen = tables + tl.load(sequences + first) * table_stride, tl.load(lengths + rows, live, 0)
-        low, high = tl.maximum(tl.load(lengths + first) - window, 0).to(tl.int32), tl.max(seen).to(tl.int32)
+        if kv_starts is None:
+            starts, earliest = seen - window, tl.load(lengths + first) - window
+        else:
+            starts, earliest = tl.load(kv_starts + rows, live, 0), tl.load(kv_starts + first)
+        low, high = tl.maximum(earliest, 0).to(tl.int32), tl.max(seen).to(tl.int32)
         share = tl.cdiv(high - low, tl.num_programs(2))
         low += tl.program_id(2) * share
         high = tl.minimum(high, low + share)
@@ -102,9 +107,7 @@ def _attend(
             else:
                 value = _read(values + places + columns, exist & (columns < SIZE), query, IS_FP8)
             at = positions[None, :]
-            scores = tl.where(
-                (at < high) & (at < seen) & (at >= seen - window), scores * scale, -float("inf")
-            )
+            scores = tl.where((at < high) & (at < seen) & (at >= starts), scores * scale, -float("inf"))
             raised = tl.maximum(best, tl.max(scores, 1)[:, None])
             weights, fading = tl.exp(scores - raised), tl.exp(best - raised)
             best, total = raised, total * fading + tl.sum(weights, 1)[:, None]
@@ -166,7 +169,8 @@ def attend(queries: Tensor, cache: LayerKVCache, runs: Runs, out: Tensor, scale:
     _attend[tiles, programs, max(count, 1)](
         *(queries, queries.stride(0), out, out.stride(0), parts),
         *(cache.keys, None if spec.latent_size else cache.values, tables, tables.stride(0)),
-        *(runs.seq_indices, runs.kv_lens, counts, run_count, int(runs.sliding_window) or _NO_WINDOW, scale),
+        *(runs.seq_indices, runs.kv_lens, runs.kv_starts),
+        *(counts, run_count, int(runs.sliding_window) or _NO_WINDOW, scale),
         *(spec.is_fp8, page, kv_heads, group, key_size, size),
         *(height, heads, step, padded(size), padded(key_size - size), padded_counts(run_count)),
         num_stages=1 if spec.latent_size else 2,

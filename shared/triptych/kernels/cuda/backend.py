@@ -72,8 +72,8 @@ class CudaKernels:
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         products.multiply(x, cast(DeviceLinear, layers[0]), out, False, counts)
 
-    def norm(self, x: Tensor, layer: Norm, out: Tensor) -> None:
-        rowwise.norm(x, layer, out)
+    def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
+        rowwise.norm(x, layer, out, add)
 
     def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(x.index_select(0, rows))
@@ -96,7 +96,7 @@ class CudaKernels:
         scale: float | None = None,
     ) -> None:
         suits_flash = self.block_size == flash.PAGE and not self._flash.problem(cache.spec)
-        attend = self._flash.attend if suits_flash else attention.attend
+        attend = self._flash.attend if suits_flash and attn_metadata.kv_starts is None else attention.attend
         attend(
             queries, cache, self.prepare_attention(attn_metadata), out, scale or cache.spec.head_size**-0.5
         )

@@ -30,7 +30,7 @@ class DeviceLinear(Linear):
 def pack(
     weight: Weight, bias: Tensor | None, activation: Activation, device: torch.device, dtype: torch.dtype
 ) -> DeviceLinear:
-    is_gated, (rows, inputs) = activation is Activation.SWIGLU, weight.shape
+    is_gated, (rows, inputs) = activation.is_gated, weight.shape
 
     def place(by_output: Tensor, kind: torch.dtype) -> Tensor:
         there = by_output.to(device, kind)

@@ -19,6 +19,7 @@ from triptych.kernels.interface import Activation
 
 _GELU, _GELU_TANH = tl.constexpr(int(Activation.GELU)), tl.constexpr(int(Activation.GELU_TANH))
 _SWIGLU, _QUICK_GELU = tl.constexpr(int(Activation.SWIGLU)), tl.constexpr(int(Activation.QUICK_GELU))
+_GEGLU_TANH = tl.constexpr(int(Activation.GEGLU_TANH))
 _FEW_ROWS = 16
 
 
@@ -39,9 +40,12 @@ def _finish(
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     if bias is not None:
         sums += tl.load(bias + first_bias + columns, columns < LINES, 0.0).to(tl.float32)
-    if ACTIVATION == _SWIGLU:
+    if ACTIVATION == _SWIGLU or ACTIVATION == _GEGLU_TANH:  # noqa: SIM109
         gates, values = tl.split(tl.reshape(sums, (HEIGHT, WIDTH // 2, 2)))
-        y = gates * tl.sigmoid(gates) * values
+        if ACTIVATION == _SWIGLU:
+            y = gates * tl.sigmoid(gates) * values
+        else:
+            y = gates * tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)) * values
         places = tl.program_id(1) * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
         inside = live & (places < LINES // 2)
     else:

@@ -24,6 +24,7 @@ def _norm(
     bias: Pointer,
     epsilon: Number,
     count: Number,
+    ADD: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -39,15 +40,17 @@ def _norm(
     values *= tl.load(weight + columns, columns < SIZE, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, columns < SIZE, 0.0).to(tl.float32)
+    if ADD:
+        values += tl.load(out + rows * out_stride + places, inside, 0.0).to(tl.float32)
     tl.store(out + rows * out_stride + places, values, inside)
 
 
-def norm(x: Tensor, layer: Norm, out: Tensor) -> None:
+def norm(x: Tensor, layer: Norm, out: Tensor, add: bool) -> None:
     size = len(layer.weight)
     heads, height = x.shape[1] // size, _heads_at_once(size)
     operands = x, x.stride(0), out, out.stride(0), layer.weight, layer.bias, float(layer.eps)
     _norm[(triton.cdiv(len(x) * heads, height),)](
-        *operands, len(x) * heads, heads, size, height, padded(size), num_warps=8
+        *operands, len(x) * heads, add, heads, size, height, padded(size), num_warps=8
     )
 
 
