@@ -6,13 +6,18 @@ ENVIRONMENT := .venv/.installed
 STUBS_OUT ?= protos
 ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: serve test test-gpu lint format stubs check-stubs record-surface
+.PHONY: serve test test-all test-gpu lint format stubs check-stubs record-surface
 
 serve: $(SERVER)
 	@exec $(BIN)/triptych serve $(MODELS) $(FLAGS)
 
+# Every route and main behaviour once, with real weights, in a few minutes.
 test: $(ENVIRONMENT)
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest -m "not slow" $(FLAGS)
+
+# The tests that `make test` leaves out. Run both for the whole suite.
+test-all: $(ENVIRONMENT)
+	$(BIN)/pytest -m slow $(FLAGS)
 
 # GPU_PYTHON may be any interpreter that has torch, Triton, transformers and pytest.
 test-gpu: $(if $(GPU_PYTHON),,$(ENVIRONMENT))
