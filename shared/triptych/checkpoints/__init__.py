@@ -1,1 +1,1 @@
-"""Finding a checkpoint and reading its files. No code from a checkpoint is ever run."""
+"""Finds, downloads and reads checkpoints. No code from a checkpoint is ever run."""

@@ -1,4 +1,4 @@
-"""A checkpoint folder: its configs, its identity and the list of its tensors. Reads no weights."""
+"""A checkpoint folder: its configs, its fingerprint and its safetensors headers. No weights are loaded."""
 
 import hashlib
 import json
@@ -10,70 +10,101 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from triptych.checkpoints.config import overridden, with_sizes
+from triptych.checkpoints.config import apply_defaults, apply_overrides
 from triptych.core.errors import StartupError
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SAFE_WEIGHTS_NAME = "model.safetensors"
+SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
-_SAMPLE_BYTES = 256
+_HEADER_LENGTH_BYTES = 8
+"""Size of the integer that starts a safetensors file and gives the length of its JSON header."""
+_FINGERPRINT_SAMPLE_BYTES = 256
+"""Bytes from the middle of each tensor that go into a local folder's fingerprint."""
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """One tensor's entry in a safetensors header."""
+
     file: Path
     name: str
-    """As the file spells it."""
+    """The tensor's name in the file, before `Checkpoint.rename` applies."""
     dtype: str
+    """The safetensors name of the dtype, such as "BF16"."""
     shape: tuple[int, ...]
     start: int
+    """Offset of the tensor's data from the start of the file, in bytes."""
     size: int
+    """Size of the tensor's data, in bytes."""
 
     @property
     def count(self) -> int:
+        """The number of elements in the tensor."""
         return math.prod(self.shape)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, hub_name: str | None = None) -> None:
-        self.folder, self.hub_name = folder, hub_name
-        self.read_absent: Callable[[str], dict[str, StoredTensor]] | None = None
-        """Gives the header of a file that has not been downloaded."""
+    """A model's folder in the Hugging Face layout. `repo_id` is its hub name, if it came from the hub."""
+
+    def __init__(self, folder: Path, repo_id: str | None = None) -> None:
+        self.folder = folder
+        self.repo_id = repo_id
+        self.fetch_remote_header: Callable[[str], dict[str, StoredTensor]] | None = None
+        """Fetches the header of a weight file that has not been downloaded yet, given the file's name."""
         self.processor_overrides: Mapping[str, Any] = {}
-        """The server's own, from which memory is planned."""
+        """The server's `--mm-processor-kwargs`, which memory planning takes into account."""
         self._renames: Sequence[tuple[str, str]] = ()
-        self._overrides: Mapping[str, Any] = {}
+        self._config_overrides: Mapping[str, Any] = {}
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
         self.config = self.read_json("config.json")
 
     def override(self, overrides: Mapping[str, Any]) -> None:
-        self.config, self._overrides = overridden(self.config, overrides), overrides
+        """Applies `--hf-overrides` to `config`."""
+        self.config = apply_overrides(self.config, overrides)
+        self._config_overrides = overrides
 
     def rename(self, renames: Sequence[tuple[str, str]]) -> None:
-        """Patterns and their replacements, for a family whose tensors have had several names."""
+        """Sets the (regex, replacement) pairs that map a family's other tensor names to the expected ones.
+
+        Call this before `tensors` is first read.
+        """
         self._renames = renames
 
     def config_section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """A nested config or, without a name, the whole."""
-        return with_sizes(dict(self.config[name]) if name else self.config, defaults, name and f"{name}.")
+        """Returns a sub-config such as "text_config", or the whole config for "", with `defaults` added."""
+        if not name:
+            return apply_defaults(self.config, defaults, prefix="")
+        return apply_defaults(dict(self.config[name]), defaults, prefix=f"{name}.")
 
     @property
     def quantization_config(self) -> dict[str, Any]:
-        given = self.config.get("quantization_config")
-        return given if isinstance(given, dict) else {}
+        """The config's `quantization_config`, which is empty if the weights are not quantized."""
+        config = self.config.get("quantization_config")
+        return config if isinstance(config, dict) else {}
 
     @property
     def image_processor_config(self) -> dict[str, Any]:
-        return self.read_json("processor_config.json").get("image_processor") or self.read_json(
-            "preprocessor_config.json"
-        )
+        """The image processor's settings, from processor_config.json or else preprocessor_config.json."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested or self.read_json("preprocessor_config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The fields of generation_config.json that are not null."""
+        # Older checkpoints keep these fields in config.json.
+        text_config = self.config.get("text_config") or self.config.get("language_config") or {}
+        fallback = text_config | self.config
+        config = self.read_json("generation_config.json") or fallback
+        return {name: value for name, value in config.items() if value is not None}
 
     def require_tokenizer(self) -> None:
+        """Raises `StartupError` if the folder has no tokenizer file."""
         if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             raise StartupError(f"{self.folder} has no tokenizer.json")
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """An absent file reads as empty."""
+        """Reads a JSON object from a file in the folder. A missing file gives an empty object."""
         path = self.folder / name
         try:
             value = json.loads(path.read_bytes())
@@ -85,79 +116,109 @@ class Checkpoint:
             raise StartupError(f"{path} must hold a JSON object")
         return value
 
-    @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        # Older checkpoints keep these fields in the model's config.
-        fallback = (self.config.get("text_config") or self.config.get("language_config") or {}) | self.config
-        config = self.read_json("generation_config.json") or fallback
-        return {name: value for name, value in config.items() if value is not None}
-
     @property
     def weight_files(self) -> list[str]:
-        # Never every safetensors file of the folder: weights in another layout may lie beside these.
-        if (self.folder / SINGLE_FILE).exists():
-            return [SINGLE_FILE]
-        if not isinstance(files := self.read_json(INDEX_FILE).get("weight_map", {}), dict):
-            raise StartupError(f"{self.folder / INDEX_FILE} must have an object as its weight_map")
-        return sorted(set(map(str, files.values()))) or [SINGLE_FILE]
+        """The names of the safetensors files that hold the weights, downloaded or not."""
+        # The folder is not globbed, because it may also hold the same weights in another layout.
+        if (self.folder / SAFE_WEIGHTS_NAME).exists():
+            return [SAFE_WEIGHTS_NAME]
+        weight_map = self.read_json(SAFE_WEIGHTS_INDEX_NAME).get("weight_map", {})
+        if not isinstance(weight_map, dict):
+            index_path = self.folder / SAFE_WEIGHTS_INDEX_NAME
+            raise StartupError(f"{index_path} must have an object as its weight_map")
+        filenames = {str(filename) for filename in weight_map.values()}
+        return sorted(filenames) or [SAFE_WEIGHTS_NAME]
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        found: dict[str, StoredTensor] = {}
+        """The header entry of every tensor, by its name after `rename`. One error lists every bad file."""
+        tensors: dict[str, StoredTensor] = {}
         problems = []
-        for name in self.weight_files:
-            path = self.folder / name
+        for filename in self.weight_files:
+            path = self.folder / filename
             try:
-                found |= (
-                    self.read_absent(name) if self.read_absent and not path.exists() else _read_header(path)
-                )
+                if self.fetch_remote_header and not path.exists():
+                    tensors |= self.fetch_remote_header(filename)
+                else:
+                    tensors |= _read_header(path)
             except StartupError as error:
                 problems.append(str(error))
         if problems:
             raise StartupError("\n".join(problems))
         for pattern, replacement in self._renames:
-            found = {re.sub(pattern, replacement, name): tensor for name, tensor in found.items()}
-        return found
+            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+        return tensors
+
+    def clear_cached_headers(self) -> None:
+        """Makes `tensors` read the headers again when it is next used."""
+        vars(self).pop("tensors", None)
 
     @cached_property
     def fingerprint(self) -> str:
-        """The hub commit, or a fingerprint that is the same for every copy of a folder."""
+        """A string that identifies the weights and the config, and is the same for every copy of them.
+
+        For a hub snapshot it is the commit hash, plus a hash of any config overrides. For any other folder it
+        is a hash of the config and of a sample of each tensor.
+        """
         if self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name):
-            changes = hashlib.sha256(json.dumps(self._overrides, sort_keys=True).encode()).hexdigest()
-            return self.folder.name + (f"+{changes[:8]}" if self._overrides else "")
+            commit = self.folder.name
+            if not self._config_overrides:
+                return commit
+            overrides = json.dumps(self._config_overrides, sort_keys=True)
+            overrides_hash = hashlib.sha256(overrides.encode()).hexdigest()
+            return f"{commit}+{overrides_hash[:8]}"
+
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        # Fine-tunes share their headers, so some bytes of every tensor count too.
+        # Fine-tunes of one model have identical headers, so some bytes of every tensor are hashed too.
         for name, tensor in sorted(self.tensors.items()):
+            sample_size = min(_FINGERPRINT_SAMPLE_BYTES, tensor.size)
             with tensor.file.open("rb") as file:
-                file.seek(tensor.start + max(tensor.size - _SAMPLE_BYTES, 0) // 2)
-                digest.update(name.encode() + file.read(min(_SAMPLE_BYTES, tensor.size)))
+                file.seek(tensor.start + (tensor.size - sample_size) // 2)
+                digest.update(name.encode() + file.read(sample_size))
         return digest.hexdigest()[:40]
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
-    # The safetensors library gives no offsets, and does not say how short a file is.
+    """Reads a safetensors file's header, and raises `StartupError` if the file is missing or damaged."""
     try:
-        actual = path.stat().st_size
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > actual:
-                raise ValueError("it is cut short, or only a Git LFS pointer")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            tensors[name] = StoredTensor(
-                path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start
-            )
+        file_size = path.stat().st_size
+        tensors = _parse_header(path, file_size)
     except FileNotFoundError:
-        hint = f", and so is {INDEX_FILE}; weights must be safetensors" if path.name == SINGLE_FILE else ""
-        raise StartupError(f"{path} is missing{hint}") from None
+        message = f"{path} is missing"
+        if path.name == SAFE_WEIGHTS_NAME:
+            message += f", and so is {SAFE_WEIGHTS_INDEX_NAME}; weights must be safetensors"
+        raise StartupError(message) from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"cannot read {path} as safetensors: {error}") from None
-    expected = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
-    if actual < expected:
-        raise StartupError(f"{path} is cut short: it has {actual:,} of {expected:,} bytes")
-    if tensors and actual > expected:
-        raise StartupError(f"{path} is damaged: it has {actual:,} bytes, where its header says {expected:,}")
+
+    expected_size = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
+    if file_size < expected_size:
+        raise StartupError(f"{path} is cut short: it has {file_size:,} of {expected_size:,} bytes")
+    if tensors and file_size > expected_size:
+        raise StartupError(
+            f"{path} is damaged: it has {file_size:,} bytes, where its header says {expected_size:,}"
+        )
+    return tensors
+
+
+def _parse_header(path: Path, file_size: int) -> dict[str, StoredTensor]:
+    """Parses a header by hand, since the safetensors library gives neither offsets nor the expected size."""
+    with path.open("rb") as file:
+        header_length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
+        if header_length > file_size:
+            raise ValueError("it is cut short, or only a Git LFS pointer")
+        header = json.loads(file.read(header_length))
+    header.pop("__metadata__", None)
+    data_start = _HEADER_LENGTH_BYTES + header_length
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(
+            file=path,
+            name=name,
+            dtype=entry["dtype"],
+            shape=tuple(entry["shape"]),
+            start=data_start + start,
+            size=end - start,
+        )
     return tensors

@@ -1,52 +1,81 @@
-"""A config's numbers, which remember their fields, so that a wrong shape can be blamed on one."""
+"""Applies defaults and overrides to config.json, and traces tensor dimensions back to its fields."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-_OPTIONAL = ("head_dim", "num_key_value_heads", "q_lora_rank", "sliding_window")
+_NULLABLE_FIELDS = ("head_dim", "num_key_value_heads", "q_lora_rank", "sliding_window")
+"""The integer fields that a config may set to null or 0."""
 
 
-def _keeping_fields(operation: Callable[[int, Any], Any]) -> Any:
-    def apply(size: "Size", other: Any) -> Any:
-        result = operation(size, other)
-        return result if result is NotImplemented else Size(result, *size.fields, *fields_of(other))
+def _traced(operator: Callable[[int, Any], Any]) -> Any:
+    """Wraps an operator of `int` so that its result is a `ConfigInt` with the sources of both operands."""
+
+    def apply(left: "ConfigInt", right: Any) -> Any:
+        result = operator(left, right)
+        if result is NotImplemented:
+            return result
+        return ConfigInt(result, *left.sources, *sources_of(right))
 
     return apply
 
 
-class Size(int):
-    fields: tuple[str, ...]
+class ConfigInt(int):
+    """An integer that records which config fields it was computed from, so a shape error can name them."""
 
-    def __new__(cls, value: int, *fields: str) -> "Size":
-        size = super().__new__(cls, value)
-        size.fields = tuple(dict.fromkeys(fields))
-        return size
+    sources: tuple[str, ...]
+    """The fields and their values, such as "text_config.hidden_size = 576"."""
 
-    __add__, __radd__ = _keeping_fields(int.__add__), _keeping_fields(int.__radd__)
-    __mul__, __rmul__ = _keeping_fields(int.__mul__), _keeping_fields(int.__rmul__)
-    __floordiv__, __pow__ = _keeping_fields(int.__floordiv__), _keeping_fields(int.__pow__)
+    def __new__(cls, value: int, *sources: str) -> "ConfigInt":
+        number = super().__new__(cls, value)
+        number.sources = tuple(dict.fromkeys(sources))
+        return number
+
+    __add__ = _traced(int.__add__)
+    __radd__ = _traced(int.__radd__)
+    __mul__ = _traced(int.__mul__)
+    __rmul__ = _traced(int.__rmul__)
+    __floordiv__ = _traced(int.__floordiv__)
+    __pow__ = _traced(int.__pow__)
 
 
-def fields_of(number: Any) -> tuple[str, ...]:
-    return number.fields if isinstance(number, Size) else ()
+def sources_of(number: Any) -> tuple[str, ...]:
+    """Returns the config fields that a number was computed from. A plain number has none."""
+    return number.sources if isinstance(number, ConfigInt) else ()
 
 
-def with_sizes(given: Mapping[str, Any], defaults: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """Raises TypeError where a field that is a number by default is something else."""
-    values = {**defaults, **given}
-    for name, value in values.items():
+def apply_defaults(config: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Returns `config` completed with `defaults`, with each integer turned into a `ConfigInt`.
+
+    `prefix` precedes field names in messages, as in "text_config.". Raises TypeError if a field whose default
+    is an integer holds anything else, or a value that is too small.
+    """
+    result = {**defaults, **config}
+    for name, value in result.items():
+        _check_int_field(name, value, default=defaults.get(name), prefix=prefix)
         if type(value) is int:
-            values[name] = Size(value, f"{path}{name} = {value}" + ("" if name in given else ", by default"))
-        if type(default := defaults.get(name)) is int and not (name in _OPTIONAL and not value):
-            least = min(default, 1)
-            if type(value) is not int or value < least:
-                raise TypeError(f"{path}{name} must be a whole number from {least} up, not {value!r}")
-    return values
+            suffix = "" if name in config else ", by default"
+            result[name] = ConfigInt(value, f"{prefix}{name} = {value}{suffix}")
+    return result
 
 
-def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(config)
+def _check_int_field(name: str, value: Any, *, default: Any, prefix: str) -> None:
+    """Raises TypeError if a field whose default is an integer holds another type, or is too small."""
+    if type(default) is not int:
+        return
+    if name in _NULLABLE_FIELDS and not value:
+        return
+    minimum = min(default, 1)
+    if type(value) is not int or value < minimum:
+        raise TypeError(f"{prefix}{name} must be a whole number from {minimum} up, not {value!r}")
+
+
+def apply_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `config` with `overrides` applied. Nested `*_config` objects are merged, not replaced."""
+    result = dict(config)
     for name, value in overrides.items():
-        nests = isinstance(value, dict) and isinstance(merged.get(name), dict) and name.endswith("_config")
-        merged[name] = overridden(merged[name], value) if nests else value
-    return merged
+        is_sub_config = name.endswith("_config") and isinstance(result.get(name), dict)
+        if is_sub_config and isinstance(value, dict):
+            result[name] = apply_overrides(result[name], value)
+        else:
+            result[name] = value
+    return result

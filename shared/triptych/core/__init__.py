@@ -1,1 +1,1 @@
-"""Plain Python shared by every service: no tensors, no gRPC."""
+"""Plain Python that every service shares. This package imports neither tensor libraries nor gRPC."""

@@ -1,4 +1,4 @@
-"""Bounds the requests that a service holds, by number and by bytes."""
+"""Admission control: limits on the number of requests that a service holds, and on their bytes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +10,24 @@ from triptych.core.sizes import format_size
 
 
 class Admission:
+    """Counts a service's requests in flight and their bytes, and rejects new ones beyond its limits."""
+
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.requests = self.bytes = 0
-        self.is_closed = False
         self._max_requests = max_requests
+        self.requests = 0
+        """Number of requests in flight."""
+        self.num_bytes = 0
+        """Bytes charged to all the requests in flight."""
+        self.is_closed = False
+        """Whether the server is shutting down, and so rejects every new request."""
 
     @contextmanager
     def admit(self) -> Iterator[None]:
-        """Within the block, `charge` counts for this request."""
+        """Holds one request for the length of the block, in which `charge_bytes` counts against it.
+
+        Raises `Overloaded` if there are too many requests, and `Unavailable` during shutdown.
+        """
         if self.is_closed:
             raise Unavailable("this server is shutting down")
         if self.requests >= self._max_requests:
@@ -26,36 +35,46 @@ class Admission:
                 f"{self.requests} requests are here already (--max-concurrent-requests); try later"
             )
         self.requests += 1
-        _ticket.set(ticket := _Ticket(self))
+        request = _AdmittedRequest(self)
+        _current_request.set(request)
         try:
             yield
         finally:
             self.requests -= 1
-            self.bytes -= ticket.bytes
+            self.num_bytes -= request.num_bytes
 
 
 @dataclass
-class _Ticket:
+class _AdmittedRequest:
+    """A request in flight, with the bytes that have been charged to it."""
+
     admission: Admission
-    bytes: int = 0
+    num_bytes: int = 0
 
 
-_ticket: ContextVar[_Ticket | None] = ContextVar("ticket", default=None)
+_current_request: ContextVar[_AdmittedRequest | None] = ContextVar("admitted_request", default=None)
 
 
-def check_queued_bytes(size: int) -> None:
-    """Refuses the current request if `size` more bytes would not fit. One alone always fits."""
-    if ticket := _ticket.get():
-        held = ticket.admission.bytes
-        if held > ticket.bytes and held + size > ticket.admission.max_bytes:
-            raise Overloaded(
-                f"requests of {format_size(held)} are here already (--max-queued-bytes); try later"
-            )
+def check_queued_bytes(num_bytes: int) -> None:
+    """Raises `Overloaded` if `num_bytes` more would exceed the service's byte limit.
+
+    The current request is never rejected while it is the only one that holds any bytes.
+    """
+    request = _current_request.get()
+    if request is None:
+        return
+    total_bytes = request.admission.num_bytes
+    others_hold_bytes = total_bytes > request.num_bytes
+    if others_hold_bytes and total_bytes + num_bytes > request.admission.max_bytes:
+        raise Overloaded(
+            f"requests of {format_size(total_bytes)} are here already (--max-queued-bytes); try later"
+        )
 
 
-def charge_bytes(size: int) -> None:
-    """Counts `size` bytes as held until the current request ends."""
-    check_queued_bytes(size)
-    if ticket := _ticket.get():
-        ticket.bytes += size
-        ticket.admission.bytes += size
+def charge_bytes(num_bytes: int) -> None:
+    """Counts `num_bytes` against the byte limit until the current request ends, or raises `Overloaded`."""
+    check_queued_bytes(num_bytes)
+    request = _current_request.get()
+    if request is not None:
+        request.num_bytes += num_bytes
+        request.admission.num_bytes += num_bytes

@@ -1,4 +1,4 @@
-"""The keys that callers must give."""
+"""Authentication of clients by the keys given in `--api-key`."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,18 +7,21 @@ from triptych.core.errors import Unauthenticated
 
 
 class ApiKeys:
+    """The API keys that a server accepts. With no keys, it accepts every client."""
+
     def __init__(self, keys: Iterable[str]) -> None:
-        # Comparing digests tells a caller with a clock nothing about the keys.
-        self._digests = set(map(_digest, keys))
+        # Digests are compared in place of keys, so that timing reveals nothing about a key.
+        self._digests = {_digest(key) for key in keys}
 
     def accept(self, authorization: str | None) -> bool:
-        """With no keys, everyone is accepted."""
+        """Returns whether an `Authorization` header value, `Bearer KEY`, grants access."""
         if not self._digests:
             return True
         scheme, _, key = (authorization or "").strip().partition(" ")
         return scheme.lower() == "bearer" and _digest(key.strip()) in self._digests
 
     def require(self, authorization: str | None) -> None:
+        """Raises `Unauthenticated` unless an `Authorization` header value grants access."""
         if not self.accept(authorization):
             problem = "the API key is wrong" if authorization else "an API key is needed"
             raise Unauthenticated(f"{problem}; send it as 'Authorization: Bearer KEY'")

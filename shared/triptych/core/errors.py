@@ -1,14 +1,14 @@
-"""The ways a request or a start can fail. Each kind has one gRPC status and one HTTP status."""
+"""The errors of startup and of requests. Each request error maps to one gRPC and one HTTP status."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 RETRY_SECONDS = 1
-"""What a caller that was turned away is told to wait."""
+"""The delay suggested to a rejected client, in HTTP's `Retry-After` and gRPC's `RetryInfo`."""
 
 
 class StartupError(Exception):
-    """A service cannot start. The message is all that the operator sees, so it names the cause."""
+    """A service cannot start. The operator sees only the message, so the message must name the cause."""
 
 
 class RequestError(Exception):
@@ -21,56 +21,60 @@ class RequestError(Exception):
 
 
 class InvalidRequest(RequestError):
-    """It can never succeed as sent."""
+    """The request can never succeed as it was sent."""
 
 
 class TooLarge(RequestError):
-    """It has more bytes than a request may."""
+    """The request has more bytes than the server allows."""
 
 
 class Unauthenticated(RequestError):
-    """It lacks the server's key."""
+    """The request has no valid API key."""
 
 
 class NotFound(RequestError):
-    """It names a model that is not served here."""
+    """The request names a model that this server does not serve."""
 
 
 class Overloaded(RequestError):
-    """A queue is full; the same request may succeed later."""
+    """A queue is full. The same request may succeed later."""
 
 
 class Unavailable(RequestError):
-    """A stage that it needs is starting, gone or not configured."""
+    """A stage that the request needs is starting, down or not configured."""
 
 
 class ReplicaLost(Unavailable):
-    """A replica died or froze during a call, which another could take over."""
+    """A replica died or hung during a call, so the request may fail over to another replica."""
 
     is_noted = False
-    """That replica has been marked as down."""
+    """Whether the lost replica has already been marked as down."""
 
 
 class DeadlineExceeded(RequestError):
-    """The caller's deadline passed."""
+    """The client's deadline passed before the request finished."""
 
 
 class InternalError(RequestError):
-    """The fault is the server's."""
+    """The request failed through a fault of the server."""
 
 
 def invalid(param: str, problem: str) -> InvalidRequest:
-    """An error whose message starts with the field's name, for clients that show only the message."""
+    """Builds an `InvalidRequest` whose message starts with `param`, for clients that show only messages."""
     return InvalidRequest(f"{param}: {problem}", param)
 
 
 @contextmanager
 def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes errors name the field that the caller sent, where a later stage knows it by another name."""
+    """Rewrites the `param` of request errors raised in the block, so that they name the client's field.
+
+    `names` maps a field's name in a later stage to its name in the request that the client sent.
+    """
     try:
         yield
     except RequestError as error:
         if error.param is None or error.param not in names:
             raise
-        name = names[error.param]
-        raise type(error)(f"{name}: {error.message.removeprefix(f'{error.param}: ')}", name) from None
+        client_param = names[error.param]
+        problem = error.message.removeprefix(f"{error.param}: ")
+        raise type(error)(f"{client_param}: {problem}", client_param) from None

@@ -1,4 +1,4 @@
-"""Reads a caller's JSON, refusing what is too deep or has too many values before any of it is built."""
+"""Parses JSON from clients, rejecting text that is too deep or too large before any object is built."""
 
 import itertools
 import json
@@ -8,14 +8,18 @@ from typing import Any
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_JSON_FIELD_LENGTH, MAX_JSON_VALUES
 
-_PIECE = 1 << 18
-_STRUCTURE = re.compile(r"[][{},]")
-_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
+_SCAN_CHUNK_LENGTH = 1 << 18
+"""Characters scanned at a time. Other threads can take the GIL between chunks."""
+_PUNCTUATION = re.compile(r"[][{},]")
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
 
 
 def read_json(text: str, max_depth: int) -> Any:
-    """Raises ValueError with the rest of a sentence about the text."""
-    _check_shape(text, max_depth)
+    """Parses JSON that has at most `max_depth` levels and `MAX_JSON_VALUES` values.
+
+    Raises ValueError otherwise. Its message lacks a subject, as in "is not JSON", which the caller adds.
+    """
+    _check_depth_and_size(text, max_depth)
     try:
         return json.loads(text)
     except ValueError as error:
@@ -23,11 +27,16 @@ def read_json(text: str, max_depth: int) -> Any:
 
 
 def read_json_object(text: str, param: str, max_depth: int) -> dict[str, Any]:
-    """A field of a request that holds a JSON object as text. An empty one is an empty object."""
+    """Parses the request field `param`, which holds a JSON object as text, or raises `InvalidRequest`.
+
+    Blank text is read as an empty object.
+    """
     if len(text) > MAX_JSON_FIELD_LENGTH:
         raise invalid(param, f"it is longer than the limit of {MAX_JSON_FIELD_LENGTH} characters")
+    if not text.strip():
+        return {}
     try:
-        value = read_json(text, max_depth) if text.strip() else {}
+        value = read_json(text, max_depth)
     except ValueError as error:
         raise invalid(param, f"it {error}") from None
     if not isinstance(value, dict):
@@ -39,19 +48,31 @@ def read_json_object(text: str, param: str, max_depth: int) -> dict[str, Any]:
     return value
 
 
-def _check_shape(text: str, max_depth: int) -> None:
-    """A piece at a time, so that other threads run meanwhile."""
-    depth = values = 0
-    in_string, carried = False, ""
-    for start in range(0, len(text), _PIECE):
-        piece = (carried + text[start : start + _PIECE]).replace("\\\\", "").replace('\\"', "")
-        carried = "\\" if piece.endswith("\\") else ""
-        runs = piece.split('"')
-        marks = _STRUCTURE.findall("".join(runs[in_string::2]))
-        in_string ^= len(runs) % 2 == 0
-        depths = list(itertools.accumulate(map(_STEPS.__getitem__, marks), initial=depth))
-        depth, values = depths[-1], values + len(marks) - marks.count("]") - marks.count("}")
+def _check_depth_and_size(text: str, max_depth: int) -> None:
+    """Raises ValueError if the brackets and commas outside strings show too many levels or values."""
+    depth = 0
+    num_values = 0
+    in_string = False
+    pending_backslash = ""
+    for start in range(0, len(text), _SCAN_CHUNK_LENGTH):
+        chunk = pending_backslash + text[start : start + _SCAN_CHUNK_LENGTH]
+        # Once escaped backslashes and quotes are gone, every quote opens or closes a string.
+        chunk = chunk.replace("\\\\", "").replace('\\"', "")
+        pending_backslash = "\\" if chunk.endswith("\\") else ""
+
+        # The parts between quotes lie alternately outside and inside strings.
+        parts = chunk.split('"')
+        outside_strings = parts[1::2] if in_string else parts[0::2]
+        num_quotes = len(parts) - 1
+        if num_quotes % 2:
+            in_string = not in_string
+
+        punctuation = _PUNCTUATION.findall("".join(outside_strings))
+        depth_changes = map(_DEPTH_CHANGES.__getitem__, punctuation)
+        depths = list(itertools.accumulate(depth_changes, initial=depth))
+        depth = depths[-1]
+        num_values += len(punctuation) - punctuation.count("]") - punctuation.count("}")
         if max(depths) > max_depth:
             raise ValueError(f"is nested more than {max_depth} levels deep (--max-json-depth)")
-        if values > MAX_JSON_VALUES:
+        if num_values > MAX_JSON_VALUES:
             raise ValueError(f"has more than {MAX_JSON_VALUES:,} values")

@@ -1,17 +1,20 @@
-"""Fixed bounds on what a request may carry. The adjustable ones are in `settings`."""
+"""Fixed limits on what a request may carry. The limits that flags can change are in `settings`."""
 
 from triptych.core.sizes import MIB
 
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
+"""Maximum number of characters in one stop string."""
 MAX_CHOICES = 128
+"""Maximum number of completions for one prompt (OpenAI's `n`)."""
 MAX_LOGPROBS = 20
+"""Maximum number of top log-probabilities for each token."""
 MAX_TOOLS = 128
 MAX_JSON_VALUES = 500_000
-"""Parsed, a value takes some fifty times the bytes that it took as text."""
+"""Maximum number of values in a JSON text. A parsed value takes about fifty times the bytes of its text."""
 MAX_JSON_FIELD_LENGTH = 1 * MIB
-"""Characters in a schema, in a call's arguments or in a grammar."""
+"""Maximum number of characters in a schema, a tool call's arguments or a grammar."""
 MAX_TOKENIZE_LENGTH = 1 * MIB
-"""Characters to tokenize, or tokens to detokenize."""
+"""Maximum number of characters to tokenize, or of tokens to detokenize."""
 MAX_TOWER_INPUT_BYTES = 256 * MIB
-"""One picture or recording, preprocessed."""
+"""Maximum size of one image or audio item after preprocessing."""

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, a container's limits included."""
+"""The CPU cores and memory available to this process, taking a container's cgroup limits into account."""
 
 import math
 import os
@@ -6,31 +6,39 @@ from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
-def _numbers(path: Path) -> list[int]:
-    """The file's numbers, or none where it is absent or says that there is no limit."""
+def usable_cores(cgroup: Path = _CGROUP_ROOT) -> int:
+    """Returns the number of physical cores that this process's affinity and CPU quota allow, at least 1."""
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two hyperthreads share one core's vector units, so the second adds only waiting.
+    num_cores = min(num_cores, psutil.cpu_count(logical=False) or num_cores)
+
+    cpu_limit = _read_limits(cgroup / "cpu.max")
+    if not cpu_limit:
+        # cgroup v1 keeps the quota and the period in two files.
+        cpu_limit = _read_limits(cgroup / "cpu/cpu.cfs_quota_us")
+        cpu_limit += _read_limits(cgroup / "cpu/cpu.cfs_period_us")
+    if len(cpu_limit) == 2:
+        quota, period = cpu_limit
+        # Round down, because exceeding the quota throttles every thread until the next period.
+        num_cores = min(num_cores, math.floor(quota / period))
+    return max(num_cores, 1)
+
+
+def usable_memory(cgroup: Path = _CGROUP_ROOT) -> int:
+    """Returns the machine's available memory in bytes, or the cgroup's limit if that is lower."""
+    available = int(psutil.virtual_memory().available)
+    v2_limits = _read_limits(cgroup / "memory.max")
+    v1_limits = _read_limits(cgroup / "memory/memory.limit_in_bytes")
+    return min([available, *v2_limits, *v1_limits])
+
+
+def _read_limits(path: Path) -> list[int]:
+    """Reads the integers of a cgroup file. A missing file, or one that sets no limit, gives none."""
     try:
         numbers = [int(word) for word in path.read_text().split()]
     except (OSError, ValueError):
         return []
     return numbers if all(number >= 0 for number in numbers) else []
-
-
-def usable_cores(cgroup: Path = CGROUP) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two threads on one core share its vector units, so the second adds only waiting.
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    limit = _numbers(cgroup / "cpu.max") or (
-        _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
-    )
-    if len(limit) == 2:
-        # Rounded down: threads that outrun the quota are all frozen until the next period.
-        cores = min(cores, math.floor(limit[0] / limit[1]))
-    return max(cores, 1)
-
-
-def usable_memory(cgroup: Path = CGROUP) -> int:
-    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limits])

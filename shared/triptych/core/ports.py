@@ -1,4 +1,4 @@
-"""Addresses to listen on, and to call."""
+"""Helpers to resolve host names, format addresses and open listening sockets."""
 
 import asyncio
 import errno
@@ -8,31 +8,36 @@ from collections.abc import Awaitable, Callable
 from triptych.core.errors import StartupError
 
 Resolver = Callable[[str], Awaitable[list[str]]]
-_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+"""A function that resolves a host name to its IP addresses."""
+
+_WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def system_resolver(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    """Resolves `host` with `getaddrinfo`, and returns its distinct IP addresses in order."""
+    entries = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    addresses = [str(socket_address[0]) for *_, socket_address in entries]
+    return list(dict.fromkeys(addresses))
 
 
 def join_address(host: str, port: int) -> str:
+    """Formats `HOST:PORT`, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def reachable_host(host: str) -> str:
-    """The host to call, from this machine, to reach a server that listens on `host`."""
-    return _LOOPBACK_FOR.get(host, host)
+    """Returns the host that a client on this machine connects to, for a server that listens on `host`."""
+    return _WILDCARD_TO_LOOPBACK.get(host, host)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Opens a listening TCP socket, or raises `StartupError`. A busy port's message suggests `flag`."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise StartupError(
-                f"port {port} is in use on {host}; free it, or choose another with {flag}"
-            ) from None
-        raise StartupError(
-            f"cannot listen on {join_address(host, port)}: {error.strerror or error}"
-        ) from None
+            message = f"port {port} is in use on {host}; free it, or choose another with {flag}"
+        else:
+            message = f"cannot listen on {join_address(host, port)}: {error.strerror or error}"
+        raise StartupError(message) from None

@@ -1,13 +1,17 @@
-"""A tensor as plain bytes, for the code that only carries it."""
+"""Tensors as plain bytes, for code that passes them on without importing torch."""
 
 from dataclasses import dataclass
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+"""Bytes per element, for each dtype that a `RawTensor` may have."""
 
 
 @dataclass(frozen=True)
 class RawTensor:
+    """A tensor's shape, dtype name and bytes."""
+
     shape: tuple[int, ...]
     dtype: str
+    """A key of `ITEM_BYTES`."""
     data: memoryview
-    """Row-major bytes."""
+    """The elements, in row-major order."""

@@ -1,105 +1,133 @@
-"""Several asynchronous streams as one."""
+"""Runs several async generators concurrently, and combines their outputs into one stream."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 
-def merge(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[Item]:
-    """Items as they come. None is read far ahead, and a failure or closing the result closes them all."""
+def merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
+    """Yields the values of all the streams in order of arrival.
+
+    No stream is read far ahead of the consumer. If one fails, or the result is closed, all are closed.
+    """
     return streams[0] if len(streams) == 1 else _merge(streams)
 
 
-async def _merge(streams: Sequence[AsyncGenerator[Item]]) -> AsyncGenerator[Item]:
-    arrivals: asyncio.Queue[tuple[Item] | Exception | None] = asyncio.Queue(len(streams))
+async def _merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
+    # An entry is a value wrapped in a tuple, a stream's exception, or None for the end of a stream.
+    queue: asyncio.Queue[tuple[T] | Exception | None] = asyncio.Queue(maxsize=len(streams))
 
-    async def pump(stream: AsyncGenerator[Item]) -> None:
+    async def read_stream(stream: AsyncGenerator[T]) -> None:
         try:
             async with aclosing(stream):
-                async for item in stream:
-                    await arrivals.put((item,))
+                async for value in stream:
+                    await queue.put((value,))
         except Exception as error:
-            await arrivals.put(error)
+            await queue.put(error)
         else:
-            await arrivals.put(None)
+            await queue.put(None)
 
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
+    readers = [asyncio.create_task(read_stream(stream)) for stream in streams]
+    num_unfinished = len(readers)
     try:
-        for _ in pumps:
-            while (arrival := await arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival[0]
+        while num_unfinished:
+            entry = await queue.get()
+            if entry is None:
+                num_unfinished -= 1
+            elif isinstance(entry, Exception):
+                raise entry
+            else:
+                yield entry[0]
     finally:
-        for each in pumps:
-            each.cancel()
+        for reader in readers:
+            reader.cancel()
+
+
+@dataclass(frozen=True)
+class _BufferedStream(Generic[T]):
+    """A stream that `in_order` has started: the task that reads it, and its values not yet yielded."""
+
+    reader: asyncio.Task[None]
+    buffer: deque[T]
 
 
 async def in_order(
-    streams: AsyncIterator[AsyncGenerator[Item]], width: Callable[[], int]
-) -> AsyncGenerator[Item]:
-    """Each stream's items in turn, while up to `width()` streams run. Any failure comes at once."""
-    started: deque[tuple[asyncio.Task[None], deque[Item]]] = deque()
-    news, room = asyncio.Event(), asyncio.Event()
-    failures: list[BaseException] = []
+    streams: AsyncIterator[AsyncGenerator[T]], max_concurrency: Callable[[], int]
+) -> AsyncGenerator[T]:
+    """Yields all the values of the first stream, then those of the second, and so on.
 
-    def start(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        def report(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (failure := task.exception()):
-                failures.append(failure)
-            news.set()
+    Up to `max_concurrency()` streams run at once, and the later ones' values are buffered. A failure of any
+    stream is raised at once, ahead of buffered values.
+    """
+    started: deque[_BufferedStream[T]] = deque()
+    errors: list[BaseException] = []
+    state_changed = asyncio.Event()
+    stream_removed = asyncio.Event()
 
-        task = asyncio.create_task(work)
-        task.add_done_callback(report)
+    def on_task_done(task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error:
+            errors.append(error)
+        state_changed.set()
+
+    def start_task(coroutine: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(coroutine)
+        task.add_done_callback(on_task_done)
         return task
 
-    async def pump(stream: AsyncGenerator[Item], items: deque[Item]) -> None:
+    async def read_stream(stream: AsyncGenerator[T], buffer: deque[T]) -> None:
         async with aclosing(stream):
-            async for item in stream:
-                items.append(item)
-                news.set()
+            async for value in stream:
+                buffer.append(value)
+                state_changed.set()
 
-    async def feed() -> None:
+    async def start_streams() -> None:
         async for stream in streams:
-            while len(started) >= width():
-                room.clear()
-                await room.wait()
-            items: deque[Item] = deque()
-            started.append((start(pump(stream, items)), items))
+            while len(started) >= max_concurrency():
+                stream_removed.clear()
+                await stream_removed.wait()
+            buffer: deque[T] = deque()
+            reader = start_task(read_stream(stream, buffer))
+            started.append(_BufferedStream(reader, buffer))
 
-    feeder = start(feed())
+    starter = start_task(start_streams())
     try:
-        while started or not feeder.done():
-            if failures:
-                raise failures[0]
-            if started and started[0][1]:
-                yield started[0][1].popleft()
-            elif started and started[0][0].done():
-                started.popleft()[0].result()
-                room.set()
+        while started or not starter.done():
+            if errors:
+                raise errors[0]
+            if started and started[0].buffer:
+                yield started[0].buffer.popleft()
+            elif started and started[0].reader.done():
+                finished = started.popleft()
+                finished.reader.result()
+                stream_removed.set()
             else:
-                news.clear()
-                await news.wait()
-        feeder.result()
+                state_changed.clear()
+                await state_changed.wait()
+        starter.result()
     finally:
-        for task in (feeder, *(task for task, _ in started)):
-            task.cancel()
+        starter.cancel()
+        for unfinished in started:
+            unfinished.reader.cancel()
 
 
 class SharedConcurrencyLimit:
-    """A width for `in_order` that its users divide among them. Each gets at least one."""
+    """A concurrency limit that is divided evenly among the `in_order` calls that currently use it."""
 
     def __init__(self, total: int) -> None:
-        self._total, self._users = total, 0
+        self._total = total
+        self._num_users = 0
 
     @contextmanager
     def share(self) -> Iterator[Callable[[], int]]:
-        self._users += 1
+        """Adds a user for the length of the block, and gives its `max_concurrency` function (at least 1)."""
+        self._num_users += 1
         try:
-            yield lambda: max(self._total // self._users, 1)
+            yield lambda: max(self._total // self._num_users, 1)
         finally:
-            self._users -= 1
+            self._num_users -= 1

@@ -1,4 +1,4 @@
-"""SubRip and WebVTT, a cue at a time."""
+"""Formats subtitles as SubRip (srt) or WebVTT (vtt), one cue at a time."""
 
 import html
 import re
@@ -6,20 +6,31 @@ from typing import Literal
 
 Format = Literal["srt", "vtt"]
 
+_SRT_MARKUP = re.compile(r"<(?=[/a-zA-Z])|\{|--(?=>)")
+"""Matches the start of text that a SubRip player would read as a tag or as a line of timestamps."""
+_WORD_JOINER = "\u2060"
+
 
 def heading(format: Format) -> str:
+    """Returns the text that a subtitle file has before its first cue."""
     return "WEBVTT\n\n" if format == "vtt" else ""
 
 
 def cue(format: Format, number: int, start: float, end: float, text: str) -> str:
+    """Formats one cue, with its text on one line. `number` counts from 1, and the times are in seconds."""
     text = " ".join(text.split())
+    times = f"{_timestamp(format, start)} --> {_timestamp(format, end)}"
     if format == "vtt":
-        return f"{_clock(start, '.')} --> {_clock(end, '.')}\n{html.escape(text, quote=False)}\n\n"
-    # SubRip has no escapes, but an invisible joiner keeps a player from seeing a tag or a line of times.
-    text = re.sub(r"<(?=[/a-zA-Z])|\{|--(?=>)", "\\g<0>\u2060", text)
-    return f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n{text}\n\n"
+        return f"{times}\n{html.escape(text, quote=False)}\n\n"
+    # SubRip has no escapes, so an invisible character is inserted to break up any markup.
+    text = _SRT_MARKUP.sub(rf"\g<0>{_WORD_JOINER}", text)
+    return f"{number}\n{times}\n{text}\n\n"
 
 
-def _clock(seconds: float, mark: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{milliseconds:03}"
+def _timestamp(format: Format, time_seconds: float) -> str:
+    """Formats a time as `HH:MM:SS.mmm`, with a comma for the point in SubRip."""
+    seconds, milliseconds = divmod(round(time_seconds * 1000), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    separator = "." if format == "vtt" else ","
+    return f"{hours:02}:{minutes:02}:{seconds:02}{separator}{milliseconds:03}"

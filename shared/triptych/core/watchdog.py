@@ -1,45 +1,62 @@
-"""Tells a loop that is idle or busy from one that is stuck or dead."""
+"""Detects that a stage's worker thread has died, or has been stuck in one step for too long."""
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LONGEST_GAP_SECONDS = 1
+_MAX_TICK_SECONDS = 1
+"""The most that a `PauseAwareClock` advances between two readings."""
 
 
 class PauseAwareClock:
-    """Stands still while its process does, as in a paused container. It must be read often."""
+    """A monotonic clock that leaves out the time for which its process was paused, as a container can be.
+
+    Any long gap between two readings counts as a pause, so the clock must be read at least once a second.
+    """
 
     def __init__(self) -> None:
-        self._seconds = self._read_at = time.monotonic()
+        self._last_read_time = time.monotonic()
+        self._seconds = self._last_read_time
         self._lock = threading.Lock()
 
     def now(self) -> float:
+        """Returns the clock's time in seconds."""
         with self._lock:
-            before, self._read_at = self._read_at, time.monotonic()
-            self._seconds += min(self._read_at - before, _LONGEST_GAP_SECONDS)
+            read_time = time.monotonic()
+            self._seconds += min(read_time - self._last_read_time, _MAX_TICK_SECONDS)
+            self._last_read_time = read_time
             return self._seconds
 
 
 class Watchdog:
+    """The health of a worker thread. The worker reports its steps, and the server polls `healthy`."""
+
     def __init__(self, step_timeout: float) -> None:
         self.cause_of_death = ""
-        self._step_timeout, self._clock = step_timeout, PauseAwareClock()
-        self._busy_since: float | None = None
+        """The first fatal error that was reported to `die`. It is empty until then."""
+        self._step_timeout = step_timeout
+        self._clock = PauseAwareClock()
+        self._step_start_time: float | None = None
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._busy_since = self._clock.now()
+        """Times the block as one step, which must finish within `step_timeout` seconds."""
+        self._step_start_time = self._clock.now()
         try:
             yield
         finally:
-            self._busy_since = None
+            self._step_start_time = None
 
     def die(self, cause: str) -> None:
+        """Marks the worker as permanently failed. Only the first cause is kept."""
         self.cause_of_death = self.cause_of_death or cause
 
     @property
     def healthy(self) -> bool:
-        since = self._busy_since
-        return not self.cause_of_death and (since is None or self._clock.now() - since < self._step_timeout)
+        """Whether the worker has not failed, and is either idle or within its step's time limit."""
+        # Read once, because the worker's thread may clear it at any moment.
+        start_time = self._step_start_time
+        if self.cause_of_death:
+            return False
+        return start_time is None or self._clock.now() - start_time < self._step_timeout

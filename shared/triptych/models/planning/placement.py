@@ -1,11 +1,13 @@
-"""Gives each stage its device and its share of a GPU, and refuses to start what would not fit."""
+"""Assigns each stage a device and a fraction of GPU memory, and rejects a deployment that would not fit."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.machine import usable_memory
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
@@ -22,12 +24,20 @@ from triptych.models.planning.memory_plan import (
 
 logger = logging.getLogger(__name__)
 
-Deployment = Sequence[tuple[Family, Settings]]
-Changes = dict[str, object]
-_DEFAULT_SHARE = 0.9
-_LEAST_KV_MIB = 64
-_ENCODER_MARGIN, _SAME_SIZE = 1 * GIB, 64 * MIB
-_SAVINGS: Changes = {
+_Overrides = dict[str, Any]
+"""New values for fields of `Settings`, by field name."""
+_Planner = Callable[[str, Family, Settings], Plan]
+"""`host_plan` or `gpu_plan`."""
+
+_DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+_MAX_ENCODER_HEADROOM_BYTES = 1 * GIB
+"""The most GPU memory that an encoder gets beyond its plan, if a decoder could use the rest."""
+_GPU_SIZE_TOLERANCE_BYTES = 64 * MIB
+"""GPUs whose total memory differs by at most this much count as the same size."""
+_MIN_SUGGESTED_KV_CACHE_MIB = 64
+_SUGGESTION_FILL_FRACTION = 0.97
+"""How much of the available memory suggested flags may use. Free memory will differ a little next time."""
+_MEMORY_SAVING_OVERRIDES: _Overrides = {
     "max_num_batched_tokens": 256,
     "max_encoder_streams": 1,
     "encoder_cache_bytes": 0,
@@ -38,168 +48,254 @@ _SAVINGS: Changes = {
     "encoder_device": "cpu",
     "device": "cpu",
 }
-"""What may be tried beside a smaller KV cache, the least drastic first."""
+"""The settings that an out-of-memory error may suggest besides a smaller KV cache, least drastic first."""
 
 
 @dataclass(frozen=True)
 class _Stage:
-    model: int
+    """One model's tokenizer, encoder or decoder, with the settings that all its replicas run with."""
+
+    model_index: int
     name: str
-    count: int
+    num_replicas: int
     family: Family
     settings: Settings
 
 
-def place(models: Deployment, only_stage: str | None = None) -> list[dict[str, Settings]]:
-    """For each model, the settings of each of its stages."""
-    models = [(family, _with_devices(settings)) for family, settings in models]
+@dataclass(frozen=True)
+class _Deployment:
+    """Everything that one command starts on this machine."""
 
-    def stages(changes: Changes) -> list[_Stage]:
-        return list(_stages(models, only_stage, changes))
+    models: Sequence[tuple[Family, Settings]]
+    only_stage: str | None
+    """The stage that is being started alone, as one replica. None means all stages and all their replicas."""
 
-    all_stages = stages({})
-    if on_gpu := [each for each in all_stages if each.settings.is_on_gpu]:
-        card, share = _fullest_card(on_gpu), _share(on_gpu)
-        room = min(int(share * card.total), card.free)
-        needed = _needs(on_gpu, gpu_plan).total()
-        if room < needed <= card.free and (larger := -(-100 * needed // card.total) / 100) <= 1:
-            raise _refusal("GPU memory", _needs(on_gpu, gpu_plan), room, f"--gpu-memory-utilization {larger}")
-        _require("GPU memory", room, models, lambda changes: _needs(stages(changes), gpu_plan))
-        if room < int(share * card.total) and not only_stage:
-            logger.warning("others use the GPU too, so only its free %s is taken", format_size(room))
-        all_stages = _with_shares(all_stages, room - needed, card)
+    def stages(self, overrides: _Overrides) -> list[_Stage]:
+        """Lists the stages that would run if `overrides` were applied to every model's settings."""
+        stages = []
+        for model_index, (family, settings) in enumerate(self.models):
+            family = replace(family, to_fp8=family.to_fp8 or "quantization" in overrides)
+            settings = replace(settings, **overrides)
+            replica_counts = {self.only_stage: 1} if self.only_stage else replicas(family, settings)
+            for name, num_replicas in replica_counts.items():
+                if num_replicas:
+                    stages.append(_Stage(model_index, name, num_replicas, family, settings.for_stage(name)))
+        return stages
+
+    def required_memory(self, planner: _Planner, overrides: _Overrides) -> Counter[str]:
+        """Sums the memory plans of all replicas under `overrides`. The result is in bytes, by purpose."""
+        required: Counter[str] = Counter()
+        for stage in self.stages(overrides):
+            for purpose, num_bytes in planner(stage.name, stage.family, stage.settings).items():
+                required[purpose] += stage.num_replicas * num_bytes
+        return required
+
+
+def place(
+    models: Sequence[tuple[Family, Settings]], only_stage: str | None = None
+) -> list[dict[str, Settings]]:
+    """Returns each model's settings by stage name, with `device` and `gpu_memory_utilization` resolved.
+
+    With `only_stage`, one replica of that stage is placed alone. Raises `StartupError` if the stages would
+    not fit in GPU or host memory; the message suggests flags with which they would.
+    """
+    models = [(family, _resolve_devices(settings)) for family, settings in models]
+    deployment = _Deployment(models, only_stage)
+
+    stages = deployment.stages({})
+    if any(stage.settings.is_on_gpu for stage in stages):
+        stages = _place_on_gpu(deployment, stages)
     else:
-        _note_unused_flags([settings for _, settings in models])
-        all_stages = stages({"gpu_memory_utilization": None, "enforce_eager": False})
-    if not only_stage and any(
-        each.settings.kernels == "auto" and not each.settings.uses_tuned_kernels
-        for each in all_stages
-        if each.name != TOKENIZER
-    ):
+        _log_ignored_gpu_flags([settings for _, settings in models])
+        stages = deployment.stages({"gpu_memory_utilization": None, "enforce_eager": False})
+    if not only_stage and any(_falls_back_to_reference_kernels(stage) for stage in stages):
         logger.warning("on a CPU, a 16-bit --dtype is slower than auto, and unpacks quantised weights")
-    _require("memory", usable_memory(), models, lambda changes: _needs(stages(changes), host_plan))
-    return [
-        {each.name: each.settings for each in all_stages if each.model == index}
-        for index in range(len(models))
-    ]
+    _check_fits(deployment, host_plan, memory_name="memory", available_bytes=usable_memory())
+
+    placed: list[dict[str, Settings]] = [{} for _ in models]
+    for stage in stages:
+        placed[stage.model_index][stage.name] = stage.settings
+    return placed
 
 
-def _with_devices(settings: Settings) -> Settings:
-    def settle(device: str) -> str:
-        if device == "cuda" and settings.kernels == "reference":
+def _resolve_devices(settings: Settings) -> Settings:
+    """Replaces "auto" in `device` and `encoder_device` with "cpu" or "cuda"."""
+    encoder_device = settings.encoder_device
+    if encoder_device:
+        encoder_device = _resolve_device(encoder_device, settings.kernels)
+    device = _resolve_device(settings.device, settings.kernels)
+    return replace(settings, device=device, encoder_device=encoder_device)
+
+
+def _resolve_device(device: str, kernels: str) -> str:
+    """Returns "cpu" or "cuda" for a value of `--device`. Raises if "cuda" is asked for and cannot be used."""
+    if device == "cpu":
+        return "cpu"
+    if kernels == "reference":
+        if device == "cuda":
             raise StartupError("--kernels reference runs only on a CPU")
-        if device == "cuda" and (problem := find_devices()[1]):
-            raise StartupError(f"the device cannot be cuda: {problem}")
-        if device != "auto":
-            return device
-        if settings.kernels != "auto":
-            return "cpu"
-        if (problem := find_devices()[1]) not in ("", NO_DRIVER):
-            logger.warning("using the CPU, since %s", problem)
-        return "cpu" if problem else "cuda"
-
-    encoder = settings.encoder_device and settle(settings.encoder_device)
-    return replace(settings, device=settle(settings.device), encoder_device=encoder)
+        return "cpu"
+    _, problem = find_devices()
+    if not problem:
+        return "cuda"
+    if device == "cuda":
+        raise StartupError(f"the device cannot be cuda: {problem}")
+    if problem != NO_DRIVER:
+        logger.warning("using the CPU, since %s", problem)
+    return "cpu"
 
 
-def _stages(models: Deployment, only_stage: str | None, changes: Changes) -> Iterator[_Stage]:
-    for index, (family, settings) in enumerate(models):
-        family = replace(family, to_fp8=family.to_fp8 or "quantization" in changes)
-        settings = replace(settings, **changes)  # type: ignore[arg-type]
-        for name, count in ({only_stage: 1} if only_stage else replicas(family, settings)).items():
-            if count:
-                yield _Stage(index, name, count, family, settings.for_stage(name))
+def _falls_back_to_reference_kernels(stage: _Stage) -> bool:
+    """Returns whether a stage's dtype rules out the tuned kernels that `--kernels auto` would choose."""
+    settings = stage.settings
+    return stage.name != TOKENIZER and settings.kernels == "auto" and not settings.uses_tuned_kernels
 
 
-def _needs(stages: list[_Stage], plan: Callable[[str, Family, Settings], Plan]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for each in stages:
-        total.update(
-            {name: each.count * size for name, size in plan(each.name, each.family, each.settings).items()}
-        )
-    return total
-
-
-def _fullest_card(on_gpu: list[_Stage]) -> Device:
-    """Every stage has the first card, and a decoder's further ranks need as much of the next ones."""
-    cards, _ = find_devices()
-    ranks = max(each.settings.tensor_parallel_size if each.name == DECODER else 1 for each in on_gpu)
-    if ranks > len(cards):
-        raise StartupError(f"--tensor-parallel-size is {ranks}, but the number of GPUs is {len(cards)}")
-    if any(abs(each.total - cards[0].total) > _SAME_SIZE for each in cards[:ranks]):
-        raise StartupError("the ranks need GPUs of one size; choose them with CUDA_VISIBLE_DEVICES")
-    return replace(cards[0], free=min(each.free for each in cards[:ranks]))
-
-
-def _share(on_gpu: list[_Stage]) -> float:
-    if len(shares := {each.settings.gpu_memory_utilization or _DEFAULT_SHARE for each in on_gpu}) > 1:
-        raise StartupError("--gpu-memory-utilization is for all models together, so give it once")
-    return shares.pop()
-
-
-def _with_shares(stages: list[_Stage], spare: int, card: Device) -> list[_Stage]:
-    """What is spare goes to the KV caches, apart from a margin for each encoder."""
-    decoders, encoders = (
-        sum(each.count for each in stages if each.settings.is_on_gpu and each.name == name)
-        for name in (DECODER, ENCODER)
-    )
-    margin = spare // max(encoders, 1)
-    margin = min(margin // 4, _ENCODER_MARGIN) if decoders else margin
-
-    def with_share(stage: _Stage) -> _Stage:
-        if not stage.settings.is_on_gpu:
-            return replace(stage, settings=replace(stage.settings, gpu_memory_utilization=None))
-        extra = margin if stage.name == ENCODER else (spare - encoders * margin) // decoders
-        size = sum(gpu_plan(stage.name, stage.family, stage.settings).values()) + extra
-        # Rounded up, or the stage would find its share a byte short of its plan.
-        share = min((size + 1) / card.total, 1)
-        return replace(stage, settings=replace(stage.settings, gpu_memory_utilization=share))
-
-    return list(map(with_share, stages))
-
-
-def _note_unused_flags(models: list[Settings]) -> None:
+def _log_ignored_gpu_flags(models: list[Settings]) -> None:
     for name in ("gpu_memory_utilization", "enforce_eager"):
-        if any(getattr(each, name) for each in models):
+        if any(getattr(settings, name) for settings in models):
             logger.info("--%s is ignored: no GPU is used", name.replace("_", "-"))
 
 
-def _require(kind: str, available: int, models: Deployment, needs: Callable[[Changes], Counter[str]]) -> None:
-    if needs({}).total() > available:
-        # A little is left over, since the free memory will not be quite the same at the next try.
-        remedy = _remedy(models, lambda changes: needs(changes).total() <= 0.97 * available)
-        raise _refusal(kind, needs({}), available, remedy)
+def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]:
+    """Checks that the GPU stages fit, and returns `stages` with each one's `gpu_memory_utilization` set."""
+    gpu_stages = [stage for stage in stages if stage.settings.is_on_gpu]
+    gpu = _limiting_gpu(gpu_stages)
+    allowed_bytes = int(_gpu_memory_utilization(gpu_stages) * gpu.total)
+    available_bytes = min(allowed_bytes, gpu.free)
+    required = deployment.required_memory(gpu_plan, {})
+    required_bytes = required.total()
+
+    if available_bytes < required_bytes <= gpu.free:
+        required_utilization = cdiv(100 * required_bytes, gpu.total) / 100
+        if required_utilization <= 1:
+            suggestion = f"--gpu-memory-utilization {required_utilization}"
+            raise _out_of_memory_error("GPU memory", required, available_bytes, suggestion)
+    _check_fits(deployment, gpu_plan, memory_name="GPU memory", available_bytes=available_bytes)
+    if available_bytes < allowed_bytes and not deployment.only_stage:
+        logger.warning("others use the GPU too, so only its free %s is taken", format_size(available_bytes))
+    return _divide_gpu_memory(stages, spare_bytes=available_bytes - required_bytes, total_bytes=gpu.total)
 
 
-def _refusal(kind: str, needs: Counter[str], available: int, remedy: str | None) -> StartupError:
-    parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in needs.items() if size)
+def _limiting_gpu(gpu_stages: list[_Stage]) -> Device:
+    """Returns the first GPU, with its free memory lowered to the least among the GPUs that will be used.
+
+    Every stage runs on the first GPU, and each further rank of a decoder needs as much memory on the next.
+    """
+    gpus, _ = find_devices()
+    tp_sizes = [stage.settings.tensor_parallel_size for stage in gpu_stages if stage.name == DECODER]
+    tp_size = max(tp_sizes, default=1)
+    if tp_size > len(gpus):
+        raise StartupError(f"--tensor-parallel-size is {tp_size}, but the number of GPUs is {len(gpus)}")
+    used_gpus = gpus[:tp_size]
+    if any(abs(gpu.total - gpus[0].total) > _GPU_SIZE_TOLERANCE_BYTES for gpu in used_gpus):
+        raise StartupError("the ranks need GPUs of one size; choose them with CUDA_VISIBLE_DEVICES")
+    return replace(gpus[0], free=min(gpu.free for gpu in used_gpus))
+
+
+def _gpu_memory_utilization(gpu_stages: list[_Stage]) -> float:
+    """Returns the fraction of the GPU that all the stages together may use. The models must agree on it."""
+    values = {
+        stage.settings.gpu_memory_utilization or _DEFAULT_GPU_MEMORY_UTILIZATION for stage in gpu_stages
+    }
+    if len(values) > 1:
+        raise StartupError("--gpu-memory-utilization is for all models together, so give it once")
+    return values.pop()
+
+
+def _divide_gpu_memory(stages: list[_Stage], *, spare_bytes: int, total_bytes: int) -> list[_Stage]:
+    """Sets each stage's `gpu_memory_utilization` to cover its plan and its part of `spare_bytes`.
+
+    Each encoder gets some headroom, and the decoders divide the rest for their KV caches.
+    """
+    gpu_stages = [stage for stage in stages if stage.settings.is_on_gpu]
+    num_encoders = sum(stage.num_replicas for stage in gpu_stages if stage.name == ENCODER)
+    num_decoders = sum(stage.num_replicas for stage in gpu_stages if stage.name == DECODER)
+    bytes_per_encoder = spare_bytes // max(num_encoders, 1)
+    if num_decoders:
+        bytes_per_encoder = min(bytes_per_encoder // 4, _MAX_ENCODER_HEADROOM_BYTES)
+    bytes_per_decoder = (spare_bytes - num_encoders * bytes_per_encoder) // max(num_decoders, 1)
+
+    placed = []
+    for stage in stages:
+        utilization = None
+        if stage.settings.is_on_gpu:
+            planned_bytes = sum(gpu_plan(stage.name, stage.family, stage.settings).values())
+            extra_bytes = bytes_per_encoder if stage.name == ENCODER else bytes_per_decoder
+            # Add a byte, or rounding could leave the stage's fraction one byte short of its plan.
+            utilization = min((planned_bytes + extra_bytes + 1) / total_bytes, 1)
+        settings = replace(stage.settings, gpu_memory_utilization=utilization)
+        placed.append(replace(stage, settings=settings))
+    return placed
+
+
+def _check_fits(
+    deployment: _Deployment, planner: _Planner, *, memory_name: str, available_bytes: int
+) -> None:
+    """Raises `StartupError`, with suggested flags, if the deployment needs more than `available_bytes`."""
+    required = deployment.required_memory(planner, {})
+    if required.total() <= available_bytes:
+        return
+
+    def fits(overrides: _Overrides) -> bool:
+        required_bytes = deployment.required_memory(planner, overrides).total()
+        return required_bytes <= _SUGGESTION_FILL_FRACTION * available_bytes
+
+    suggestion = _suggest_flags(deployment.models, fits)
+    raise _out_of_memory_error(memory_name, required, available_bytes, suggestion)
+
+
+def _out_of_memory_error(
+    memory_name: str, required: Counter[str], available_bytes: int, suggestion: str | None
+) -> StartupError:
+    breakdown = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in required.items() if size)
+    advice = f"it would fit with {suggestion}" if suggestion else "no flag would make it fit"
     return StartupError(
-        f"not enough {kind}: {format_size(needs.total())} is needed and {format_size(available)} "
-        f"is available ({parts}); "
-        + (f"it would fit with {remedy}" if remedy else "no flag would make it fit")
+        f"not enough {memory_name}: {format_size(required.total())} is needed and "
+        f"{format_size(available_bytes)} is available ({breakdown}); {advice}"
     )
 
 
-def _remedy(models: Deployment, fits: Callable[[Changes], bool]) -> str | None:
-    asked = max(kv_cache_bytes(*model) for model in models)
+def _suggest_flags(
+    models: Sequence[tuple[Family, Settings]], fits: Callable[[_Overrides], bool]
+) -> str | None:
+    """Returns the least drastic flags that make the models fit, as a command line, or None if none do."""
+    requested_bytes = max(kv_cache_bytes(family, settings) for family, settings in models)
 
-    def largest_cache(changes: Changes) -> int:
-        size = asked
-        while size and not fits(changes | {"kv_cache_memory_bytes": size}):
-            size = smaller * MIB if (smaller := size // MIB * 9 // 10) >= _LEAST_KV_MIB else 0
-        return size
+    def largest_kv_cache(overrides: _Overrides) -> int:
+        """Shrinks the KV cache a tenth at a time until it fits. Returns its bytes, or 0 if it never does."""
+        num_bytes = requested_bytes
+        while num_bytes and not fits(overrides | {"kv_cache_memory_bytes": num_bytes}):
+            smaller_mib = num_bytes // MIB * 9 // 10
+            if smaller_mib < _MIN_SUGGESTED_KV_CACHE_MIB:
+                return 0
+            num_bytes = smaller_mib * MIB
+        return num_bytes
 
-    is_plain = not any(family.checkpoint.quantization_config for family, _ in models)
-    savings = [each for each in _SAVINGS.items() if is_plain or each[0] != "quantization"]
-    trials = (dict(savings[:count]) for count in range(len(savings) + 1))
-    if (changes := next((each for each in trials if largest_cache(each)), None)) is None:
-        return None
-    for name in reversed(list(changes)):
-        others = {each: value for each, value in changes.items() if each != name}
-        changes = others if largest_cache(others) else changes
-    if (size := largest_cache(changes)) < asked:
-        changes["kv_cache_memory_bytes"] = f"{size // MIB}MiB"
-        tokens = min(size // kv_bytes_per_token(*model) for model in models)
-        if any(tokens < settings.context_length(family.context_length) for family, settings in models):
-            changes["max_model_len"] = tokens // 256 * 256 or tokens
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+    candidates = dict(_MEMORY_SAVING_OVERRIDES)
+    if any(family.checkpoint.quantization_config for family, _ in models):
+        del candidates["quantization"]
+
+    # Add overrides in order until some KV cache fits.
+    overrides: _Overrides = {}
+    remaining = list(candidates)
+    while not largest_kv_cache(overrides):
+        if not remaining:
+            return None
+        name = remaining.pop(0)
+        overrides[name] = candidates[name]
+
+    # Drop the overrides that turn out not to be needed, the most drastic first.
+    for name in reversed(list(overrides)):
+        others = {other: value for other, value in overrides.items() if other != name}
+        if largest_kv_cache(others):
+            overrides = others
+
+    cache_bytes = largest_kv_cache(overrides)
+    if cache_bytes < requested_bytes:
+        overrides["kv_cache_memory_bytes"] = f"{cache_bytes // MIB}MiB"
+        num_tokens = min(cache_bytes // kv_bytes_per_token(family, settings) for family, settings in models)
+        max_model_len = max(settings.context_length(family.context_length) for family, settings in models)
+        if num_tokens < max_model_len:
+            overrides["max_model_len"] = num_tokens // 256 * 256 or num_tokens
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in overrides.items())
