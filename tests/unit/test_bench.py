@@ -1,68 +1,82 @@
-"""The load tool's pacing and arithmetic."""
+"""The benchmark's load generator and metrics, without a server."""
 
 import asyncio
 import random
 
 import pytest
 
-from triptych.bench.load import Outcome, Pace, apply_load
-from triptych.bench.report import summarise
-from triptych.bench.targets import Failure, Reply
-from triptych.bench.workloads import Question, Recording
+from triptych.bench.backends import BenchmarkError, Response
+from triptych.bench.load_generator import LoadConfig, RequestResult, generate_load
+from triptych.bench.metrics import calculate_metrics
+from triptych.bench.workloads import ChatRequest, TranscriptionRequest
 
-QUESTION = Question("", (), False, 4)
+CHAT_REQUEST = ChatRequest(prompt="", images=(), low_detail=False, output_len=4)
 
 
-def test_the_summary_of_known_timings():
-    summary = summarise(
+def test_metrics_of_known_timings():
+    first_response = Response(chunk_times=[1.0, 2.0, 4.0], prompt_tokens=10, output_tokens=4)
+    second_response = Response(chunk_times=[4.0, 7.0], prompt_tokens=20, output_tokens=2)
+    transcribed = TranscriptionRequest(b"", duration_seconds=25)
+    rejected = TranscriptionRequest(b"", duration_seconds=99)
+    metrics = calculate_metrics(
         [
-            Outcome(QUESTION, 0.0, 4.0, Reply([1.0, 2.0, 4.0], prompt_tokens=10, output_tokens=4)),
-            Outcome(QUESTION, 1.0, 7.0, Reply([4.0, 7.0], prompt_tokens=20, output_tokens=2)),
-            Outcome(Recording(b"", 25), 2.0, 3.0, Reply()),
-            Outcome(Recording(b"", 99), 2.0, 10.0, Failure("no")),
+            RequestResult(CHAT_REQUEST, start_time=0.0, end_time=4.0, response=first_response),
+            RequestResult(CHAT_REQUEST, start_time=1.0, end_time=7.0, response=second_response),
+            RequestResult(transcribed, start_time=2.0, end_time=3.0, response=Response()),
+            RequestResult(rejected, start_time=2.0, end_time=10.0, response=BenchmarkError("no")),
         ]
     )
-    assert [summary[key] for key in ("completed", "failed", "duration_s", "errors")] == [3, 1, 10, {"no": 1}]
-    assert [summary[f"{key}_per_s"] for key in ("requests", "prompt_tokens", "output_tokens", "audio_s")] == [
-        0.3,
-        3,
-        0.6,
-        2.5,
-    ]
-    assert summary["first_token_ms"] == pytest.approx({"p50": 2000, "p90": 2800, "p99": 2980, "max": 3000})
-    assert [summary[key]["p50"] for key in ("token_gap_ms", "time_per_token_ms", "request_ms")] == [
-        2000,
-        2000,
-        4000,
-    ]
+    assert metrics["completed"] == 3
+    assert metrics["failed"] == 1
+    assert metrics["errors"] == {"no": 1}
+    assert metrics["duration_s"] == 10
+    assert metrics["requests_per_s"] == 0.3
+    assert metrics["prompt_tokens_per_s"] == 3
+    assert metrics["output_tokens_per_s"] == 0.6
+    assert metrics["audio_s_per_s"] == 2.5
+    assert metrics["first_token_ms"] == pytest.approx({"p50": 2000, "p90": 2800, "p99": 2980, "max": 3000})
+    assert metrics["token_gap_ms"]["p50"] == 2000
+    assert metrics["time_per_token_ms"]["p50"] == 2000
+    assert metrics["request_ms"]["p50"] == 4000
 
 
-async def most_at_once(pace, count):
-    running = most = 0
+class FakeServer:
+    """Answers every request after 20 ms, and records the peak number in flight."""
 
-    async def send(_):
-        nonlocal running, most
-        running += 1
-        most = max(most, running)
+    def __init__(self):
+        self.num_in_flight = 0
+        self.peak_concurrency = 0
+
+    async def send(self, _request):
+        self.num_in_flight += 1
+        self.peak_concurrency = max(self.peak_concurrency, self.num_in_flight)
         await asyncio.sleep(0.02)
-        running -= 1
-        return Reply()
-
-    outcomes = await apply_load(send, [QUESTION] * count, pace, random.Random(0), lambda: None)
-    return most, outcomes
+        self.num_in_flight -= 1
+        return Response()
 
 
-async def test_a_fixed_number_of_clients():
-    most, outcomes = await most_at_once(Pace(concurrency=3, rate=None, timeout=30), 10)
-    assert (most, len(outcomes)) == (3, 10)
+async def run_load(server, config, num_requests):
+    requests = [CHAT_REQUEST] * num_requests
+    return await generate_load(server.send, requests, config, random.Random(0), on_done=lambda: None)
 
 
-async def test_arrivals_keep_their_rate_however_slow_the_server():
-    most, outcomes = await most_at_once(Pace(concurrency=20, rate=10_000, timeout=30), 400)
-    assert most == 20
-    assert outcomes[-1].start - outcomes[0].start == pytest.approx(0.04, rel=0.15)
+async def test_max_concurrency_limits_requests_in_flight():
+    server = FakeServer()
+    config = LoadConfig(max_concurrency=3, request_rate=None, timeout=30)
+    results = await run_load(server, config, num_requests=10)
+    assert server.peak_concurrency == 3
+    assert len(results) == 10
 
 
-async def test_a_request_that_takes_too_long_has_failed():
-    _, [outcome] = await most_at_once(Pace(1, None, timeout=0.001), 1)
-    assert "no whole answer" in str(outcome.result)
+async def test_request_rate_holds_when_the_server_is_slow():
+    server = FakeServer()
+    config = LoadConfig(max_concurrency=20, request_rate=10_000, timeout=30)
+    results = await run_load(server, config, num_requests=400)
+    assert server.peak_concurrency == 20
+    assert results[-1].start_time - results[0].start_time == pytest.approx(0.04, rel=0.15)
+
+
+async def test_timed_out_request_counts_as_failed():
+    config = LoadConfig(max_concurrency=1, request_rate=None, timeout=0.001)
+    [result] = await run_load(FakeServer(), config, num_requests=1)
+    assert "no whole answer" in str(result.response)

@@ -1,4 +1,4 @@
-"""A faulty checkpoint is one clear message, and each service reads only its own weights."""
+"""A faulty checkpoint gives one clear message, and each stage reads only its own weights."""
 
 import shutil
 
@@ -13,13 +13,18 @@ from triptych.models.registry import open_family
 
 
 @pytest.fixture
-def copy(tiny_idefics3, tmp_path):
+def folder(tiny_idefics3, tmp_path):
+    """A copy of a tiny checkpoint, which the test may damage."""
     return shutil.copytree(tiny_idefics3, tmp_path / "copy")
 
 
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    save_file(edit({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+def read_tensors(folder):
+    # The tensors are cloned, because they map the file that the test then overwrites.
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def write_tensors(folder, tensors):
+    save_file(tensors, folder / "model.safetensors")
 
 
 def load_decoder(folder):
@@ -31,31 +36,30 @@ def load_tower(folder):
 
 
 @pytest.mark.parametrize(
-    ("load", "other", "dropped"),
+    ("load_stage", "load_other_stage", "dropped_prefixes"),
     [
         (load_decoder, load_tower, ("model.vision_model", "model.connector")),
         (load_tower, load_decoder, ("model.text_model", "lm_head")),
     ],
 )
-def test_a_service_needs_none_of_the_others_tensors(copy, load, other, dropped):
-    edit_tensors(
-        copy, lambda tensors: {name: each for name, each in tensors.items() if not name.startswith(dropped)}
-    )
-    load(copy)
+def test_stage_loads_without_the_other_stages_tensors(folder, load_stage, load_other_stage, dropped_prefixes):
+    tensors = read_tensors(folder)
+    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped_prefixes)}
+    write_tensors(folder, kept)
+    load_stage(folder)
     with pytest.raises(StartupError, match="is missing"):
-        other(copy)
+        load_other_stage(folder)
 
 
-def test_a_shape_that_the_config_contradicts_is_named(copy):
-    edit_json(copy / "config.json", scale_factor=3)
-    with pytest.raises(
-        StartupError, match=r"proj\.weight .* \[48, 160\], but config\.json implies \[48, 360\]"
-    ):
-        load_tower(copy)
+def test_shape_mismatch_names_the_tensor_and_both_shapes(folder):
+    edit_json(folder / "config.json", scale_factor=3)
+    message = r"proj\.weight .* \[48, 160\], but config\.json implies \[48, 360\]"
+    with pytest.raises(StartupError, match=message):
+        load_tower(folder)
 
 
 @pytest.mark.parametrize(
-    ("name", "damage", "problem"),
+    ("filename", "damage", "message"),
     [
         ("model.safetensors", lambda data: data[:-100], "cut short"),
         ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
@@ -65,16 +69,19 @@ def test_a_shape_that_the_config_contradicts_is_named(copy):
         ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'd_model'"),
     ],
 )
-def test_a_damaged_file_is_named(copy, name, damage, problem):
-    (copy / name).write_bytes(damage((copy / name).read_bytes()))
-    with pytest.raises(StartupError, match=problem):
-        load_decoder(copy)
+def test_damaged_file_is_reported(folder, filename, damage, message):
+    path = folder / filename
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(StartupError, match=message):
+        load_decoder(folder)
 
 
-def test_identity_follows_the_weights_and_not_the_path(tiny_idefics3, copy):
+def test_fingerprint_depends_on_the_weights_and_not_on_the_path(tiny_idefics3, folder):
     def fingerprint(folder):
         return open_family(Settings(str(folder))).checkpoint.fingerprint
 
-    assert fingerprint(copy) == fingerprint(tiny_idefics3)
-    edit_tensors(copy, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
-    assert fingerprint(copy) != fingerprint(tiny_idefics3)
+    assert fingerprint(folder) == fingerprint(tiny_idefics3)
+    tensors = read_tensors(folder)
+    tensors["lm_head.weight"] += 1
+    write_tensors(folder, tensors)
+    assert fingerprint(folder) != fingerprint(tiny_idefics3)

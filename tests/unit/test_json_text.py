@@ -1,3 +1,5 @@
+"""The limits on JSON from clients."""
+
 import json
 
 import pytest
@@ -6,26 +8,27 @@ from triptych.core.errors import InvalidRequest
 from triptych.core.json_text import read_json, read_json_object
 
 
-def test_depth_is_counted_exactly():
-    assert read_json("[" * 64 + "]" * 64, 64)
+def test_depth_limit_is_exact():
+    assert read_json("[" * 64 + "]" * 64, max_depth=64)
     with pytest.raises(ValueError, match="more than 64 levels"):
-        read_json("[" * 65 + "]" * 65, 64)
+        read_json("[" * 65 + "]" * 65, max_depth=64)
 
 
-@pytest.mark.parametrize("shift", range(6))
-def test_brackets_and_escapes_in_strings_do_not_count_wherever_a_piece_ends(shift):
-    value = ["x" * shift + '\\"[[' * 150_000, ["\\"]]
-    assert read_json(json.dumps(value), 2) == value
+@pytest.mark.parametrize("offset", range(6))
+def test_brackets_and_escapes_in_strings_are_ignored_at_any_chunk_boundary(offset):
+    long_string = "x" * offset + '\\"[[' * 150_000
+    value = [long_string, ["\\"]]
+    assert read_json(json.dumps(value), max_depth=2) == value
     with pytest.raises(ValueError, match="levels"):
-        read_json(json.dumps([*value, [[]]]), 2)
+        read_json(json.dumps([*value, [[]]]), max_depth=2)
 
 
-def test_too_many_values_are_refused_before_they_are_built():
+def test_too_many_values_are_rejected_before_parsing():
     with pytest.raises(ValueError, match="more than 500,000 values"):
-        read_json("[" + "0," * 500_000, 64)
+        read_json("[" + "0," * 500_000, max_depth=64)
 
 
 @pytest.mark.parametrize("text", ["[]", "{", '{"a": NaN}', '{"a": 1e999}', '{"a": "\\ud800"}'])
-def test_a_field_must_hold_a_sound_object(text):
+def test_field_must_hold_a_valid_object(text):
     with pytest.raises(InvalidRequest, match=r"^tools: "):
-        read_json_object(text, "tools", 64)
+        read_json_object(text, "tools", max_depth=64)

@@ -1,18 +1,21 @@
+"""The watchdog's step timeout, on a fake clock."""
+
 from types import SimpleNamespace
 
-from triptych.core import watchdog
+from triptych.core.watchdog import Watchdog
 
 
-def test_a_step_is_stuck_only_after_time_in_which_the_process_ran(monkeypatch):
+def test_step_timeout_leaves_out_time_when_the_process_was_paused(monkeypatch):
     clock = SimpleNamespace(seconds=100.0, monotonic=lambda: clock.seconds)
-    monkeypatch.setattr(watchdog, "time", clock)
-    dog = watchdog.Watchdog(step_timeout=10)
+    monkeypatch.setattr("triptych.core.watchdog.time", clock)
+    watchdog = Watchdog(step_timeout=10)
 
     def is_healthy_after(seconds):
         clock.seconds += seconds
-        return dog.healthy
+        return watchdog.healthy
 
-    with dog.step():
+    with watchdog.step():
+        # An hour between two readings is a pause, and counts as one second.
         assert is_healthy_after(3600)
         assert [is_healthy_after(0.5) for _ in range(20)] == [True] * 17 + [False] * 3
-    assert dog.healthy
+    assert watchdog.healthy

@@ -1,4 +1,7 @@
-"""For `helm test`: asks each model something through a gRPC stub, then through the gateway."""
+"""The `helm test` script, which sends each model one request over gRPC and one through the gateway.
+
+Its arguments are the gateway's URL, followed by each model's gRPC address.
+"""
 
 import base64
 import io
@@ -12,21 +15,52 @@ import soundfile
 from triptych.client import Client, audio, message
 from triptych.v1.inference_pb2 import MODALITY_AUDIO
 
-url, *addresses = sys.argv[1:]
-key = next(iter(os.environ.get("TRIPTYCH_API_KEY", "").split()), "none")
-# Steady sound would never reach the model.
-soundfile.write(file := io.BytesIO(), 0.3 * np.sin(np.arange(16_000) ** 2 / 20_000), 16_000, format="WAV")
-recording = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file.getvalue()).decode()}}
+SAMPLING_RATE = 16_000
+MAX_TOKENS = 4
+TIMEOUT_SECONDS = 300
 
-for address in addresses:
-    with Client(address, api_key=key) as client:
+
+def make_wav() -> bytes:
+    """Returns one second of a rising tone. A steady tone would be skipped before it reached the model."""
+    sample_indices = np.arange(SAMPLING_RATE)
+    samples = 0.3 * np.sin(sample_indices**2 / 20_000)
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, SAMPLING_RATE, format="WAV")
+    return buffer.getvalue()
+
+
+def check_model(gateway_url: str, grpc_address: str, api_key: str) -> None:
+    """Sends audio to a speech model and text to any other, over both APIs. Raises if either fails."""
+    wav = make_wav()
+    with Client(grpc_address, api_key=api_key) as client:
         model = client.get_model(timeout=60)
-        hears = MODALITY_AUDIO in model.modalities
-        question = message("user", audio(file.getvalue()) if hears else "Hello")
-        list(client.generate([question], max_tokens=4, timeout=300))
-    body = {"model": model.name, "messages": [{"role": "user", "content": [recording] if hears else "Hello"}]}
-    headers = {"Authorization": f"Bearer {key}"}
-    httpx.post(
-        f"{url}/v1/chat/completions", json=body | {"max_tokens": 4}, headers=headers, timeout=300
-    ).raise_for_status()
+        takes_audio = MODALITY_AUDIO in model.modalities
+        messages = [message("user", audio(wav) if takes_audio else "Hello")]
+        list(client.generate(messages, max_tokens=MAX_TOKENS, timeout=TIMEOUT_SECONDS))
+
+    audio_part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode()}}
+    content = [audio_part] if takes_audio else "Hello"
+    response = httpx.post(
+        f"{gateway_url}/v1/chat/completions",
+        json={
+            "model": model.name,
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": MAX_TOKENS,
+        },
+        headers={"Authorization": f"Bearer {api_key}"},
+        timeout=TIMEOUT_SECONDS,
+    )
+    response.raise_for_status()
     print(f"{model.name} answers over gRPC and REST")
+
+
+def main() -> None:
+    gateway_url, *grpc_addresses = sys.argv[1:]
+    api_keys = os.environ.get("TRIPTYCH_API_KEY", "").split()
+    api_key = api_keys[0] if api_keys else "none"
+    for grpc_address in grpc_addresses:
+        check_model(gateway_url, grpc_address, api_key)
+
+
+if __name__ == "__main__":
+    main()

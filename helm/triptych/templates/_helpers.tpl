@@ -1,7 +1,7 @@
 {{- define "triptych.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-triptych" .Release.Name) (contains "triptych" .Release.Name) -}}
 {{- $name = regexReplaceAll "^([0-9])" $name "r${1}" -}}
-{{- /* With a model's name and a stage's, it must fit a DNS label. */ -}}
+{{- /* Long names are shortened, so that the name plus a model's and a stage's fits a DNS label. */ -}}
 {{- if gt (len $name) 26 -}}
 {{- $name = printf "%s-%s" (trunc 19 $name) (sha256sum $name | trunc 6) -}}
 {{- end -}}
@@ -29,7 +29,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{- /* A variable from a Secret, if one is set. */ -}}
+{{- /* Renders the env entry `.name` from the Secret that the value `.from` configures, or nothing if it configures none. */ -}}
 {{- define "triptych.secretVariable" -}}
 {{- $secret := get .root.Values .from -}}
 {{- if or $secret.value $secret.existingSecret }}
@@ -41,7 +41,7 @@ securityContext:
 {{- end }}
 {{- end -}}
 
-{{- /* Every workload as data, under `all`. The other templates go over this list. */ -}}
+{{- /* Renders a YAML list, under the key `all`, with one entry for each Deployment. The other templates loop over it. */ -}}
 {{- define "triptych.workloads" -}}
 {{- $root := . -}}
 {{- $name := include "triptych.name" . -}}

@@ -31,7 +31,7 @@ spec:
         {{- toYaml (merge (deepCopy .labels) $v.podLabels) | nindent 8 }}
       annotations:
         {{- $secrets := print (ternary $.Values.apiKey.value "" $isPublic) (ternary "" $.Values.hubToken.value $isGateway) }}
-        {{- /* Restarts a pod when a secret changes. It is scrypt, since more people may read pods than secrets. */}}
+        {{- /* The checksum restarts a pod when a secret changes. It uses scrypt, because more people can read pods than Secrets. */}}
         {{- $checksum := and $secrets (derivePassword 1 "basic" $secrets $.Release.Namespace .name) }}
         {{- $scraping := dict "prometheus.io/scrape" "true" "prometheus.io/port" (ternary "8001" "9090" $hasHttp) }}
         {{- toYaml (merge (dict "checksum/secrets" $checksum) $v.podAnnotations $scraping) | nindent 8 }}
@@ -96,10 +96,10 @@ spec:
           {{- $alive := dict "grpc" (dict "port" 50051 "service" "liveness") }}
           {{- $ready := dict "grpc" (dict "port" 50051) }}
           {{- if not $isPublic }}
-          {{- /* Keeps the old pods of every stage until a whole new set can answer. */}}
+          {{- /* A pod is ready once a tokenizer uses it, so a rollout keeps the old pods until new pods of every stage can serve. */}}
           {{- $ready = dict "grpc" (dict "port" 50051 "service" "in-use") }}
           {{- else if $isGateway }}
-          {{- /* Not /health, which fails for all models while one is down. */}}
+          {{- /* The probes use /metrics, because /health fails for all models while any one of them is down. */}}
           {{- $alive = dict "httpGet" (dict "port" 8001 "path" "/metrics") }}
           {{- $ready = $alive }}
           {{- end }}
@@ -107,7 +107,7 @@ spec:
           readinessProbe: {{- merge (dict "periodSeconds" 3 "timeoutSeconds" 3 "failureThreshold" 2) $ready | toYaml | nindent 12 }}
           livenessProbe: {{- merge (dict "periodSeconds" 10 "timeoutSeconds" 5 "failureThreshold" 6) $alive | toYaml | nindent 12 }}
           {{- if $isPublic }}
-          # Services go on sending new connections for a moment.
+          # A Service keeps routing new connections to a terminating pod for a moment.
           lifecycle:
             preStop:
               sleep: {seconds: 5}

@@ -19,7 +19,7 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          {{- /* All but /metrics, which needs no key. */}}
+          {{- /* Every route is exposed except /metrics, because that one needs no API key. */}}
           {{- range list "/v1" "/tokenize" "/detokenize" "/health" "/version" }}
           - path: {{ . }}
             pathType: Prefix

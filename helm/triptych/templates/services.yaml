@@ -1,7 +1,7 @@
 {{- range (include "triptych.workloads" . | fromYaml).all }}
 {{- $selector := merge (include "triptych.selector" $ | fromYaml) .labels }}
 ---
-# Lists every pod. Callers check health for themselves, and may still need a pod that is draining.
+# This headless Service lists every pod, ready or not: clients check health themselves, and may still need a draining pod.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,1 +1,5 @@
-"""The load tool: `workloads` makes requests, `targets` sends them, `load` paces and `report` sums up."""
+"""The serving benchmark behind `triptych bench`.
+
+`benchmark` runs it: `workloads` generates the requests, `load_generator` decides when each is sent,
+`backends` sends it, and `metrics` computes throughput and latencies.
+"""

@@ -1,4 +1,7 @@
-"""Requests, made from a seed before the clock starts. No two are equal, so no cache answers by accident."""
+"""Generates a benchmark's requests from a seed, before timing starts.
+
+Every text, image and audio file is different, so that no cache is hit by accident.
+"""
 
 import io
 import random
@@ -11,51 +14,72 @@ import soundfile
 from PIL import Image, ImageOps
 
 _WORDS = "apple boat chair cloud earth field glass horse house lamp music ocean paper road stone tree water"
-_PICTURE_SIZE = (640, 480)
+_SYNTHETIC_IMAGE_SIZE = (640, 480)
+_NOISE_SIDE = 8
+"""Side, in pixels, of the square of noise that makes each image unique."""
+_PCM16_SCALE = 2**15
 
 
 @dataclass(frozen=True)
-class Question:
-    text: str
-    pictures: tuple[bytes, ...]
+class ChatRequest:
+    """A chat request with one user message. The server must generate exactly `output_len` tokens."""
+
+    prompt: str
+    images: tuple[bytes, ...]
+    """JPEG files."""
     low_detail: bool
-    output_tokens: int
+    output_len: int
 
 
 @dataclass(frozen=True)
-class Recording:
+class TranscriptionRequest:
+    """A request to transcribe one WAV file."""
+
     wav: bytes
-    seconds: float
+    duration_seconds: float
 
 
-Request = Question | Recording
+Request = ChatRequest | TranscriptionRequest
 
 
-def make_text(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(_WORDS.split(), k=words)) + ". Write a story with these words."
+def make_prompt(rng: random.Random, num_words: int) -> str:
+    """Returns `num_words` random words, followed by an instruction that invites a long answer."""
+    words = rng.choices(_WORDS.split(), k=num_words)
+    return " ".join(words) + ". Write a story with these words."
 
 
-def make_pictures(rng: random.Random, count: int, sources: Sequence[Path]) -> list[bytes]:
-    """JPEG files: the sources in turn, or blends of colour, each with a corner of its own."""
+def make_images(rng: random.Random, num_images: int, sources: Sequence[Path]) -> list[bytes]:
+    """Returns JPEG files, each with its own noise in one corner.
+
+    They cycle through the `sources`. Without sources they are smooth blends of random colors.
+    """
     originals = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in sources]
-    files = []
-    for index in range(count):
-        noise = Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3))
-        picture = originals[index % len(originals)].copy() if originals else noise.resize(_PICTURE_SIZE)
-        picture.paste(noise)
-        picture.save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(file.getvalue())
-    return files
+    jpegs = []
+    for index in range(num_images):
+        pixels = rng.randbytes(_NOISE_SIDE * _NOISE_SIDE * 3)
+        noise = Image.frombytes("RGB", (_NOISE_SIDE, _NOISE_SIDE), pixels)
+        image = originals[index % len(originals)].copy() if originals else noise.resize(_SYNTHETIC_IMAGE_SIZE)
+        image.paste(noise)
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=90)
+        jpegs.append(buffer.getvalue())
+    return jpegs
 
 
-def make_recordings(rng: random.Random, count: int, sources: Sequence[Path]) -> list[Recording]:
-    """WAV files: the sources in turn, each with an inaudible noise of its own throughout."""
+def make_transcription_requests(
+    rng: random.Random, num_requests: int, sources: Sequence[Path]
+) -> list[TranscriptionRequest]:
+    """Returns requests that cycle through the `sources`, each with its own inaudible noise throughout."""
     originals = [soundfile.read(path, dtype="float32", always_2d=True) for path in sources]
-    noise = np.random.default_rng(rng.getrandbits(64))
-    recordings = []
-    for index in range(count):
-        samples, rate = originals[index % len(originals)]
-        marked = np.clip(samples + noise.integers(-1, 2, samples.shape) / 2**15, -1, 1)
-        soundfile.write(file := io.BytesIO(), marked, rate, "PCM_16", format="WAV")
-        recordings.append(Recording(file.getvalue(), len(samples) / rate))
-    return recordings
+    noise_rng = np.random.default_rng(rng.getrandbits(64))
+    requests = []
+    for index in range(num_requests):
+        samples, sampling_rate = originals[index % len(originals)]
+        # Each 16-bit sample changes by -1, 0 or 1.
+        noise = noise_rng.integers(-1, 2, samples.shape) / _PCM16_SCALE
+        noisy_samples = np.clip(samples + noise, -1, 1)
+        buffer = io.BytesIO()
+        soundfile.write(buffer, noisy_samples, sampling_rate, subtype="PCM_16", format="WAV")
+        duration_seconds = len(samples) / sampling_rate
+        requests.append(TranscriptionRequest(buffer.getvalue(), duration_seconds))
+    return requests

@@ -1,1 +1,1 @@
-"""The `triptych` command. Each service is imported only by the command that runs it."""
+"""The `triptych` command. Heavy modules are imported inside the subcommand that needs them."""

@@ -1,4 +1,4 @@
-"""`triptych ask`."""
+"""`triptych ask`: sends one chat request to a running server, and prints the streamed answer."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 import click
 
-from triptych.cli.connection import FILE, connect, connection_options
+from triptych.cli.connection import EXISTING_FILE, connect, connection_options
 
 
 @click.command()
 @click.argument("question")
-@click.option("--image", "images", type=FILE, multiple=True, help="A picture to ask about. May be repeated.")
+@click.option(
+    "--image", "images", type=EXISTING_FILE, multiple=True, help="A picture to ask about. May be repeated."
+)
 @click.option(
     "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
 )
@@ -31,15 +33,22 @@ def ask(
     """Ask a running server a question, and print the answer as it comes."""
     from triptych.client import image, message
 
-    turns = [message("system", system)] if system else []
-    turns.append(message("user", *(image(path, detail=detail) for path in images), question))
-    with connect("MODALITY_IMAGE" if images else "MODALITY_TEXT", **connection) as client:
-        _print(piece.text for piece in client.generate(turns, max_tokens=max_tokens, temperature=temperature))
+    messages = [message("system", system)] if system else []
+    image_parts = [image(path, detail=detail) for path in images]
+    messages.append(message("user", *image_parts, question))
+
+    modality = "MODALITY_IMAGE" if images else "MODALITY_TEXT"
+    with connect(modality, **connection) as client:
+        chunks = client.generate(messages, max_tokens=max_tokens, temperature=temperature)
+        _print_deltas(chunk.text for chunk in chunks)
 
 
-def _print(pieces: Iterable[str]) -> None:
-    begun = False
-    for text in pieces:
-        click.echo(text if begun else text.lstrip(), nl=False)
-        begun = begun or bool(text.strip())
+def _print_deltas(deltas: Iterable[str]) -> None:
+    """Prints streamed text as it arrives, without its leading whitespace and with a final line break."""
+    has_printed = False
+    for delta in deltas:
+        if not has_printed:
+            delta = delta.lstrip()
+            has_printed = bool(delta)
+        click.echo(delta, nl=False)
     click.echo()

@@ -1,4 +1,4 @@
-"""`triptych bench`. Flags that vLLM's own load tool has mean the same."""
+"""The flags of `triptych bench`. A flag that `vllm bench serve` also has means the same here."""
 
 import json
 import math
@@ -8,35 +8,46 @@ from typing import Any
 
 import click
 
-from triptych.cli.connection import FILE
-from triptych.cli.flags import DEFAULTS, VARIABLE_PREFIX
+from triptych.cli.connection import EXISTING_FILE
+from triptych.cli.flags import DEFAULTS, ENV_PREFIX
 
-_BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
-_COUNT = click.IntRange(1, 100_000)
-_POSITIVE = click.FloatRange(0, 10**6, min_open=True)
+_DEFAULT_BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
+_POSITIVE_INT = click.IntRange(1, 100_000)
+_POSITIVE_FLOAT = click.FloatRange(0, 10**6, min_open=True)
+_MAX_ERRORS_SHOWN = 5
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("workload", type=click.Choice(["text", "image", "speech"]))
-@click.option("--base-url", default=_BASE_URL, help="Any OpenAI-compatible server.")
+@click.option("--base-url", default=_DEFAULT_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
-@click.option("--api-key", envvar=f"{VARIABLE_PREFIX}API_KEY", help="The server's key.")
+@click.option("--api-key", envvar=f"{ENV_PREFIX}API_KEY", help="The server's key.")
 @click.option("--model", help="Needed where the server lists several.")
-@click.option("--num-prompts", type=_COUNT, default=16, help="Requests to send.")
-@click.option("--max-concurrency", type=_COUNT, help="Clients at once.  [default: 1; with a rate, no limit]")
-@click.option("--request-rate", type=_POSITIVE, help="Requests a second, arriving at random.")
-@click.option("--input-words", type=_COUNT, default=32, help="Random words in each prompt.")
-@click.option("--output-len", type=_COUNT, default=64, help="Tokens in each answer.")
-@click.option("--image", "images", type=FILE, multiple=True, help="Vary this picture, not a made-up one.")
+@click.option("--num-prompts", type=_POSITIVE_INT, default=16, help="Requests to send.")
+@click.option(
+    "--max-concurrency", type=_POSITIVE_INT, help="Clients at once.  [default: 1; with a rate, no limit]"
+)
+@click.option("--request-rate", type=_POSITIVE_FLOAT, help="Requests a second, arriving at random.")
+@click.option("--input-words", type=_POSITIVE_INT, default=32, help="Random words in each prompt.")
+@click.option("--output-len", type=_POSITIVE_INT, default=64, help="Tokens in each answer.")
+@click.option(
+    "--image", "images", type=EXISTING_FILE, multiple=True, help="Vary this picture, not a made-up one."
+)
 @click.option("--images-per-prompt", type=click.IntRange(1, 1000), default=1)
-@click.option("--distinct-images", type=_COUNT, help="Reuse this many pictures.  [default: all are new]")
+@click.option(
+    "--distinct-images", type=_POSITIVE_INT, help="Reuse this many pictures.  [default: all are new]"
+)
 @click.option("--detail", type=click.Choice(["auto", "low"]), default="auto")
-@click.option("--audio", type=FILE, multiple=True, help="A recording to vary; the speech workload needs one.")
+@click.option(
+    "--audio", type=EXISTING_FILE, multiple=True, help="A recording to vary; the speech workload needs one."
+)
 @click.option("--language", help="The recordings' language.  [default: detected]")
 @click.option(
     "--seed", type=int, help="Repeats a run's requests, which caches may then answer.  [default: random]"
 )
-@click.option("--timeout", type=_POSITIVE, default=600.0, help="Seconds after which a request has failed.")
+@click.option(
+    "--timeout", type=_POSITIVE_FLOAT, default=600.0, help="Seconds after which a request has failed."
+)
 @click.option(
     "--json",
     "json_file",
@@ -48,44 +59,50 @@ def bench(json_file: str | None, seed: int | None, **options: Any) -> None:
     import uvloop
     from rich.console import Console
 
-    from triptych.bench.report import as_tables
-    from triptych.bench.run import Options, run_benchmark
-    from triptych.bench.targets import Failure
+    from triptych.bench.backends import BenchmarkError
+    from triptych.bench.benchmark import BenchmarkOptions, run_benchmark
+    from triptych.bench.metrics import format_tables
 
-    _check(options, json_file)
+    _check_options(options, json_file)
+    if seed is None:
+        seed = secrets.randbits(31)
     try:
-        summary = uvloop.run(
-            run_benchmark(Options(seed=secrets.randbits(31) if seed is None else seed, **options))
-        )
-    except Failure as failure:
-        raise click.ClickException(str(failure)) from None
+        metrics = uvloop.run(run_benchmark(BenchmarkOptions(seed=seed, **options)))
+    except BenchmarkError as error:
+        raise click.ClickException(str(error)) from None
+
     if json_file != "-":
-        Console().print(as_tables(summary))
+        Console().print(format_tables(metrics))
     if json_file:
         with click.open_file(json_file, "w") as file:
-            print(json.dumps(summary, indent=2), file=file)
-    if summary["failed"]:
-        causes = "".join(f"\n  {count} x {cause}" for cause, count in list(summary["errors"].items())[:5])
-        raise click.ClickException(f"{summary['failed']} of {options['num_prompts']} failed:{causes}")
+            print(json.dumps(metrics, indent=2), file=file)
+    if metrics["failed"]:
+        errors = list(metrics["errors"].items())[:_MAX_ERRORS_SHOWN]
+        details = "".join(f"\n  {count} x {message}" for message, count in errors)
+        raise click.ClickException(f"{metrics['failed']} of {options['num_prompts']} failed:{details}")
 
 
-def _check(options: dict[str, Any], json_file: str | None) -> None:
-    workload, address = options["workload"], options["address"]
-    pictures = options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
-    problems = {
-        "the speech workload needs --audio FILE": workload == "speech" and not options["audio"],
-        "only the speech workload takes --audio": workload != "speech" and options["audio"],
-        "only the image workload takes pictures": workload != "image" and pictures,
-        "give --base-url or --address, not both": address and options["base_url"] != _BASE_URL,
-        "--address must be HOST:PORT": address and ":" not in address,
-        "--base-url must start with http:// or https://": not options["base_url"].startswith(
-            ("http://", "https://")
-        ),
-        "--request-rate and --timeout must be numbers": math.isnan(
-            (options["request_rate"] or 0) + options["timeout"]
-        ),
-        "the folder of --json does not exist": json_file and not Path(json_file).parent.is_dir(),
-    }
-    for problem, present in problems.items():
-        if present:
-            raise click.UsageError(problem)
+def _check_options(options: dict[str, Any], json_file: str | None) -> None:
+    """Raises a usage error for conflicting options, and for bad values that click's types let through."""
+    workload = options["workload"]
+    if workload == "speech" and not options["audio"]:
+        raise click.UsageError("the speech workload needs --audio FILE")
+    if workload != "speech" and options["audio"]:
+        raise click.UsageError("only the speech workload takes --audio")
+    has_image_options = options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
+    if workload != "image" and has_image_options:
+        raise click.UsageError("only the image workload takes pictures")
+
+    address = options["address"]
+    base_url = options["base_url"]
+    if address and base_url != _DEFAULT_BASE_URL:
+        raise click.UsageError("give --base-url or --address, not both")
+    if address and ":" not in address:
+        raise click.UsageError("--address must be HOST:PORT")
+    if not base_url.startswith(("http://", "https://")):
+        raise click.UsageError("--base-url must start with http:// or https://")
+
+    if math.isnan(options["request_rate"] or 0) or math.isnan(options["timeout"]):
+        raise click.UsageError("--request-rate and --timeout must be numbers")
+    if json_file and not Path(json_file).parent.is_dir():
+        raise click.UsageError("the folder of --json does not exist")

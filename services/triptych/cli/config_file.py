@@ -1,4 +1,4 @@
-"""`--config`: a YAML file of settings for the server, and for each of its models."""
+"""Reads `--config`, a YAML file with settings for the whole server and for each of its models."""
 
 import difflib
 import re
@@ -8,97 +8,139 @@ from typing import Any
 
 import yaml
 
-from triptych.cli.flags import as_text, note_foreign, takes_many
-from triptych.cli.vllm_flags import VLLM_FLAGS
+from triptych.cli.flags import as_text, is_multi_valued
+from triptych.cli.vllm_flags import VLLM_FLAGS, ignore_or_reject
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECLARATIONS, SERVE
 
-Values = dict[str, Any]
+SettingValues = dict[str, Any]
+"""Values for some of the fields of `Settings`, by field name."""
+
+_SERVE_SETTINGS = [name for name, declaration in DECLARATIONS.items() if SERVE in declaration.commands]
 _NO_BREAK_SPACE = "\u00a0".encode()
-_LAYOUT = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
-"""What comes before a line's value. In a file pasted from a web page, it may have no-break spaces."""
+_LINE_PREFIX = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
+"""Matches a line's indentation, list dashes and key, where the spaces may be no-break spaces."""
 
 
-def read_config(path: Path) -> tuple[Values, list[Values]]:
-    """The settings for all models, and those of each model that the file lists."""
+def read_config(path: Path) -> tuple[SettingValues, list[SettingValues]]:
+    """Returns the file's top-level settings, and the settings of each model that it lists.
+
+    Raises `StartupError`, naming the place in the file, for an unknown key or a bad value.
+    """
     try:
-        document = _load(path.read_bytes())
+        document = _load_yaml(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
-        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    top = _mapping({} if document is None else document, str(path))
-    entries = top.pop("models", None) or []
+        cause = " ".join(str(error).split())
+        raise StartupError(f"cannot read {path}: {cause}") from None
+    top_level = {} if document is None else _normalize_keys(document, location=str(path))
+
+    entries = top_level.pop("models", None) or []
     if not isinstance(entries, list):
         raise StartupError(f"{path}: models must be a list")
-    # vLLM's files name their one model at the top.
-    if "model" in top:
-        entries = [top.pop("model"), *entries]
-    models = []
-    for index, entry in enumerate(entries):
-        where = f"{path}: models[{index}]"
-        values = _mapping({"model": entry} if isinstance(entry, str) else entry, where)
-        if not isinstance(name := values.pop("model", None), str):
-            raise StartupError(f"{where} needs `model: NAME`")
-        models.append({"model": name.strip()} | _parse(values, where, one_model=True))
-    return _parse(top, str(path), one_model=False), models
+    # vLLM's config files name their one model at the top level.
+    if "model" in top_level:
+        entries = [top_level.pop("model"), *entries]
+
+    models = [_parse_model(entry, location=f"{path}: models[{index}]") for index, entry in enumerate(entries)]
+    return _parse_settings(top_level, location=str(path), is_model_entry=False), models
 
 
-def _load(text: bytes) -> Any:
-    loader = yaml.SafeLoader(_LAYOUT.sub(lambda found: found[0].replace(_NO_BREAK_SPACE, b" "), text))
-    if (root := loader.get_single_node()) is None:
+def _load_yaml(data: bytes) -> Any:
+    """Parses the file, leaving the values of settings as strings. An empty file gives None."""
+    # A file pasted from a web page may be indented with no-break spaces, which YAML does not accept.
+    data = _LINE_PREFIX.sub(lambda match: match[0].replace(_NO_BREAK_SPACE, b" "), data)
+    loader = yaml.SafeLoader(data)
+    root = loader.get_single_node()
+    if root is None:
         return None
-    _keep_as_typed(root, is_top=True)
+    _tag_values_as_strings(root, is_top_level=True)
     return loader.construct_document(root)
 
 
-def _keep_as_typed(settings: yaml.Node, *, is_top: bool) -> None:
-    """A setting is parsed from its text, as a flag is. YAML itself would read the key 0123 as 83."""
-    seen = set()
-    for key, value in settings.value if isinstance(settings, yaml.MappingNode) else ():
-        if (name := str(key.value).strip().replace("_", "-")) in seen:
-            raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {name} is given twice")
-        seen.add(name)
-        for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-            if isinstance(item, yaml.ScalarNode) and not item.tag.endswith(":null"):
-                item.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
-            elif is_top and name == "models":
-                _keep_as_typed(item, is_top=False)
+def _tag_values_as_strings(node: yaml.Node, *, is_top_level: bool) -> None:
+    """Retags the scalar values in a mapping of settings as strings, and rejects duplicate keys.
+
+    Each setting is then parsed from its text, as a flag is. YAML itself would read the API key 0123 as 83.
+    """
+    if not isinstance(node, yaml.MappingNode):
+        return
+    seen_keys = set()
+    for key_node, value_node in node.value:
+        key = str(key_node.value).strip().replace("_", "-")
+        if key in seen_keys:
+            raise yaml.YAMLError(f"line {key_node.start_mark.line + 1}: {key} is given twice")
+        seen_keys.add(key)
+
+        elements = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+        for element in elements:
+            if isinstance(element, yaml.ScalarNode) and not element.tag.endswith(":null"):
+                element.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
+            elif is_top_level and key == "models":
+                _tag_values_as_strings(element, is_top_level=False)
 
 
-def _mapping(value: Any, where: str) -> Values:
-    if not isinstance(value, Mapping):
-        raise StartupError(f"{where} must be a mapping of settings")
-    return {str(key).strip().replace("-", "_"): item for key, item in value.items()}
+def _normalize_keys(mapping: Any, location: str) -> SettingValues:
+    """Spells a mapping's keys as field names, with underscores. `location` starts any error message."""
+    if not isinstance(mapping, Mapping):
+        raise StartupError(f"{location} must be a mapping of settings")
+    return {str(key).strip().replace("-", "_"): value for key, value in mapping.items()}
 
 
-def _parse(values: Values, where: str, one_model: bool) -> Values:
-    known = [name for name, declared in DECLARATIONS.items() if SERVE in declared.commands]
+def _parse_model(entry: Any, location: str) -> SettingValues:
+    """Parses one entry of `models`: a model's name, or a mapping of `model` and per-model settings."""
+    if isinstance(entry, str):
+        entry = {"model": entry}
+    values = _normalize_keys(entry, location)
+    model = values.pop("model", None)
+    if not isinstance(model, str):
+        raise StartupError(f"{location} needs `model: NAME`")
+    return {"model": model.strip()} | _parse_settings(values, location, is_model_entry=True)
+
+
+def _parse_settings(values: SettingValues, location: str, *, is_model_entry: bool) -> SettingValues:
+    """Validates each key, and parses its value with the setting's parser. Null values are left out."""
     parsed = {}
     for name, value in values.items():
-        key = name.replace("_", "-")
         if name in VLLM_FLAGS:
             if value is not None:
-                note_foreign(name, value)
+                ignore_or_reject(name, as_text(value))
             continue
-        if name not in known:
-            hint = "".join(
-                f"; did you mean {near.replace('_', '-')}?"
-                for near in difflib.get_close_matches(name, [*known, *VLLM_FLAGS], 1)
+
+        key = name.replace("_", "-")
+        if name not in _SERVE_SETTINGS:
+            raise StartupError(f"{location}: {key} is not a setting{_did_you_mean(name)}")
+        if is_model_entry and not DECLARATIONS[name].per_model:
+            raise StartupError(f"{location}: {key} is for the whole server, so it belongs at the top")
+        if name == "api_key" and _is_blank(value):
+            raise StartupError(
+                f"{location}: {key} is blank; give a key, or remove the line to serve everyone"
             )
-            raise StartupError(f"{where}: {key} is not a setting{hint}")
-        if one_model and not DECLARATIONS[name].per_model:
-            raise StartupError(f"{where}: {key} is for the whole server, so it belongs at the top")
-        if name == "api_key" and (not value or (isinstance(value, list) and None in value)):
-            raise StartupError(f"{where}: {key} is blank; give a key, or remove the line to serve everyone")
         if value is None:
             continue
         try:
-            parse = DECLARATIONS[name].parse
-            if takes_many(name):
-                parsed[name] = tuple(
-                    parse(as_text(each)) for each in (value if isinstance(value, list) else [value])
-                )
-            else:
-                parsed[name] = parse(as_text(value))
+            parsed[name] = _parse_value(name, value)
         except (ValueError, TypeError) as error:
-            raise StartupError(f"{where}: {key}: {error}") from None
+            raise StartupError(f"{location}: {key}: {error}") from None
     return parsed
+
+
+def _parse_value(name: str, value: Any) -> Any:
+    """Parses one setting's YAML value. A multi-valued setting takes a list or a single value."""
+    parse = DECLARATIONS[name].parse
+    if not is_multi_valued(name):
+        return parse(as_text(value))
+    elements = value if isinstance(value, list) else [value]
+    return tuple(parse(as_text(element)) for element in elements)
+
+
+def _is_blank(value: Any) -> bool:
+    """Returns whether a YAML value is null, empty, or a list with a null in it."""
+    return not value or (isinstance(value, list) and None in value)
+
+
+def _did_you_mean(name: str) -> str:
+    """Returns the end of an error message that suggests the closest known key, or "" if none is close."""
+    matches = difflib.get_close_matches(name, [*_SERVE_SETTINGS, *VLLM_FLAGS], n=1)
+    if not matches:
+        return ""
+    return f"; did you mean {matches[0].replace('_', '-')}?"

@@ -1,4 +1,4 @@
-"""How `triptych ask` and `triptych transcribe` reach a server."""
+"""The connection flags and the gRPC client that `triptych ask` and `triptych transcribe` share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,21 +7,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from triptych.cli.flags import DEFAULTS, VARIABLE_PREFIX
+from triptych.cli.flags import DEFAULTS, ENV_PREFIX
 
 if TYPE_CHECKING:
     from triptych.client import Client
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_MAX_MODELS = 16
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MAX_LOCAL_MODELS = 16
+"""Number of consecutive ports that are tried when no address is given."""
 _CONNECTION_OPTIONS = (
-    click.option("--ca-file", type=FILE, help="Use TLS, trusting the certificates in this file."),
+    click.option("--ca-file", type=EXISTING_FILE, help="Use TLS, trusting the certificates in this file."),
     click.option("--tls", is_flag=True, help="Use TLS, trusting the usual authorities."),
-    click.option("--api-key", envvar=f"{VARIABLE_PREFIX}API_KEY", metavar="KEY", help="The server's key."),
+    click.option("--api-key", envvar=f"{ENV_PREFIX}API_KEY", metavar="KEY", help="The server's key."),
     click.option(
         "--address",
-        envvar=f"{VARIABLE_PREFIX}ADDRESS",
+        envvar=f"{ENV_PREFIX}ADDRESS",
         metavar="HOST:PORT",
         help="A model's gRPC port. By default, the first suitable model of `triptych serve` on this machine.",
     ),
@@ -29,22 +31,28 @@ _CONNECTION_OPTIONS = (
 
 
 def connection_options(command: Command) -> Command:
+    """Adds the options whose values `connect` takes as keyword arguments to a click command."""
     for option in _CONNECTION_OPTIONS:
         command = option(command)
     return command
 
 
 @contextmanager
-def connect(modality: str, address: str | None, **access: Any) -> Iterator["Client"]:
+def connect(modality: str, address: str | None, **client_kwargs: Any) -> Iterator["Client"]:
+    """Opens a client, and turns gRPC errors in the block into one-line click errors.
+
+    Without an address, it uses the first local model that takes `modality`, such as "MODALITY_IMAGE".
+    """
     import grpc
 
     from triptych.client import Client
 
-    address = address or _find_model(modality, access)
+    address = address or _find_local_model(modality, client_kwargs)
     try:
-        with Client(address, **access) as client:
+        with Client(address, **client_kwargs) as client:
             yield client
     except grpc.RpcError as error:
+        # An error that came from a server has trailing metadata, and a failure to connect has none.
         if error.code() == grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata():
             raise click.ClickException(
                 f"no server answers at {address}; is `triptych serve` running, and does it use TLS?"
@@ -52,18 +60,21 @@ def connect(modality: str, address: str | None, **access: Any) -> Iterator["Clie
         raise click.ClickException(error.details() or error.code().name) from None
 
 
-def _find_model(modality: str, access: dict[str, Any]) -> str:
-    """`triptych serve` counts its ports up, so the search ends at the first that is not one of its own."""
+def _find_local_model(modality: str, client_kwargs: dict[str, Any]) -> str:
+    """Returns the address of the first model of a local `triptych serve` that takes `modality`.
+
+    The models have consecutive ports, so the search stops at the first port whose call fails.
+    """
     import grpc
 
     from triptych.client import Client
     from triptych.v1.inference_pb2 import Modality
 
-    addresses = [f"{DEFAULTS.host}:{DEFAULTS.grpc_port + index}" for index in range(_MAX_MODELS)]
+    addresses = [f"{DEFAULTS.host}:{DEFAULTS.grpc_port + index}" for index in range(_MAX_LOCAL_MODELS)]
     with suppress(grpc.RpcError):
         for address in addresses:
-            with Client(address, **access) as client:
+            with Client(address, **client_kwargs) as client:
                 if Modality.Value(modality) in client.get_model(timeout=5).modalities:
                     return address
-    # Its refusal will say what is wrong.
+    # No model is suitable. The request goes to the first port, whose error will tell the user why.
     return addresses[0]

@@ -1,144 +1,192 @@
-"""Settings as flags and variables, and back to flags for a child process."""
+"""Builds click options from the declared settings, and turns settings back into a subprocess's flags."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from triptych.cli.vllm_flags import VLLM_FLAGS, review
+from triptych.cli.vllm_flags import VLLM_FLAGS, ignore_or_reject
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECLARATIONS, SECRETS, Settings
 from triptych.core.sizes import format_size, parse_size
 
 DEFAULTS = Settings()
-VARIABLE_PREFIX = "TRIPTYCH_"
-_SHORT = {"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
+ENV_PREFIX = "TRIPTYCH_"
+
+_SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
+_DOTTED_FLAG = re.compile(r"(?P<flag>--[\w-]+)\.(?P<keys>[\w.]+)(?:=(?P<value>.*))?")
 
 
 def flag(name: str) -> str:
+    """Returns a setting's flag: `max_num_seqs` gives `--max-num-seqs`."""
     return "--" + name.replace("_", "-")
 
 
-def takes_many(name: str) -> bool:
+def is_multi_valued(name: str) -> bool:
+    """Returns whether a setting takes any number of values, as `served_model_name` does."""
     return isinstance(getattr(DEFAULTS, name), tuple)
 
 
 def as_text(value: Any) -> str:
-    """A setting's value, as its parser reads it."""
+    """Formats a setting's value as the text that its parser reads."""
     return json.dumps(value) if isinstance(value, Mapping | list | bool) else str(value)
 
 
-def options_for(command: str) -> list[click.Parameter]:
-    """Options that are None, or empty, unless given."""
-    own = [_option(name) for name, declared in DECLARATIONS.items() if command in declared.commands]
-    return [*own, *map(_foreign_option, VLLM_FLAGS)]
-
-
-def note_foreign(name: str, value: Any) -> None:
-    click.echo(f"note: {review(name, as_text(value))}", err=True)
-
-
-def given(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None and value != ()}
-
-
-def to_arguments(settings: Settings, command: str) -> list[str]:
-    arguments = []
-    for name, values in _changed(settings, command).items():
-        if isinstance(values[0], bool):
-            arguments.append(flag(name if values[0] else f"no_{name}"))
-        elif name not in SECRETS:
-            arguments += [f"{flag(name)}={as_text(each)}" for each in values]
-    return arguments
-
-
-def to_variables(settings: Settings, command: str) -> dict[str, str]:
-    """The settings that `to_arguments` leaves out."""
-    changed = _changed(settings, command)
-    return {VARIABLE_PREFIX + name.upper(): " ".join(changed[name]) for name in SECRETS if name in changed}
-
-
-def _changed(settings: Settings, command: str) -> dict[str, list[Any]]:
-    return {
-        name: list(value) if takes_many(name) else [value]
-        for name, declared in DECLARATIONS.items()
-        if command in declared.commands and (value := getattr(settings, name)) != getattr(DEFAULTS, name)
-    }
-
-
 class SettingsCommand(click.Command):
-    """As in vLLM, a flag that takes many values takes all the words up to the next flag."""
+    """A click command that also reads vLLM's forms `--flag a b c` and `--flag.key value`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        greedy = {flag(name) for name in DECLARATIONS if takes_many(name)}
-        spread: list[str] = []
-        taking = None
-        for word in _gather_dotted(args):
-            if word.startswith("-"):
-                taking = word if word.replace("_", "-") in greedy else None
-            elif taking and spread[-1] != taking:
-                spread.append(taking)
-            spread.append(word)
+        args = _merge_dotted_flags(args)
+        args = _repeat_multi_valued_flags(args)
         try:
-            return super().parse_args(ctx, spread)
+            return super().parse_args(ctx, args)
         except StartupError as error:
             raise click.UsageError(str(error), ctx) from None
 
 
-def _gather_dotted(args: list[str]) -> list[str]:
-    """Reads vLLM's `--flag.key value` as `--flag '{"key": value}'`."""
-    plain: list[str] = []
+def _merge_dotted_flags(args: list[str]) -> list[str]:
+    """Rewrites `--flag.a 1 --flag.b.c 2` as `--flag={"a": 1, "b": {"c": 2}}`, after the other arguments."""
+    other_args = []
     objects: dict[str, dict[str, Any]] = {}
-    words = iter(args)
-    for word in words:
-        if not (dotted := re.fullmatch(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", word)):
-            plain.append(word)
+    remaining = iter(args)
+    for arg in remaining:
+        match = _DOTTED_FLAG.fullmatch(arg)
+        if not match:
+            other_args.append(arg)
             continue
-        inner, text = objects.setdefault(dotted[1].replace("_", "-"), {}), dotted[3] or next(words, "")
-        *path, last = dotted[2].split(".")
-        for key in path:
-            inner[key] = inner[key] if isinstance(inner.get(key), dict) else {}
-            inner = inner[key]
+        text = match["value"] or next(remaining, "")
         try:
-            inner[last] = json.loads(text)
+            value = json.loads(text)
         except ValueError:
-            inner[last] = text
-    return plain + [f"{name}={json.dumps(value)}" for name, value in objects.items()]
+            value = text
+        root = objects.setdefault(match["flag"].replace("_", "-"), {})
+        _set_nested(root, match["keys"].split("."), value)
+    return other_args + [f"{name}={json.dumps(root)}" for name, root in objects.items()]
 
 
-def _foreign_option(name: str) -> click.Option:
-    foreign = VLLM_FLAGS[name]
-    names = [
-        f"{flag(name)}/{flag('no_' + name)}" if foreign.is_switch else flag(name),
-        *filter(None, [foreign.short]),
-    ]
-    return click.Option(
-        names,
-        default=None,
-        hidden=True,
-        expose_value=False,
-        callback=lambda _, __, value: None if value is None else note_foreign(name, value),
-    )
+def _set_nested(root: dict[str, Any], keys: list[str], value: Any) -> None:
+    """Sets `root[keys[0]][keys[1]]...` to `value`, creating the dicts on the way."""
+    parent = root
+    for key in keys[:-1]:
+        if not isinstance(parent.get(key), dict):
+            parent[key] = {}
+        parent = parent[key]
+    parent[keys[-1]] = value
 
 
-def _option(name: str) -> click.Option:
-    declared, default = DECLARATIONS[name], getattr(DEFAULTS, name)
-    shown = format_size(default) if declared.parse is parse_size and default else as_text(default)
-    common: dict[str, Any] = {
-        "default": None,
-        # A server that was guarded by vLLM's variable must not come up open.
-        "envvar": [VARIABLE_PREFIX + name.upper(), *(["VLLM_API_KEY"] if name == "api_key" else [])],
-        "help": declared.help + (f"  [default: {shown}]" if default else ""),
-    }
+def _repeat_multi_valued_flags(args: list[str]) -> list[str]:
+    """Rewrites `--flag a b` as `--flag a --flag b` for multi-valued flags, since click lacks `nargs="+"`."""
+    multi_valued_flags = {flag(name) for name in DECLARATIONS if is_multi_valued(name)}
+    result: list[str] = []
+    current_flag = None
+    for arg in args:
+        if arg.startswith("-"):
+            current_flag = arg if arg.replace("_", "-") in multi_valued_flags else None
+        elif current_flag and result[-1] != current_flag:
+            result.append(current_flag)
+        result.append(arg)
+    return result
+
+
+def options_for(command: str) -> list[click.Parameter]:
+    """Builds a command's options: one for each of its settings, and a hidden one for each of `VLLM_FLAGS`.
+
+    An option that is not given has the value None or (), not the setting's default; see `drop_unset`.
+    """
+    names = [name for name, declaration in DECLARATIONS.items() if command in declaration.commands]
+    return [*map(_setting_option, names), *map(_vllm_option, VLLM_FLAGS)]
+
+
+def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns only the option values that a flag or an environment variable gave."""
+    return {name: value for name, value in values.items() if value is not None and value != ()}
+
+
+def _setting_option(name: str) -> click.Option:
+    """Builds the option for one field of `Settings`."""
+    declaration = DECLARATIONS[name]
+    default = getattr(DEFAULTS, name)
+
+    help = declaration.help
+    if default:
+        default_text = format_size(default) if declaration.parse is parse_size else as_text(default)
+        help += f"  [default: {default_text}]"
+
+    env_vars = [_env_var(name)]
+    if name == "api_key":
+        # A deployment that vLLM's variable protected must not come up without a key.
+        env_vars.append("VLLM_API_KEY")
+
     if isinstance(default, bool):
-        return click.Option([f"{flag(name)}/{flag('no_' + name)}"], **common)
-    parse: Callable[[str], Any] = declared.parse
+        return click.Option([_boolean_flags(name)], default=None, envvar=env_vars, help=help)
+    spellings = [flag(name)]
+    if name in _SHORT_FLAGS:
+        spellings.append(_SHORT_FLAGS[name])
     return click.Option(
-        [flag(name), *_SHORT.get(name, ())],
-        type=parse,
-        metavar=declared.metavar,
-        multiple=takes_many(name),
-        **common,
+        spellings,
+        type=declaration.parse,
+        metavar=declaration.metavar,
+        multiple=is_multi_valued(name),
+        default=None,
+        envvar=env_vars,
+        help=help,
     )
+
+
+def _vllm_option(name: str) -> click.Option:
+    """Builds the hidden option that ignores or rejects one of `VLLM_FLAGS`."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, value: Any) -> None:
+        if value is not None:
+            ignore_or_reject(name, as_text(value))
+
+    vllm_flag = VLLM_FLAGS[name]
+    spellings = [_boolean_flags(name) if vllm_flag.is_boolean else flag(name)]
+    if vllm_flag.short_flag:
+        spellings.append(vllm_flag.short_flag)
+    return click.Option(spellings, default=None, hidden=True, expose_value=False, callback=callback)
+
+
+def _boolean_flags(name: str) -> str:
+    """Returns click's declaration of a boolean option, `--name/--no-name`."""
+    return f"{flag(name)}/{flag('no_' + name)}"
+
+
+def _env_var(name: str) -> str:
+    return ENV_PREFIX + name.upper()
+
+
+def to_arguments(settings: Settings, command: str) -> list[str]:
+    """Returns the flags that pass `settings` to `command`, leaving out defaults and secrets."""
+    arguments = []
+    for name, value in _non_default_values(settings, command).items():
+        if name in SECRETS:
+            continue
+        if isinstance(value, bool):
+            arguments.append(flag(name if value else f"no_{name}"))
+        elif is_multi_valued(name):
+            arguments += [f"{flag(name)}={as_text(element)}" for element in value]
+        else:
+            arguments.append(f"{flag(name)}={as_text(value)}")
+    return arguments
+
+
+def to_env_vars(settings: Settings, command: str) -> dict[str, str]:
+    """Returns the environment variables that pass the secrets in `settings` to `command`."""
+    env_vars = {}
+    for name, value in _non_default_values(settings, command).items():
+        if name in SECRETS:
+            env_vars[_env_var(name)] = " ".join(value) if is_multi_valued(name) else value
+    return env_vars
+
+
+def _non_default_values(settings: Settings, command: str) -> dict[str, Any]:
+    """Returns the settings that `command` accepts and that differ from their defaults, by name."""
+    values = {}
+    for name, declaration in DECLARATIONS.items():
+        value = getattr(settings, name)
+        if command in declaration.commands and value != getattr(DEFAULTS, name):
+            values[name] = value
+    return values

@@ -1,4 +1,4 @@
-"""`triptych serve`: checks what it can, then runs the very commands that pods run, as children."""
+"""`triptych serve`: checks the models, then runs and supervises every service as a subprocess."""
 
 import contextlib
 import http.client
@@ -8,13 +8,14 @@ import signal
 import ssl
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
 
 from triptych.checkpoints.hub import fetch_weights, missing_weight_files
-from triptych.cli.children import Child, drain, stop_all
 from triptych.cli.flags import flag
+from triptych.cli.service_process import ServiceProcess, drain, stop_all
 from triptych.core.errors import StartupError
 from triptych.core.ports import join_address, listen, reachable_host
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
@@ -26,142 +27,168 @@ from triptych.models.registry import open_family
 
 logger = logging.getLogger(__name__)
 
-_MAX_SOCKET_FOLDER = 60
-"""A Unix socket's whole path may have about a hundred bytes."""
+_MAX_TEMP_ROOT_LENGTH = 60
+"""Length from which TMPDIR is too long to hold Unix sockets, whose paths are limited to about 100 bytes."""
 _POLL_SECONDS = 0.1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def launch(server: Settings, models: list[Settings]) -> None:
-    """Returns when it is told to stop."""
-    models = [_with_own_ports(model, index) for index, model in enumerate(models)]
-    for number in _STOP_SIGNALS:
-        # Under nohup, a hang-up stays ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
-    children: list[Child] = []
-    short_enough = len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER
-    with tempfile.TemporaryDirectory(prefix="triptych-", dir=None if short_enough else "/tmp") as sockets:
+    """Serves `models` behind one gateway until a signal stops the launcher.
+
+    `server` holds the server-wide settings. Raises `StartupError` if any service cannot start.
+    """
+    models = [_offset_ports(model, index) for index, model in enumerate(models)]
+    _install_signal_handlers()
+    processes: list[ServiceProcess] = []
+    temp_root = None if len(tempfile.gettempdir()) < _MAX_TEMP_ROOT_LENGTH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="triptych-", dir=temp_root) as temp_dir:
         try:
-            placed = _check(server, models)
+            Certificate.of(server)  # Raises if the TLS files are bad.
+            _check_ports_free(server, models)
+            prepared_models = _prepare_models(models)
+
             logger.info("starting the services")
-            for index, (family, own) in enumerate(placed):
-                _start_stages(family, own, sockets, index, children)
-            stages = {child: f"unix:{child.settings.uds}" for child in children}
-            gateway = replace(
-                server,
-                tokenizer_address=tuple(
-                    address for child, address in stages.items() if child.service == TOKENIZER
-                ),
-                metrics_from=tuple(stages.values()),
-                max_concurrent_requests=max(model.max_concurrent_requests for model in models),
-            )
-            children.append(Child(GATEWAY, gateway, "the gateway", sockets))
-            _await_ready(server, models, children)
-            _supervise(server, children)
+            for model_index, (family, stage_settings) in enumerate(prepared_models):
+                # Each process is recorded as it starts, so that it is stopped if a signal comes meanwhile.
+                for process in _start_stages(family, stage_settings, temp_dir, model_index):
+                    processes.append(process)
+            processes.append(_start_gateway(server, models, processes, temp_dir))
+
+            _wait_until_ready(server, processes)
+            _print_ready(server, models)
+            _supervise(server, processes)
         except KeyboardInterrupt:
             logger.info("stopping")
         finally:
-            for number in _STOP_SIGNALS:
-                signal.signal(number, signal.SIG_IGN)
-            stop_all(children)
+            for signum in _STOP_SIGNALS:
+                signal.signal(signum, signal.SIG_IGN)
+            stop_all(processes)
 
 
-def _interrupt(number: int, _: object) -> NoReturn:
-    raise KeyboardInterrupt(number)
+def _install_signal_handlers() -> None:
+    """Makes each stop signal raise a KeyboardInterrupt whose argument is the signal's number."""
+
+    def raise_interrupt(signum: int, _frame: object) -> NoReturn:
+        raise KeyboardInterrupt(signum)
+
+    for signum in _STOP_SIGNALS:
+        is_under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(signum, raise_interrupt)
 
 
-def _with_own_ports(model: Settings, index: int) -> Settings:
-    health_port = model.grpc_health_port and model.grpc_health_port + index
-    return replace(model, grpc_port=model.grpc_port + index, grpc_health_port=health_port)
+def _offset_ports(model: Settings, model_index: int) -> Settings:
+    """Adds a model's index to its gRPC ports, so that each model has its own."""
+    health_port = model.grpc_health_port + model_index if model.grpc_health_port else None
+    return replace(model, grpc_port=model.grpc_port + model_index, grpc_health_port=health_port)
 
 
-def _check(server: Settings, models: list[Settings]) -> list[tuple[Family, dict[str, Settings]]]:
-    Certificate.of(server)
-    wanted = [(server, "port"), (server, "health_port")]
-    wanted += [(model, name) for model in models for name in ("grpc_port", "grpc_health_port")]
-    with contextlib.ExitStack() as ports:
-        for settings, name in wanted:
-            if port := getattr(settings, name):
-                ports.enter_context(listen(server.host, port, flag(name)))
+def _check_ports_free(server: Settings, models: list[Settings]) -> None:
+    """Raises `StartupError` if a port is in use. All are bound at once, so that duplicates fail too."""
+    ports = [("port", server.port), ("health_port", server.health_port)]
+    for model in models:
+        ports.append(("grpc_port", model.grpc_port))
+        ports.append(("grpc_health_port", model.grpc_health_port))
+    with contextlib.ExitStack() as sockets:
+        for setting_name, port in ports:
+            if port:
+                sockets.enter_context(listen(server.host, port, flag(setting_name)))
+
+
+def _prepare_models(models: list[Settings]) -> list[tuple[Family, dict[str, Settings]]]:
+    """Checks that the models fit this machine, and only then downloads any missing weights.
+
+    Returns each model's family, and its settings by stage name.
+    """
     families = []
     for model in models:
         logger.info("finding %s", model.model)
         families.append(open_family(model, weights=False))
-    placed = place(list(zip(families, models, strict=True)))
+    stage_settings = place(list(zip(families, models, strict=True)))
+
     for family, model in zip(families, models, strict=True):
         if missing_weight_files(family.checkpoint):
-            # Each stage does this too, but only after the download. Apart, so that torch does not stay here.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                apart.submit(_inspect, model).result()
+            # The stages check the headers too, but only after the download.
+            # A subprocess runs the check, so that the launcher never imports torch.
+            with ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn")) as pool:
+                pool.submit(_check_headers, model).result()
             fetch_weights(family.checkpoint)
-    return list(zip(families, placed, strict=True))
+    return list(zip(families, stage_settings, strict=True))
 
 
-def _inspect(model: Settings) -> None:
+def _check_headers(model: Settings) -> None:
+    """Raises `StartupError` if a checkpoint's tensors do not match its config. Runs in a subprocess."""
     from triptych.models.planning.inspection import inspect
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    inspect(family := open_family(model, weights=False)).require_none(family)
+    family = open_family(model, weights=False)
+    inspect(family).require_none(family)
 
 
 def _start_stages(
-    family: Family, stages: dict[str, Settings], sockets: str, index: int, children: list[Child]
-) -> None:
-    paths = {
-        name: [f"{sockets}/{index}-{name}-{replica}" for replica in range(count)]
-        for name, count in replicas(family, stages[TOKENIZER]).items()
-    }
-    for name, asked in stages.items():
-        # Given the folder, the stages need no network, and cannot find different revisions.
-        stage = replace(
-            asked,
-            model=str(family.checkpoint.folder),
-            revision=None,
-            served_model_name=asked.model_names,
-            shared_cores_file=None if asked.is_on_gpu else f"{sockets}/cores",
-            encoder_address=tuple(f"unix:{path}" for path in paths[ENCODER]),
-            decoder_address=tuple(f"unix:{path}" for path in paths[DECODER]),
-        )
-        for path in paths[name]:
-            children.append(Child(name, replace(stage, uds=path), f"the {name} of {asked.model}", sockets))
+    family: Family, stage_settings: dict[str, Settings], temp_dir: str, model_index: int
+) -> Iterator[ServiceProcess]:
+    """Starts and yields every replica of one model's stages, connected by Unix sockets in `temp_dir`."""
+    socket_paths = {}
+    for stage, num_replicas in replicas(family, stage_settings[TOKENIZER]).items():
+        socket_paths[stage] = [f"{temp_dir}/{model_index}-{stage}-{index}" for index in range(num_replicas)]
+
+    for stage, settings in stage_settings.items():
+        for socket_path in socket_paths[stage]:
+            replica_settings = replace(
+                settings,
+                # Given the resolved folder, the stages need no network and cannot load different revisions.
+                model=str(family.checkpoint.folder),
+                revision=None,
+                served_model_name=settings.model_names,
+                shared_cores_file=None if settings.is_on_gpu else f"{temp_dir}/cores",
+                encoder_address=tuple(f"unix:{path}" for path in socket_paths[ENCODER]),
+                decoder_address=tuple(f"unix:{path}" for path in socket_paths[DECODER]),
+                uds=socket_path,
+            )
+            display_name = f"the {stage} of {settings.model}"
+            yield ServiceProcess(stage, replica_settings, display_name=display_name, temp_dir=temp_dir)
 
 
-def _await_ready(server: Settings, models: list[Settings], children: list[Child]) -> None:
-    """A child that cannot start once would not start the next time either."""
-    while not (all(child.has_started for child in children) and _is_healthy(server)):
-        for child in children:
-            if cause := child.cause_of_death():
-                raise StartupError(cause)
-        time.sleep(_POLL_SECONDS)
-    ports = ", ".join(
-        f"{join_address(server.host, each.grpc_port)} ({each.model_names[0]})" for each in models
+def _start_gateway(
+    server: Settings, models: list[Settings], stages: list[ServiceProcess], temp_dir: str
+) -> ServiceProcess:
+    """Starts the gateway, which calls the tokenizers among `stages` and exports the metrics of them all."""
+    tokenizers = [stage for stage in stages if stage.service == TOKENIZER]
+    settings = replace(
+        server,
+        tokenizer_address=tuple(f"unix:{tokenizer.settings.uds}" for tokenizer in tokenizers),
+        metrics_from=tuple(f"unix:{stage.settings.uds}" for stage in stages),
+        max_concurrent_requests=max(model.max_concurrent_requests for model in models),
     )
-    url = f"http{'s' if server.ssl_certfile else ''}://{join_address(server.host, server.port)}/v1"
-    print(f"Ready: OpenAI API at {url}, gRPC at {ports}", flush=True)
+    return ServiceProcess(GATEWAY, settings, display_name="the gateway", temp_dir=temp_dir)
 
 
-def _supervise(server: Settings, children: list[Child]) -> None:
-    try:
-        while True:
-            for child in children:
-                child.keep_alive()
-            time.sleep(_POLL_SECONDS)
-    except KeyboardInterrupt as stop:
-        if stop.args == (signal.SIGTERM,):
-            logger.info("draining")
-            drain(children, server.drain_timeout)
-        raise
+def _wait_until_ready(server: Settings, processes: list[ServiceProcess]) -> None:
+    """Waits until every service has loaded and the gateway is healthy.
+
+    A process that exits before then raises `StartupError`, since a restart would only fail in the same way.
+    """
+    while not (all(process.has_started for process in processes) and _is_gateway_healthy(server)):
+        for process in processes:
+            if exit_reason := process.poll():
+                raise StartupError(exit_reason)
+        time.sleep(_POLL_SECONDS)
 
 
-def _is_healthy(server: Settings) -> bool:
+def _is_gateway_healthy(server: Settings) -> bool:
+    """Returns whether the gateway answers `GET /health` with 200."""
     host = reachable_host(server.host)
-    connection = http.client.HTTPConnection(host, server.port, timeout=1)
+    connection: http.client.HTTPConnection
     if server.ssl_certfile:
-        # It is our own child, and nothing secret is sent.
-        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        connection = http.client.HTTPSConnection(host, server.port, timeout=1, context=trusting)
+        # The certificate is not verified: the server is our own subprocess, and nothing secret is sent.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(host, server.port, timeout=1, context=context)
+    else:
+        connection = http.client.HTTPConnection(host, server.port, timeout=1)
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
@@ -169,3 +196,26 @@ def _is_healthy(server: Settings) -> bool:
         return False
     finally:
         connection.close()
+
+
+def _print_ready(server: Settings, models: list[Settings]) -> None:
+    scheme = "https" if server.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(server.host, server.port)}/v1"
+    grpc_addresses = ", ".join(
+        f"{join_address(server.host, model.grpc_port)} ({model.model_names[0]})" for model in models
+    )
+    print(f"Ready: OpenAI API at {url}, gRPC at {grpc_addresses}", flush=True)
+
+
+def _supervise(server: Settings, processes: list[ServiceProcess]) -> None:
+    """Restarts dead processes until a stop signal comes. After SIGTERM, requests in flight may finish."""
+    try:
+        while True:
+            for process in processes:
+                process.restart_if_dead()
+            time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt as interrupt:
+        if interrupt.args == (signal.SIGTERM,):
+            logger.info("draining")
+            drain(processes, server.drain_timeout)
+        raise

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The `triptych` command group. The docstring of each command is its `--help` text."""
 
 import os
 import sys
@@ -11,18 +11,14 @@ from typing import Any
 import click
 
 from triptych.cli import ask, bench, transcribe
-from triptych.cli.config_file import Values, read_config
-from triptych.cli.flags import VARIABLE_PREFIX, SettingsCommand, given, options_for
+from triptych.cli.config_file import SettingValues, read_config
+from triptych.cli.flags import ENV_PREFIX, SettingsCommand, drop_unset, options_for
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
 from triptych.telemetry.logs import start_logging
 
-_SERVICES = {
-    GATEWAY: "Run the OpenAI-compatible gateway alone.",
-    TOKENIZER: "Run a model's tokenizer alone: the public gRPC API.",
-    ENCODER: "Run a model's encoder alone.",
-    DECODER: "Run a model's decoder alone.",
-}
+_ModelsCallback = Callable[[Settings, list[Settings]], None]
+"""The body of a command that takes the server-wide settings and each model's settings."""
 
 
 @click.group(
@@ -35,41 +31,67 @@ _SERVICES = {
 @click.version_option(package_name="triptych")
 def main() -> None:
     """An inference server for vision-language and speech models."""
-    # Kubernetes gives every pod a TRIPTYCH_PORT=tcp://... for a Service that is named triptych.
+    # If a Service is named triptych, Kubernetes sets TRIPTYCH_PORT=tcp://... in every pod. It is no setting.
     for name, value in list(os.environ.items()):
-        if name.startswith(VARIABLE_PREFIX) and value.startswith(("tcp://", "udp://", "sctp://")):
+        if name.startswith(ENV_PREFIX) and value.startswith(("tcp://", "udp://", "sctp://")):
             del os.environ[name]
 
 
-def _for_models(name: str) -> Callable[[Callable[[Settings, list[Settings]], None]], click.Command]:
-    """A command that takes the models and flags of `serve`."""
+def _models_command(name: str) -> Callable[[_ModelsCallback], click.Command]:
+    """Returns a decorator that registers a command with the models, `--config` and flags of `serve`."""
 
-    def decorate(run: Callable[[Settings, list[Settings]], None]) -> click.Command:
-        @main.command(name, cls=SettingsCommand, params=options_for(SERVE), help=run.__doc__)
+    def decorator(callback: _ModelsCallback) -> click.Command:
+        @main.command(name, cls=SettingsCommand, params=options_for(SERVE), help=callback.__doc__)
         @click.argument("model", nargs=-1)
-        @click.option("--model", "flagged", multiple=True, hidden=True)
+        @click.option("--model", "model_flags", multiple=True, hidden=True)
         @click.option(
             "--config",
             type=click.Path(dir_okay=False, path_type=Path),
-            envvar=f"{VARIABLE_PREFIX}CONFIG",
+            envvar=f"{ENV_PREFIX}CONFIG",
             help="A YAML file of settings, for all models or for one.",
         )
         def command(
-            model: tuple[str, ...], flagged: tuple[str, ...], config: Path | None, **flags: Any
+            model: tuple[str, ...], model_flags: tuple[str, ...], config: Path | None, **flags: Any
         ) -> None:
             try:
-                server, models = gather_settings(model + flagged, config, given(flags))
+                server, models = _merge_settings(model + model_flags, config, drop_unset(flags))
                 start_logging(name, server.log_level, server.log_format)
-                run(server, models)
+                callback(server, models)
             except StartupError as error:
                 sys.exit(f"error: {error}")
 
         return command
 
-    return decorate
+    return decorator
 
 
-@_for_models(SERVE)
+def _merge_settings(
+    model_names: tuple[str, ...], config_path: Path | None, flags: SettingValues
+) -> tuple[Settings, list[Settings]]:
+    """Combines the command line with the config file into the server's settings and each model's.
+
+    A model's own entry in the file has the highest priority, then flags and environment variables, and then
+    the file's top level.
+    """
+    top_level, model_entries = read_config(config_path) if config_path else ({}, [])
+    server = Settings(**(top_level | flags))
+
+    names_in_file = {entry["model"] for entry in model_entries}
+    model_entries += [{"model": name} for name in model_names if name not in names_in_file]
+    if not model_entries:
+        raise StartupError("name a model, such as: triptych serve HuggingFaceTB/SmolVLM-256M-Instruct")
+    models = [replace(server, **entry) for entry in model_entries]
+
+    served_names: Counter[str] = Counter()
+    for model in models:
+        served_names.update(set(model.model_names))
+    for name, count in served_names.items():
+        if count > 1:
+            raise StartupError(f"{count} models are named {name}; give each a served-model-name in --config")
+    return server, models
+
+
+@_models_command(SERVE)
 def serve(server: Settings, models: list[Settings]) -> None:
     """Serve each MODEL, a hub name or a folder, behind one gateway."""
     from triptych.cli.launcher import launch
@@ -77,7 +99,7 @@ def serve(server: Settings, models: list[Settings]) -> None:
     launch(server, models)
 
 
-@_for_models("check")
+@_models_command("check")
 def check(server: Settings, models: list[Settings]) -> None:
     """Say whether each MODEL would load, and in how much memory, without downloading its weights."""
     from triptych.cli.check import check
@@ -85,37 +107,22 @@ def check(server: Settings, models: list[Settings]) -> None:
     check(models)
 
 
-def gather_settings(
-    names: tuple[str, ...], config: Path | None, flags: Values
-) -> tuple[Settings, list[Settings]]:
-    """A model's own entry in the file comes first, then flags and variables, then the top of the file."""
-    shared, entries = read_config(config) if config else ({}, [])
-    server = Settings(**shared | flags)
-    listed = {entry["model"] for entry in entries}
-    entries += [{"model": name} for name in names if name not in listed]
-    if not entries:
-        raise StartupError("name a model, such as: triptych serve HuggingFaceTB/SmolVLM-256M-Instruct")
-    models = [replace(server, **entry) for entry in entries]
-    for name, count in Counter(name for model in models for name in set(model.model_names)).items():
-        if count > 1:
-            raise StartupError(f"{count} models are named {name}; give each a served-model-name in --config")
-    return server, models
+def _service_command(service: str, help: str) -> click.Command:
+    """Builds the command that runs one service by itself, as a Kubernetes pod does."""
+
+    def callback(**flags: Any) -> None:
+        from triptych.cli.service_runner import run_service
+
+        run_service(service, Settings(**drop_unset(flags)))
+
+    arguments = [] if service == GATEWAY else [click.Argument(["model"])]
+    return SettingsCommand(service, callback=callback, params=[*arguments, *options_for(service)], help=help)
 
 
-def _add_service(service: str, description: str) -> None:
-    def run(**flags: Any) -> None:
-        from triptych.cli.one_service import run_service
-
-        run_service(service, Settings(**given(flags)))
-
-    model = [] if service == GATEWAY else [click.Argument(["model"])]
-    main.add_command(
-        SettingsCommand(service, callback=run, params=[*model, *options_for(service)], help=description)
-    )
-
-
-for _service, _description in _SERVICES.items():
-    _add_service(_service, _description)
+main.add_command(_service_command(GATEWAY, help="Run the OpenAI-compatible gateway alone."))
+main.add_command(_service_command(TOKENIZER, help="Run a model's tokenizer alone: the public gRPC API."))
+main.add_command(_service_command(ENCODER, help="Run a model's encoder alone."))
+main.add_command(_service_command(DECODER, help="Run a model's decoder alone."))
 main.add_command(bench.bench)
 main.add_command(ask.ask)
 main.add_command(transcribe.transcribe)

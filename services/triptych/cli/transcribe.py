@@ -1,4 +1,4 @@
-"""`triptych transcribe`."""
+"""`triptych transcribe`: sends an audio file to a running server, and writes the text or subtitles."""
 
 import re
 import sys
@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from triptych.cli.connection import FILE, connect, connection_options
+from triptych.cli.connection import EXISTING_FILE, connect, connection_options
 from triptych.core import subtitles
 
 if TYPE_CHECKING:
     from triptych.v1.transcription_pb2 import TranscribeResponse
 
-_SUBTITLES = ("srt", "vtt")
+_SUBTITLE_FORMATS = ("srt", "vtt")
+_SENTENCE_BREAK = re.compile(r"(?<=[.?!])( |$)")
 
 
 @click.command()
-@click.argument("file", type=FILE)
+@click.argument("file", type=EXISTING_FILE)
 @click.option("--language", help="The spoken language, such as en. By default it is detected.")
 @click.option("--prompt", default="", help="Text that guides spelling and style.")
 @click.option("--translate", is_flag=True, help="Write the text in English.")
 @click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file.")
 @click.option(
-    "--format", type=click.Choice(["text", *_SUBTITLES]), help="By default, as the output's name says."
+    "--format", type=click.Choice(["text", *_SUBTITLE_FORMATS]), help="By default, as the output's name says."
 )
 @connection_options
 def transcribe(
@@ -37,36 +38,51 @@ def transcribe(
     **connection: Any,
 ) -> None:
     """Have a running server write down a recording."""
-    if output and (not output.parent.is_dir() or (output.exists() and output.samefile(file))):
-        raise click.BadParameter("it must be another file, in a folder that exists", param_hint="--output")
-    format = format or (output.suffix[1:].lower() if output else "text")
-    timed = format in _SUBTITLES
+    if output:
+        _check_output_path(output, input_path=file)
+    if not format:
+        format = output.suffix[1:].lower() if output else "text"
+    is_subtitles = format in _SUBTITLE_FORMATS
+    to_terminal = not output and sys.stdout.isatty()
+
     with connect("MODALITY_AUDIO", **connection) as client:
-        pieces = client.transcribe(
+        responses = client.transcribe(
             file,
             language=language,
             prompt=prompt,
             translate=translate,
-            timestamps="segments" if timed else None,
+            timestamps="segments" if is_subtitles else None,
         )
-        # A terminal shows whole lines above the bar.
-        on_terminal = not output and sys.stdout.isatty()
-        pieces_seen = _with_progress(pieces, file.name, on_terminal)
-        texts = _cues(pieces_seen, format) if timed else _texts(pieces_seen, on_terminal)
+        chunks = _with_progress_bar(responses, label=file.name, to_terminal=to_terminal)
+        if is_subtitles:
+            deltas = _format_subtitles(chunks, format)
+        else:
+            # A terminal shows only complete lines above the progress bar.
+            deltas = _format_text(chunks, one_sentence_per_line=to_terminal)
         if not output:
-            for text in texts:
-                print(text, end="", flush=not on_terminal)
+            for delta in deltas:
+                print(delta, end="", flush=not to_terminal)
             return
-        whole = "".join(texts)
+        transcript = "".join(deltas)
     try:
-        output.write_text(whole, "utf-8")
+        output.write_text(transcript, encoding="utf-8")
     except OSError as error:
         raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
 
 
-def _with_progress(
-    pieces: Iterable["TranscribeResponse"], name: str, shares_screen: bool
+def _check_output_path(output: Path, input_path: Path) -> None:
+    """Rejects an output path that lies in a missing folder or would overwrite the audio."""
+    if not output.parent.is_dir() or (output.exists() and output.samefile(input_path)):
+        raise click.BadParameter("it must be another file, in a folder that exists", param_hint="--output")
+
+
+def _with_progress_bar(
+    chunks: Iterable["TranscribeResponse"], *, label: str, to_terminal: bool
 ) -> Iterator["TranscribeResponse"]:
+    """Yields `chunks` unchanged while a bar on stderr shows the position in the audio.
+
+    With `to_terminal`, what is printed meanwhile appears above the bar, and the bar is erased at the end.
+    """
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
@@ -74,23 +90,29 @@ def _with_progress(
     console = Console(stderr=True)
     with Progress(
         console=console,
-        redirect_stdout=shares_screen,
-        transient=shares_screen,
+        redirect_stdout=to_terminal,
+        transient=to_terminal,
         disable=not console.is_terminal,
     ) as progress:
-        bar = progress.add_task(escape(name), total=None)
-        for piece in pieces:
-            total = piece.expected_seconds or piece.summary.duration_seconds or None
-            progress.update(bar, total=total, completed=piece.position_seconds)
-            yield piece
+        task_id = progress.add_task(escape(label), total=None)
+        for chunk in chunks:
+            total_seconds = chunk.expected_seconds or chunk.summary.duration_seconds or None
+            progress.update(task_id, total=total_seconds, completed=chunk.position_seconds)
+            yield chunk
 
 
-def _texts(pieces: Iterable["TranscribeResponse"], as_lines: bool) -> Iterator[str]:
-    yield from (re.sub(r"(?<=[.?!])( |$)", "\n", piece.text) if as_lines else piece.text for piece in pieces)
+def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_line: bool) -> Iterator[str]:
+    """Yields the transcript as plain text, followed by a line break."""
+    for chunk in chunks:
+        yield _SENTENCE_BREAK.sub("\n", chunk.text) if one_sentence_per_line else chunk.text
     yield "\n"
 
 
-def _cues(pieces: Iterable["TranscribeResponse"], format: subtitles.Format) -> Iterator[str]:
+def _format_subtitles(chunks: Iterable["TranscribeResponse"], format: subtitles.Format) -> Iterator[str]:
+    """Yields a subtitle file's heading, and then one cue for each segment."""
     yield subtitles.heading(format)
-    for number, each in enumerate((segment for piece in pieces for segment in piece.segments), 1):
-        yield subtitles.cue(format, number, each.start_seconds, each.end_seconds, each.text)
+    num_cues = 0
+    for chunk in chunks:
+        for segment in chunk.segments:
+            num_cues += 1
+            yield subtitles.cue(format, num_cues, segment.start_seconds, segment.end_seconds, segment.text)
