@@ -1,1 +1,5 @@
-"""The gateway: OpenAI's HTTP API, translated to the public gRPC one. It holds no model logic."""
+"""The gateway translates OpenAI's HTTP API to the public gRPC API. It holds no model logic.
+
+A chat request starts in `chat.py`, which translates it to a `GenerateRequest`, and goes on to `serving.py`,
+which makes the gRPC call and streams the response.
+"""

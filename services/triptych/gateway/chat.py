@@ -1,55 +1,365 @@
-"""How /v1/chat/completions spells a choice."""
+"""POST /v1/chat/completions: the request body, its translation to a `GenerateRequest`, and a choice's JSON.
 
+Start at `create_chat_completion`, at the end of the file. An image is passed on as its URL
+(`Part.to_proto`), and the tokenizer fetches and decodes it.
+"""
+
+import asyncio
 from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
-from triptych.gateway.generation import Json
-from triptych.v1.inference_pb2 import GenerateResponse, TokenLogprob, ToolCallDelta
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator
+
+from triptych.core.errors import invalid
+from triptych.gateway.middleware import BoundedJsonRoute
+from triptych.gateway.protocol import (
+    FailFastList,
+    GenerationParams,
+    Int32,
+    JsonObject,
+    OpenAIBaseModel,
+    Text,
+    to_json_text,
+)
+from triptych.gateway.remote_models import get_remote_models
+from triptych.gateway.serving import Generation, create_response
+from triptych.v1 import content_pb2
+from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image
+from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob, ToolCallDelta
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_PART_TYPES = ("text", "refusal", "image_url", "input_audio", "audio_url")
+"""The values of a content part's `type`. Each is also the name of the field that holds the content."""
+_TOOL_CHOICES = {
+    "auto": content_pb2.TOOL_CHOICE_UNSPECIFIED,
+    "none": content_pb2.TOOL_CHOICE_NONE,
+    "required": content_pb2.TOOL_CHOICE_REQUIRED,
+    "function": content_pb2.TOOL_CHOICE_REQUIRED,
+}
 
 
-class ChatDialect:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class MediaUrl(OpenAIBaseModel):
+    """The http, https or data URL of an image or audio file. `detail: low` encodes an image most cheaply."""
 
-    def __init__(self, with_logprobs: bool) -> None:
-        self._with_logprobs = with_logprobs
+    ignored_params = ("format",)
 
-    def whole(self, choice: GenerateResponse) -> Json:
-        calls = [
-            {key: value for key, value in call.items() if key != "index"}
-            for call in _calls(choice.tool_calls)
-        ]
-        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
-        if calls:
-            message |= {"content": choice.text or None, "tool_calls": calls}
-        return {"message": message, "logprobs": _logprobs(choice) if self._with_logprobs else None}
+    url: Text
+    detail: Literal["auto", "low", "high", "original"] | None = None
 
-    def opening(self, index: int) -> Json:
+
+class InputAudio(OpenAIBaseModel):
+    """An audio file in base64. Its format is detected from the bytes."""
+
+    ignored_params = ("format",)
+
+    data: Text
+
+
+def _wrap_url(url: Any) -> Any:
+    return {"url": url} if isinstance(url, str) else url
+
+
+_MediaUrlOrString = Annotated[
+    MediaUrl | None, BeforeValidator(_wrap_url, json_schema_input_type=MediaUrl | str | None)
+]
+
+
+class Part(OpenAIBaseModel):
+    """One part of a message's content: text, an image or audio. `type` names the field that is set."""
+
+    ignored_params = ("annotations", "cache_control", "prompt_cache_breakpoint", "uuid")
+
+    type: str
+    text: Text | None = None
+    refusal: Text | None = None
+    image_url: _MediaUrlOrString = None
+    input_audio: InputAudio | None = None
+    audio_url: _MediaUrlOrString = None
+
+    def refuse_unsupported(self, path: str = "") -> None:
+        """Also refuses a part of an unknown type, or whose fields do not match its type."""
+        param = path.removesuffix(".")
+        if self.type not in _PART_TYPES:
+            supported = "text, image_url, input_audio and audio_url"
+            raise invalid(param, f"parts of the type {self.type[:40]!r} are not supported, only {supported}")
+        if getattr(self, self.type) is None:
+            raise invalid(param, f"a part of the type {self.type} needs the field {self.type}")
+        for name in _PART_TYPES:
+            if name != self.type and getattr(self, name):
+                raise invalid(path + name, f"it has no place in a part of the type {self.type}")
+        super().refuse_unsupported(path)
+
+    def to_proto(self) -> ContentPart:
+        """Builds the gRPC content part. Media stays a URL."""
+        if self.image_url:
+            is_low = self.image_url.detail == "low"
+            detail = content_pb2.IMAGE_DETAIL_LOW if is_low else content_pb2.IMAGE_DETAIL_UNSPECIFIED
+            return ContentPart(image=Image(url=self.image_url.url, detail=detail))
+        if self.audio_url:
+            return ContentPart(audio=Audio(url=self.audio_url.url))
+        if self.input_audio:
+            return ContentPart(audio=Audio(url=f"data:;base64,{self.input_audio.data}"))
+        return ContentPart(text=self.text or self.refusal or "")
+
+
+class FunctionCall(OpenAIBaseModel):
+    """The function that a tool call names, and its arguments as a JSON object or as JSON text."""
+
+    ignored_params = ("parsed_arguments",)
+
+    name: Text
+    arguments: Text | JsonObject | None = None
+
+
+class ToolCall(OpenAIBaseModel):
+    """A tool call that an earlier assistant message made."""
+
+    ignored_params = ("index",)
+
+    id: Text | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+    def to_proto(self) -> content_pb2.ToolCall:
+        arguments = self.function.arguments
+        if not isinstance(arguments, str):
+            arguments = to_json_text(arguments)
+        return content_pb2.ToolCall(id=self.id or "", name=self.function.name, arguments=arguments)
+
+
+def _wrap_text_parts(content: Any) -> Any:
+    """Converts content that is a string, or a list with strings in it, to a list of parts."""
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list):
+        return parts
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+class Message(OpenAIBaseModel):
+    """One message of a conversation."""
+
+    # Clients send assistant messages back with every field that a server or an SDK added.
+    ignored_params = ("annotations", "cache_control", "parsed", "provider_specific_fields")
+    noop_values: ClassVar = {"reasoning": ("",), "reasoning_content": ("",)}
+
+    role: Text
+    content: Annotated[
+        FailFastList[Part] | None,
+        BeforeValidator(_wrap_text_parts, json_schema_input_type=str | list[Part] | None),
+    ] = None
+    refusal: Text | None = None
+    name: Text | None = None
+    tool_calls: FailFastList[ToolCall] | None = None
+    tool_call_id: Text | None = None
+
+    def to_proto(self) -> content_pb2.Message:
+        """Builds the gRPC message. A refusal becomes a last text part."""
+        parts = [part.to_proto() for part in self.content or ()]
+        if self.refusal:
+            parts.append(ContentPart(text=self.refusal))
+        return content_pb2.Message(
+            role=self.role,
+            content=parts,
+            tool_calls=[call.to_proto() for call in self.tool_calls or ()],
+            tool_call_id=self.tool_call_id or "",
+            name=self.name or "",
+        )
+
+
+class Function(OpenAIBaseModel):
+    """The definition of a function that the model may call. `parameters` is a JSON Schema."""
+
+    name: Text
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(OpenAIBaseModel):
+    """A tool that the model may call. Only functions are supported."""
+
+    ignored_params = ("cache_control",)
+
+    type: Literal["function"] = "function"
+    function: Function
+
+    def to_proto(self) -> content_pb2.Tool:
+        return content_pb2.Tool(
+            name=self.function.name,
+            description=self.function.description or "",
+            parameters=to_json_text(self.function.parameters),
+            strict=bool(self.function.strict),
+        )
+
+
+class FunctionName(OpenAIBaseModel):
+    """The function that a `tool_choice` forces the model to call."""
+
+    name: Text
+
+
+class ToolChoice(OpenAIBaseModel):
+    """Whether the model may, must or must not call a tool, or the one function that it must call."""
+
+    type: Literal["none", "auto", "required", "function"] = "function"
+    function: FunctionName | None = None
+
+
+def _wrap_tool_choice(tool_choice: Any) -> Any:
+    """Converts the string form of `tool_choice` to the object form."""
+    if not isinstance(tool_choice, str):
+        return tool_choice
+    if tool_choice not in ("none", "auto", "required"):
+        raise ValueError("give 'none', 'auto', 'required' or {'type': 'function', 'function': {'name': ...}}")
+    return {"type": tool_choice}
+
+
+class ChatParams(OpenAIBaseModel):
+    """The tools and chat template options that `ChatRequest` and `TokenizeRequest` take with messages."""
+
+    tools: FailFastList[Tool] | None = None
+    tool_choice: Annotated[
+        ToolChoice | None,
+        BeforeValidator(
+            _wrap_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice | None
+        ),
+    ] = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: JsonObject | None = None
+    mm_processor_kwargs: JsonObject | None = None
+
+    def to_chat_options(self) -> ChatOptions:
+        """Builds the gRPC `ChatOptions`. Without tools, options that only restrict calls are dropped."""
+        tool_choice = self.tool_choice or ToolChoice(type="auto")
+        tool_name = tool_choice.function.name if tool_choice.function else ""
+        if (tool_choice.type == "function") != bool(tool_name):
+            raise invalid("tool_choice", "a choice of the type function, and no other, names a function")
+        choice_type = tool_choice.type
+        if choice_type == "none" and not self.tools:
+            choice_type = "auto"
+        return ChatOptions(
+            tools=[tool.to_proto() for tool in self.tools or ()],
+            tool_choice=_TOOL_CHOICES[choice_type],
+            tool_name=tool_name,
+            parallel_tool_calls=self.parallel_tool_calls if self.tools else None,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            chat_template_kwargs=to_json_text(self.chat_template_kwargs or None),
+            mm_processor_kwargs=to_json_text(self.mm_processor_kwargs or None),
+        )
+
+
+class ChatRequest(GenerationParams, ChatParams):
+    """The body of /v1/chat/completions: OpenAI's chat completion request, with vLLM's extra parameters."""
+
+    noop_values: ClassVar = GenerationParams.noop_values | {
+        "add_special_tokens": (False,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "include_reasoning": (True,),
+        "modalities": (["text"],),
+    }
+
+    messages: FailFastList[Message]
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+
+    def param_names(self) -> dict[str, str]:
+        names = super().param_names()
+        names["logprobs"] = "top_logprobs" if self.top_logprobs else "logprobs"
+        return names
+
+    def to_proto(self) -> GenerateRequest:
+        """Builds the gRPC request, or raises `InvalidRequest`. The tokenizer checks the values' ranges."""
+        self.refuse_unsupported()
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true")
+        num_logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        return GenerateRequest(
+            model=self.model or "",
+            messages=[message.to_proto() for message in self.messages],
+            chat=self.to_chat_options(),
+            sampling=self.to_sampling_params(num_logprobs),
+            structured_output=self.to_structured_output(),
+            cache_salt=self.cache_salt or "",
+        )
+
+
+class ChatFormatter:
+    """The `ChoiceFormatter` of /v1/chat/completions: a choice is a `message`, or a series of `delta`s."""
+
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest) -> None:
+        self._return_logprobs = bool(request.logprobs)
+
+    def format_choice(self, choice: GenerateResponse) -> JsonObject:
+        message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.tool_calls:
+            tool_calls = _format_tool_calls(choice.tool_calls)
+            for tool_call in tool_calls:
+                del tool_call["index"]
+            message["content"] = choice.text or None
+            message["tool_calls"] = tool_calls
+        return {"message": message, "logprobs": _format_logprobs(choice) if self._return_logprobs else None}
+
+    def format_first_delta(self, index: int) -> JsonObject:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def chunk(self, piece: GenerateResponse) -> Json:
-        delta = {"content": piece.text, "tool_calls": _calls(piece.tool_calls)}
-        return {
-            "delta": {key: value for key, value in delta.items() if value},
-            "logprobs": _logprobs(piece) if piece.logprobs else None,
-        }
+    def format_delta(self, delta: GenerateResponse) -> JsonObject:
+        message: JsonObject = {}
+        if delta.text:
+            message["content"] = delta.text
+        if delta.tool_calls:
+            message["tool_calls"] = _format_tool_calls(delta.tool_calls)
+        return {"delta": message, "logprobs": _format_logprobs(delta) if delta.logprobs else None}
 
 
-def _calls(deltas: Iterable[ToolCallDelta]) -> list[Json]:
-    """One entry for each call: clients cannot merge two pieces of a call that come in one chunk."""
-    calls: dict[int, Json] = {}
+def _format_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[JsonObject]:
+    """Joins tool call deltas into one entry per call: clients cannot merge two that come in one chunk."""
+    tool_calls: dict[int, JsonObject] = {}
     for delta in deltas:
-        head = {"id": delta.id, "type": "function"} if delta.id else {}
-        function = {"name": delta.name} if delta.id else {}
-        call = calls.setdefault(
-            delta.index, {"index": delta.index, **head, "function": function | {"arguments": ""}}
-        )
-        call["function"]["arguments"] += delta.arguments
-    return list(calls.values())
+        if delta.index in tool_calls:
+            tool_calls[delta.index]["function"]["arguments"] += delta.arguments
+        elif delta.id:
+            function = {"name": delta.name, "arguments": delta.arguments}
+            tool_calls[delta.index] = {
+                "index": delta.index,
+                "id": delta.id,
+                "type": "function",
+                "function": function,
+            }
+        else:
+            # An earlier chunk carried this call's id and name.
+            tool_calls[delta.index] = {"index": delta.index, "function": {"arguments": delta.arguments}}
+    return list(tool_calls.values())
 
 
-def _logprobs(piece: GenerateResponse) -> Json:
-    content = [_token(each.chosen) | {"top_logprobs": list(map(_token, each.top))} for each in piece.logprobs]
+def _format_logprobs(response: GenerateResponse) -> JsonObject:
+    content = []
+    for logprobs in response.logprobs:
+        entry = _format_token(logprobs.chosen)
+        entry["top_logprobs"] = [_format_token(token) for token in logprobs.top]
+        content.append(entry)
     return {"content": content, "refusal": None}
 
 
-def _token(token: TokenLogprob) -> Json:
+def _format_token(token: TokenLogprob) -> JsonObject:
     return {"token": token.utf8.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.utf8)}
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(request: ChatRequest, raw_request: Request) -> Response:
+    """Generates the next assistant message of a conversation, which may hold images and audio."""
+    model = get_remote_models(raw_request).find(request.model)
+    # A body may hold megabytes of base64, so it is translated off the event loop.
+    generate_request = await asyncio.to_thread(request.to_proto)
+    generation = Generation(model, [generate_request], request.param_names())
+    return await create_response(generation, request, ChatFormatter(request))

@@ -1,64 +1,169 @@
-"""How /v1/completions spells a choice."""
+"""POST /v1/completions: the request body, its translation to `GenerateRequest`s, and a choice's JSON."""
 
+import asyncio
 from collections import Counter
+from typing import Annotated, Any, ClassVar
 
-from triptych.core.limits import MAX_CHOICES
-from triptych.gateway.backends import Backend
-from triptych.gateway.generation import Json
-from triptych.gateway.requests.completion import CompletionRequest
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator
+
+from triptych.core.errors import invalid
+from triptych.core.limits import MAX_CHOICES, MAX_JSON_FIELD_LENGTH
+from triptych.gateway.middleware import BoundedJsonRoute
+from triptych.gateway.protocol import FailFastList, GenerationParams, Int32, JsonObject, Text
+from triptych.gateway.remote_models import RemoteModel, get_remote_models
+from triptych.gateway.serving import Generation, create_response
 from triptych.gateway.tokenization import DetokenizeRequest, detokenize
-from triptych.v1.inference_pb2 import GenerateResponse
+from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, RawPrompt
+
+router = APIRouter(route_class=BoundedJsonRoute)
+
+_DEFAULT_MAX_TOKENS = 16
+"""The default of `max_tokens`, as in OpenAI's API and vLLM. An explicit null lifts the limit."""
 
 
-class CompletionDialect:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+def _wrap_single_prompt(prompt: Any) -> Any:
+    """Converts one prompt, a string or a list of token ids, to a list of prompts."""
+    is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    return [prompt] if is_token_ids or isinstance(prompt, str) else prompt
 
-    def __init__(self, request: CompletionRequest, echoes: list[str]) -> None:
-        self._request, self._echoes = request, echoes
-        self._characters: Counter[int] = Counter()
 
-    @classmethod
-    async def of(cls, backend: Backend, request: CompletionRequest) -> "CompletionDialect":
-        echoes = [
-            prompt
-            if isinstance(prompt, str)
-            else await detokenize(backend, DetokenizeRequest(model=request.model, tokens=prompt), "prompt")
-            for prompt in (request.prompt[:MAX_CHOICES] if request.echo else ())
-        ]
-        return cls(request, echoes)
+def _false_to_none(value: Any) -> Any:
+    """Reads `logprobs: false` as unset. As the count 0 it would ask for log-probabilities."""
+    return None if value is False else value
 
-    def whole(self, choice: GenerateResponse) -> Json:
-        logprobs = None if self._request.logprobs is None else self._logprobs(choice)
-        return {"text": self._echo(choice.index) + choice.text, "logprobs": logprobs}
 
-    def opening(self, index: int) -> Json | None:
-        return {"text": self._echo(index), "logprobs": None} if self._echoes else None
+class CompletionRequest(GenerationParams):
+    """The body of /v1/completions: OpenAI's completion request, with vLLM's extra parameters."""
 
-    def chunk(self, piece: GenerateResponse) -> Json:
-        return {"text": piece.text, "logprobs": self._logprobs(piece) if piece.logprobs else None}
+    noop_values: ClassVar = GenerationParams.noop_values | {"suffix": ("",)}
 
-    def _echo(self, index: int) -> str:
-        return self._echoes[index // (self._request.n or 1)] if self._echoes else ""
+    prompt: Annotated[
+        FailFastList[Text | FailFastList[Int32]],
+        BeforeValidator(
+            _wrap_single_prompt, json_schema_input_type=str | list[str] | list[int] | list[list[int]]
+        ),
+    ]
+    max_tokens: Int32 | None = _DEFAULT_MAX_TOKENS
+    logprobs: Annotated[Int32 | None, BeforeValidator(_false_to_none)] = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
 
-    def _logprobs(self, piece: GenerateResponse) -> Json:
-        offsets = []
-        for each in piece.logprobs:
-            offsets.append(self._characters[piece.index])
-            # A character is counted at its first byte.
-            self._characters[piece.index] += sum(byte & 0xC0 != 0x80 for byte in each.chosen.utf8)
+    def to_protos(self) -> list[GenerateRequest]:
+        """Builds one gRPC request for each prompt, or raises `InvalidRequest`."""
+        self.refuse_unsupported()
+        if self.echo and self.logprobs is not None:
+            raise invalid("echo", "it is not supported with logprobs, since a prompt's are not computed")
+        if not self.prompt:
+            raise invalid("prompt", "there must be at least one")
+        is_batch = len(self.prompt) > 1
+        if is_batch and len(self.prompt) * max(self.n or 1, 1) > MAX_CHOICES:
+            raise invalid(
+                "prompt", f"the prompts, times n, make more than the limit of {MAX_CHOICES} choices"
+            )
+        without_prompt = GenerateRequest(
+            model=self.model or "",
+            sampling=self.to_sampling_params(num_logprobs=self.logprobs),
+            structured_output=self.to_structured_output(),
+            cache_salt=self.cache_salt or "",
+        )
+        if is_batch and without_prompt.ByteSize() > MAX_JSON_FIELD_LENGTH:
+            raise invalid(
+                "prompt", "with several, each takes a copy of the other parameters, which are too large"
+            )
+        requests = []
+        for prompt in self.prompt:
+            request = GenerateRequest(prompt=self._to_raw_prompt(prompt))
+            request.MergeFrom(without_prompt)
+            requests.append(request)
+        return requests
+
+    def _to_raw_prompt(self, prompt: str | list[int]) -> RawPrompt:
+        if isinstance(prompt, str):
+            return RawPrompt(text=prompt, add_special_tokens=self.add_special_tokens)
+        return RawPrompt(token_ids=prompt)
+
+
+class CompletionFormatter:
+    """The `ChoiceFormatter` of /v1/completions: a choice is a `text`, whole or streamed."""
+
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def __init__(self, request: CompletionRequest, echo_texts: list[str]) -> None:
+        """`echo_texts` has the text of each prompt if the request sets `echo`, and is empty otherwise."""
+        self._return_logprobs = request.logprobs is not None
+        self._choices_per_prompt = request.n or 1
+        self._echo_texts = echo_texts
+        self._text_offsets: Counter[int] = Counter()
+        """The number of characters formatted so far, by choice index."""
+
+    def format_choice(self, choice: GenerateResponse) -> JsonObject:
+        logprobs = self._format_logprobs(choice) if self._return_logprobs else None
+        return {"text": self._echo_text(choice.index) + choice.text, "logprobs": logprobs}
+
+    def format_first_delta(self, index: int) -> JsonObject | None:
+        return {"text": self._echo_text(index), "logprobs": None} if self._echo_texts else None
+
+    def format_delta(self, delta: GenerateResponse) -> JsonObject:
+        return {"text": delta.text, "logprobs": self._format_logprobs(delta) if delta.logprobs else None}
+
+    def _echo_text(self, index: int) -> str:
+        return self._echo_texts[index // self._choices_per_prompt] if self._echo_texts else ""
+
+    def _format_logprobs(self, response: GenerateResponse) -> JsonObject:
+        """Formats log-probabilities as parallel lists, and advances the choice's text offset."""
+        text_offsets = []
+        top_logprobs = []
+        for logprobs in response.logprobs:
+            text_offsets.append(self._text_offsets[response.index])
+            self._text_offsets[response.index] += _count_characters(logprobs.chosen.utf8)
+            candidates = [*logprobs.top, logprobs.chosen]
+            top_logprobs.append({_token_text(token.utf8): token.logprob for token in candidates})
         return {
-            "tokens": [_name(each.chosen.utf8) for each in piece.logprobs],
-            "token_logprobs": [each.chosen.logprob for each in piece.logprobs],
-            "top_logprobs": [
-                {_name(token.utf8): token.logprob for token in (*each.top, each.chosen)}
-                for each in piece.logprobs
-            ],
-            "text_offset": offsets,
+            "tokens": [_token_text(logprobs.chosen.utf8) for logprobs in response.logprobs],
+            "token_logprobs": [logprobs.chosen.logprob for logprobs in response.logprobs],
+            "top_logprobs": top_logprobs,
+            "text_offset": text_offsets,
         }
 
 
-def _name(utf8: bytes) -> str:
+def _count_characters(utf8: bytes) -> int:
+    """Counts the characters that start in `utf8`, so one that spans two tokens counts for the first."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
+
+
+def _token_text(utf8: bytes) -> str:
+    """Decodes a token. One that is not whole characters gets OpenAI's escaped form, `bytes:\\xe2\\x80`."""
     try:
         return utf8.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+
+
+async def _prompt_texts(model: RemoteModel, request: CompletionRequest) -> list[str]:
+    """Returns the text of each prompt, detokenizing those that were sent as token ids."""
+    texts = []
+    # A request with more prompts is refused later, and must not cost a call for each before that.
+    for prompt in request.prompt[:MAX_CHOICES]:
+        if isinstance(prompt, str):
+            texts.append(prompt)
+        else:
+            detokenize_request = DetokenizeRequest(model=request.model, tokens=prompt)
+            texts.append(await detokenize(model, detokenize_request, param="prompt"))
+    return texts
+
+
+@router.post("/v1/completions")
+async def create_completion(request: CompletionRequest, raw_request: Request) -> Response:
+    """Continues one or more prompts, given as text or token ids, with no chat template."""
+    model = get_remote_models(raw_request).find(request.model)
+    echo_texts = await _prompt_texts(model, request) if request.echo else []
+    generate_requests = await asyncio.to_thread(request.to_protos)
+    num_prompts = len(generate_requests)
+    limit = model.max_concurrent_requests
+    if num_prompts > 1 and num_prompts * (request.n or 1) > limit:
+        raise invalid("prompt", f"each choice is a request, and --max-concurrent-requests allows {limit}")
+    generation = Generation(model, generate_requests, request.param_names())
+    return await create_response(generation, request, CompletionFormatter(request, echo_texts))

@@ -1,7 +1,7 @@
-"""Every failure in OpenAI's error envelope, with a true status."""
+"""Converts every failure to OpenAI's error body, with the HTTP status that fits its cause."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -11,22 +11,35 @@ from starlette.exceptions import HTTPException
 
 from triptych.core import errors
 
-_STATUSES: dict[type[errors.RequestError], tuple[int, str | None]] = {
-    errors.InvalidRequest: (400, None),
-    errors.Unauthenticated: (401, "invalid_api_key"),
-    errors.TooLarge: (413, "request_too_large"),
-    errors.NotFound: (404, "model_not_found"),
-    errors.Overloaded: (429, "overloaded"),
-    errors.InternalError: (500, None),
-    errors.Unavailable: (503, "unavailable"),
-    errors.ReplicaLost: (503, "unavailable"),
-    errors.DeadlineExceeded: (504, "timeout"),
+
+class _HttpError(NamedTuple):
+    """The HTTP status of a kind of `RequestError`, and the `code` field of its body."""
+
+    status: int
+    code: str | None = None
+
+
+_HTTP_ERRORS: dict[type[errors.RequestError], _HttpError] = {
+    errors.InvalidRequest: _HttpError(400),
+    errors.Unauthenticated: _HttpError(401, "invalid_api_key"),
+    errors.NotFound: _HttpError(404, "model_not_found"),
+    errors.TooLarge: _HttpError(413, "request_too_large"),
+    errors.Overloaded: _HttpError(429, "overloaded"),
+    errors.InternalError: _HttpError(500),
+    errors.Unavailable: _HttpError(503, "unavailable"),
+    errors.ReplicaLost: _HttpError(503, "unavailable"),
+    errors.DeadlineExceeded: _HttpError(504, "timeout"),
 }
-_RETRY = {"Retry-After": str(errors.RETRY_SECONDS)}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": str(errors.RETRY_SECONDS)},
+    503: {"Retry-After": str(errors.RETRY_SECONDS)},
+}
 
 
 class Error(BaseModel):
+    """The description of a failure. `param` is the path of the parameter at fault, if there is one."""
+
     message: str
     type: str
     param: str | None
@@ -34,6 +47,8 @@ class Error(BaseModel):
 
 
 class ErrorResponse(BaseModel):
+    """The body of every response with a 4xx or 5xx status."""
+
     error: Error
 
 
@@ -41,64 +56,90 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorResponse},
     "5XX": {"model": ErrorResponse},
 }
+"""The error responses that the OpenAPI schema lists for every route."""
 
 
-class Refusal(HTTPException):
-    """Carries an error out of the reading of a body, where FastAPI lets only its own kind pass."""
+class BodyReadError(HTTPException):
+    """Wraps a `RequestError` raised while a body is read, where FastAPI passes on only `HTTPException`s."""
 
     def __init__(self, error: errors.RequestError) -> None:
-        super().__init__(400)
+        super().__init__(status_code=400)
         self.error = error
 
 
-def _envelope(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    # A message may quote a lone surrogate, which JSON can carry in but UTF-8 cannot carry out.
-    message, param = (text and text.encode(errors="replace").decode() for text in (message, param or ""))
-    return {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
-
-
-def envelope(error: errors.RequestError) -> dict[str, Any]:
-    status, code = _STATUSES[type(error)]
-    return _envelope(status, error.message, error.param, code)
+def error_body(error: errors.RequestError) -> dict[str, Any]:
+    """Returns OpenAI's `{"error": {...}}` object for an error."""
+    status, code = _HTTP_ERRORS[type(error)]
+    return _make_body(status, error.message, param=error.param, code=code)
 
 
 def error_response(error: errors.RequestError) -> JSONResponse:
-    status = _STATUSES[type(error)][0]
-    return JSONResponse(envelope(error), status, _HEADERS.get(status))
+    """Returns the HTTP response for an error, with its status and any headers that the status calls for."""
+    status = _HTTP_ERRORS[type(error)].status
+    return JSONResponse(error_body(error), status_code=status, headers=_HEADERS_BY_STATUS.get(status))
+
+
+def from_pydantic_error(location: Sequence[int | str], message: str) -> errors.InvalidRequest:
+    """Converts a pydantic error's `loc` and `msg` to an error with a path like `messages[0].role`."""
+    if location and location[-1] == "[key]":
+        # A dict's key is invalid, so the dict is the parameter at fault.
+        location = location[:-2]
+    path = ""
+    for step in location:
+        if isinstance(step, int):
+            path += f"[{step}]"
+        # A step with a bracket is not a field: it is the member of a union that pydantic tried.
+        elif "[" not in step:
+            path += f".{step}"
+    if not path:
+        return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")
+    return errors.invalid(path.lstrip(".")[:200], message.removeprefix("Value error, "))
 
 
 def add_error_handlers(app: FastAPI) -> None:
+    """Makes `app` answer every exception with OpenAI's error body."""
+
     @app.exception_handler(errors.RequestError)
     async def request_error(_: Request, error: errors.RequestError) -> JSONResponse:
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)
     async def validation_error(_: Request, error: RequestValidationError) -> JSONResponse:
-        problem = error.errors()[0]
-        return error_response(explain(problem["loc"][1:], problem["msg"]))
+        first = error.errors()[0]
+        # FastAPI starts each location with "body".
+        return error_response(from_pydantic_error(first["loc"][1:], first["msg"]))
 
     @app.exception_handler(HTTPException)
     async def http_error(_: Request, error: HTTPException) -> JSONResponse:
-        if isinstance(error, Refusal):
+        if isinstance(error, BodyReadError):
             return error_response(error.error)
-        return JSONResponse(_envelope(error.status_code, error.detail), error.status_code, error.headers)
+        body = _make_body(error.status_code, error.detail)
+        return JSONResponse(body, status_code=error.status_code, headers=error.headers)
 
     @app.exception_handler(Exception)
     async def unexpected_error(_: Request, error: Exception) -> JSONResponse:
-        return JSONResponse(
-            _envelope(500, f"an unexpected {type(error).__name__}; the server's log has more"), 500
-        )
+        message = f"an unexpected {type(error).__name__}; the server's log has more"
+        return JSONResponse(_make_body(500, message), status_code=500)
 
 
-def explain(place: Sequence[int | str], message: str) -> errors.InvalidRequest:
-    """One of pydantic's errors as ours."""
-    steps = place[:-2] if place and place[-1] == "[key]" else place
-    # pydantic also names the alternative of a union that it tried.
-    steps = [step for step in steps if isinstance(step, int) or "[" not in step]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
-    if not path:
-        return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")
-    return errors.invalid(path.lstrip(".")[:200], message.removeprefix("Value error, "))
+def _make_body(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> dict[str, Any]:
+    if status >= 500:
+        error_type = "server_error"
+    elif status == 429:
+        error_type = "rate_limit_error"
+    else:
+        error_type = "invalid_request_error"
+    error = {
+        "message": _replace_surrogates(message),
+        "type": error_type,
+        "param": _replace_surrogates(param) if param else None,
+        "code": code,
+    }
+    return {"error": error}
+
+
+def _replace_surrogates(text: str) -> str:
+    """Replaces lone surrogates, which an error may quote from a JSON request but UTF-8 cannot encode."""
+    return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Starts a gateway."""
+"""The gateway's entry point: `load` binds the ports, and `serve` runs the HTTP servers until a signal."""
 
 import asyncio
 import contextlib
@@ -15,65 +15,89 @@ from triptych.core.errors import StartupError
 from triptych.core.ports import join_address, listen
 from triptych.core.settings import Settings
 from triptych.core.tls import Certificate
-from triptych.gateway.app import make_app, make_health_app
-from triptych.gateway.backends import Backends
-from triptych.gateway.metrics import Scraper
+from triptych.gateway.app import build_app, build_health_app
+from triptych.gateway.metrics import MetricsScraper
+from triptych.gateway.remote_models import RemoteModels
 
 logger = logging.getLogger(__name__)
 
-_MEETING_SECONDS = _PARTING_SECONDS = 1
+_DISCOVERY_SECONDS = 1
+"""How long a new gateway waits for its tokenizers to answer before it accepts connections."""
+_CANCELLED_REQUEST_SECONDS = 1
+"""How long the requests that a shutdown cancels have to send their error."""
 
 
 @dataclass(frozen=True)
 class Listeners:
+    """The bound sockets of `--port` and `--health-port`, and the TLS certificate of the former."""
+
     api: socket.socket
     certificate: Certificate | None
     health: socket.socket | None
 
 
 def load(settings: Settings) -> Listeners:
+    """Binds the ports and checks the certificate, or raises `StartupError`."""
     if not settings.tokenizer_address:
         raise StartupError("give --tokenizer-address, once for each model")
     health = listen(settings.host, settings.health_port, "--health-port") if settings.health_port else None
-    return Listeners(listen(settings.host, settings.port, "--port"), Certificate.of(settings), health)
+    api = listen(settings.host, settings.port, "--port")
+    return Listeners(api=api, certificate=Certificate.of(settings), health=health)
 
 
 async def serve(settings: Settings, listeners: Listeners) -> None:
-    backends, scraper, certificate = Backends(settings), Scraper(settings), listeners.certificate
-    tls = {"ssl_certfile": certificate.chain_file, "ssl_keyfile": certificate.key_file} if certificate else {}
-    api = _Server(make_app(backends, scraper, settings), settings, **tls)
-    probes = _Server(make_health_app(backends, scraper), settings)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, _stop, api, backends, number)
-    watching = asyncio.create_task(backends.replicas.watch())
-    # Connections wait meanwhile, so that a new gateway refuses none for not knowing its models yet.
-    await backends.meet(_MEETING_SECONDS)
-    logger.info("listening on http%s://%s", "s" if tls else "", join_address(settings.host, settings.port))
+    """Serves HTTP until a signal has come and the requests in flight have finished or been cancelled."""
+    models = RemoteModels(settings)
+    scraper = MetricsScraper(settings)
+    api_server = _HttpServer(build_app(models, scraper, settings), settings, listeners.certificate)
+    health_server = _HttpServer(build_health_app(models, scraper), settings)
+    loop = asyncio.get_running_loop()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signum, _handle_signal, signum, api_server, models)
+
+    watch_task = asyncio.create_task(models.replicas.watch())
+    # Connections queue meanwhile, so that a new gateway refuses none for not knowing its models yet.
+    await models.wait_for_tokenizers(_DISCOVERY_SECONDS)
+    scheme = "https" if listeners.certificate else "http"
+    logger.info("listening on %s://%s", scheme, join_address(settings.host, settings.port))
     async with asyncio.TaskGroup() as tasks:
         if listeners.health:
-            tasks.create_task(probes.serve([listeners.health]))
-        await api.serve([listeners.api])
-        if cut_off := api.server_state.tasks:
-            await asyncio.wait(cut_off, timeout=_PARTING_SECONDS)
-        # Only now, so that a drain can be scraped.
-        probes.should_exit = probes.force_exit = True
-    watching.cancel()
+            tasks.create_task(health_server.serve([listeners.health]))
+        await api_server.serve([listeners.api])
+        if cancelled_requests := api_server.server_state.tasks:
+            await asyncio.wait(cancelled_requests, timeout=_CANCELLED_REQUEST_SECONDS)
+        # The health server stops last, so that metrics can be scraped during the drain.
+        health_server.should_exit = True
+        health_server.force_exit = True
+    watch_task.cancel()
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Settings, **options: Any) -> None:
-        # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
-        options |= {"http": "h11", "lifespan": "off", "timeout_graceful_shutdown": settings.drain_timeout}
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, **options))
+class _HttpServer(uvicorn.Server):
+    """A uvicorn server that leaves signals to `_handle_signal`, since one process runs two servers."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, certificate: Certificate | None = None) -> None:
+        config = uvicorn.Config(
+            app,
+            # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
+            http="h11",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=settings.drain_timeout,  # type: ignore[arg-type]
+            ssl_certfile=certificate.chain_file if certificate else None,
+            ssl_keyfile=certificate.key_file if certificate else None,
+        )
+        super().__init__(config)
 
     def capture_signals(self) -> Any:
         return contextlib.nullcontext()
 
 
-def _stop(server: _Server, backends: Backends, number: int) -> None:
-    """SIGTERM lets the requests under way finish. SIGINT, or a second signal, does not."""
-    server.force_exit = server.should_exit or number == signal.SIGINT
-    server.should_exit = backends.is_draining = True
+def _handle_signal(signum: int, server: _HttpServer, models: RemoteModels) -> None:
+    """Starts the shutdown. SIGTERM lets requests finish, while SIGINT or a second signal aborts them."""
+    server.force_exit = server.should_exit or signum == signal.SIGINT
+    server.should_exit = True
+    models.is_draining = True
     if server.force_exit:
         for connection in list(server.server_state.connections):
             connection.transport.abort()

@@ -1,61 +1,94 @@
-"""/tokenize and /detokenize, in vLLM's shape."""
+"""POST /tokenize and /detokenize, with the same bodies as vLLM's."""
 
 import asyncio
+from contextlib import aclosing
 from typing import Any
 
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
 from triptych.core.errors import invalid, renaming_params
-from triptych.gateway.backends import Backend
-from triptych.gateway.requests.conversation import Conversation
-from triptych.gateway.requests.messages import Message
-from triptych.gateway.requests.parameters import Int32, Items, Parameters, Text
+from triptych.gateway.chat import ChatParams, Message
+from triptych.gateway.middleware import BoundedJsonRoute
+from triptych.gateway.protocol import FailFastList, Int32, OpenAIBaseModel, Text
+from triptych.gateway.remote_models import RemoteModel, get_remote_models
+from triptych.gateway.serving import StartCall, call_with_failover
 from triptych.v1 import tokenizer_pb2
 from triptych.v1.inference_pb2 import RawPrompt
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
+router = APIRouter(route_class=BoundedJsonRoute)
 
-class TokenizeRequest(Conversation):
+
+class TokenizeRequest(ChatParams):
+    """The body of /tokenize: either a raw `prompt`, or `messages` to render with the chat template."""
+
     model: str | None = None
     prompt: Text | None = None
-    messages: Items[Message] | None = None
+    messages: FailFastList[Message] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
     def to_proto(self) -> tokenizer_pb2.TokenizeRequest:
+        """Builds the gRPC request, or raises `InvalidRequest`."""
         self.refuse_unsupported()
         if self.messages and self.add_special_tokens:
             raise invalid("add_special_tokens", "with messages, the chat template writes them")
-        prompt = RawPrompt(text=self.prompt or "", add_special_tokens=self.add_special_tokens)
+        prompt = None
+        if self.prompt is not None:
+            prompt = RawPrompt(text=self.prompt, add_special_tokens=self.add_special_tokens)
         return tokenizer_pb2.TokenizeRequest(
             model=self.model or "",
-            prompt=None if self.prompt is None else prompt,
+            prompt=prompt,
+            messages=[message.to_proto() for message in self.messages or ()],
+            chat=self.to_chat_options(),
             return_token_strs=bool(self.return_token_strs),
-            **self.conversation_fields(self.messages or ()),
         )
 
 
-class DetokenizeRequest(Parameters):
+class DetokenizeRequest(OpenAIBaseModel):
+    """The body of /detokenize: the token ids to convert to text."""
+
     model: str | None = None
-    tokens: Items[Int32]
+    tokens: FailFastList[Int32]
 
 
-async def tokenize(backend: Backend, request: TokenizeRequest) -> dict[str, Any]:
-    message = await asyncio.to_thread(request.to_proto)
-    response = await backend.ask(
-        lambda channel, options: TokenizerServiceStub(channel).Tokenize(message, **options)
+async def detokenize(model: RemoteModel, request: DetokenizeRequest, param: str) -> str:
+    """Returns the text of the request's tokens. An error about a token names the HTTP parameter `param`."""
+    request.refuse_unsupported()
+    proto = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
+    with renaming_params({"token_ids": param}):
+        response = await _call_unary(
+            model, lambda channel, options: TokenizerServiceStub(channel).Detokenize(proto, **options)
+        )
+    return str(response.text)
+
+
+async def _call_unary(model: RemoteModel, start_call: StartCall) -> Any:
+    """Makes a unary gRPC call with failover, and returns its response."""
+    async with aclosing(call_with_failover(model, start_call)) as responses:
+        return await anext(responses)
+
+
+@router.post("/tokenize")
+async def create_tokens(request: TokenizeRequest, raw_request: Request) -> Response:
+    """Returns the token ids of a text, or of the prompt that a conversation renders to."""
+    model = get_remote_models(raw_request).find(request.model)
+    proto = await asyncio.to_thread(request.to_proto)
+    response = await _call_unary(
+        model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(proto, **options)
     )
-    return {
+    body = {
         "count": len(response.token_ids),
-        "max_model_len": backend.model.max_model_len,
+        "max_model_len": model.info.max_model_len,
         "tokens": list(response.token_ids),
         "token_strs": list(response.token_strs) if request.return_token_strs else None,
     }
+    return JSONResponse(body)
 
 
-async def detokenize(backend: Backend, request: DetokenizeRequest, param: str = "tokens") -> str:
-    request.refuse_unsupported()
-    message = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
-    with renaming_params({"token_ids": param}):
-        response = await backend.ask(
-            lambda channel, options: TokenizerServiceStub(channel).Detokenize(message, **options)
-        )
-    return str(response.text)
+@router.post("/detokenize")
+async def create_text(request: DetokenizeRequest, raw_request: Request) -> dict[str, str]:
+    """Returns the text of token ids, special tokens included."""
+    model = get_remote_models(raw_request).find(request.model)
+    return {"prompt": await detokenize(model, request, param="tokens")}

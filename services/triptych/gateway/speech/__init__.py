@@ -1,1 +1,1 @@
-"""The audio routes: `files` for uploads, and `realtime` for WebSockets, in OpenAI's dialect or vLLM's."""
+"""The speech-to-text routes: `transcriptions` for uploaded files, and `realtime` for WebSockets."""

@@ -1,123 +1,313 @@
-"""OpenAI's realtime transcription events."""
+"""OpenAI's realtime transcription session: its settings, and the translation of its events.
+
+The settings' classes are named after the keys of OpenAI's JSON, and validation errors quote those names.
+In this file an `item` is OpenAI's conversation item, which is one utterance.
+"""
 
 import secrets
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from triptych.core.errors import InvalidRequest, RequestError, invalid
-from triptych.gateway.errors import envelope, explain
-from triptych.gateway.speech.link import MAX_TRANSCRIPT_LENGTH, Json, Link, audio_of
-from triptych.gateway.speech.session import Input, SessionUpdate, Transcription
-from triptych.v1 import transcription_pb2 as wire
-from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
+from triptych.gateway.errors import error_body, from_pydantic_error
+from triptych.gateway.protocol import Int32, JsonObject, OpenAIBaseModel, Text
+from triptych.gateway.remote_models import RemoteModels
+from triptych.gateway.speech.connection import (
+    MAX_TRANSCRIPT_LENGTH,
+    RealtimeConnection,
+    decode_audio,
+    validate_config,
+)
+from triptych.v1 import transcription_pb2
+from triptych.v1.transcription_pb2 import (
+    LiveAudio,
+    PauseDetection,
+    TranscribeRequest,
+    TranscribeResponse,
+    TranscriptionConfig,
+)
 
-_TRANSCRIPTION = "conversation.item.input_audio_transcription"
-_EMPTY = "there is no audio to commit"
+_ENCODINGS = {
+    "audio/pcm": transcription_pb2.SAMPLE_ENCODING_UNSPECIFIED,
+    "audio/pcmu": transcription_pb2.SAMPLE_ENCODING_MULAW,
+    "audio/pcma": transcription_pb2.SAMPLE_ENCODING_ALAW,
+}
+_PCM_SAMPLE_RATE = 24_000
+_G711_SAMPLE_RATE = 8000
+_TRANSCRIPTION_EVENT_PREFIX = "conversation.item.input_audio_transcription"
+_EMPTY_COMMIT_MESSAGE = "there is no audio to commit"
 
 
-class OpenAiDialect:
-    def __init__(self, link: Link, model: str | None) -> None:
-        self._link, self._input = link, Input(transcription=Transcription(model=model))
-        self._id, self._has_audio = secrets.token_hex(8), False
-        self._writing = self._transcript = ""
-        self._called = ""
-        self._last_item: str | None = None
+class Format(OpenAIBaseModel):
+    """The encoding of the input audio: 16-bit PCM, G.711 mu-law or G.711 A-law."""
 
-    def session_event(self, kind: str) -> Json:
-        session = {
-            "type": "transcription",
-            "object": "realtime.transcription_session",
-            "id": f"sess_{self._id}",
-        }
-        return _event(kind, session=session | {"audio": {"input": self._input.describe()}})
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Int32 | None = None
 
-    def error(self, error: RequestError, cause: Json) -> Json:
-        details = envelope(error)["error"] | (
-            {"code": "input_audio_buffer_commit_empty"} if error.message == _EMPTY else {}
+    @property
+    def sample_rate(self) -> int:
+        """The sample rate in Hz: the one given, or OpenAI's default for the encoding."""
+        if self.rate:
+            return self.rate
+        return _PCM_SAMPLE_RATE if self.type == "audio/pcm" else _G711_SAMPLE_RATE
+
+
+class Transcription(OpenAIBaseModel):
+    """The model that transcribes a session, with its language and prompt."""
+
+    model: Text | None = None
+    language: Text | None = None
+    prompt: Text | None = None
+
+
+class TurnDetection(OpenAIBaseModel):
+    """The settings of the voice activity detection that splits the audio into utterances."""
+
+    # These control the model's spoken responses, and a transcription session has none.
+    ignored_params = ("create_response", "interrupt_response", "idle_timeout_ms")
+
+    type: Literal["server_vad"] = "server_vad"
+    threshold: float = 0.5
+    prefix_padding_ms: Int32 = 300
+    silence_duration_ms: Int32 = 500
+
+    def to_proto(self) -> PauseDetection:
+        return PauseDetection(
+            threshold=self.threshold,
+            prefix_padding_ms=self.prefix_padding_ms,
+            silence_duration_ms=self.silence_duration_ms,
         )
-        given = cause.get("event_id")
-        return _event("error", error=details | {"event_id": given[:512] if isinstance(given, str) else None})
 
-    async def handle(self, event: Json) -> None:
-        link = self._link
+
+def _null_to_empty(value: Any) -> Any:
+    return value or {}
+
+
+class Input(OpenAIBaseModel):
+    """A session's `audio.input`, which holds all the settings that a transcription session has."""
+
+    ignored_params = ("noise_reduction",)
+
+    format: Format = Field(default_factory=Format)
+    transcription: Annotated[Transcription, BeforeValidator(_null_to_empty)] = Field(
+        default_factory=Transcription
+    )
+    turn_detection: TurnDetection | None = Field(default_factory=TurnDetection)
+
+    def updated_with(self, update: "Input") -> Self:
+        """Returns a copy with the fields that `update` sets. `transcription` is updated field by field."""
+        names = update.model_fields_set & Input.model_fields.keys()
+        changes = {name: getattr(update, name) for name in names}
+        transcription_changes = update.transcription.model_dump(exclude_unset=True)
+        changes["transcription"] = self.transcription.model_copy(update=transcription_changes)
+        return self.model_copy(update=changes)
+
+    def to_json(self) -> JsonObject:
+        """Returns the settings as session events report them, without the ignored parameters."""
+        audio_format: JsonObject = {"type": self.format.type}
+        if self.format.type == "audio/pcm":
+            audio_format["rate"] = self.format.sample_rate
+        turn_detection = None
+        if self.turn_detection:
+            turn_detection = self.turn_detection.model_dump(include=set(TurnDetection.model_fields))
+        return {
+            "format": audio_format,
+            "transcription": self.transcription.model_dump(include=set(Transcription.model_fields)),
+            "turn_detection": turn_detection,
+            "noise_reduction": None,
+        }
+
+    def to_config(self) -> TranscriptionConfig:
+        """Builds the gRPC config of a live call with these settings."""
+        live = LiveAudio(
+            encoding=_ENCODINGS[self.format.type],
+            sample_rate=self.format.sample_rate,
+            pause_detection=self.turn_detection.to_proto() if self.turn_detection else None,
+        )
+        return TranscriptionConfig(
+            language=self.transcription.language or "",
+            prompt=self.transcription.prompt or "",
+            live=live,
+        )
+
+
+class Audio(OpenAIBaseModel):
+    """A session's `audio` object."""
+
+    input: Input = Field(default_factory=Input)
+
+
+class Session(OpenAIBaseModel):
+    """The `session` object of a `session.update` event."""
+
+    ignored_params = ("id", "object", "tracing")
+    noop_values: ClassVar = {"include": ([],)}
+
+    type: Literal["transcription"] = "transcription"
+    audio: Audio = Field(default_factory=Audio)
+
+
+class SessionUpdate(OpenAIBaseModel):
+    """The client event that changes a session's settings."""
+
+    ignored_params = ("type", "event_id")
+
+    session: Session
+
+
+class OpenAIDialect:
+    """Translates between OpenAI's realtime events and one live `Transcribe` call for the whole session."""
+
+    def __init__(self, connection: RealtimeConnection, models: RemoteModels, model_name: str | None) -> None:
+        self._connection = connection
+        self._models = models
+        self._input = Input(transcription=Transcription(model=model_name))
+        self._session_id = secrets.token_hex(8)
+        self._has_uncommitted_audio = False
+        self._call_model_name = ""
+        """The name of the model that the live call went to."""
+        self._last_committed_item_id: str | None = None
+        self._transcript_item_id = ""
+        """The id of the item whose text `_transcript` is collecting."""
+        self._transcript = ""
+
+    async def handle_event(self, event: JsonObject) -> None:
+        """Acts on one client event, or raises `RequestError`."""
+        connection = self._connection
         match event.get("type"):
             case "session.update":
-                await self._update(event)
+                await self._update_session(event)
             case "input_audio_buffer.append":
-                audio = audio_of(event)
-                await self._connect()
-                self._has_audio |= bool(audio)
-                await link.send_audio(audio)
+                audio = decode_audio(event)
+                await self._ensure_call()
+                if audio:
+                    self._has_uncommitted_audio = True
+                await connection.send_audio(audio)
             case "input_audio_buffer.commit":
-                if not self._has_audio:
-                    raise InvalidRequest(_EMPTY)
-                self._has_audio = False
-                await link.send(TranscribeRequest(action=wire.UTTERANCE_ACTION_COMMIT))
-            case "input_audio_buffer.clear" if not link.is_calling:
-                await link.tell(_event("input_audio_buffer.cleared"))
+                if not self._has_uncommitted_audio:
+                    raise InvalidRequest(_EMPTY_COMMIT_MESSAGE)
+                self._has_uncommitted_audio = False
+                request = TranscribeRequest(action=transcription_pb2.UTTERANCE_ACTION_COMMIT)
+                await connection.send_request(request)
+            case "input_audio_buffer.clear" if not connection.has_call:
+                await connection.send_event(_make_event("input_audio_buffer.cleared"))
             case "input_audio_buffer.clear":
-                self._has_audio = False
-                await link.send(TranscribeRequest(action=wire.UTTERANCE_ACTION_CLEAR))
+                self._has_uncommitted_audio = False
+                request = TranscribeRequest(action=transcription_pb2.UTTERANCE_ACTION_CLEAR)
+                await connection.send_request(request)
             case other:
                 known = "session.update and input_audio_buffer.append, .commit and .clear"
                 raise invalid(
                     "type", f"{other!r:.80} is not supported; a transcription session takes {known}"
                 )
 
-    async def _update(self, event: Json) -> None:
+    def session_event(self, event_type: str) -> JsonObject:
+        """Builds an event that reports the session's current settings."""
+        session = {
+            "type": "transcription",
+            "object": "realtime.transcription_session",
+            "id": f"sess_{self._session_id}",
+            "audio": {"input": self._input.to_json()},
+        }
+        return _make_event(event_type, session=session)
+
+    def error_event(self, error: RequestError, client_event: JsonObject) -> JsonObject:
+        """Builds the event that reports an error, with the id of the client event that caused it."""
+        details = error_body(error)["error"]
+        if error.message == _EMPTY_COMMIT_MESSAGE:
+            details["code"] = "input_audio_buffer_commit_empty"
+        event_id = client_event.get("event_id")
+        details["event_id"] = event_id[:512] if isinstance(event_id, str) else None
+        return _make_event("error", error=details)
+
+    async def _update_session(self, event: JsonObject) -> None:
+        """Applies a `session.update` event. If it is refused, the session stays as it was."""
         try:
             update = SessionUpdate.model_validate(event)
         except ValidationError as error:
-            raise explain(error.errors()[0]["loc"], error.errors()[0]["msg"]) from None
+            first = error.errors()[0]
+            raise from_pydantic_error(first["loc"], first["msg"]) from None
         update.refuse_unsupported()
-        changed = self._input.under(update.session.audio.input)
-        backend = self._link.backends.find_hearing(changed.transcription.model)
-        if self._link.is_calling and backend.model.name != self._called:
+        new_input = self._input.updated_with(update.session.audio.input)
+        model = self._models.find_audio_model(new_input.transcription.model)
+        if self._connection.has_call and model.name != self._call_model_name:
             raise invalid("model", "it cannot be changed once audio has been sent")
-        await self._link.check(backend, changed.to_config())
-        if self._link.is_calling:
-            await self._link.send(TranscribeRequest(config=changed.to_config()))
-        self._input = changed
-        await self._link.tell(self.session_event("session.updated"))
+        config = new_input.to_config()
+        await validate_config(model, config)
+        if self._connection.has_call:
+            await self._connection.send_request(TranscribeRequest(config=config))
+        self._input = new_input
+        await self._connection.send_event(self.session_event("session.updated"))
 
-    async def _connect(self) -> None:
-        if not self._link.is_calling:
-            backend = self._link.backends.find_hearing(self._input.transcription.model)
-            self._called = backend.model.name
-            await self._link.call(backend, self._input.to_config(), self._relay)
+    async def _ensure_call(self) -> None:
+        """Starts the live call, unless it is under way."""
+        if self._connection.has_call:
+            return
+        model = self._models.find_audio_model(self._input.transcription.model)
+        self._call_model_name = model.name
+        await self._connection.start_call(model, self._input.to_config(), self._on_response)
 
-    async def _relay(self, piece: TranscribeResponse) -> None:
-        for event in self._events(piece, f"item_{self._id}{piece.utterance}"):
-            await self._link.tell(event)
+    async def _on_response(self, response: TranscribeResponse) -> None:
+        for event in self._translate_response(response):
+            await self._connection.send_event(event)
 
-    def _events(self, piece: TranscribeResponse, item: str) -> list[Json]:
-        milliseconds = round(1000 * piece.position_seconds)
-        match piece.event:
-            case wire.UTTERANCE_EVENT_SPEECH_STARTED:
-                return [
-                    _event("input_audio_buffer.speech_started", item_id=item, audio_start_ms=milliseconds)
-                ]
-            case wire.UTTERANCE_EVENT_SPEECH_STOPPED:
-                return [_event("input_audio_buffer.speech_stopped", item_id=item, audio_end_ms=milliseconds)]
-            case wire.UTTERANCE_EVENT_CLEARED:
-                return [_event("input_audio_buffer.cleared")]
-            case wire.UTTERANCE_EVENT_COMMITTED:
-                previous, self._last_item = self._last_item, item
-                message = {"id": item, "object": "realtime.item", "type": "message", "role": "user"}
-                added = message | {"status": "completed", "content": [{"type": "input_audio"}]}
-                return [
-                    _event("input_audio_buffer.committed", item_id=item, previous_item_id=previous),
-                    _event("conversation.item.added", item=added, previous_item_id=previous),
-                ]
-        if item != self._writing:
-            self._writing, self._transcript = item, ""
-        self._transcript = (self._transcript + piece.text)[-MAX_TRANSCRIPT_LENGTH:]
-        place = {"item_id": item, "content_index": 0}
-        if piece.HasField("summary"):
-            usage = {"type": "duration", "seconds": piece.summary.duration_seconds}
-            return [_event(f"{_TRANSCRIPTION}.completed", **place, transcript=self._transcript, usage=usage)]
-        return [_event(f"{_TRANSCRIPTION}.delta", **place, delta=piece.text)] if piece.text else []
+    def _translate_response(self, response: TranscribeResponse) -> list[JsonObject]:
+        """Returns the events for one response of the live call."""
+        item_id = f"item_{self._session_id}{response.utterance}"
+        position_ms = round(1000 * response.position_seconds)
+        match response.event:
+            case transcription_pb2.UTTERANCE_EVENT_SPEECH_STARTED:
+                event_type = "input_audio_buffer.speech_started"
+                return [_make_event(event_type, item_id=item_id, audio_start_ms=position_ms)]
+            case transcription_pb2.UTTERANCE_EVENT_SPEECH_STOPPED:
+                event_type = "input_audio_buffer.speech_stopped"
+                return [_make_event(event_type, item_id=item_id, audio_end_ms=position_ms)]
+            case transcription_pb2.UTTERANCE_EVENT_CLEARED:
+                return [_make_event("input_audio_buffer.cleared")]
+            case transcription_pb2.UTTERANCE_EVENT_COMMITTED:
+                return self._commit_events(item_id)
+            case _:
+                return self._transcript_events(response, item_id)
+
+    def _commit_events(self, item_id: str) -> list[JsonObject]:
+        """Returns the events that add a committed utterance to the conversation, after the previous one."""
+        previous_item_id = self._last_committed_item_id
+        self._last_committed_item_id = item_id
+        item = {
+            "id": item_id,
+            "object": "realtime.item",
+            "type": "message",
+            "role": "user",
+            "status": "completed",
+            "content": [{"type": "input_audio"}],
+        }
+        return [
+            _make_event("input_audio_buffer.committed", item_id=item_id, previous_item_id=previous_item_id),
+            _make_event("conversation.item.added", item=item, previous_item_id=previous_item_id),
+        ]
+
+    def _transcript_events(self, response: TranscribeResponse, item_id: str) -> list[JsonObject]:
+        """Returns a delta event for new text, or the completed event for an utterance's last response."""
+        if item_id != self._transcript_item_id:
+            self._transcript_item_id = item_id
+            self._transcript = ""
+        self._transcript = (self._transcript + response.text)[-MAX_TRANSCRIPT_LENGTH:]
+        if response.HasField("summary"):
+            completed = _make_event(
+                f"{_TRANSCRIPTION_EVENT_PREFIX}.completed",
+                item_id=item_id,
+                content_index=0,
+                transcript=self._transcript,
+                usage={"type": "duration", "seconds": response.summary.duration_seconds},
+            )
+            return [completed]
+        if response.text:
+            event_type = f"{_TRANSCRIPTION_EVENT_PREFIX}.delta"
+            return [_make_event(event_type, item_id=item_id, content_index=0, delta=response.text)]
+        return []
 
 
-def _event(kind: str, **fields: object) -> Json:
-    return {"type": kind, "event_id": f"event_{secrets.token_hex(10)}", **fields}
+def _make_event(event_type: str, **fields: object) -> JsonObject:
+    """Builds a server event with a new random id."""
+    return {"type": event_type, "event_id": f"event_{secrets.token_hex(10)}", **fields}

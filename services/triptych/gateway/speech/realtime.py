@@ -1,4 +1,4 @@
-"""/v1/realtime. The client's first good event shows whose dialect it speaks."""
+"""The WebSocket /v1/realtime, which reads a client's events and hands them to OpenAI's or vLLM's dialect."""
 
 import asyncio
 import json
@@ -6,69 +6,89 @@ import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from fastapi import WebSocket, WebSocketDisconnect
+from fastapi import WebSocket, WebSocketDisconnect, status
 
 from triptych.core.errors import InvalidRequest, RequestError
 from triptych.core.json_text import read_json
 from triptych.core.settings import Settings
-from triptych.gateway.backends import Backends
-from triptych.gateway.speech.link import Json, Link
-from triptych.gateway.speech.openai_dialect import OpenAiDialect
-from triptych.gateway.speech.vllm_dialect import VllmDialect, is_spoken_in
+from triptych.gateway.protocol import JsonObject
+from triptych.gateway.remote_models import RemoteModels
+from triptych.gateway.speech.connection import RealtimeConnection
+from triptych.gateway.speech.openai_dialect import OpenAIDialect
+from triptych.gateway.speech.vllm_dialect import VllmDialect, is_vllm_event
 
-_SERVER_FAILED = 1011
 
-
-async def serve_realtime(socket: WebSocket, backends: Backends, settings: Settings) -> None:
-    if not _origin_is_allowed(socket, settings):
-        return await socket.close()
-    await socket.accept("realtime" if "realtime" in socket.scope["subprotocols"] else None)
+async def serve_realtime(websocket: WebSocket, models: RemoteModels, settings: Settings) -> None:
+    """Serves one WebSocket until the client disconnects or its live gRPC call fails."""
+    if not _is_origin_allowed(websocket, settings):
+        await websocket.close()
+        return
+    subprotocol = "realtime" if "realtime" in websocket.scope["subprotocols"] else None
+    await websocket.accept(subprotocol)
     tasks = asyncio.TaskGroup()
-    conversation = _Conversation(socket, Link(socket, backends, tasks), settings.max_json_depth)
+    connection = RealtimeConnection(websocket, tasks)
+    dispatcher = _EventDispatcher(websocket, connection, models, settings.max_json_depth)
     try:
         async with tasks:
-            await conversation.run()
+            await dispatcher.run()
     except* WebSocketDisconnect:
         pass
     except* RequestError as failures:
         with suppress(WebSocketDisconnect, RuntimeError):
-            await conversation.report(failures.exceptions[0], {})  # type: ignore[arg-type]
-            await socket.close(_SERVER_FAILED)
-    return None
+            await dispatcher.send_error(failures.exceptions[0], client_event={})  # type: ignore[arg-type]
+            await websocket.close(status.WS_1011_INTERNAL_ERROR)
 
 
-class _Conversation:
-    def __init__(self, socket: WebSocket, link: Link, max_json_depth: int) -> None:
-        self._socket, self._link, self._max_json_depth = socket, link, max_json_depth
-        self._model = socket.query_params.get("model")
-        self._openai = OpenAiDialect(link, self._model)
-        self._dialect: OpenAiDialect | VllmDialect = self._openai
-        self._greeting = self._openai.session_event("session.created")
+class _EventDispatcher:
+    """Passes each client event to a dialect. The first event that is accepted fixes which dialect that is."""
+
+    def __init__(
+        self, websocket: WebSocket, connection: RealtimeConnection, models: RemoteModels, max_json_depth: int
+    ) -> None:
+        self._websocket = websocket
+        self._connection = connection
+        self._models = models
+        self._max_json_depth = max_json_depth
+        self._model_name = websocket.query_params.get("model")
+        self._openai_dialect = OpenAIDialect(connection, models, self._model_name)
+        self._dialect: OpenAIDialect | VllmDialect = self._openai_dialect
 
     async def run(self) -> None:
-        """Until the client leaves."""
-        await self._link.tell(
-            self._greeting | {"id": self._greeting["session"]["id"], "created": int(time.time())}
-        )
-        is_first = True
+        """Handles events until the client disconnects. A bad event gets an error, and the session goes on."""
+        await self._send_session_created()
+        is_dialect_fixed = False
         while True:
-            event: Json = {}
+            event: JsonObject = {}
             try:
-                event = await self._receive()
-                if is_first and is_spoken_in(event):
-                    self._dialect = VllmDialect(self._link, self._model)
-                elif is_first and "session" in event:
-                    self._dialect = self._openai
-                await self._dialect.handle(event)
-                is_first = False
+                event = await self._receive_event()
+                if not is_dialect_fixed:
+                    self._choose_dialect(event)
+                await self._dialect.handle_event(event)
+                is_dialect_fixed = True
             except RequestError as error:
-                await self.report(error, event)
+                await self.send_error(error, event)
 
-    async def report(self, error: RequestError, cause: Json) -> None:
-        await self._link.tell(self._dialect.error(error, cause))
+    async def send_error(self, error: RequestError, client_event: JsonObject) -> None:
+        """Sends the current dialect's error event. `client_event` is the event that caused it, or empty."""
+        await self._connection.send_event(self._dialect.error_event(error, client_event))
 
-    async def _receive(self) -> Json:
-        message = await self._socket.receive()
+    async def _send_session_created(self) -> None:
+        """Sends the first event, which has the fields of both dialects because neither is chosen yet."""
+        event = self._openai_dialect.session_event("session.created")
+        event["id"] = event["session"]["id"]
+        event["created"] = int(time.time())
+        await self._connection.send_event(event)
+
+    def _choose_dialect(self, event: JsonObject) -> None:
+        """Switches to the dialect that `event` belongs to. An event that both have changes nothing."""
+        if is_vllm_event(event):
+            self._dialect = VllmDialect(self._connection, self._models, self._model_name)
+        elif "session" in event:
+            self._dialect = self._openai_dialect
+
+    async def _receive_event(self) -> JsonObject:
+        """Returns the client's next event, or raises `InvalidRequest` or `WebSocketDisconnect`."""
+        message = await self._websocket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
         try:
@@ -80,10 +100,12 @@ class _Conversation:
         return event
 
 
-def _origin_is_allowed(socket: WebSocket, settings: Settings) -> bool:
-    """Browsers let any page open a WebSocket, whatever CORS says."""
-    origin = socket.headers.get("origin", "").lower()
+def _is_origin_allowed(websocket: WebSocket, settings: Settings) -> bool:
+    """Applies `--allowed-origins` to a WebSocket, which browsers let any page open whatever CORS says."""
+    origin = websocket.headers.get("origin", "").lower()
+    if not origin:
+        return True
     with suppress(ValueError):
-        if not origin or urlsplit(origin).netloc == socket.headers.get("host", "").lower():
+        if urlsplit(origin).netloc == websocket.headers.get("host", "").lower():
             return True
-    return bool({"*", origin} & set(settings.allowed_origins))
+    return "*" in settings.allowed_origins or origin in settings.allowed_origins

@@ -1,1 +1,0 @@
-"""What stands between a connection and the routes."""

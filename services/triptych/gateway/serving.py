@@ -1,0 +1,281 @@
+"""Makes a route's gRPC call to a tokenizer, and returns the answer as one JSON body or as server-sent events.
+
+`call_with_failover` and `Generation` know no HTTP format, so any API dialect that can build a
+`GenerateRequest` can use them. `create_response` puts a `Generation` in OpenAI's format of choices.
+"""
+
+import asyncio
+import functools
+import json
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Protocol
+
+import grpc
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+
+from triptych.core.admission import charge_bytes
+from triptych.core.errors import RequestError, Unavailable, renaming_params
+from triptych.core.request_ids import request_id
+from triptych.core.streams import merge
+from triptych.gateway.errors import error_body
+from triptych.gateway.protocol import GenerationParams, JsonObject, StreamOptions
+from triptych.gateway.remote_models import RemoteModel
+from triptych.rpc.channels import CallOptions
+from triptych.rpc.replicas import Replica
+from triptych.v1 import inference_pb2
+from triptych.v1.inference_pb2 import FinishReason, GenerateRequest, GenerateResponse, Usage
+from triptych.v1.inference_pb2_grpc import InferenceServiceStub
+
+StartCall = Callable[[grpc.aio.Channel, CallOptions], Any]
+"""A function that starts a gRPC call on a channel and returns the call object."""
+
+SSE_DONE = "data: [DONE]\n\n"
+"""The server-sent event that ends a successful stream."""
+_FINISH_REASONS = {
+    inference_pb2.FINISH_REASON_STOP: "stop",
+    inference_pb2.FINISH_REASON_LENGTH: "length",
+    inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+
+
+def call_with_failover(
+    model: RemoteModel, start_call: StartCall, send_requests: Callable[[Any], Awaitable[None]] | None = None
+) -> AsyncGenerator[Any]:
+    """Calls a tokenizer replica of `model` and yields its responses. A unary call yields one.
+
+    If the replica is unavailable before its first response, the call is made again on another.
+    `send_requests` writes the requests of a client-streaming call, once for each attempt.
+    """
+    # The task is looked up now, because another task may be the one that iterates the generator.
+    route_task = asyncio.current_task()
+    assert route_task
+
+    async def responses() -> AsyncGenerator[Any]:
+        tried: list[Replica] = []
+        has_responded = False
+        while True:
+            replica = await model.choose_replica(tried)
+            tried.append(replica)
+            call = start_call(replica.channel, model.call_options())
+            # An HTTP response that is cancelled before it has begun never closes this generator.
+            route_task.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
+            try:
+                with replica.track_call(call):
+                    if send_requests:
+                        await send_requests(call)
+                    if isinstance(call, grpc.aio.UnaryUnaryCall):
+                        yield await call
+                        return
+                    async for response in call:
+                        has_responded = True
+                        yield response
+                    return
+            except Unavailable as error:
+                if has_responded or not model.can_fail_over(error, tried):
+                    raise
+
+    return responses()
+
+
+class Generation:
+    """The `Generate` calls of one HTTP request, one for each prompt. Read it by `stream` or by `collect`.
+
+    Choices are numbered across the calls: prompt `p` has the indices from `p * n` to `p * n + n - 1`.
+    """
+
+    def __init__(
+        self, model: RemoteModel, requests: Sequence[GenerateRequest], param_names: Mapping[str, str]
+    ) -> None:
+        """`param_names` maps gRPC field names to the HTTP parameters that an error should name instead."""
+        # The HTTP body was charged as it arrived, which covers the first request but not the copies.
+        charge_bytes(sum(request.ByteSize() for request in requests[1:]))
+        self.model_name = requests[0].model or model.name
+        self._choices_per_prompt = requests[0].sampling.n or 1
+        self.num_choices = len(requests) * self._choices_per_prompt
+        self._param_names = param_names
+        self._usage_by_prompt: dict[int, Usage] = {}
+        self._calls = [
+            call_with_failover(model, functools.partial(_start_generate, request)) for request in requests
+        ]
+
+    async def stream(self) -> AsyncIterator[GenerateResponse]:
+        """Waits for every prompt's first delta, then returns an iterator over all the deltas.
+
+        Waiting lets a refused prompt get its own HTTP status, and not a 200 with an error event.
+        """
+        deltas = self._merged_deltas()
+        first_deltas = []
+        while len(self._usage_by_prompt) < len(self._calls):
+            first_deltas.append(await anext(deltas))
+
+        async def all_deltas() -> AsyncGenerator[GenerateResponse]:
+            for delta in first_deltas:
+                yield delta
+            async for delta in deltas:
+                yield delta
+
+        return all_deltas()
+
+    async def collect(self) -> list[GenerateResponse]:
+        """Waits for the calls to end, and returns each choice as one message, in the order of the indices."""
+        choices: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
+        texts: defaultdict[int, list[str]] = defaultdict(list)
+        async with aclosing(self._merged_deltas()) as deltas:
+            async for delta in deltas:
+                # MergeFrom appends to repeated fields, but overwrites the text.
+                choices[delta.index].MergeFrom(delta)
+                texts[delta.index].append(delta.text)
+        for index, choice in choices.items():
+            choice.text = "".join(texts[index])
+        return [choices[index] for index in sorted(choices)]
+
+    def usage(self) -> Usage:
+        """Returns the token counts so far, summed over the prompts."""
+        usages = self._usage_by_prompt.values()
+        return Usage(
+            prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+            completion_tokens=sum(usage.completion_tokens for usage in usages),
+            cached_tokens=sum(usage.cached_tokens for usage in usages),
+        )
+
+    def _merged_deltas(self) -> AsyncGenerator[GenerateResponse]:
+        return merge([self._prompt_deltas(prompt_index) for prompt_index in range(len(self._calls))])
+
+    async def _prompt_deltas(self, prompt_index: int) -> AsyncGenerator[GenerateResponse]:
+        """Yields the deltas of one prompt's call with their choices renumbered, and records its usage."""
+        with renaming_params(self._param_names):
+            async with aclosing(self._calls[prompt_index]) as deltas:
+                async for delta in deltas:
+                    self._usage_by_prompt[prompt_index] = delta.usage
+                    delta.index += prompt_index * self._choices_per_prompt
+                    yield delta
+
+
+def _start_generate(request: GenerateRequest, channel: grpc.aio.Channel, options: CallOptions) -> Any:
+    return InferenceServiceStub(channel).Generate(request, **options)
+
+
+class ChoiceFormatter(Protocol):
+    """The parts of OpenAI's response format in which chat and completions differ.
+
+    Each method returns the fields of one entry of `choices`, apart from `index` and `finish_reason`.
+    """
+
+    id_prefix: str
+    """The start of the response's `id`."""
+    response_object: str
+    """The `object` field of a response that is not streamed."""
+    chunk_object: str
+    """The `object` field of a streamed chunk."""
+
+    def format_choice(self, choice: GenerateResponse) -> JsonObject:
+        """Formats a finished choice."""
+
+    def format_first_delta(self, index: int) -> JsonObject | None:
+        """Formats what a streamed choice sends before its first token, or returns None to send nothing."""
+
+    def format_delta(self, delta: GenerateResponse) -> JsonObject:
+        """Formats the new text, tool calls and log-probabilities of a streamed choice."""
+
+
+async def create_response(
+    generation: Generation, request: GenerationParams, formatter: ChoiceFormatter
+) -> Response:
+    """Runs a generation, and returns OpenAI's chat or completion response, streamed if the request asks."""
+    common_fields = {
+        "id": f"{formatter.id_prefix}-{request_id.get()}",
+        "object": formatter.chunk_object if request.stream else formatter.response_object,
+        "created": int(time.time()),
+        "model": generation.model_name,
+    }
+    if not request.stream:
+        return await _full_response(generation, formatter, common_fields)
+    deltas = await generation.stream()
+    options = request.stream_options or StreamOptions()
+    return sse_response(_stream_chunks(generation, deltas, formatter, common_fields, options))
+
+
+async def _full_response(
+    generation: Generation, formatter: ChoiceFormatter, common_fields: JsonObject
+) -> Response:
+    """Waits for every choice to finish, and returns them in one JSON body."""
+    choices = await generation.collect()
+
+    def render() -> Response:
+        entries = [
+            _choice_entry(choice.index, formatter.format_choice(choice), choice.finish_reason)
+            for choice in choices
+        ]
+        return JSONResponse(common_fields | {"choices": entries, "usage": _format_usage(generation.usage())})
+
+    # Log-probabilities make the body large enough to stall the event loop.
+    if any(choice.logprobs for choice in choices):
+        return await asyncio.to_thread(render)
+    return render()
+
+
+async def _stream_chunks(
+    generation: Generation,
+    deltas: AsyncIterator[GenerateResponse],
+    formatter: ChoiceFormatter,
+    common_fields: JsonObject,
+    options: StreamOptions,
+) -> AsyncGenerator[str]:
+    """Yields the chunks of a streamed response as server-sent events. A delta's chunks go in one write."""
+
+    def chunk(index: int, fields: JsonObject, finish_reason: FinishReason.ValueType | None = None) -> str:
+        body = common_fields | {"choices": [_choice_entry(index, fields, finish_reason)]}
+        if options.include_usage:
+            body["usage"] = _format_usage(generation.usage()) if options.continuous_usage_stats else None
+        return sse_event(body)
+
+    unsent = ""
+    for index in range(generation.num_choices):
+        if first_delta := formatter.format_first_delta(index):
+            unsent += chunk(index, first_delta)
+    try:
+        async for delta in deltas:
+            if delta.text or delta.tool_calls or delta.logprobs:
+                unsent += chunk(delta.index, formatter.format_delta(delta))
+            if delta.finish_reason:
+                empty_delta = formatter.format_delta(GenerateResponse(index=delta.index))
+                unsent += chunk(delta.index, empty_delta, delta.finish_reason)
+            if unsent:
+                yield unsent
+                unsent = ""
+    except RequestError as error:
+        yield sse_event(error_body(error))
+        return
+    usage_chunk = ""
+    if options.include_usage:
+        usage_chunk = sse_event(common_fields | {"choices": [], "usage": _format_usage(generation.usage())})
+    yield usage_chunk + SSE_DONE
+
+
+def _choice_entry(index: int, fields: JsonObject, finish_reason: FinishReason.ValueType | None) -> JsonObject:
+    reason_name = _FINISH_REASONS.get(finish_reason) if finish_reason else None
+    return {"index": index, **fields, "finish_reason": reason_name}
+
+
+def _format_usage(usage: Usage) -> JsonObject:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def sse_event(data: JsonObject) -> str:
+    """Formats a JSON object as one server-sent event."""
+    # The JSON is ASCII only, because some clients split lines at U+2028 and the like.
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def sse_response(events: AsyncIterator[str]) -> StreamingResponse:
+    """Returns a response that streams server-sent events, with headers that stop proxies from buffering."""
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
