@@ -1,9 +1,10 @@
-"""A small typed client for Triptych's gRPC API. Failures are `grpc.RpcError`s.
+"""A small typed client for Triptych's gRPC API. A call that fails raises `grpc.RpcError`.
 
-with Client("127.0.0.1:50051") as client:
-    question = message("user", image("cat.jpg", detail="low"), "What is this?")
-    for piece in client.generate([question], temperature=0):
-        print(piece.text, end="")
+Example:
+    with Client("127.0.0.1:50051") as client:
+        question = message("user", image("cat.jpg", detail="low"), "What is this?")
+        for delta in client.generate([question], temperature=0):
+            print(delta.text, end="")
 """
 
 from triptych.client._async import AsyncClient

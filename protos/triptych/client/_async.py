@@ -1,4 +1,4 @@
-"""The asyncio client."""
+"""The asyncio client of the gRPC API."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
 from typing import Any, Self, Unpack
@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from triptych.client import _messages
-from triptych.client._connection import DEFAULT_ADDRESS, CaFile, credentials, key_metadata
+from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
 from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
 from triptych.v1.inference_pb2 import (
     GenerateResponse,
@@ -22,7 +22,7 @@ from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
 
 class AsyncClient:
-    """`Client` for asyncio. Make it inside the event loop that will use it."""
+    """The asyncio form of `Client`, with the same arguments. Create it in the event loop that will use it."""
 
     def __init__(
         self,
@@ -32,11 +32,12 @@ class AsyncClient:
         tls: bool = False,
         ca_file: CaFile = None,
     ) -> None:
-        trust = credentials(tls, ca_file)
-        self._channel = (
-            grpc.aio.secure_channel(address, trust) if trust else grpc.aio.insecure_channel(address)
-        )
-        self._metadata = key_metadata(api_key)
+        credentials = channel_credentials(tls=tls, ca_file=ca_file)
+        if credentials:
+            self._channel = grpc.aio.secure_channel(address, credentials)
+        else:
+            self._channel = grpc.aio.insecure_channel(address)
+        self._metadata = api_key_metadata(api_key)
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
@@ -50,13 +51,14 @@ class AsyncClient:
         timeout: float | None = None,
         **sampling: Unpack[_messages.Sampling],
     ) -> AsyncGenerator[GenerateResponse]:
-        return self._stream(
-            self._inference.Generate,
-            _messages.generate_request(
-                prompt, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
-            ),
-            timeout,
+        """Yields the deltas of the answer to a conversation, or of the continuation of a `RawPrompt`.
+
+        A string is sent as one user message. Closing the generator cancels the request.
+        """
+        request = _messages.generate_request(
+            prompt, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
         )
+        return self._stream(self._inference.Generate, request, timeout)
 
     def transcribe(
         self,
@@ -65,9 +67,9 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> AsyncGenerator[TranscribeResponse]:
-        return self._stream(
-            self._inference.Transcribe, _messages.transcribe_requests(audio, options), timeout
-        )
+        """Yields the deltas of an audio file's transcript. A file given by its path is read in chunks."""
+        requests = _messages.transcribe_requests(audio, options)
+        return self._stream(self._inference.Transcribe, requests, timeout)
 
     def transcribe_live(
         self,
@@ -78,22 +80,28 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> AsyncGenerator[TranscribeResponse]:
-        config = _messages.live_config(sample_rate, pause_detection, options)
+        """Yields transcript deltas while `samples` yields chunks of mono 16-bit PCM at `sample_rate` Hz.
+
+        With `pause_detection`, a pause in the speech ends an utterance.
+        """
+        config = _messages.live_config_request(
+            options, sample_rate=sample_rate, pause_detection=pause_detection
+        )
 
         async def requests() -> AsyncGenerator[TranscribeRequest]:
             yield config
-            async for data in samples:
-                yield TranscribeRequest(audio=bytes(data))
+            async for chunk in samples:
+                yield TranscribeRequest(audio=bytes(chunk))
 
         return self._stream(self._inference.Transcribe, requests(), timeout)
 
     async def encode(
         self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
     ) -> _messages.Embeddings:
-        pieces = self._stream(
-            self._inference.Encode, _messages.encode_request(media, mm_processor_kwargs), timeout
-        )
-        return _messages.gather_embeddings([piece async for piece in pieces])
+        """Returns the embeddings of an image or of audio. `mm_processor_kwargs` is a JSON object as text."""
+        request = _messages.encode_request(media, mm_processor_kwargs)
+        chunks = [chunk async for chunk in self._stream(self._inference.Encode, request, timeout)]
+        return _messages.join_embeddings(chunks)
 
     async def tokenize(
         self,
@@ -102,25 +110,23 @@ class AsyncClient:
         chat: ChatOptions | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        return list(
-            (
-                await self._tokenizer.Tokenize(
-                    _messages.tokenize_request(prompt, chat), timeout=timeout, metadata=self._metadata
-                )
-            ).token_ids
-        )
+        """Returns the token ids of a conversation's prompt, or of a string with no chat template applied."""
+        request = _messages.tokenize_request(prompt, chat)
+        response = await self._tokenizer.Tokenize(request, timeout=timeout, metadata=self._metadata)
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return (
-            await self._tokenizer.Detokenize(
-                DetokenizeRequest(token_ids=token_ids), timeout=timeout, metadata=self._metadata
-            )
-        ).text
+        """Returns the text of token ids, special tokens included."""
+        request = DetokenizeRequest(token_ids=token_ids)
+        response = await self._tokenizer.Detokenize(request, timeout=timeout, metadata=self._metadata)
+        return response.text
 
     async def get_model(self, *, timeout: float | None = None) -> GetModelResponse:
+        """Returns the model's names, modalities, context length and revision."""
         return await self._inference.GetModel(GetModelRequest(), timeout=timeout, metadata=self._metadata)
 
     async def close(self) -> None:
+        """Closes the channel, which cancels the calls that are still open."""
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -132,6 +138,7 @@ class AsyncClient:
     async def _stream(
         self, method: Callable[..., Any], request: Any, timeout: float | None
     ) -> AsyncGenerator[Any]:
+        """Calls a streaming method and yields its responses. Closing the generator cancels the call."""
         call = method(request, timeout=timeout, metadata=self._metadata)
         try:
             async for response in call:

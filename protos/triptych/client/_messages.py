@@ -1,4 +1,4 @@
-"""Builds requests and gathers responses, for both clients."""
+"""Builds the gRPC requests of `Client` and `AsyncClient` from Python values, and joins their responses."""
 
 import io
 import os
@@ -7,21 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from triptych.v1 import content_pb2, inference_pb2, tokenizer_pb2, transcription_pb2
+from triptych.v1 import content_pb2
 from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image, Message
-from triptych.v1.inference_pb2 import RawPrompt
-from triptych.v1.transcription_pb2 import TranscribeRequest
+from triptych.v1.inference_pb2 import (
+    EncodeRequest,
+    EncodeResponse,
+    GenerateRequest,
+    RawPrompt,
+    SamplingParams,
+    StructuredOutput,
+)
+from triptych.v1.tokenizer_pb2 import TokenizeRequest
+from triptych.v1.transcription_pb2 import TranscribeRequest, TranscriptionConfig
 
 _CHUNK_BYTES = 1 << 20
-_DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMAGE_DETAIL_LOW}
+"""The most bytes of an audio file that go in one gRPC message."""
+_IMAGE_DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMAGE_DETAIL_LOW}
 _TIMESTAMPS = {None: None, "segments": "TIMESTAMPS_SEGMENTS", "words": "TIMESTAMPS_WORDS"}
 
 File = bytes | str | os.PathLike[str]
-"""A file's bytes, its path, or (but not to `transcribe`) a URL for the server to read."""
+"""A file's bytes, its path, or a URL for the server to fetch. `transcribe` does not take a URL."""
 
 
 class Sampling(TypedDict, total=False):
-    """The fields of `triptych.v1.SamplingParams`. One left out, or None, takes the model's default."""
+    """The fields of `triptych.v1.SamplingParams`. A field that is omitted or None has the model's default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -44,7 +53,7 @@ class Sampling(TypedDict, total=False):
 
 
 class Transcription(TypedDict, total=False):
-    """The fields of `triptych.v1.TranscriptionConfig`."""
+    """The fields of `triptych.v1.TranscriptionConfig` that are keyword arguments of a transcription."""
 
     language: str | None
     prompt: str | None
@@ -56,105 +65,144 @@ class Transcription(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Embeddings:
+    """The embeddings of an image or of audio, as the language model receives them."""
+
     key: str
+    """The cache key. Equal keys mean equal embeddings."""
     shape: tuple[int, ...]
+    """The number of tokens, then the width of each token's embedding."""
     dtype: str
+    """The type of the values: "float32", "bfloat16" or "float16"."""
     cache_hit: bool
+    """Whether the embeddings were already in the encoder's cache."""
     data: bytes
-    """Row by row, little-endian."""
+    """The values, row-major and little-endian."""
 
 
 def image(file: File, *, detail: Literal["auto", "low"] = "auto") -> Image:
-    if detail not in _DETAILS:
+    """Builds an image for `message` or `encode`. The detail "low" asks for the model's smallest encoding."""
+    if detail not in _IMAGE_DETAILS:
         raise ValueError(f"detail must be 'auto' or 'low', not {detail!r}")
-    return Image(**_source(file), detail=_DETAILS[detail])
+    return Image(**_source_field(file), detail=_IMAGE_DETAILS[detail])
 
 
 def audio(file: File) -> Audio:
-    return Audio(**_source(file))
+    """Builds audio for `message`, `encode` or `transcribe`."""
+    return Audio(**_source_field(file))
 
 
 def message(role: str, *content: str | Image | Audio) -> Message:
-    return Message(role=role, content=map(_part, content))
+    """Builds one message of a conversation from its role and its text, images and audio, in order."""
+    return Message(role=role, content=[_content_part(part) for part in content])
 
 
-def _part(content: str | Image | Audio) -> ContentPart:
+def _content_part(content: str | Image | Audio) -> ContentPart:
     if isinstance(content, str):
         return ContentPart(text=content)
-    return ContentPart(audio=content) if isinstance(content, Audio) else ContentPart(image=content)
+    if isinstance(content, Audio):
+        return ContentPart(audio=content)
+    return ContentPart(image=content)
 
 
 def _is_url(file: File) -> bool:
     return isinstance(file, str) and file.lower().startswith(("http://", "https://", "data:"))
 
 
-def _source(file: File) -> dict[str, Any]:
+def _source_field(file: File) -> dict[str, Any]:
+    """Returns the `url` or `data` field of an `Image` or `Audio`. A path is read here, on the client."""
     if _is_url(file):
         return {"url": file}
     return {"data": file if isinstance(file, bytes) else Path(file).read_bytes()}
 
 
 def generate_request(
-    prompt: str | Sequence[Message] | RawPrompt, sampling: Sampling, **fields: Any
-) -> inference_pb2.GenerateRequest:
+    prompt: str | Sequence[Message] | RawPrompt,
+    sampling: Sampling,
+    *,
+    chat: ChatOptions | None,
+    structured_output: StructuredOutput | None,
+    cache_salt: str,
+) -> GenerateRequest:
+    """Builds the request of a `Generate` call. A string prompt becomes one user message."""
+    sampling_fields: dict[str, Any] = dict(sampling)
     stop = sampling.get("stop")
-    values: dict[str, Any] = {**sampling, "stop": [stop] if isinstance(stop, str) else stop}
-    if isinstance(prompt, RawPrompt):
-        fields["prompt"] = prompt
-    else:
-        fields["messages"] = [message("user", prompt)] if isinstance(prompt, str) else prompt
-    return inference_pb2.GenerateRequest(sampling=inference_pb2.SamplingParams(**values), **fields)
+    if isinstance(stop, str):
+        sampling_fields["stop"] = [stop]
+    if isinstance(prompt, str):
+        prompt = [message("user", prompt)]
+    return GenerateRequest(
+        prompt=prompt if isinstance(prompt, RawPrompt) else None,
+        messages=None if isinstance(prompt, RawPrompt) else prompt,
+        sampling=SamplingParams(**sampling_fields),
+        chat=chat,
+        structured_output=structured_output,
+        cache_salt=cache_salt,
+    )
 
 
-def transcribe_requests(recording: Audio | File, options: Transcription) -> Iterator[TranscribeRequest]:
-    # Done here, not in a generator, where gRPC would hide a wrong argument behind a cancelled call.
-    config = _config(options)
-    if _is_url(recording.url if isinstance(recording, Audio) else recording):
+def transcribe_requests(source: Audio | File, options: Transcription) -> Iterator[TranscribeRequest]:
+    """Returns the requests of a `Transcribe` call for a file: the config, then the file in chunks."""
+    # Arguments are checked outside the generator, where gRPC would report an error as a cancelled call.
+    config = _transcription_config(options)
+    if _is_url(source.url if isinstance(source, Audio) else source):
         raise ValueError("a recording to transcribe must be a file or its bytes, not a URL")
-    source = recording.data if isinstance(recording, Audio) else recording
+    if isinstance(source, Audio):
+        source = source.data
     file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
 
     def requests() -> Iterator[TranscribeRequest]:
         with file:
             yield TranscribeRequest(config=config)
-            while data := file.read(_CHUNK_BYTES):
-                yield TranscribeRequest(audio=data)
+            while chunk := file.read(_CHUNK_BYTES):
+                yield TranscribeRequest(audio=chunk)
 
     return requests()
 
 
-def live_config(sample_rate: int, pause_detection: bool, options: Transcription) -> TranscribeRequest:
-    config = _config(options)
+def live_config_request(
+    options: Transcription, *, sample_rate: int, pause_detection: bool
+) -> TranscribeRequest:
+    """Builds the first request of a live `Transcribe` call. `sample_rate` is in Hz."""
+    config = _transcription_config(options)
     config.live.sample_rate = sample_rate
     if pause_detection:
         config.live.pause_detection.SetInParent()
     return TranscribeRequest(config=config)
 
 
-def _config(options: Transcription) -> transcription_pb2.TranscriptionConfig:
-    if (timestamps := options.get("timestamps")) not in _TIMESTAMPS:
+def _transcription_config(options: Transcription) -> TranscriptionConfig:
+    timestamps = options.get("timestamps")
+    if timestamps not in _TIMESTAMPS:
         raise ValueError(f"timestamps must be 'segments', 'words' or None, not {timestamps!r}")
-    values: dict[str, Any] = {**options, "timestamps": _TIMESTAMPS[timestamps]}
-    return transcription_pb2.TranscriptionConfig(**values)
+    fields: dict[str, Any] = {**options, "timestamps": _TIMESTAMPS[timestamps]}
+    return TranscriptionConfig(**fields)
 
 
-def encode_request(media: Image | Audio, mm_processor_kwargs: str) -> inference_pb2.EncodeRequest:
+def encode_request(media: Image | Audio, mm_processor_kwargs: str) -> EncodeRequest:
+    """Builds the request of an `Encode` call."""
     if isinstance(media, Image):
-        return inference_pb2.EncodeRequest(image=media, mm_processor_kwargs=mm_processor_kwargs)
-    return inference_pb2.EncodeRequest(audio=media, mm_processor_kwargs=mm_processor_kwargs)
+        return EncodeRequest(image=media, mm_processor_kwargs=mm_processor_kwargs)
+    return EncodeRequest(audio=media, mm_processor_kwargs=mm_processor_kwargs)
 
 
 def tokenize_request(
     prompt: str | Sequence[Message] | RawPrompt, chat: ChatOptions | None
-) -> tokenizer_pb2.TokenizeRequest:
-    prompt = RawPrompt(text=prompt) if isinstance(prompt, str) else prompt
+) -> TokenizeRequest:
+    """Builds the request of a `Tokenize` call. A string prompt is raw text, not a user message."""
+    if isinstance(prompt, str):
+        prompt = RawPrompt(text=prompt)
     if isinstance(prompt, RawPrompt):
-        return tokenizer_pb2.TokenizeRequest(prompt=prompt, chat=chat)
-    return tokenizer_pb2.TokenizeRequest(messages=prompt, chat=chat)
+        return TokenizeRequest(prompt=prompt, chat=chat)
+    return TokenizeRequest(messages=prompt, chat=chat)
 
 
-def gather_embeddings(pieces: Sequence[inference_pb2.EncodeResponse]) -> Embeddings:
-    info = pieces[0].info
+def join_embeddings(chunks: Sequence[EncodeResponse]) -> Embeddings:
+    """Joins all the responses of an `Encode` call."""
+    info = chunks[0].info
     return Embeddings(
-        info.key, tuple(info.shape), info.dtype, info.cache_hit, b"".join(each.data for each in pieces)
+        key=info.key,
+        shape=tuple(info.shape),
+        dtype=info.dtype,
+        cache_hit=info.cache_hit,
+        data=b"".join(chunk.data for chunk in chunks),
     )

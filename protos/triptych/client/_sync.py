@@ -1,4 +1,4 @@
-"""The blocking client."""
+"""The blocking client of the gRPC API."""
 
 import itertools
 from collections.abc import Generator, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from triptych.client import _messages
-from triptych.client._connection import DEFAULT_ADDRESS, CaFile, credentials, key_metadata
+from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
 from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
 from triptych.v1.inference_pb2 import (
     GenerateResponse,
@@ -23,9 +23,9 @@ from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
 
 class Client:
-    """Talks to one model's gRPC port. Timeouts are in seconds, for the whole call.
+    """A blocking client of one model's gRPC port. Each `timeout` is in seconds, and covers the whole call.
 
-    `tls` trusts the usual authorities; `ca_file` also turns TLS on, and trusts its certificates instead.
+    `tls` turns TLS on with the default certificate authorities. `ca_file` turns it on with those of a file.
     """
 
     def __init__(
@@ -36,9 +36,12 @@ class Client:
         tls: bool = False,
         ca_file: CaFile = None,
     ) -> None:
-        trust = credentials(tls, ca_file)
-        self._channel = grpc.secure_channel(address, trust) if trust else grpc.insecure_channel(address)
-        self._metadata = key_metadata(api_key)
+        credentials = channel_credentials(tls=tls, ca_file=ca_file)
+        if credentials:
+            self._channel = grpc.secure_channel(address, credentials)
+        else:
+            self._channel = grpc.insecure_channel(address)
+        self._metadata = api_key_metadata(api_key)
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
@@ -52,9 +55,10 @@ class Client:
         timeout: float | None = None,
         **sampling: Unpack[_messages.Sampling],
     ) -> Generator[GenerateResponse]:
-        """Answers a conversation or one user's turn, or continues a raw prompt.
+        """Yields the deltas of the answer to a conversation, or of the continuation of a `RawPrompt`.
 
-        Closing the generator cancels the request."""
+        A string is sent as one user message. Closing the generator cancels the request.
+        """
         request = _messages.generate_request(
             prompt, sampling, chat=chat, structured_output=structured_output, cache_salt=cache_salt
         )
@@ -67,7 +71,7 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> Generator[TranscribeResponse]:
-        """A file that is given by its path is read a piece at a time."""
+        """Yields the deltas of an audio file's transcript. A file given by its path is read in chunks."""
         requests = _messages.transcribe_requests(audio, options)
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
@@ -80,22 +84,29 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[_messages.Transcription],
     ) -> Generator[TranscribeResponse]:
-        """Takes 16-bit samples of one channel as they come. gRPC reads them on a thread of its own."""
-        config = _messages.live_config(sample_rate, pause_detection, options)
+        """Yields transcript deltas while `samples` yields chunks of mono 16-bit PCM at `sample_rate` Hz.
+
+        With `pause_detection`, a pause in the speech ends an utterance. gRPC iterates `samples` on its
+        own thread.
+        """
+        config = _messages.live_config_request(
+            options, sample_rate=sample_rate, pause_detection=pause_detection
+        )
         if hasattr(samples, "dtype") or isinstance(samples, bytes | bytearray):
             raise TypeError(
                 "samples must give pieces of audio one after another; put a single piece in a list"
             )
-        requests = itertools.chain([config], (TranscribeRequest(audio=bytes(data)) for data in samples))
+        audio_requests = (TranscribeRequest(audio=bytes(chunk)) for chunk in samples)
+        requests = itertools.chain([config], audio_requests)
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def encode(
         self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
     ) -> _messages.Embeddings:
-        call = self._inference.Encode(
-            _messages.encode_request(media, mm_processor_kwargs), timeout=timeout, metadata=self._metadata
-        )
-        return _messages.gather_embeddings(list(_stream(call)))
+        """Returns the embeddings of an image or of audio. `mm_processor_kwargs` is a JSON object as text."""
+        request = _messages.encode_request(media, mm_processor_kwargs)
+        call = self._inference.Encode(request, timeout=timeout, metadata=self._metadata)
+        return _messages.join_embeddings(list(_stream(call)))
 
     def tokenize(
         self,
@@ -104,22 +115,23 @@ class Client:
         chat: ChatOptions | None = None,
         timeout: float | None = None,
     ) -> list[int]:
-        """The tokens of the prompt that a conversation makes, or of a text without any template."""
-        return list(
-            self._tokenizer.Tokenize(
-                _messages.tokenize_request(prompt, chat), timeout=timeout, metadata=self._metadata
-            ).token_ids
-        )
+        """Returns the token ids of a conversation's prompt, or of a string with no chat template applied."""
+        request = _messages.tokenize_request(prompt, chat)
+        response = self._tokenizer.Tokenize(request, timeout=timeout, metadata=self._metadata)
+        return list(response.token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
-        return self._tokenizer.Detokenize(
-            DetokenizeRequest(token_ids=token_ids), timeout=timeout, metadata=self._metadata
-        ).text
+        """Returns the text of token ids, special tokens included."""
+        request = DetokenizeRequest(token_ids=token_ids)
+        response = self._tokenizer.Detokenize(request, timeout=timeout, metadata=self._metadata)
+        return response.text
 
     def get_model(self, *, timeout: float | None = None) -> GetModelResponse:
+        """Returns the model's names, modalities, context length and revision."""
         return self._inference.GetModel(GetModelRequest(), timeout=timeout, metadata=self._metadata)
 
     def close(self) -> None:
+        """Closes the channel, which cancels the calls that are still open."""
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -130,6 +142,7 @@ class Client:
 
 
 def _stream(call: Any) -> Generator[Any]:
+    """Yields a streaming call's responses, and cancels the call when the generator is closed."""
     try:
         yield from call
     finally:

@@ -1,1 +1,1 @@
-"""The one place where services make gRPC servers and channels."""
+"""The gRPC servers, channels and wire formats that the services have in common."""

@@ -1,4 +1,4 @@
-"""What every call to our services gets: a key check, admission, a span, its deadline and a true status."""
+"""The server interceptor, which gives every call a key check, admission, a span, a deadline and a status."""
 
 import asyncio
 import logging
@@ -17,114 +17,139 @@ from triptych.core.admission import Admission, charge_bytes
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import InternalError, InvalidRequest, RequestError
 from triptych.core.request_ids import HEADER, adopt_request_id
-from triptych.rpc import channels
+from triptych.rpc.channels import current_deadline
 from triptych.rpc.status import to_status
 from triptych.telemetry.traces import tracer
 
 logger = logging.getLogger(__name__)
 
-_HEALTH = "grpc.health."
-_PROBES = ("GetStatus", "GetMetrics", "GetModel")
-"""Neither traced nor turned away when the queue is full."""
-_QUIET_SECONDS, _LANDING_SECONDS = 0.1, 5
+_HEALTH_METHOD_PREFIX = "grpc.health."
+_PROBE_METHODS = ("GetStatus", "GetMetrics", "GetModel")
+"""The methods that are polled, which are neither traced nor refused when the server is full."""
+_DISCARD_IDLE_SECONDS = 0.1
+"""The pause after which a refused client is taken to have stopped writing."""
+_DISCARD_TIMEOUT_SECONDS = 5
+"""The longest that a refused client's messages are read before it is sent the error."""
+
 _ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or failed.", ["type"])
 
 
 class CallInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, admission: Admission, keys: ApiKeys, echoes_ids: bool) -> None:
-        self._admission, self._keys, self._echoes_ids = admission, keys, echoes_ids
+    """Wraps the handlers of a server, so that a servicer only has to raise `RequestError`s."""
+
+    def __init__(self, admission: Admission, keys: ApiKeys, *, return_request_id: bool) -> None:
+        """With `return_request_id`, a call's initial metadata gives the client the request's id."""
+        self._admission = admission
+        self._keys = keys
+        self._return_request_id = return_request_id
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
-        handler, method = await continuation(handler_call_details), handler_call_details.method.lstrip("/")
-        if handler is None or method.startswith(_HEALTH):
+        """Returns the wrapped handler. Health checks, and reflection with a valid key, are not wrapped."""
+        handler = await continuation(handler_call_details)
+        method = handler_call_details.method.lstrip("/")
+        if handler is None or method.startswith(_HEALTH_METHOD_PREFIX):
             return handler
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
-        if not method.startswith("triptych.") and self._keys.accept(metadata.get("authorization")):
+        authorization = metadata.get("authorization")
+        if not method.startswith("triptych.") and self._keys.accept(authorization):
             return handler
 
-        async def serve(requests: AsyncIterator[Any], context: Any) -> None:
+        async def serve(requests: AsyncIterator[bytes], context: Any) -> None:
             try:
-                self._keys.require(metadata.get("authorization"))
-                if method.endswith(_PROBES):
-                    return await _call(handler, requests, context)
-                with self._admission.admit(), _serving(method, metadata, context) as given_id:
-                    if self._echoes_ids:
-                        await context.send_initial_metadata([(HEADER, given_id)])
-                    await _call(handler, requests, context)
+                self._keys.require(authorization)
+                if method.endswith(_PROBE_METHODS):
+                    await _run_handler(handler, requests, context)
+                    return
+                with self._admission.admit(), _request_context(method, metadata, context) as request_id:
+                    if self._return_request_id:
+                        await context.send_initial_metadata([(HEADER, request_id)])
+                    await _run_handler(handler, requests, context)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
                 if handler.request_streaming:
-                    await _let_writes_land(context)
+                    await _discard_requests(context)
                 await context.abort_with_status(to_status(error))
             except grpc.aio.InternalError:
                 logger.debug("the caller of %s left during a write", method)
 
-        # On the wire every call is a stream. Taken as one, it can be refused before its message is read.
+        # On the wire every call is a stream. Handled as one, it can be refused before its message is read.
         return grpc.stream_stream_rpc_method_handler(serve, response_serializer=handler.response_serializer)
 
 
-async def _call(handler: Any, requests: AsyncIterator[bytes], context: Any) -> None:
+async def _run_handler(handler: Any, requests: AsyncIterator[bytes], context: Any) -> None:
+    """Runs a unary or streaming handler on a call's serialized requests, and writes its responses."""
+
     def parse(data: bytes) -> Any:
         try:
             return handler.request_deserializer(data)
         except DecodeError as error:
             raise InvalidRequest(f"the message is damaged: {error}") from None
 
-    async def parse_each() -> AsyncIterator[Any]:
+    async def parse_stream() -> AsyncIterator[Any]:
         async for data in requests:
             yield parse(data)
 
-    if handler.request_streaming:
-        request = parse_each()
-    elif (data := await context.read()) is grpc.aio.EOF:
-        raise InvalidRequest("the call has no message")
-    else:
+    async def read_one() -> Any:
+        data = await context.read()
+        if data is grpc.aio.EOF:
+            raise InvalidRequest("the call has no message")
         charge_bytes(len(data))
-        request = parse(data)
-        del data
+        return parse(data)
+
+    request = parse_stream() if handler.request_streaming else await read_one()
     if not handler.response_streaming:
-        await context.write(await (handler.unary_unary or handler.stream_unary)(request, context))
+        method = handler.unary_unary or handler.stream_unary
+        await context.write(await method(request, context))
         return
-    # gRPC would leave a cancelled generator to the garbage collector, and its work running.
-    async with aclosing((handler.unary_stream or handler.stream_stream)(request, context)) as responses:
+    method = handler.unary_stream or handler.stream_stream
+    # gRPC would leave a cancelled call's generator to the garbage collector, with its work still running.
+    async with aclosing(method(request, context)) as responses:
         async for response in responses:
             await context.write(response)
 
 
 @contextmanager
-def _serving(method: str, metadata: dict[str, Any], context: Any) -> Iterator[str]:
-    """Gives the call a deadline, a span and the id that it yields. Hides what an unexpected error says."""
-    remaining = context.time_remaining()
-    channels.deadline.set(None if remaining is None else time.monotonic() + remaining)
-    given_id = adopt_request_id(metadata.get(HEADER))
-    attributes = {"rpc.system.name": "grpc", "rpc.method": method, "triptych.request.id": given_id}
-    # An error's message may quote the request, so only its kind goes into the trace.
+def _request_context(method: str, metadata: dict[str, Any], context: Any) -> Iterator[str]:
+    """Sets a call's deadline, request id and span for the block, and yields the id.
+
+    An unexpected exception is logged, and raised as an `InternalError` that does not repeat its message.
+    """
+    remaining_seconds = context.time_remaining()
+    current_deadline.set(None if remaining_seconds is None else time.monotonic() + remaining_seconds)
+    request_id = adopt_request_id(metadata.get(HEADER))
+    # An error's message may quote the request, so only its type goes into the trace.
     with tracer.start_as_current_span(
         method,
-        propagate.extract(metadata),
-        SpanKind.SERVER,
-        attributes,
+        context=propagate.extract(metadata),
+        kind=SpanKind.SERVER,
+        attributes={"rpc.system.name": "grpc", "rpc.method": method, "triptych.request.id": request_id},
         record_exception=False,
         set_status_on_exception=False,
     ) as span:
         try:
-            yield given_id
+            yield request_id
         except grpc.aio.InternalError:
+            # The client left during a write, which is not a failure of the call.
             raise
         except Exception as error:
             span.set_status(StatusCode.ERROR)
             span.set_attribute("error.type", type(error).__name__)
             if isinstance(error, RequestError):
                 raise
-            logger.exception("%s failed for the request %s", method, given_id)
+            logger.exception("%s failed for the request %s", method, request_id)
             raise InternalError(f"an unexpected {type(error).__name__}; the server's log has more") from None
 
 
-async def _let_writes_land(context: Any) -> None:
-    """grpc.aio's clients lose a status that meets a write in flight, and report INTERNAL instead."""
+async def _discard_requests(context: Any) -> None:
+    """Reads and drops a client's messages until it pauses, so that the error status reaches it.
+
+    A grpc.aio client loses a status that arrives during one of its writes, and reports INTERNAL instead.
+    """
     with suppress(TimeoutError, grpc.aio.InternalError):
-        async with asyncio.timeout(_LANDING_SECONDS):
-            while await asyncio.wait_for(context.read(), _QUIET_SECONDS) is not grpc.aio.EOF:
-                pass
+        async with asyncio.timeout(_DISCARD_TIMEOUT_SECONDS):
+            while True:
+                data = await asyncio.wait_for(context.read(), _DISCARD_IDLE_SECONDS)
+                if data is grpc.aio.EOF:
+                    return

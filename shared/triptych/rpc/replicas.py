@@ -1,4 +1,4 @@
-"""The replicas of a service: found by name, found again on a timer, and each checked once a second."""
+"""Discovers the replicas of a service by resolving its names on a timer, and probes each once a second."""
 
 import asyncio
 import logging
@@ -12,54 +12,85 @@ import grpc
 from triptych.core.errors import ReplicaLost
 from triptych.core.ports import Resolver, join_address, system_resolver
 from triptych.core.settings import Settings
-from triptych.rpc.channels import PROBE_SECONDS, Call, open_channel, owning
+from triptych.rpc.channels import PROBE_SECONDS, Call, cancel_on_exit, open_channel
 
 logger = logging.getLogger(__name__)
 
 RESOLVE_SECONDS = 2.0
-_EAGER_SECONDS = 0.1
-_STARTING, _UNREACHABLE = "has not started yet", "is not reachable"
+"""The interval between DNS lookups of a service's name."""
+_FAST_POLL_SECONDS = 0.1
+"""The interval between probes, and between looks at their results, while no replica can take a call."""
+_STARTING = "has not started yet"
+_UNREACHABLE = "is not reachable"
 
 
 class Replica:
+    """One process of a service: the channel to it, its health and its load."""
+
     def __init__(self, service: str, name: str, address: str, settings: Settings) -> None:
-        self.service, self.name, self.address = service, name, address
-        self.channel = open_channel(address, settings, name.rpartition(":")[0].strip("[]"))
+        self.service = service
+        self.name = name
+        """The configured HOST:PORT or unix:PATH. Several replicas may have the same name."""
+        self.address = address
+        """The IP:PORT that the name resolved to, or the same unix:PATH."""
+        host, _ = _split_host_port(name)
+        self.channel = open_channel(address, settings, tls_server_name=host)
         self.problem: str | None = _STARTING
+        """Why the replica cannot be used, as the end of a sentence about it, or None if it can."""
         self.is_draining = False
-        """It answers, but wants no new calls."""
+        """Whether the replica answers but asks for no new calls."""
+        self.is_in_dns = True
+        """Whether the latest lookup of the name still returned this address."""
         self.status: Any = None
-        """What the last check learnt."""
-        self.calls = self.others_calls = 0
-        self.is_listed = True
+        """The reply to the latest probe, if the `ReplicaSet`'s probe function stores it."""
+        self.calls = 0
+        """The number of calls that this process has open on the replica."""
+        self.others_calls = 0
+        """The number of calls that other processes had open on the replica at the latest probe."""
 
     @property
     def load(self) -> int:
+        """The number of calls open on the replica, from all processes."""
         return self.calls + self.others_calls
 
-    def note(self, problem: str | None) -> None:
-        if problem != self.problem and (problem or self.problem != _STARTING):
+    def set_problem(self, problem: str | None) -> None:
+        """Records why the replica cannot be used, or None. Every change is logged but a normal start."""
+        is_normal_start = self.problem == _STARTING and not problem
+        if problem != self.problem and not is_normal_start:
             level = logging.WARNING if problem else logging.INFO
             logger.log(level, "the %s at %s %s", self.service, self.address, problem or "is back")
         self.problem = problem
 
     @contextmanager
     def track_call(self, call: Call) -> Iterator[Call]:
+        """Counts `call` in the replica's load during the block, and cancels it when the block ends.
+
+        gRPC errors are raised as `RequestError`s, and `ReplicaLost` marks the replica as unreachable.
+        """
         self.calls += 1
         try:
-            with owning(call, self.service):
+            with cancel_on_exit(call, self.service):
                 yield call
         except ReplicaLost as error:
-            # The loss may be that of another call within the block.
+            # The error may come from a nested call to another replica, which has already been marked.
             if not error.is_noted:
                 error.is_noted = True
-                self.note(_UNREACHABLE)
+                self.set_problem(_UNREACHABLE)
             raise
         finally:
             self.calls -= 1
 
 
+ReplicaFilter = Callable[[Replica], bool]
+
+
+def _any_replica(replica: Replica) -> bool:
+    return True
+
+
 class ReplicaSet:
+    """The replicas behind a service's names. `watch` must be running to find them and keep them current."""
+
     def __init__(
         self,
         service: str,
@@ -68,71 +99,103 @@ class ReplicaSet:
         check: Callable[[Replica], Awaitable[str | None]],
         resolve: Resolver = system_resolver,
     ) -> None:
-        """A name is HOST:PORT or unix:PATH. `check` says what is wrong with a replica that answers."""
-        self.service, self.names = service, names
-        self._settings, self._check, self._resolve = settings, check, resolve
-        self._found: dict[tuple[str, str], Replica] = {}
+        """Each name is HOST:PORT or unix:PATH.
+
+        `check` probes a replica and returns its `problem` or None. A gRPC error from it means unreachable.
+        """
+        self.service = service
+        self.names = names
+        self._settings = settings
+        self._check = check
+        self._resolve = resolve
+        self._replicas: dict[tuple[str, str], Replica] = {}
+        """The known replicas, by name and address."""
 
     @property
     def all(self) -> list[Replica]:
-        return sorted(self._found.values(), key=lambda each: self.names.index(each.name))
+        """Every known replica, usable or not, in the order of the names."""
+        return sorted(self._replicas.values(), key=lambda replica: self.names.index(replica.name))
 
     @property
     def is_ready(self) -> bool:
-        return any(not each.is_draining for each in self.usable())
+        """Whether some replica is usable and not draining."""
+        return any(not replica.is_draining for replica in self.usable())
 
-    def usable(self, among: Callable[[Replica], bool] = lambda _: True) -> list[Replica]:
-        working = [each for each in self._found.values() if not each.problem and among(each)]
-        return [each for each in working if each.is_listed and not each.is_draining] or working
+    def usable(self, among: ReplicaFilter = _any_replica) -> list[Replica]:
+        """Returns the replicas that a new call may go to, of those that `among` accepts.
 
-    async def wait(self, seconds: float, among: Callable[[Replica], bool] = lambda _: True) -> list[Replica]:
-        """The usable ones, which are none only if the time has run out."""
+        Healthy replicas that are draining or have left DNS are returned only if there are no others.
+        """
+        healthy = [replica for replica in self._replicas.values() if not replica.problem and among(replica)]
+        preferred = [replica for replica in healthy if replica.is_in_dns and not replica.is_draining]
+        return preferred or healthy
+
+    async def wait(self, seconds: float, among: ReplicaFilter = _any_replica) -> list[Replica]:
+        """Returns `usable(among)` as soon as it is not empty, or an empty list after `seconds`."""
         deadline = time.monotonic() + seconds
-        while not (usable := self.usable(among)) and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_EAGER_SECONDS)
-        return usable
+        while True:
+            usable = self.usable(among)
+            if usable or time.monotonic() >= deadline:
+                return usable
+            await asyncio.sleep(_FAST_POLL_SECONDS)
 
     def describe_lack(self) -> str:
-        problems = [each.problem for each in self.all if each.problem] or [f"at {self.names[0]} is not found"]
-        return f"the {self.service} {problems[0]}"
+        """Returns an error message that says why no replica is usable."""
+        for replica in self.all:
+            if replica.problem:
+                return f"the {self.service} {replica.problem}"
+        return f"the {self.service} at {self.names[0]} is not found"
 
     async def watch(self) -> None:
+        """Resolves the names and probes their replicas, until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for name in dict.fromkeys(self.names):
-                tasks.create_task(self._follow_name(name, tasks))
+                tasks.create_task(self._resolve_loop(name, tasks))
 
-    async def _follow_name(self, name: str, tasks: asyncio.TaskGroup) -> None:
+    async def _resolve_loop(self, name: str, tasks: asyncio.TaskGroup) -> None:
+        """Looks up one name repeatedly, and starts a probe loop in `tasks` for each new address."""
         while True:
-            # While the name cannot be resolved, its last addresses stand.
+            # While the name cannot be resolved, its last addresses are kept.
             with suppress(OSError, UnicodeError):
-                addresses = await self._addresses(name)
+                addresses = await self._resolve_name(name)
                 for address in addresses:
-                    if (name, address) not in self._found:
-                        replica = self._found[name, address] = Replica(
-                            self.service, name, address, self._settings
-                        )
-                        tasks.create_task(self._follow_replica(replica))
-                for replica in self._found.values():
+                    if (name, address) not in self._replicas:
+                        replica = Replica(self.service, name, address, self._settings)
+                        self._replicas[name, address] = replica
+                        tasks.create_task(self._probe_loop(replica))
+                for replica in self._replicas.values():
                     if replica.name == name:
-                        replica.is_listed = replica.address in addresses
+                        replica.is_in_dns = replica.address in addresses
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    async def _addresses(self, name: str) -> list[str]:
+    async def _resolve_name(self, name: str) -> list[str]:
         if name.startswith("unix:"):
             return [name]
-        host, _, port = name.rpartition(":")
-        return [join_address(each, int(port)) for each in await self._resolve(host.strip("[]"))]
+        host, port = _split_host_port(name)
+        return [join_address(ip, int(port)) for ip in await self._resolve(host)]
 
-    async def _follow_replica(self, replica: Replica) -> None:
-        """One that has left the name may still be draining, so it is kept for as long as it is of use."""
-        while replica.is_listed or replica.calls or replica in self.usable():
+    async def _probe_loop(self, replica: Replica) -> None:
+        """Probes one replica repeatedly, and removes it once it has left DNS and is no longer needed."""
+        # A replica that has left DNS may still be draining calls, or be the only one that answers.
+        while replica.is_in_dns or replica.calls or replica in self.usable():
             try:
-                replica.note(await self._check(replica))
+                problem = await self._check(replica)
             except grpc.aio.AioRpcError:
-                replica.note(_STARTING if replica.problem == _STARTING else _UNREACHABLE)
-            is_wanted = (replica.problem or replica.is_draining) and not self.usable(
-                lambda each: each.name == replica.name and not each.is_draining
-            )
-            await asyncio.sleep(_EAGER_SECONDS if is_wanted else PROBE_SECONDS)
-        del self._found[replica.name, replica.address]
+                problem = _STARTING if replica.problem == _STARTING else _UNREACHABLE
+            replica.set_problem(problem)
+            await asyncio.sleep(self._probe_interval(replica))
+        del self._replicas[replica.name, replica.address]
         await replica.channel.close()
+
+    def _probe_interval(self, replica: Replica) -> float:
+        """Returns the seconds until the next probe, which comes sooner while the name has no good replica."""
+        if not (replica.problem or replica.is_draining):
+            return PROBE_SECONDS
+        alternatives = self.usable(lambda other: other.name == replica.name and not other.is_draining)
+        return PROBE_SECONDS if alternatives else _FAST_POLL_SECONDS
+
+
+def _split_host_port(name: str) -> tuple[str, str]:
+    """Splits HOST:PORT, and removes the brackets from an IPv6 host."""
+    host, _, port = name.rpartition(":")
+    return host.strip("[]"), port

@@ -1,4 +1,4 @@
-"""Request errors as gRPC statuses, and back."""
+"""Converts a `RequestError` to a gRPC status on the server, and back on the client."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from grpc_status import rpc_status
 
 from triptych.core import errors
 
-_CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
+_CODE_BY_ERROR: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
     errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
@@ -19,18 +19,20 @@ _CODES: dict[type[errors.RequestError], grpc.StatusCode] = {
     errors.DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.InternalError: grpc.StatusCode.INTERNAL,
 }
-_ERRORS = {code: kind for kind, code in _CODES.items() if kind is not errors.Overloaded}
-"""A full queue is told from too large a message by its RetryInfo."""
+_ERROR_BY_CODE = {code: error for error, code in _CODE_BY_ERROR.items() if error is not errors.Overloaded}
+"""The inverse of `_CODE_BY_ERROR`. `Overloaded` has the code of `TooLarge`, and is known by its RetryInfo."""
 _DETAILS_KEY = "grpc-status-details-bin"
-_FAILED_WRITE = "Internal error from Core"
-"""What grpc.aio says when the connection breaks during a write."""
+_FAILED_WRITE_DETAILS = "Internal error from Core"
+"""The details of the error that grpc.aio raises when the connection breaks during a write."""
 _MAX_MESSAGE_BYTES = 1000
-"""A status travels in headers, and a peer drops a call whose headers pass 8 KiB."""
+"""The length to which a message is cut. A status travels in headers, and gRPC drops those over 8 KiB."""
 
 
 def to_status(error: errors.RequestError) -> Any:
-    message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-    status = status_pb2.Status(code=_CODES[type(error)].value[0], message=message)
+    """Returns the `grpc.Status` for an error, with the field at fault and any retry delay as details."""
+    truncated = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES]
+    code_number, _ = _CODE_BY_ERROR[type(error)].value
+    status = status_pb2.Status(code=code_number, message=truncated.decode(errors="ignore"))
     if error.param:
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[{"field": error.param}]))
     if isinstance(error, errors.Overloaded):
@@ -39,19 +41,25 @@ def to_status(error: errors.RequestError) -> Any:
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.RequestError:
-    """`peer` names the stage that was called, for the errors that gRPC itself raises."""
-    kind = _ERRORS.get(error.code(), errors.InternalError)
-    packed = (error.trailing_metadata() or grpc.aio.Metadata()).get(_DETAILS_KEY)
-    if packed is None:
-        gone = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-        if gone or error.details() == _FAILED_WRITE:
+    """Returns the `RequestError` for a failed call. `peer` names the service that was called."""
+    error_type = _ERROR_BY_CODE.get(error.code(), errors.InternalError)
+    trailing_metadata = error.trailing_metadata() or grpc.aio.Metadata()
+    serialized_status = trailing_metadata.get(_DETAILS_KEY)
+    if serialized_status is None:
+        # `to_status` always sends details, so gRPC itself raised this error.
+        is_disconnected = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        if is_disconnected or error.details() == _FAILED_WRITE_DETAILS:
             return errors.ReplicaLost(f"the {peer} has stopped, or is not reachable")
-        return kind(f"the call to the {peer} failed: {error.details()}")
-    status, violations = status_pb2.Status.FromString(packed), error_details_pb2.BadRequest()
+        return error_type(f"the call to the {peer} failed: {error.details()}")
+
+    status = status_pb2.Status.FromString(serialized_status)
     if any(detail.Is(error_details_pb2.RetryInfo.DESCRIPTOR) for detail in status.details):
-        kind = errors.Overloaded
-    if kind is errors.Unauthenticated:
-        # The fault is not that of our own caller.
+        error_type = errors.Overloaded
+    if error_type is errors.Unauthenticated:
+        # It is this service's key that is wrong, not that of its own client.
         return errors.Unavailable(f"the {peer} refused this service's key; give both the same --api-key")
-    named = status.details and status.details[0].Unpack(violations)
-    return kind(status.message, violations.field_violations[0].field if named else None)
+    param = None
+    bad_request = error_details_pb2.BadRequest()
+    if status.details and status.details[0].Unpack(bad_request):
+        param = bad_request.field_violations[0].field
+    return error_type(status.message, param)

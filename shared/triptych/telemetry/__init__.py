@@ -1,1 +1,1 @@
-"""Logs, metrics and traces."""
+"""The logging, Prometheus metrics and OpenTelemetry tracing that every service uses."""
