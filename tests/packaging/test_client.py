@@ -1,4 +1,4 @@
-"""triptych-client works with nothing but gRPC and protobuf, and the public protos stay compatible."""
+"""Checks that triptych-client needs only gRPC and protobuf, and that the public protos stay compatible."""
 
 import subprocess
 import sys
@@ -7,48 +7,63 @@ import venv
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pytest
+
 from support.processes import Serve
 from support.programs import require_program
 
 ROOT = Path(__file__).parents[2]
-PROGRAM = """
-import importlib.util, sys
+CLIENT_SCRIPT = """
+import importlib.util
+import sys
+
 from triptych.client import Client
-print([name for name in ("torch", "triptych.core", "triptych.internal") if importlib.util.find_spec(name)])
-print(list(Client(sys.argv[1]).generate("Hello", max_tokens=3, temperature=0))[-1].usage.completion_tokens)
+
+server_modules = ("torch", "triptych.core", "triptych.internal")
+print([name for name in server_modules if importlib.util.find_spec(name)])
+deltas = list(Client(sys.argv[1]).generate("Hello", max_tokens=3, temperature=0))
+print(deltas[-1].usage.completion_tokens)
 """
 
 
-def test_the_client_works_alone(tmp_path, tiny_llama):
-    venv.create(tmp_path)
-    [packages] = tmp_path.glob("lib/*/site-packages")
+def make_client_venv(folder):
+    """Creates a venv with only triptych-client and its dependencies, and returns its interpreter."""
+    venv.create(folder)
+    [site_packages] = folder.glob("lib/*/site-packages")
     for name in ("grpcio", "protobuf", "typing_extensions"):
         for file in distribution(name).files:
-            (packages / file).parent.mkdir(parents=True, exist_ok=True)
-            (packages / file).symlink_to(file.locate())
-    offline = "--no-deps", "--no-index", "--no-build-isolation", "--quiet"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *offline, "--target", packages, ROOT / "protos"], check=True
-    )
+            link = site_packages / file
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.locate())
+    pip_install = [sys.executable, "-m", "pip", "install", "--quiet"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip_install, *offline, "--target", site_packages, ROOT / "protos"], check=True)
+    return folder / "bin/python"
+
+
+def read_project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+
+
+@pytest.mark.slow
+def test_client_works_without_the_server_package(tmp_path, tiny_llama):
+    python = make_client_venv(tmp_path)
     with Serve(tiny_llama) as server:
-        command = [tmp_path / "bin/python", "-I", "-c", PROGRAM, server.address]
-        assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n3\n"
+        command = [python, "-I", "-c", CLIENT_SCRIPT, server.address]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout == "[]\n3\n"
 
 
-def test_the_client_has_the_servers_version_and_floors():
-    whole, client = (
-        tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in (".", "protos")
-    )
-    assert client["version"] == whole["version"]
-    assert set(client["dependencies"]) < set(whole["dependencies"])
+def test_client_has_the_servers_version_and_dependency_bounds():
+    server = read_project(ROOT)
+    client = read_project(ROOT / "protos")
+    assert client["version"] == server["version"]
+    assert set(client["dependencies"]) < set(server["dependencies"])
 
 
-def test_the_public_protos_break_nothing_that_was_recorded():
-    command = [
-        require_program("buf"),
-        "breaking",
-        "--against",
-        Path(__file__).with_name("public_protos.binpb"),
-    ]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert (run.returncode, run.stdout + run.stderr) == (0, "")
+def test_public_protos_have_no_breaking_changes():
+    recorded_protos = Path(__file__).with_name("public_protos.binpb")
+    command = [require_program("buf"), "breaking", "--against", recorded_protos]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.stdout + result.stderr == ""
+    assert result.returncode == 0

@@ -26,15 +26,15 @@ class _ImageDetail:
 class _ImageDetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ImageDetail.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     IMAGE_DETAIL_UNSPECIFIED: _ImageDetail.ValueType  # 0
-    """The checkpoint's settings, under the server's --mm-processor-kwargs."""
+    """The checkpoint's processor settings, overridden by the server's --mm-processor-kwargs."""
     IMAGE_DETAIL_LOW: _ImageDetail.ValueType  # 1
     """The model family's smallest encoding."""
 
 class ImageDetail(_ImageDetail, metaclass=_ImageDetailEnumTypeWrapper):
-    """How finely a model looks at a picture."""
+    """The level of detail at which an image is encoded, which decides its number of tokens."""
 
 IMAGE_DETAIL_UNSPECIFIED: ImageDetail.ValueType  # 0
-"""The checkpoint's settings, under the server's --mm-processor-kwargs."""
+"""The checkpoint's processor settings, overridden by the server's --mm-processor-kwargs."""
 IMAGE_DETAIL_LOW: ImageDetail.ValueType  # 1
 """The model family's smallest encoding."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
@@ -48,9 +48,9 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
     TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
     """The model decides."""
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
-    """It sees the tools, but its answer is only text."""
+    """The tools are in the prompt, but the answer is only text."""
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
-    """It must call one."""
+    """The model must call a tool."""
 
 class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
     """Whether the model calls tools."""
@@ -58,14 +58,14 @@ class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
 TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
 """The model decides."""
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
-"""It sees the tools, but its answer is only text."""
+"""The tools are in the prompt, but the answer is only text."""
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
-"""It must call one."""
+"""The model must call a tool."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
-    """One turn of a conversation."""
+    """One message of a conversation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -75,18 +75,18 @@ class Message(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """"system", "developer", "user", "assistant" or "tool"."""
+    """The role of the author: "system", "developer", "user", "assistant" or "tool"."""
     tool_call_id: _builtins.str
-    """The call that a tool's turn answers."""
+    """The id of the tool call that a tool message answers."""
     name: _builtins.str
-    """The speaker's name, for templates that show one."""
+    """The author's name, for chat templates that show one."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
-        """What the turn says and shows, in order."""
+        """The message's text, images and audio, in order."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """The calls that an assistant's turn made."""
+        """The tool calls that an assistant message made."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ Global___Message: _TypeAlias = Message  # noqa: Y015
 
 @_typing.final
 class ContentPart(_message.Message):
-    """A piece of a turn."""
+    """One part of a message's content."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -115,14 +115,14 @@ class ContentPart(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Text. The model's control tokens, if typed here, stay text."""
+    """Text. Special tokens that are typed here are tokenized as ordinary text."""
     @_builtins.property
     def image(self) -> Global___Image:
-        """A picture, for a model that sees."""
+        """An image, for a model that takes images."""
 
     @_builtins.property
     def audio(self) -> Global___Audio:
-        """A recording, for a model that hears."""
+        """An audio file, for a model that takes audio."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
 
 @_typing.final
 class Image(_message.Message):
-    """A picture."""
+    """An image file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -151,11 +151,11 @@ class Image(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of a picture file. Its format is told from its contents."""
+    """The bytes of the file. Its format is detected from its contents."""
     url: _builtins.str
-    """A data URL, or an http or https address that the server is to fetch."""
+    """A data URL, or an http or https URL for the server to fetch."""
     detail: Global___ImageDetail.ValueType
-    """How finely the model looks."""
+    """The level of detail at which the image is encoded."""
     def __init__(
         self,
         *,
@@ -175,16 +175,16 @@ Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Audio(_message.Message):
-    """A recording."""
+    """An audio file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of an audio file. Its format is told from its contents."""
+    """The bytes of the file. Its format is detected from its contents."""
     url: _builtins.str
-    """A data URL, or an http or https address that the server is to fetch."""
+    """A data URL, or an http or https URL for the server to fetch."""
     def __init__(
         self,
         *,
@@ -203,7 +203,7 @@ Global___Audio: _TypeAlias = Audio  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """A call of a tool."""
+    """A tool call in an assistant message."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -211,11 +211,11 @@ class ToolCall(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Names the call, for the turn that answers it."""
+    """The call's id, which the tool message that answers it gives as `tool_call_id`."""
     name: _builtins.str
     """The tool's name."""
     arguments: _builtins.str
-    """A JSON object."""
+    """The call's arguments, as the text of a JSON object."""
     def __init__(
         self,
         *,
@@ -242,13 +242,13 @@ class Tool(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Up to 128 letters, digits and any of "_-.:/"."""
+    """The function's name: up to 128 letters, digits and any of "_-.:/"."""
     description: _builtins.str
-    """Tells the model what it is for."""
+    """What the function does, for the model to read."""
     parameters: _builtins.str
-    """A JSON Schema of its arguments. Empty means that it takes none."""
+    """The JSON Schema of the arguments. Empty means that the function takes none."""
     strict: _builtins.bool
-    """Hold every call to the whole schema, and refuse a schema that cannot be enforced."""
+    """Whether every call must fit the whole schema. If so, a schema that cannot be enforced is refused."""
     def __init__(
         self,
         *,
@@ -267,7 +267,7 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class ChatOptions(_message.Message):
-    """What goes with a conversation."""
+    """The tools, chat template options and processor options of a conversation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -280,22 +280,24 @@ class ChatOptions(_message.Message):
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
-    """Whether it calls them."""
+    """Whether the model calls the tools."""
     tool_name: _builtins.str
-    """With TOOL_CHOICE_REQUIRED, the one tool that it must call, once."""
+    """With TOOL_CHOICE_REQUIRED, the one tool that the model must call, exactly once."""
     parallel_tool_calls: _builtins.bool
-    """Whether an answer may hold several calls. Unset, it may."""
+    """Whether an answer may have several tool calls. The default is true."""
     add_generation_prompt: _builtins.bool
-    """Whether the prompt ends by opening the assistant's turn. Unset, it does, unless the last turn is continued."""
+    """Whether the prompt ends by opening an assistant message. The default is true, unless
+    `continue_final_message` is set.
+    """
     continue_final_message: _builtins.bool
-    """The answer goes on from the end of the last turn."""
+    """Whether the answer continues the last message instead of starting a new one."""
     chat_template_kwargs: _builtins.str
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     mm_processor_kwargs: _builtins.str
-    """A JSON object of settings for the image processor, over the server's --mm-processor-kwargs."""
+    """A JSON object of settings for the image processor, which override the server's --mm-processor-kwargs."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
-        """The tools that the model is told of."""
+        """The tools that the prompt offers to the model."""
 
     def __init__(
         self,

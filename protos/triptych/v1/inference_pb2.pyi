@@ -27,25 +27,25 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """It has not ended."""
+    """The answer has not ended."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end token or a stop string came."""
+    """The model generated an EOS token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """It reached max_tokens, or filled the context or the KV cache."""
+    """The answer reached `max_tokens`, or filled the context or the KV cache."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
-    """It ended after calling tools."""
+    """The answer ended after calling tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an answer ended."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""It has not ended."""
+"""The answer has not ended."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end token or a stop string came."""
+"""The model generated an EOS token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""It reached max_tokens, or filled the context or the KV cache."""
+"""The answer reached `max_tokens`, or filled the context or the KV cache."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
-"""It ended after calling tools."""
+"""The answer ended after calling tools."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 class _Modality:
@@ -55,30 +55,30 @@ class _Modality:
 class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     MODALITY_UNSPECIFIED: _Modality.ValueType  # 0
-    """Never sent."""
+    """The server never sends this value."""
     MODALITY_TEXT: _Modality.ValueType  # 1
     """Text in conversations."""
     MODALITY_IMAGE: _Modality.ValueType  # 2
-    """Pictures."""
+    """Images."""
     MODALITY_AUDIO: _Modality.ValueType  # 3
-    """Recordings."""
+    """Audio."""
 
 class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
     """A kind of input."""
 
 MODALITY_UNSPECIFIED: Modality.ValueType  # 0
-"""Never sent."""
+"""The server never sends this value."""
 MODALITY_TEXT: Modality.ValueType  # 1
 """Text in conversations."""
 MODALITY_IMAGE: Modality.ValueType  # 2
-"""Pictures."""
+"""Images."""
 MODALITY_AUDIO: Modality.ValueType  # 3
-"""Recordings."""
+"""Audio."""
 Global___Modality: _TypeAlias = Modality  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """Either a conversation to answer or a prompt to continue."""
+    """The input of Generate: either a conversation to answer or a prompt to continue."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -90,12 +90,12 @@ class GenerateRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     STRUCTURED_OUTPUT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     cache_salt: _builtins.str
-    """Requests share cached prompt beginnings only if their salts are equal."""
+    """A salt for the prefix cache. Requests reuse each other's prefixes only if their salts are equal."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:
-        """The turns so far, oldest first."""
+        """The conversation so far, oldest message first."""
 
     @_builtins.property
     def sampling(self) -> Global___SamplingParams:
@@ -103,15 +103,15 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def prompt(self) -> Global___RawPrompt:
-        """Instead of messages: a prompt that goes through no template."""
+        """A prompt to use with no chat template, instead of `messages`."""
 
     @_builtins.property
     def chat(self) -> _content_pb2.ChatOptions:
-        """Tools, and options for the template and the pictures. Only with messages."""
+        """The tools, chat template options and processor options. Allowed only with `messages`."""
 
     @_builtins.property
     def structured_output(self) -> Global___StructuredOutput:
-        """A form that the answer must have."""
+        """A constraint on the format of the answer."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class RawPrompt(_message.Message):
-    """A prompt as it is: either a text, in which control tokens are read as such, or tokens."""
+    """A prompt to which no chat template is applied, given as either text or token ids."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -142,12 +142,12 @@ class RawPrompt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """The text."""
+    """The prompt as text. Special tokens that are typed here are tokenized as special tokens."""
     add_special_tokens: _builtins.bool
-    """Whether a text gets the tokens that the tokenizer puts around one, such as BOS. Unset, it does."""
+    """Whether the tokenizer adds its special tokens, such as BOS, around `text`. The default is true."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens."""
+        """The prompt as token ids."""
 
     def __init__(
         self,
@@ -168,7 +168,9 @@ Global___RawPrompt: _TypeAlias = RawPrompt  # noqa: Y015
 
 @_typing.final
 class StructuredOutput(_message.Message):
-    """A form of answer. The answer is complete unless a limit on tokens or a stop string cuts it."""
+    """A constraint on the format of an answer. The answer satisfies it unless a token limit or a stop string cuts
+    it short.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -176,12 +178,12 @@ class StructuredOutput(_message.Message):
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
-    """JSON that fits this JSON Schema. {"type": "object"} allows any object."""
+    """The answer is JSON that fits this JSON Schema. {"type": "object"} allows any object."""
     regex: _builtins.str
-    """A whole match of this regular expression, in the syntax of Rust's regex crate."""
+    """The whole answer matches this regular expression, in the syntax of Rust's regex crate."""
     @_builtins.property
     def choice(self) -> Global___TextChoice:
-        """One of some texts."""
+        """The answer is one of these texts."""
 
     def __init__(
         self,
@@ -202,14 +204,14 @@ Global___StructuredOutput: _TypeAlias = StructuredOutput  # noqa: Y015
 
 @_typing.final
 class TextChoice(_message.Message):
-    """Texts to choose from."""
+    """The texts that an answer must be one of."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """At least one."""
+        """The allowed answers. There must be at least one."""
 
     def __init__(
         self,
@@ -269,46 +271,52 @@ class SamplingParams(_message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens to generate. If the checkpoint names no limit either, the rest of the context."""
+    """The most tokens to generate. If the checkpoint sets no limit either, the limit is the rest of the
+    context.
+    """
     temperature: _builtins.float
-    """0 always takes the likeliest token; higher is more random. If the checkpoint names none, 1."""
+    """The sampling temperature. 0 is greedy, and higher is more random. If the checkpoint sets none, it is 1."""
     top_p: _builtins.float
-    """Draws from the likeliest tokens that together reach this probability: above 0, at most 1."""
+    """Samples from the likeliest tokens whose probabilities add up to this value, which is above 0 and at most
+    1.
+    """
     top_k: _builtins.int
-    """Draws from this many of the likeliest tokens. 0 or -1 keeps them all."""
+    """Samples from this many of the likeliest tokens. 0 or -1 keeps them all."""
     seed: _builtins.int
-    """The same request with the same seed gets the same answer. Unset, it is random."""
+    """The random seed. The same request with the same seed gets the same answer. The default is a random seed."""
     ignore_eos: _builtins.bool
-    """Goes on past the model's end tokens."""
+    """Whether generation continues past the model's EOS tokens."""
     n: _builtins.int
-    """The number of independent choices to generate. Unset, 1."""
+    """The number of independent choices to generate. The default is 1."""
     logprobs: _builtins.int
-    """If set, each token comes with its log-probability and those of this many of the likeliest: at most 20."""
+    """If set, each token comes with its log-probability and those of this many of the likeliest tokens, at most
+    20.
+    """
     min_p: _builtins.float
-    """Drops the tokens that are less than this fraction as likely as the likeliest; from 0 to 1."""
+    """Drops tokens whose probability is below this fraction of the likeliest token's. From 0 to 1."""
     presence_penalty: _builtins.float
-    """Taken from the logit of every token that the answer has already; from -2 to 2."""
+    """A penalty from -2 to 2, subtracted once from the logit of each token that is already in the answer."""
     frequency_penalty: _builtins.float
-    """Likewise, for each time that it has it."""
+    """A penalty from -2 to 2, subtracted from a token's logit for each time that it is already in the answer."""
     repetition_penalty: _builtins.float
-    """Above 1, makes the tokens of the prompt and the answer less likely. 1 changes nothing."""
+    """A penalty that, above 1, makes the tokens of the prompt and the answer less likely. 1 has no effect."""
     min_tokens: _builtins.int
-    """No end token or stop string ends the answer before it has this many tokens."""
+    """The number of tokens to generate before an EOS token, a stop token or a stop string may end the answer."""
     skip_special_tokens: _builtins.bool
-    """Whether control tokens are left out of the text. Unset, they are."""
+    """Whether special tokens are left out of the text. The default is true."""
     include_stop_str_in_output: _builtins.bool
-    """The text keeps the stop string or the token that ended it."""
+    """Whether the text keeps the stop string or the token that ended it."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The answer ends before the first of these to appear in it."""
+        """Stop strings. The answer ends before the first one that appears in it."""
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """Added to the logits of these token ids; from -100 to 100."""
+        """A bias from -100 to 100 to add to the logit of each of these token ids."""
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Further tokens that end the answer, even with ignore_eos."""
+        """More tokens that end the answer, even with `ignore_eos`."""
 
     def __init__(
         self,
@@ -389,7 +397,7 @@ Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """The next piece of one choice of an answer."""
+    """The next delta of one choice of an answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -401,26 +409,28 @@ class GenerateResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """New text, in whole characters. It may lag `token_ids`, while a character or a stop string is incomplete."""
+    """The new text, in whole characters. It may lag behind `token_ids` while a character or a stop string is
+    incomplete.
+    """
     finish_reason: Global___FinishReason.ValueType
-    """Set in a choice's last message only."""
+    """Why the choice ended. Set only in a choice's last message."""
     index: _builtins.int
-    """The choice, from 0. Pieces of different choices alternate."""
+    """The index of the choice, from 0. The deltas of different choices are interleaved."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """New tokens, the end token included."""
+        """The new tokens, including the one that ends the answer."""
 
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """So far, over all choices."""
+        """The request's token counts so far, over all its choices."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
-        """If asked for, one for each token of `text` and `tool_calls`."""
+        """The log-probabilities of each token of `text` and `tool_calls`, if the request asked for them."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
-        """New pieces of calls."""
+        """The new deltas of tool calls."""
 
     def __init__(
         self,
@@ -443,7 +453,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """How likely a token and its rivals were, before any temperature, penalty, bias or grammar."""
+    """The log-probabilities at one position, before any temperature, penalty, bias or grammar is applied."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -451,11 +461,11 @@ class TokenLogprobs(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def chosen(self) -> Global___TokenLogprob:
-        """The token that was taken."""
+        """The token that was sampled."""
 
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
-        """The likeliest tokens, in falling order."""
+        """The likeliest tokens, most likely first."""
 
     def __init__(
         self,
@@ -473,7 +483,7 @@ Global___TokenLogprobs: _TypeAlias = TokenLogprobs  # noqa: Y015
 
 @_typing.final
 class TokenLogprob(_message.Message):
-    """How likely a token was."""
+    """One token and its log-probability."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -481,11 +491,11 @@ class TokenLogprob(_message.Message):
     UTF8_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
-    """The token."""
+    """The token's id."""
     utf8: _builtins.bytes
-    """What it spells in UTF-8, which may be part of a character."""
+    """The token's text in UTF-8, which may be only part of a character."""
     logprob: _builtins.float
-    """The natural logarithm of its probability."""
+    """The natural logarithm of the token's probability."""
     def __init__(
         self,
         *,
@@ -503,7 +513,7 @@ Global___TokenLogprob: _TypeAlias = TokenLogprob  # noqa: Y015
 
 @_typing.final
 class ToolCallDelta(_message.Message):
-    """A piece of a tool call."""
+    """The next delta of a tool call."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -512,13 +522,13 @@ class ToolCallDelta(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """The call, from 0 within the choice."""
+    """The index of the call within its choice, from 0."""
     id: _builtins.str
-    """Set in a call's first piece only."""
+    """The call's id. Set only in a call's first delta."""
     name: _builtins.str
-    """The tool's name; set in a call's first piece only."""
+    """The tool's name. Set only in a call's first delta."""
     arguments: _builtins.str
-    """More of the arguments. The pieces join into a JSON object."""
+    """The next text of the arguments. A call's deltas join into one JSON object."""
     def __init__(
         self,
         *,
@@ -537,7 +547,7 @@ Global___ToolCallDelta: _TypeAlias = ToolCallDelta  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
-    """What a request took."""
+    """The token counts of a request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -545,11 +555,11 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
-    """The prompt's tokens, those that stand for pictures included."""
+    """The number of tokens in the prompt, including the placeholder tokens of images."""
     completion_tokens: _builtins.int
-    """The tokens generated."""
+    """The number of tokens generated."""
     cached_tokens: _builtins.int
-    """The prompt tokens that came from the prefix cache."""
+    """The number of prompt tokens that were found in the prefix cache."""
     def __init__(
         self,
         *,
@@ -567,7 +577,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class EncodeRequest(_message.Message):
-    """Media to encode."""
+    """The input of Encode: one image or one audio file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -576,16 +586,16 @@ class EncodeRequest(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     mm_processor_kwargs: _builtins.str
-    """As in ChatOptions."""
+    """A JSON object of settings for the processor, as in ChatOptions."""
     @_builtins.property
     def image(self) -> _content_pb2.Image:
-        """A picture, for a model that sees."""
+        """An image, for a model that takes images."""
 
     @_builtins.property
     def audio(self) -> _content_pb2.Audio:
-        """A recording no longer than the model's window (30 s for Whisper), for a model that hears windows."""
+        """Audio no longer than one window (30 s for Whisper), for a model that encodes audio in windows."""
 
     def __init__(
         self,
@@ -607,17 +617,17 @@ Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):
-    """A piece of the embeddings, small enough for gRPC's default message limit."""
+    """One chunk of the embeddings, small enough for gRPC's default message limit."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     INFO_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The next bytes of the values: row by row, little-endian."""
+    """The next bytes of the values, row-major and little-endian."""
     @_builtins.property
     def info(self) -> Global___EmbeddingsInfo:
-        """Set in the first message only."""
+        """The description of the embeddings. Set only in the first message."""
 
     def __init__(
         self,
@@ -635,7 +645,7 @@ Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
 
 @_typing.final
 class EmbeddingsInfo(_message.Message):
-    """Describes a matrix of embeddings."""
+    """The description of a matrix of embeddings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -644,14 +654,16 @@ class EmbeddingsInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     CACHE_HIT_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Equal keys mean equal embeddings. It covers the weights, the dtype, the settings and the media's bytes."""
+    """The cache key, which covers the weights, the dtype, the settings and the media's bytes. Equal keys mean
+    equal embeddings.
+    """
     dtype: _builtins.str
-    """"float32", "bfloat16" or "float16"."""
+    """The type of the values: "float32", "bfloat16" or "float16"."""
     cache_hit: _builtins.bool
-    """Whether they were in the cache already."""
+    """Whether the embeddings were already in the encoder's cache."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Rows, then width."""
+        """The number of tokens, then the width of each token's embedding."""
 
     def __init__(
         self,
@@ -671,13 +683,13 @@ Global___EmbeddingsInfo: _TypeAlias = EmbeddingsInfo  # noqa: Y015
 
 @_typing.final
 class GetModelRequest(_message.Message):
-    """Asks about the model."""
+    """The input of GetModel."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     def __init__(
         self,
         *,
@@ -693,7 +705,7 @@ Global___GetModelRequest: _TypeAlias = GetModelRequest  # noqa: Y015
 
 @_typing.final
 class GetModelResponse(_message.Message):
-    """Describes the model."""
+    """The description of a served model."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -704,20 +716,20 @@ class GetModelResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     STREAMS_AUDIO_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The name that it is served under."""
+    """The name that the model is served under."""
     max_model_len: _builtins.int
     """The most tokens in a prompt and its answer together."""
     revision: _builtins.str
-    """The hub commit of the weights, or a folder's fingerprint."""
+    """The Hub commit of the weights, or the fingerprint of a local folder."""
     streams_audio: _builtins.bool
-    """Whether it writes live audio down as it comes, rather than an utterance at a time."""
+    """Whether the model transcribes live audio as it arrives, rather than one utterance at a time."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Further names that it answers to."""
+        """The other names that a request may use for the model."""
 
     @_builtins.property
     def modalities(self) -> _containers.RepeatedScalarFieldContainer[Global___Modality.ValueType]:
-        """What it takes as input."""
+        """The kinds of input that the model takes."""
 
     def __init__(
         self,

@@ -75,15 +75,15 @@ class InferenceServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
-        transcript of the last turn's recordings.
+        """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
+        transcript of the last message's audio.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Transcribe(self, request_iterator, context):
-        """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+        """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
         sending side.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -91,14 +91,14 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Encode(self, request, context):
-        """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder.
+        """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModel(self, request, context):
-        """Describes the model.
+        """Returns the model's names, modalities and context length.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,17 +42,17 @@ class InferenceServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
-    transcript of the last turn's recordings.
+    """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
+    transcript of the last message's audio.
     """
     Transcribe: _grpc.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]
-    """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+    """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
     sending side.
     """
     Encode: _grpc.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]
-    """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder."""
+    """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]
-    """Describes the model."""
+    """Returns the model's names, modalities and context length."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -67,17 +67,17 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
-    transcript of the last turn's recordings.
+    """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
+    transcript of the last message's audio.
     """
     Transcribe: _aio.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]  # type: ignore[assignment]
-    """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+    """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
     sending side.
     """
     Encode: _aio.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]  # type: ignore[assignment]
-    """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder."""
+    """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
     GetModel: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]  # type: ignore[assignment]
-    """Describes the model."""
+    """Returns the model's names, modalities and context length."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs one model. A call's deadline and its cancellation stop the work in every stage.
@@ -95,8 +95,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """Answers a conversation or continues a prompt, a piece at a time. A speech model answers with the
-        transcript of the last turn's recordings.
+        """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
+        transcript of the last message's audio.
         """
 
     @_abc_1.abstractmethod
@@ -105,7 +105,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_transcription_pb2.TranscribeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transcription_pb2.TranscribeResponse], _abc.AsyncIterator[_transcription_pb2.TranscribeResponse]]:
-        """Writes down a recording or a live stream. Send the config, then the audio in pieces, then close the
+        """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
         sending side.
         """
 
@@ -115,7 +115,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.EncodeResponse], _abc.AsyncIterator[_inference_pb2.EncodeResponse]]:
-        """Gives a picture's or a recording's embeddings, as the language model gets them. Needs no decoder."""
+        """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
 
     @_abc_1.abstractmethod
     def GetModel(
@@ -123,6 +123,6 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetModelResponse, _abc.Awaitable[_inference_pb2.GetModelResponse]]:
-        """Describes the model."""
+        """Returns the model's names, modalities and context length."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class TokenizeRequest(_message.Message):
-    """Either a raw prompt or a conversation."""
+    """The input of Tokenize: either a raw prompt or a conversation."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -32,12 +32,12 @@ class TokenizeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_STRS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     return_token_strs: _builtins.bool
-    """Also give each token's name."""
+    """Whether the response also has each token's string."""
     @_builtins.property
     def prompt(self) -> _inference_pb2.RawPrompt:
-        """Instead of messages: a prompt that goes through no template."""
+        """A prompt to use with no chat template, instead of `messages`."""
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Message]:
@@ -45,7 +45,7 @@ class TokenizeRequest(_message.Message):
 
     @_builtins.property
     def chat(self) -> _content_pb2.ChatOptions:
-        """What goes with the conversation."""
+        """The conversation's tools, chat template options and processor options."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015
 
 @_typing.final
 class TokenizeResponse(_message.Message):
-    """The tokens."""
+    """The tokens of a prompt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -74,11 +74,11 @@ class TokenizeResponse(_message.Message):
     TOKEN_STRS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In order."""
+        """The token ids, in order."""
 
     @_builtins.property
     def token_strs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """If asked for, the tokens' names in the vocabulary."""
+        """Each token's string in the vocabulary, if the request asked for them."""
 
     def __init__(
         self,
@@ -96,17 +96,17 @@ Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 
 @_typing.final
 class DetokenizeRequest(_message.Message):
-    """Tokens to spell out."""
+    """The input of Detokenize."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In order."""
+        """The token ids to convert to text, in order."""
 
     def __init__(
         self,
@@ -124,13 +124,13 @@ Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
 
 @_typing.final
 class DetokenizeResponse(_message.Message):
-    """The tokens, spelled out."""
+    """The text of some tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Bytes that make no character come as U+FFFD."""
+    """The text. Bytes that are not valid UTF-8 are replaced with U+FFFD."""
     def __init__(
         self,
         *,

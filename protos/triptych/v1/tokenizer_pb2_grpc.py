@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TokenizerServiceStub:
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors.
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService.
     """
 
     def __init__(self, channel):
@@ -48,18 +48,18 @@ class TokenizerServiceStub:
 
 
 class TokenizerServiceServicer:
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors.
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService.
     """
 
     def Tokenize(self, request, context):
-        """Gives the tokens of a text, or the prompt that Generate would build from a conversation.
+        """Returns the tokens of a text, or of the prompt that Generate would build from a conversation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """Gives the text of tokens, control tokens included.
+        """Returns the text of tokens, special tokens included.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,7 +87,7 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TokenizerService:
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors.
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService.
     """
 
     @staticmethod

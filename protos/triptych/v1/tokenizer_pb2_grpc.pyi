@@ -27,29 +27,29 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TokenizerServiceStub:
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors."""
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TokenizerServiceAsyncStub: ...
     Tokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeRequest, _tokenizer_pb2.TokenizeResponse]
-    """Gives the tokens of a text, or the prompt that Generate would build from a conversation."""
+    """Returns the tokens of a text, or of the prompt that Generate would build from a conversation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]
-    """Gives the text of tokens, control tokens included."""
+    """Returns the text of tokens, special tokens included."""
 
 @_typing.type_check_only
 class TokenizerServiceAsyncStub(TokenizerServiceStub):
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors."""
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Tokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeRequest, _tokenizer_pb2.TokenizeResponse]  # type: ignore[assignment]
-    """Gives the tokens of a text, or the prompt that Generate would build from a conversation."""
+    """Returns the tokens of a text, or of the prompt that Generate would build from a conversation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DetokenizeRequest, _tokenizer_pb2.DetokenizeResponse]  # type: ignore[assignment]
-    """Gives the text of tokens, control tokens included."""
+    """Returns the text of tokens, special tokens included."""
 
 class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Converts between text and one model's tokens. It shares InferenceService's port and errors."""
+    """Converts between text and one model's tokens. It has the same port and errors as InferenceService."""
 
     @_abc_1.abstractmethod
     def Tokenize(
@@ -57,7 +57,7 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _tokenizer_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.TokenizeResponse, _abc.Awaitable[_tokenizer_pb2.TokenizeResponse]]:
-        """Gives the tokens of a text, or the prompt that Generate would build from a conversation."""
+        """Returns the tokens of a text, or of the prompt that Generate would build from a conversation."""
 
     @_abc_1.abstractmethod
     def Detokenize(
@@ -65,6 +65,6 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _tokenizer_pb2.DetokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.DetokenizeResponse, _abc.Awaitable[_tokenizer_pb2.DetokenizeResponse]]:
-        """Gives the text of tokens, control tokens included."""
+        """Returns the text of tokens, special tokens included."""
 
 def add_TokenizerServiceServicer_to_server(servicer: TokenizerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,21 +26,21 @@ class _UtteranceAction:
 class _UtteranceActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UtteranceAction.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     UTTERANCE_ACTION_UNSPECIFIED: _UtteranceAction.ValueType  # 0
-    """Refused."""
+    """The server refuses this value."""
     UTTERANCE_ACTION_COMMIT: _UtteranceAction.ValueType  # 1
-    """Ends it. Closing the sending side does that too."""
+    """Ends the utterance. Closing the sending side does the same."""
     UTTERANCE_ACTION_CLEAR: _UtteranceAction.ValueType  # 2
-    """Drops it. It gets no summary."""
+    """Discards the utterance, which then gets no summary."""
 
 class UtteranceAction(_UtteranceAction, metaclass=_UtteranceActionEnumTypeWrapper):
-    """What a live caller can do with the utterance under way."""
+    """What the client of a live stream can do with the current utterance."""
 
 UTTERANCE_ACTION_UNSPECIFIED: UtteranceAction.ValueType  # 0
-"""Refused."""
+"""The server refuses this value."""
 UTTERANCE_ACTION_COMMIT: UtteranceAction.ValueType  # 1
-"""Ends it. Closing the sending side does that too."""
+"""Ends the utterance. Closing the sending side does the same."""
 UTTERANCE_ACTION_CLEAR: UtteranceAction.ValueType  # 2
-"""Drops it. It gets no summary."""
+"""Discards the utterance, which then gets no summary."""
 Global___UtteranceAction: _TypeAlias = UtteranceAction  # noqa: Y015
 
 class _Timestamps:
@@ -50,21 +50,21 @@ class _Timestamps:
 class _TimestampsEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Timestamps.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     TIMESTAMPS_UNSPECIFIED: _Timestamps.ValueType  # 0
-    """Only text."""
+    """No timestamps, only text."""
     TIMESTAMPS_SEGMENTS: _Timestamps.ValueType  # 1
-    """Segments."""
+    """Timestamps for segments."""
     TIMESTAMPS_WORDS: _Timestamps.ValueType  # 2
-    """Segments with their words."""
+    """Timestamps for segments and for their words."""
 
 class Timestamps(_Timestamps, metaclass=_TimestampsEnumTypeWrapper):
-    """How finely a transcript is timed."""
+    """The granularity of a transcript's timestamps."""
 
 TIMESTAMPS_UNSPECIFIED: Timestamps.ValueType  # 0
-"""Only text."""
+"""No timestamps, only text."""
 TIMESTAMPS_SEGMENTS: Timestamps.ValueType  # 1
-"""Segments."""
+"""Timestamps for segments."""
 TIMESTAMPS_WORDS: Timestamps.ValueType  # 2
-"""Segments with their words."""
+"""Timestamps for segments and for their words."""
 Global___Timestamps: _TypeAlias = Timestamps  # noqa: Y015
 
 class _SampleEncoding:
@@ -74,17 +74,17 @@ class _SampleEncoding:
 class _SampleEncodingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SampleEncoding.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     SAMPLE_ENCODING_UNSPECIFIED: _SampleEncoding.ValueType  # 0
-    """16 bits, signed, little-endian."""
+    """Signed 16-bit PCM, little-endian."""
     SAMPLE_ENCODING_MULAW: _SampleEncoding.ValueType  # 1
     """G.711 mu-law."""
     SAMPLE_ENCODING_ALAW: _SampleEncoding.ValueType  # 2
     """G.711 A-law."""
 
 class SampleEncoding(_SampleEncoding, metaclass=_SampleEncodingEnumTypeWrapper):
-    """How a sample is written."""
+    """The encoding of an audio sample."""
 
 SAMPLE_ENCODING_UNSPECIFIED: SampleEncoding.ValueType  # 0
-"""16 bits, signed, little-endian."""
+"""Signed 16-bit PCM, little-endian."""
 SAMPLE_ENCODING_MULAW: SampleEncoding.ValueType  # 1
 """G.711 mu-law."""
 SAMPLE_ENCODING_ALAW: SampleEncoding.ValueType  # 2
@@ -98,34 +98,34 @@ class _UtteranceEvent:
 class _UtteranceEventEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UtteranceEvent.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     UTTERANCE_EVENT_UNSPECIFIED: _UtteranceEvent.ValueType  # 0
-    """Nothing: the message is about text."""
+    """No event: the message carries text."""
     UTTERANCE_EVENT_SPEECH_STARTED: _UtteranceEvent.ValueType  # 1
-    """Pause detection has heard speech."""
+    """Pause detection has found the start of speech."""
     UTTERANCE_EVENT_SPEECH_STOPPED: _UtteranceEvent.ValueType  # 2
-    """It has heard a pause."""
+    """Pause detection has found a pause."""
     UTTERANCE_EVENT_COMMITTED: _UtteranceEvent.ValueType  # 3
     """The utterance's audio is complete."""
     UTTERANCE_EVENT_CLEARED: _UtteranceEvent.ValueType  # 4
-    """The utterance has been dropped."""
+    """The utterance has been discarded."""
 
 class UtteranceEvent(_UtteranceEvent, metaclass=_UtteranceEventEnumTypeWrapper):
-    """What has happened to a live utterance."""
+    """A change in the state of a live utterance."""
 
 UTTERANCE_EVENT_UNSPECIFIED: UtteranceEvent.ValueType  # 0
-"""Nothing: the message is about text."""
+"""No event: the message carries text."""
 UTTERANCE_EVENT_SPEECH_STARTED: UtteranceEvent.ValueType  # 1
-"""Pause detection has heard speech."""
+"""Pause detection has found the start of speech."""
 UTTERANCE_EVENT_SPEECH_STOPPED: UtteranceEvent.ValueType  # 2
-"""It has heard a pause."""
+"""Pause detection has found a pause."""
 UTTERANCE_EVENT_COMMITTED: UtteranceEvent.ValueType  # 3
 """The utterance's audio is complete."""
 UTTERANCE_EVENT_CLEARED: UtteranceEvent.ValueType  # 4
-"""The utterance has been dropped."""
+"""The utterance has been discarded."""
 Global___UtteranceEvent: _TypeAlias = UtteranceEvent  # noqa: Y015
 
 @_typing.final
 class TranscribeRequest(_message.Message):
-    """A piece of a transcription's input."""
+    """One message of a transcription's input stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -133,12 +133,12 @@ class TranscribeRequest(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
-    """The next bytes of the file, or of the live samples, cut anywhere."""
+    """The next bytes of the file or of the live samples. They may be split anywhere."""
     action: Global___UtteranceAction.ValueType
-    """Live only."""
+    """An action on the current utterance. Allowed only in a live stream."""
     @_builtins.property
     def config(self) -> Global___TranscriptionConfig:
-        """What to do with the audio. A live stream may send it again, to hold from the next utterance on."""
+        """How to transcribe. A live stream may send another config, which applies from the next utterance."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ Global___TranscribeRequest: _TypeAlias = TranscribeRequest  # noqa: Y015
 
 @_typing.final
 class TranscriptionConfig(_message.Message):
-    """How to transcribe."""
+    """The settings of a transcription."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -172,22 +172,22 @@ class TranscriptionConfig(_message.Message):
     LIVE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A served name of the model, or empty for whichever this port serves."""
+    """A name or alias of the model, or empty for the model that this port serves."""
     language: _builtins.str
-    """The spoken language as an ISO 639-1 code, such as "en", or its English name. Empty to have it detected."""
+    """The spoken language as an ISO 639-1 code, such as "en", or as its English name. If empty, it is detected."""
     temperature: _builtins.float
-    """The temperature to start from. A decode that loops or is unlikely is retried at higher ones."""
+    """The first temperature to try. A decode that loops or has a low probability is retried at higher ones."""
     prompt: _builtins.str
-    """Text that might come before the audio, to guide spelling and style. Only its end is read."""
+    """Text that might precede the audio, to guide spelling and style. Only its end is used."""
     translate: _builtins.bool
-    """Writes the text in English, whatever is spoken."""
+    """Whether the text is translated into English."""
     timestamps: Global___Timestamps.ValueType
-    """The times to give with the text."""
+    """The timestamps to return with the text."""
     seed: _builtins.int
-    """Decides the draws at a temperature above 0."""
+    """The random seed for sampling at a temperature above 0."""
     @_builtins.property
     def live(self) -> Global___LiveAudio:
-        """Set for a live stream of bare samples. Unset, the audio is one file."""
+        """The format of a live stream of raw samples. If unset, the audio is one file."""
 
     def __init__(
         self,
@@ -211,7 +211,7 @@ Global___TranscriptionConfig: _TypeAlias = TranscriptionConfig  # noqa: Y015
 
 @_typing.final
 class LiveAudio(_message.Message):
-    """Describes live samples of one channel."""
+    """The format of a live stream of mono samples."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -219,9 +219,9 @@ class LiveAudio(_message.Message):
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     PAUSE_DETECTION_FIELD_NUMBER: _builtins.int
     encoding: Global___SampleEncoding.ValueType
-    """How a sample is written."""
+    """The encoding of each sample."""
     sample_rate: _builtins.int
-    """Samples a second, from 8,000 to 192,000."""
+    """The sample rate in Hz, from 8,000 to 192,000."""
     @_builtins.property
     def pause_detection(self) -> Global___PauseDetection:
         """If set, speech begins an utterance and a pause ends it, and the audio between utterances is dropped."""
@@ -243,7 +243,7 @@ Global___LiveAudio: _TypeAlias = LiveAudio  # noqa: Y015
 
 @_typing.final
 class PauseDetection(_message.Message):
-    """Tells speech from pauses by loudness."""
+    """The settings of voice activity detection, which separates speech from pauses by loudness."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -251,11 +251,11 @@ class PauseDetection(_message.Message):
     PREFIX_PADDING_MS_FIELD_NUMBER: _builtins.int
     SILENCE_DURATION_MS_FIELD_NUMBER: _builtins.int
     threshold: _builtins.float
-    """From 0 to 1. The higher, the further speech must rise above the noise. Unset, 0.5."""
+    """How far speech must rise above the noise, from 0 to 1. The default is 0.5."""
     prefix_padding_ms: _builtins.int
-    """The audio that is kept from before the speech; at most 5,000. Unset, 300."""
+    """The milliseconds of audio to keep from before the speech, at most 5,000. The default is 300."""
     silence_duration_ms: _builtins.int
-    """The pause that ends an utterance; at most 60,000. Unset, 500."""
+    """The milliseconds of silence that end an utterance, at most 60,000. The default is 500."""
     def __init__(
         self,
         *,
@@ -284,7 +284,7 @@ Global___PauseDetection: _TypeAlias = PauseDetection  # noqa: Y015
 
 @_typing.final
 class TranscribeResponse(_message.Message):
-    """The next piece of a transcript. Times count from the start of the file or the stream."""
+    """The next delta of a transcript. Times count from the start of the file or the stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -297,26 +297,30 @@ class TranscribeResponse(_message.Message):
     POSITION_SECONDS_FIELD_NUMBER: _builtins.int
     EXPECTED_SECONDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """New text. An utterance's pieces join into its transcript."""
+    """The new text. An utterance's deltas join into its transcript."""
     utterance: _builtins.int
-    """The utterance, from 0. A file is one utterance."""
+    """The index of the utterance, from 0. A file is one utterance."""
     event: Global___UtteranceEvent.ValueType
-    """Live only: news of the utterance, which may come while earlier ones are still being transcribed."""
+    """In a live stream, an event of the utterance. It may come while earlier utterances are still being
+    transcribed.
+    """
     position_seconds: _builtins.float
-    """The time of the event, or up to which the audio has been transcribed."""
+    """The time of the event, or the time up to which the audio has been transcribed."""
     expected_seconds: _builtins.float
-    """A file's length, if its header tells. Set in the first message, which comes once the file has opened."""
+    """A file's duration, if its header gives one. Set in the first message, which is sent once the file has
+    opened.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """New tokens of the text; control tokens are left out."""
+        """The tokens of the new text, without special tokens."""
 
     @_builtins.property
     def summary(self) -> Global___TranscriptionSummary:
-        """Set in an utterance's last message only."""
+        """The summary of the utterance. Set only in an utterance's last message."""
 
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
-        """If asked for, the segments that are now complete."""
+        """The segments that have just been completed, if the config asked for timestamps."""
 
     def __init__(
         self,
@@ -340,7 +344,7 @@ Global___TranscribeResponse: _TypeAlias = TranscribeResponse  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
-    """About a sentence of a transcript."""
+    """A timed part of a transcript, about one sentence long."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,28 +359,30 @@ class Segment(_message.Message):
     COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
     start_seconds: _builtins.float
-    """When it begins."""
+    """The time at which the segment starts."""
     end_seconds: _builtins.float
-    """When it ends."""
+    """The time at which the segment ends."""
     text: _builtins.str
-    """Its text, with the space before it."""
+    """The segment's text, with its leading space."""
     window_start_seconds: _builtins.float
-    """The start of the window in which it was decoded. The figures below are those of that window."""
+    """The start of the window in which the segment was decoded. The fields below describe that whole window."""
     temperature: _builtins.float
     """The temperature of the decode that was kept."""
     avg_logprob: _builtins.float
-    """The mean log-probability of its tokens."""
+    """The mean log-probability of the window's tokens."""
     compression_ratio: _builtins.float
-    """The bytes of its text, over those after zlib. Above 2.4 suggests a loop."""
+    """The size of the window's text divided by its size after zlib. A ratio above 2.4 suggests a repetition
+    loop.
+    """
     no_speech_prob: _builtins.float
-    """How likely the model found it that nobody speaks. 0 for a model that does not say."""
+    """The model's probability that the window has no speech, or 0 for a model that gives none."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens of the text."""
 
     @_builtins.property
     def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]:
-        """If asked for."""
+        """The segment's words, if the config asked for word timestamps."""
 
     def __init__(
         self,
@@ -402,7 +408,7 @@ Global___Segment: _TypeAlias = Segment  # noqa: Y015
 
 @_typing.final
 class Word(_message.Message):
-    """A word, with the punctuation that follows it."""
+    """A timed word, with the punctuation that follows it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -410,11 +416,11 @@ class Word(_message.Message):
     START_SECONDS_FIELD_NUMBER: _builtins.int
     END_SECONDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """Its text, with the space before it."""
+    """The word's text, with its leading space."""
     start_seconds: _builtins.float
-    """When it begins."""
+    """The time at which the word starts."""
     end_seconds: _builtins.float
-    """When it ends."""
+    """The time at which the word ends."""
     def __init__(
         self,
         *,
@@ -432,7 +438,7 @@ Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class TranscriptionSummary(_message.Message):
-    """Facts about a whole utterance."""
+    """The language, duration and token counts of a whole utterance."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -442,15 +448,15 @@ class TranscriptionSummary(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     language: _builtins.str
-    """The language given or detected, as a code. Empty if it is not known."""
+    """The code of the language that was given or detected, or empty if it is not known."""
     duration_seconds: _builtins.float
-    """The audio's length."""
+    """The duration of the audio."""
     language_name: _builtins.str
     """The language's English name, in lower case."""
     prompt_tokens: _builtins.int
-    """The tokens of the model's prompt."""
+    """The number of tokens in the model's prompt."""
     completion_tokens: _builtins.int
-    """The tokens of the text."""
+    """The number of tokens in the text."""
     def __init__(
         self,
         *,

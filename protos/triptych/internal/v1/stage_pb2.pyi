@@ -20,16 +20,18 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class GetStatusRequest(_message.Message):
-    """Asks for a stage's status."""
+    """The input of GetStatus, in which the client also says how it depends on this replica."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NEEDED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
     needed: _builtins.bool
-    """The caller has requests under way, and no other replica for them. A draining stage then stays a while."""
+    """Whether the client has requests in flight and no other replica for them. If so, a draining stage stays up
+    longer.
+    """
     in_use: _builtins.bool
-    """The caller has all the stages that it needs, and can use this replica."""
+    """Whether the client has all the stages that it needs, and can use this replica."""
     def __init__(
         self,
         *,
@@ -46,7 +48,7 @@ Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):
-    """A stage's status."""
+    """The identity, health and load of a stage's replica."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -78,20 +80,20 @@ class GetStatusResponse(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
-    """"tokenizer", "encoder" or "decoder"."""
+    """The kind of stage: "tokenizer", "encoder" or "decoder"."""
     revision: _builtins.str
-    """The hub commit of the weights, or a folder's fingerprint."""
+    """The Hub commit of the weights, or the fingerprint of a local folder."""
     dtype: _builtins.str
-    """Its --dtype."""
+    """The stage's --dtype."""
     healthy: _builtins.bool
-    """Whether its loop is alive and making progress."""
+    """Whether the stage's engine loop is alive and making progress."""
     draining: _builtins.bool
-    """It has been told to stop, and wants no new calls."""
+    """Whether the stage is shutting down, and asks for no new calls."""
     calls: _builtins.int
-    """The calls that it holds."""
+    """The number of calls that are open on the stage."""
     @_builtins.property
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Current levels and running totals, by name."""
+        """The stage's current values and running totals, by name."""
 
     def __init__(
         self,
@@ -114,7 +116,7 @@ Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 
 @_typing.final
 class GetMetricsRequest(_message.Message):
-    """Asks for a stage's metrics."""
+    """The input of GetMetrics."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -137,7 +139,7 @@ class GetMetricsResponse(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.bytes
-    """In Prometheus's text format."""
+    """The metrics in Prometheus's text format."""
     def __init__(
         self,
         *,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class StageServiceStub:
-    """Served by every stage.
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it.
     """
 
     def __init__(self, channel):
@@ -48,18 +48,18 @@ class StageServiceStub:
 
 
 class StageServiceServicer:
-    """Served by every stage.
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it.
     """
 
     def GetStatus(self, request, context):
-        """Says what the stage has loaded and how busy it is.
+        """Returns what the stage has loaded, its health and its load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetMetrics(self, request, context):
-        """Gives its Prometheus metrics.
+        """Returns the stage's Prometheus metrics.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,7 +87,7 @@ def add_StageServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StageService:
-    """Served by every stage.
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it.
     """
 
     @staticmethod

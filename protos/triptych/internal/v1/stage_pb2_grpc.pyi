@@ -27,29 +27,29 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class StageServiceStub:
-    """Served by every stage."""
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StageServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_stage_pb2.GetStatusRequest, _stage_pb2.GetStatusResponse]
-    """Says what the stage has loaded and how busy it is."""
+    """Returns what the stage has loaded, its health and its load."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_stage_pb2.GetMetricsRequest, _stage_pb2.GetMetricsResponse]
-    """Gives its Prometheus metrics."""
+    """Returns the stage's Prometheus metrics."""
 
 @_typing.type_check_only
 class StageServiceAsyncStub(StageServiceStub):
-    """Served by every stage."""
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_stage_pb2.GetStatusRequest, _stage_pb2.GetStatusResponse]  # type: ignore[assignment]
-    """Says what the stage has loaded and how busy it is."""
+    """Returns what the stage has loaded, its health and its load."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_stage_pb2.GetMetricsRequest, _stage_pb2.GetMetricsResponse]  # type: ignore[assignment]
-    """Gives its Prometheus metrics."""
+    """Returns the stage's Prometheus metrics."""
 
 class StageServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by every stage."""
+    """Reports on a stage. The tokenizer, the encoder and the decoder all serve it."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -57,7 +57,7 @@ class StageServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _stage_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_stage_pb2.GetStatusResponse, _abc.Awaitable[_stage_pb2.GetStatusResponse]]:
-        """Says what the stage has loaded and how busy it is."""
+        """Returns what the stage has loaded, its health and its load."""
 
     @_abc_1.abstractmethod
     def GetMetrics(
@@ -65,6 +65,6 @@ class StageServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _stage_pb2.GetMetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_stage_pb2.GetMetricsResponse, _abc.Awaitable[_stage_pb2.GetMetricsResponse]]:
-        """Gives its Prometheus metrics."""
+        """Returns the stage's Prometheus metrics."""
 
 def add_StageServiceServicer_to_server(servicer: StageServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

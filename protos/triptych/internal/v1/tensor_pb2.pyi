@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class TensorChunk(_message.Message):
-    """A piece of a tensor. The tensor is complete when the bytes that its shape implies have come."""
+    """One chunk of a tensor. The tensor is complete once all the bytes that its shape implies have arrived."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -28,12 +28,12 @@ class TensorChunk(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
-    """"float32", "bfloat16" or "float16"; set in the first chunk only."""
+    """The type of the values: "float32", "bfloat16" or "float16". Set only in the first chunk."""
     data: _builtins.bytes
-    """The next bytes of the values: row-major, little-endian."""
+    """The next bytes of the values, row-major and little-endian."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Set in the first chunk only."""
+        """The tensor's shape. Set only in the first chunk."""
 
     def __init__(
         self,
