@@ -1,4 +1,7 @@
-"""The real models at saturation: PYTHONPATH=tests python benchmarks/long_run.py MINUTES"""
+"""Keeps the real models saturated, and reports each process's memory, threads and open files over time.
+
+PYTHONPATH=tests python benchmarks/long_run.py MINUTES
+"""
 
 import contextlib
 import itertools
@@ -7,83 +10,117 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import httpx
-import numpy as np
 import openai
+import psutil
 
 from support import pictures, recordings, speaker
+from support.chat_api import image_part, user
 from support.models import SMOLVLM, WHISPER
-from support.processes import Serve, eventually, image_part, samples, user
+from support.processes import Serve, eventually, service_of
 
-CLIENTS, SAMPLES = 16, 10
-
-
-def ask(server: Serve, kind: str, number: int, speech: np.ndarray, *, is_bad: bool, hangs_up: bool) -> None:
-    """No two requests are alike, so the caches keep turning over."""
-    rng = random.Random(number)
-    if kind == "speech":
-        file = recordings.saved(speech[: rng.randrange(len(speech) // 8, len(speech))])
-        answer = server.openai.audio.transcriptions.create(
-            model=WHISPER, file=b"junk" if is_bad else file, stream=True
-        )
-    else:
-        parts = [" ".join(speaker.sentences(rng.randrange(1, 20), seed=number))]
-        if kind == "picture":
-            size = rng.randrange(100, 1200), rng.randrange(100, 900)
-            parts.append(image_part(b"junk" if is_bad else pictures.noise(number, size)))
-        length = 10**6 if is_bad and kind == "text" else rng.randrange(8, 96)
-        answer = server.openai.chat.completions.create(
-            model=SMOLVLM, messages=[user(*parts)], max_tokens=length, stream=True
-        )
-    with answer:
-        events = list(itertools.islice(answer, 1 if hangs_up else None))
-    if not (hangs_up or (events[-1].text if kind == "speech" else events[-1].choices[0].finish_reason)):
-        raise ValueError("the answer is incomplete")
+NUM_CLIENTS = 16
+NUM_RESOURCE_SAMPLES = 10
+WORKLOADS = ("text", "picture", "speech")
 
 
-def main(server: Serve, seconds: float) -> None:
-    speech = speaker.talk(speaker.sentences(12), [0.5] * 12).samples
-    numbers, outcomes, end = itertools.count(), Counter(), time.monotonic() + seconds
+class Load:
+    """Sends requests until a deadline. No two are alike, so the caches keep evicting."""
 
-    def load(_: int) -> None:
-        while time.monotonic() < end:
-            kind = ("text", "picture", "speech")[(number := next(numbers)) % 3]
-            role = {0: "bad", 10: "hung up"}.get(number % 20, "good")
+    def __init__(self, server: Serve, seconds: float) -> None:
+        self._server = server
+        self._speech = speaker.talk(speaker.sentences(12), [0.5] * 12).samples
+        self._request_numbers = itertools.count()
+        self._deadline = time.monotonic() + seconds
+        self.outcomes: Counter[str] = Counter()
+
+    def run_client(self) -> None:
+        """Sends one request after another. One in 20 is invalid, and another one in 20 disconnects early."""
+        while time.monotonic() < self._deadline:
+            number = next(self._request_numbers)
+            workload = WORKLOADS[number % len(WORKLOADS)]
+            behavior = {0: "bad", 10: "hung up"}.get(number % 20, "good")
             try:
-                ask(server, kind, number, speech, is_bad=role == "bad", hangs_up=role == "hung up")
-                outcomes[f"{role} {kind}: answered"] += 1
+                self._send(workload, number, is_invalid=behavior == "bad", disconnects=behavior == "hung up")
+                outcome = "answered"
             except (openai.APIError, httpx.HTTPError, ValueError) as error:
-                outcomes[f"{role} {kind}: {type(error).__name__}"] += 1
+                outcome = type(error).__name__
+            self.outcomes[f"{behavior} {workload}: {outcome}"] += 1
 
-    processes = [server.process, *server.process.children()]
-    series: dict[int, list[str]] = {each.pid: [] for each in processes}
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        running = pool.map(load, range(CLIENTS))
-        for _ in range(SAMPLES):
-            time.sleep(seconds / SAMPLES)
-            for each in processes:
-                series[each.pid].append(
-                    f"{each.memory_info().rss >> 20}/{each.num_threads()}/{each.num_fds()}"
-                )
-        list(running)
-    with contextlib.suppress(AssertionError):
-        eventually(lambda: not blocks_in_use(server))
-    print(*(f"{count:6} {name}" for name, count in sorted(outcomes.items())), sep="\n")
-    print(f"blocks in use: {blocks_in_use(server)}; tracebacks: {server.output.count('Traceback')}")
-    print("MiB/threads/open files")
-    for each in processes:
-        print(
-            f"{(each.cmdline()[4:5] if each.ppid() == server.process.pid else ['serve'])[0]:10}",
-            *series[each.pid],
+    def _send(self, workload: str, seed: int, *, is_invalid: bool, disconnects: bool) -> None:
+        if workload == "speech":
+            stream = self._start_transcription(seed, is_invalid=is_invalid)
+        else:
+            stream = self._start_chat(seed, has_image=workload == "picture", is_invalid=is_invalid)
+        with stream:
+            if disconnects:
+                next(stream, None)
+                return
+            *_, last = stream
+        is_complete = last.text if workload == "speech" else last.choices[0].finish_reason
+        if not is_complete:
+            raise ValueError("the answer is incomplete")
+
+    def _start_transcription(self, seed: int, *, is_invalid: bool) -> openai.Stream[Any]:
+        num_samples = random.Random(seed).randrange(len(self._speech) // 8, len(self._speech))
+        file = b"junk" if is_invalid else recordings.saved(self._speech[:num_samples])
+        return self._server.openai.audio.transcriptions.create(model=WHISPER, file=file, stream=True)
+
+    def _start_chat(self, seed: int, *, has_image: bool, is_invalid: bool) -> openai.Stream[Any]:
+        rng = random.Random(seed)
+        parts = [" ".join(speaker.sentences(rng.randrange(1, 20), seed=seed))]
+        if has_image:
+            width = rng.randrange(100, 1200)
+            height = rng.randrange(100, 900)
+            parts.append(image_part(b"junk" if is_invalid else pictures.noise(seed, (width, height))))
+        max_tokens = 10**6 if is_invalid and not has_image else rng.randrange(8, 96)
+        return self._server.openai.chat.completions.create(
+            model=SMOLVLM, messages=[user(*parts)], max_tokens=max_tokens, stream=True
         )
 
 
-def blocks_in_use(server: Serve) -> float:
-    return sum(each.value for each in samples(server.http.get("/metrics").text, "vllm:kv_cache_usage_perc"))
+def resource_usage(process: psutil.Process) -> str:
+    """Returns a process's resident MiB, threads and open files, separated by slashes."""
+    return f"{process.memory_info().rss >> 20}/{process.num_threads()}/{process.num_fds()}"
+
+
+def kv_cache_usage(server: Serve) -> float:
+    """Returns the fraction of its KV cache that each decoder uses, summed."""
+    return server.metric_total("vllm:kv_cache_usage_perc")
+
+
+def run(server: Serve, seconds: float) -> None:
+    load = Load(server, seconds)
+    processes = [server.process, *server.process.children()]
+    usage: dict[int, list[str]] = {process.pid: [] for process in processes}
+    with ThreadPoolExecutor(NUM_CLIENTS) as pool:
+        clients = [pool.submit(load.run_client) for _ in range(NUM_CLIENTS)]
+        for _ in range(NUM_RESOURCE_SAMPLES):
+            time.sleep(seconds / NUM_RESOURCE_SAMPLES)
+            for process in processes:
+                usage[process.pid].append(resource_usage(process))
+    for client in clients:
+        client.result()
+    # Blocks that are never freed are reported below, with the other results.
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: kv_cache_usage(server) == 0)
+
+    for outcome, count in sorted(load.outcomes.items()):
+        print(f"{count:6} {outcome}")
+    print(f"blocks in use: {kv_cache_usage(server)}; tracebacks: {server.output.count('Traceback')}")
+    print("MiB/threads/open files")
+    for process in processes:
+        name = "serve" if process is server.process else service_of(process)
+        print(f"{name:10}", *usage[process.pid])
+
+
+def main(minutes: float) -> None:
+    # The encoder cache is small enough to fill early in the run.
+    with Serve(SMOLVLM, WHISPER, "--encoder-cache-bytes", "16MiB") as server:
+        run(server, seconds=60 * minutes)
 
 
 if __name__ == "__main__":
-    # Small enough to fill early in the run.
-    with Serve(SMOLVLM, WHISPER, "--encoder-cache-bytes", "16MiB") as serving:
-        main(serving, 60 * float(sys.argv[1]))
+    main(minutes=float(sys.argv[1]))

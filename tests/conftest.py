@@ -1,33 +1,37 @@
+"""Fixtures that all test folders share, and the rule that CI may skip only tests that need a GPU."""
+
 import os
+from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 
 from support import models, recordings, voxtral
 from triptych.kernels.cpu.backend import CpuKernels
 
-_skipped = []
+_IN_CI = bool(os.environ.get("CI"))
+_forbidden_skips = []
 
 
 def pytest_runtest_logreport(report):
-    if report.skipped and "gpu" not in report.keywords:
-        _skipped.append(report.nodeid)
+    if _IN_CI and report.skipped and "gpu" not in report.keywords:
+        _forbidden_skips.append(report.nodeid)
 
 
 def pytest_collectreport(report):
-    if report.skipped:
-        _skipped.append(report.nodeid)
+    if _IN_CI and report.skipped:
+        _forbidden_skips.append(report.nodeid)
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _skipped and os.environ.get("CI"):
-        terminalreporter.write_line(
-            f"CI may skip only tests that need a GPU, but skipped: {_skipped}", red=True
-        )
+    if _forbidden_skips:
+        message = f"CI may skip only tests that need a GPU, but skipped: {_forbidden_skips}"
+        terminalreporter.write_line(message, red=True)
 
 
 def pytest_sessionfinish(session):
-    if _skipped and os.environ.get("CI"):
+    if _forbidden_skips:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
@@ -62,11 +66,16 @@ def tiny_voxtral(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def spoken_samples(spoken):
-    return recordings.samples_of(spoken)
+def spoken():
+    """The bytes of a WAV file in which `recordings.SENTENCE` is spoken.
+
+    The samples are those of `recordings.speak`. They are stored so that real speech weights are tested on
+    machines without espeak-ng too.
+    """
+    samples, _ = soundfile.read(Path(__file__).with_name("data") / "sentence.flac", dtype="int16")
+    return recordings.saved(samples)
 
 
 @pytest.fixture(scope="session")
-def spoken():
-    """A WAV file of `recordings.SENTENCE`."""
-    return recordings.speak(recordings.SENTENCE)
+def spoken_samples(spoken):
+    return recordings.samples_of(spoken)

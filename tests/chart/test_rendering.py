@@ -1,35 +1,59 @@
+"""The Kubernetes objects that `helm template` renders from various values."""
+
 import json
 import re
 
 import pytest
 
-from support.charts import CHART, container, example, helm, of_kind, render
+from support.charts import CHART, container, example_values, helm, of_kind, render
 from triptych.cli.flags import flag
 from triptych.core.settings import DECLARATIONS
 
-OWNED_BY_THE_CHART = {
-    *("host", "port", "grpc_port", "uds", "health_port", "grpc_health_port", "metrics_port", "metrics_from"),
-    *("tokenizer_address", "encoder_address", "decoder_address", "drain_timeout", "shared_cores_file"),
-    *("api_key", "served_model_name", "ssl_certfile", "ssl_keyfile", "tokenizer_ca_file"),
+SETTINGS_THAT_THE_CHART_SETS = {
+    "api_key",
+    "decoder_address",
+    "drain_timeout",
+    "encoder_address",
+    "grpc_health_port",
+    "grpc_port",
+    "health_port",
+    "host",
+    "metrics_from",
+    "metrics_port",
+    "port",
+    "served_model_name",
+    "shared_cores_file",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "tokenizer_address",
+    "tokenizer_ca_file",
+    "uds",
 }
 
 
-def selected(objects, labels):
-    return [
-        name
-        for name, each in of_kind(objects, "Deployment").items()
-        if labels.items() <= each["spec"]["template"]["metadata"]["labels"].items()
-    ]
+def selected_deployments(objects, selector):
+    """Returns the names of the Deployments whose pods have all the labels in `selector`."""
+    names = []
+    for name, deployment in of_kind(objects, "Deployment").items():
+        if selector.items() <= deployment["spec"]["template"]["metadata"]["labels"].items():
+            names.append(name)
+    return names
+
+
+def environment(deployment):
+    """Returns a Deployment's environment variables. One that comes from a Secret has the value None."""
+    return {variable["name"]: variable.get("value") for variable in container(deployment)["env"]}
 
 
 def test_lint():
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART)
 
 
-def test_the_schema_has_every_setting_that_is_the_users():
+def test_schema_lists_every_setting_that_the_chart_does_not_set_itself():
     schema = json.loads((CHART / "values.schema.json").read_text())
-    names = {flag(name)[2:] for name in DECLARATIONS.keys() - OWNED_BY_THE_CHART}
-    assert set(schema["definitions"]["settings"]["propertyNames"]["enum"]) == names
+    user_settings = DECLARATIONS.keys() - SETTINGS_THAT_THE_CHART_SETS
+    expected = {flag(name).removeprefix("--") for name in user_settings}
+    assert set(schema["definitions"]["settings"]["propertyNames"]["enum"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -45,40 +69,38 @@ def test_the_schema_has_every_setting_that_is_the_users():
         ({"modelCache": {"readOnly": True}}, "existingClaim"),
     ],
 )
-def test_a_bad_value_is_named(values, problem):
+def test_invalid_value_is_named(values, problem):
     with pytest.raises(ValueError, match=problem):
         render(values)
 
 
-def test_every_service_selects_one_workload_and_names_fit():
-    objects = render(
-        example("gpu") | {"models": [*example("gpu")["models"], {"name": "n" * 24, "model": "a"}]}, "1" * 53
-    )
+def test_every_service_selects_one_deployment_and_the_longest_names_are_valid():
+    values = example_values("gpu")
+    values["models"].append({"name": "n" * 24, "model": "a"})
+    objects = render(values, release="1" * 53)
     for name, service in of_kind(objects, "Service").items():
         assert re.fullmatch("[a-z][a-z0-9-]{,62}", name)
-        assert len(selected(objects, service["spec"]["selector"])) == 1
+        assert len(selected_deployments(objects, service["spec"]["selector"])) == 1
 
 
-def test_only_a_models_own_tokenizers_reach_its_stages():
-    objects = render(example("cpu"))
-    reached = {}
+def test_network_policies_let_only_a_models_own_tokenizers_call_its_stages():
+    objects = render(example_values("cpu"))
+    callers = {}
     for policy in of_kind(objects, "NetworkPolicy").values():
-        [target] = selected(objects, policy["spec"]["podSelector"]["matchLabels"])
-        calls, scrapes = policy["spec"]["ingress"]
-        assert (calls["ports"], scrapes["ports"]) == ([{"port": 50051}], [{"port": 9090}])
-        reached[target] = selected(objects, calls["from"][0]["podSelector"]["matchLabels"])
-    assert reached == {
-        f"triptych-{model}-{stage}": [f"triptych-{model}-tokenizer"]
-        for model in ("vision", "speech")
-        for stage in ("encoder", "decoder")
+        [target] = selected_deployments(objects, policy["spec"]["podSelector"]["matchLabels"])
+        grpc_rule, metrics_rule = policy["spec"]["ingress"]
+        assert grpc_rule["ports"] == [{"port": 50051}]
+        assert metrics_rule["ports"] == [{"port": 9090}]
+        callers[target] = selected_deployments(objects, grpc_rule["from"][0]["podSelector"]["matchLabels"])
+    assert callers == {
+        "triptych-vision-encoder": ["triptych-vision-tokenizer"],
+        "triptych-vision-decoder": ["triptych-vision-tokenizer"],
+        "triptych-speech-encoder": ["triptych-speech-tokenizer"],
+        "triptych-speech-decoder": ["triptych-speech-tokenizer"],
     }
 
 
-def test_a_models_values_come_before_a_stages_and_those_before_all():
-    own = {
-        "decoder": {"replicas": 0, "extraArgs": ["--threads", 2]},
-        "settings": {"enable-prefix-caching": False},
-    }
+def test_model_values_override_stage_values_which_override_global_values():
     values = {
         "workload": {"replicas": 2, "nodeSelector": {"pool": "a"}},
         "decoder": {"replicas": 3},
@@ -88,60 +110,71 @@ def test_a_models_values_come_before_a_stages_and_those_before_all():
             "allowed-media-domains": ["a", "b"],
         },
         "models": [
-            {"name": "a", "model": "a", "textOnly": True} | own,
+            {
+                "name": "a",
+                "model": "a",
+                "textOnly": True,
+                "decoder": {"replicas": 0, "extraArgs": ["--threads", 2]},
+                "settings": {"enable-prefix-caching": False},
+            },
             {"name": "b", "model": "b", "textOnly": True},
         ],
     }
     deployments = of_kind(render(values), "Deployment")
-    assert [each["spec"]["replicas"] for _, each in sorted(deployments.items())] == [0, 2, 3, 2, 2]
-    decoder = container(deployments["triptych-a-decoder"])
-    assert decoder["args"][-2:] == ["--threads", "2"]
-    assert {each["name"]: each["value"] for each in decoder["env"]}.items() >= {
-        "TRIPTYCH_ENABLE_PREFIX_CACHING": "false",
-        "TRIPTYCH_MAX_IMAGE_PIXELS": "64000000",
-        "TRIPTYCH_ALLOWED_MEDIA_DOMAINS": "a b",
-    }.items()
+    assert {name: deployment["spec"]["replicas"] for name, deployment in deployments.items()} == {
+        "triptych-a-decoder": 0,
+        "triptych-a-tokenizer": 2,
+        "triptych-b-decoder": 3,
+        "triptych-b-tokenizer": 2,
+        "triptych-gateway": 2,
+    }
+    decoder = deployments["triptych-a-decoder"]
+    assert container(decoder)["args"][-2:] == ["--threads", "2"]
+    variables = environment(decoder)
+    assert variables["TRIPTYCH_ENABLE_PREFIX_CACHING"] == "false"
+    assert variables["TRIPTYCH_MAX_IMAGE_PIXELS"] == "64000000"
+    assert variables["TRIPTYCH_ALLOWED_MEDIA_DOMAINS"] == "a b"
 
 
 def test_gpus_and_autoscaling():
-    objects = render(example("gpu"))
-    metrics = {
-        name: each["spec"]["metrics"][0]["pods"]["metric"]["name"]
-        for name, each in of_kind(objects, "HorizontalPodAutoscaler").items()
-    }
+    objects = render(example_values("gpu"))
+    metrics = {}
+    for name, autoscaler in of_kind(objects, "HorizontalPodAutoscaler").items():
+        metrics[name] = autoscaler["spec"]["metrics"][0]["pods"]["metric"]["name"]
+        deployment = objects["Deployment", name]
+        assert "replicas" not in deployment["spec"]
+        assert container(deployment)["resources"]["limits"] == {"nvidia.com/gpu": 1}
     assert metrics == {
         "triptych-vision-encoder": "triptych_encoder_backlog",
         "triptych-vision-decoder": "vllm:num_requests_waiting",
         "triptych-speech-pod": "vllm:num_requests_waiting",
     }
-    for name in metrics:
-        assert "replicas" not in objects["Deployment", name]["spec"]
-        assert container(objects["Deployment", name])["resources"]["limits"] == {"nvidia.com/gpu": 1}
 
 
 def test_secrets_go_only_where_they_are_needed_and_a_read_only_cache_is_offline():
-    values = {"apiKey": {"value": "k"}, "hubToken": {"existingSecret": "hub"}}
-    objects = render(values | {"modelCache": {"existingClaim": "weights", "readOnly": True}})
-    variables = {
-        name: {each["name"] for each in container(it)["env"]}
-        for name, it in of_kind(objects, "Deployment").items()
+    values = {
+        "apiKey": {"value": "k"},
+        "hubToken": {"existingSecret": "hub"},
+        "modelCache": {"existingClaim": "weights", "readOnly": True},
     }
+    objects = render(values)
+    deployments = of_kind(objects, "Deployment")
     assert list(of_kind(objects, "Secret")) == ["triptych-api-key"]
-    assert {name for name in variables if "TRIPTYCH_API_KEY" in variables[name]} == {
-        "triptych-gateway",
-        "triptych-smolvlm-tokenizer",
-    }
-    assert variables["triptych-smolvlm-decoder"] >= {"HF_TOKEN", "HF_HUB_OFFLINE"}
+    with_api_key = {name for name in deployments if "TRIPTYCH_API_KEY" in environment(deployments[name])}
+    assert with_api_key == {"triptych-gateway", "triptych-smolvlm-tokenizer"}
+    assert environment(deployments["triptych-smolvlm-decoder"]).keys() >= {"HF_TOKEN", "HF_HUB_OFFLINE"}
 
 
-def test_a_changed_key_restarts_only_the_pods_that_have_it():
-    before, after = (of_kind(render({"apiKey": {"value": key}}), "Deployment") for key in "ab")
+def test_changed_api_key_restarts_only_the_pods_that_have_it():
+    before = of_kind(render({"apiKey": {"value": "a"}}), "Deployment")
+    after = of_kind(render({"apiKey": {"value": "b"}}), "Deployment")
     changed = {name for name in before if before[name] != after[name]}
     assert changed == {"triptych-gateway", "triptych-smolvlm-tokenizer"}
 
 
-def test_a_stage_can_have_a_volume_of_its_own():
-    volume, mount = {"name": "kept", "emptyDir": {}}, {"name": "kept", "mountPath": "/kept"}
+def test_stage_can_have_a_volume_of_its_own():
+    volume = {"name": "kept", "emptyDir": {}}
+    mount = {"name": "kept", "mountPath": "/kept"}
     objects = render({"encoder": {"extraVolumes": [volume], "extraVolumeMounts": [mount]}})
     encoder = objects["Deployment", "triptych-smolvlm-encoder"]
     assert volume in encoder["spec"]["template"]["spec"]["volumes"]

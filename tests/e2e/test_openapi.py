@@ -1,28 +1,35 @@
-"""Whatever our own OpenAPI document allows or forbids, no request gets a 5xx."""
+"""Fuzzes every route from the server's own OpenAPI document. No request, valid or not, may get a 5xx."""
 
 import subprocess
 import sys
 
+import pytest
 
+# With the right model name and short answers, the generated requests get past the gateway.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(case.body, dict):
+        case.body["model"] = "model"
+        if "completions" in case.path and case.body.get("max_tokens") is None:
+            case.body["max_tokens"] = 2
+"""
+OPTIONS = "--seed 1 --max-examples 40 --checks not_a_server_error --phases coverage,fuzzing"
+
+
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(pods, tmp_path):
-    # With the true name, and short answers, the requests get past the gateway.
-    (tmp_path / "hooks.py").write_text(
-        "import schemathesis\n"
-        "@schemathesis.hook\n"
-        "def before_call(context, case, kwargs):\n"
-        "    if isinstance(case.body, dict):\n"
-        "        case.body['model'] = 'model'\n"
-        "        if 'completions' in case.path and case.body.get('max_tokens') is None:\n"
-        "            case.body['max_tokens'] = 2\n"
-    )
-    options = "--seed 1 --max-examples 40 --checks not_a_server_error --phases coverage,fuzzing"
-    run = subprocess.run(
-        [sys.executable, "-m", "schemathesis.cli", "run", f"{pods.url}/openapi.json", *options.split()],
-        env={"SCHEMATHESIS_HOOKS": str(tmp_path / "hooks.py")},
+    hooks = tmp_path / "hooks.py"
+    hooks.write_text(HOOKS)
+    result = subprocess.run(
+        [sys.executable, "-m", "schemathesis.cli", "run", f"{pods.url}/openapi.json", *OPTIONS.split()],
+        env={"SCHEMATHESIS_HOOKS": str(hooks)},
         cwd=tmp_path,
         capture_output=True,
         text=True,
         check=False,
     )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert " passed" in run.stdout
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " passed" in result.stdout

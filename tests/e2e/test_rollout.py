@@ -1,4 +1,4 @@
-"""Services that run apart, while one revision takes over from another."""
+"""A rolling upgrade, in which the services of a new revision of the weights replace those of the old one."""
 
 import contextlib
 import shutil
@@ -9,83 +9,103 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 from safetensors.torch import load_file, save_file
 
 from support import pictures
-from support.processes import Pods, eventually, image_part, user
+from support.chat_api import chat, image_part, join_deltas, user
+from support.processes import Pods, eventually, suspended
+
+pytestmark = pytest.mark.slow
 
 
-def is_in_use(pods, stage):
-    with pods.channel(stage) as channel:
-        answer = HealthStub(channel).Check(HealthCheckRequest(service="in-use"), timeout=5)
-    return answer.status == HealthCheckResponse.SERVING
-
-
-def test_a_rolling_change_of_revision_under_load_fails_no_request(tiny_idefics3, tmp_path):
+@pytest.fixture
+def new_revision(tiny_idefics3, tmp_path):
+    """A copy of the tiny Idefics3 that gives other answers."""
     folder = shutil.copytree(tiny_idefics3, tmp_path / "new")
     tensors = load_file(folder / "model.safetensors")
-    save_file(tensors | {"lm_head.weight": -tensors["lm_head.weight"]}, folder / "model.safetensors")
-    # A collector that accepts and never answers must slow nothing, nor hold up an exit.
-    with socket.create_server(("127.0.0.1", 0)) as dead, contextlib.ExitStack() as stack:
-        tracing = ["--otlp-traces-endpoint", f"127.0.0.1:{dead.getsockname()[1]}"]
-        flags = {service: [*tracing] for service in ("gateway", "tokenizer", "encoder", "decoder")}
-        old, new = (stack.enter_context(Pods(each, **flags)) for each in (tiny_idefics3, folder))
-        flags["gateway"] += ["--tokenizer-address", new.address, "--drain-timeout", 1]
-        flags["tokenizer"] += [
-            f"--{stage}-address=localhost:{pods.ports[stage]}"
-            for pods in (old, new)
-            for stage in ("encoder", "decoder")
-        ]
-        old.start("gateway", "tokenizer", "encoder", "decoder")
-        old.commands["tokenizer"].wait_for("serving on")
-        answers, done = Counter(), threading.Event()
+    tensors["lm_head.weight"] = -tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
-        def answer(salt):
-            question = [user(image_part(pictures.noise(0)), "Hello")]
-            options = {
-                "temperature": 0,
-                "max_tokens": 200,
-                "stream": True,
-                "extra_body": {"cache_salt": salt},
-            }
-            chunks = old.openai.chat.completions.create(model="model", messages=question, **options)
-            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
-        def load():
-            while not done.wait(0.2):
-                answers[answer(str(answers.total()))] += 1
-
-        eventually(lambda: len(old.openai.models.list().data))
-        with ThreadPoolExecutor(3) as pool:
-            users = [pool.submit(load) for _ in range(3)]
-            try:
-                new.start("encoder", "tokenizer")
-                for each in (old, new):
-                    each.commands["tokenizer"].wait_for("has the revision")
-                # So a Deployment would keep the old encoder, however late the new decoder is.
-                assert (is_in_use(old, "encoder"), is_in_use(new, "encoder")) == (True, False)
-                # Told to go all the same, the old stages stay while they are needed.
+@pytest.fixture
+def revisions(tiny_idefics3, new_revision):
+    """The old and the new pods, none started. As behind Kubernetes Services, each sees the stages of both."""
+    # A trace collector that accepts and never answers must neither slow a request nor hold up an exit.
+    with socket.create_server(("127.0.0.1", 0)) as silent_collector:
+        tracing = f"--otlp-traces-endpoint=127.0.0.1:{silent_collector.getsockname()[1]}"
+        flags = {service: [tracing] for service in ("gateway", "tokenizer", "encoder", "decoder")}
+        with Pods(tiny_idefics3, **flags) as old, Pods(new_revision, **flags) as new:
+            # Both hold the same lists of flags, so they see what is added here.
+            flags["gateway"] += ["--tokenizer-address", new.address, "--drain-timeout", 1]
+            for pods in (old, new):
                 for stage in ("encoder", "decoder"):
-                    old.commands[stage].process.terminate()
-                new.start("decoder")
-                eventually(lambda: is_in_use(new, "encoder"))
-                assert [old.commands[stage].process.wait(60) for stage in ("encoder", "decoder")] == [0, 0]
-                old.commands["tokenizer"].process.terminate()
-                assert old.commands["tokenizer"].process.wait(30) == 0
-                eventually(lambda: len(answers) > 1)
-            finally:
-                done.set()
-        for each in users:
-            each.result()
-        assert len(answers) == 2
-        assert old.is_healthy()
+                    flags["tokenizer"].append(f"--{stage}-address=localhost:{pods.ports[stage]}")
+            yield old, new
 
-        options = {"stream": True, "max_tokens": 400, "n": 8, "extra_body": {"ignore_eos": True}}
-        chunks = old.openai.chat.completions.create(model="model", messages=[user("Hello")], **options)
-        new.commands["decoder"].process.suspend()
-        stack.callback(new.commands["decoder"].process.resume)
+
+@contextlib.contextmanager
+def background_load(server):
+    """Sends one request over and over from three threads, and yields the count of each distinct answer."""
+    answers = Counter()
+    done = threading.Event()
+    messages = [user(image_part(pictures.noise(0)), "Hello")]
+
+    def send_until_done():
+        while not done.wait(0.2):
+            # A new salt misses the prefix cache, so that the request needs the encoder too.
+            extra_body = {"cache_salt": str(answers.total())}
+            answer = join_deltas(
+                chat(server, messages=messages, max_tokens=200, stream=True, extra_body=extra_body)
+            )
+            answers[answer] += 1
+
+    with ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(send_until_done) for _ in range(3)]
+        try:
+            yield answers
+        finally:
+            done.set()
+    for client in clients:
+        client.result()
+
+
+def is_encoder_in_use(pods):
+    return pods.grpc_health("encoder", service="in-use") == "SERVING"
+
+
+def test_rolling_upgrade_under_load_fails_no_request(revisions):
+    old, new = revisions
+    old.start("gateway", "tokenizer", "encoder", "decoder")
+    old.commands["tokenizer"].wait_for("serving on")
+    eventually(lambda: old.openai.models.list().data)
+
+    with background_load(old) as answers:
+        new.start("encoder", "tokenizer")
+        old.commands["tokenizer"].wait_for("has the revision")
+        new.commands["tokenizer"].wait_for("has the revision")
+        # These probes make a Deployment keep the old encoder, however late the new decoder is.
+        assert is_encoder_in_use(old)
+        assert not is_encoder_in_use(new)
+
+        # Even after SIGTERM, the old stages stay while they are needed.
+        old.commands["encoder"].process.terminate()
+        old.commands["decoder"].process.terminate()
+        new.start("decoder")
+        eventually(lambda: is_encoder_in_use(new), 120)
+        assert old.commands["encoder"].process.wait(60) == 0
+        assert old.commands["decoder"].process.wait(60) == 0
+
+        old.commands["tokenizer"].process.terminate()
+        assert old.commands["tokenizer"].process.wait(30) == 0
+        eventually(lambda: len(answers) > 1)
+    # An answer that mixed the two revisions would be a third one.
+    assert len(answers) == 2
+    assert old.is_healthy()
+
+    # The gateway goes last. A stream that cannot finish in time is told why it ends.
+    chunks = chat(old, stream=True, max_tokens=400, n=8, extra_body={"ignore_eos": True})
+    with suspended(new.commands["decoder"].process):
         old.commands["gateway"].process.terminate()
         with pytest.raises(openai.APIError, match="outlasted --drain-timeout"):
             list(chunks)

@@ -1,6 +1,5 @@
-"""A small random Voxtral as four processes, with small pools and short segments."""
+"""Streaming transcription with a small random Voxtral, as four processes with a small KV cache."""
 
-import contextlib
 import itertools
 import queue
 
@@ -8,28 +7,43 @@ import numpy as np
 import openai
 import pytest
 
-from support import live, voxtral
-from support.live import COMPLETED, events_until, session, slices, transcribe
+from support import voxtral
+from support.audio_api import (
+    TRANSCRIPTION_COMPLETED,
+    AudioApi,
+    append_audio,
+    assert_concurrent_transcriptions_match_sequential,
+    receive_until,
+)
 from support.processes import Pods, eventually
 from support.recordings import RATE, pcm, saved, warble
 from triptych.client import AsyncClient
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 
-CLIP = warble(0, 12.01)
-BY_HAND = {"format": {"type": "audio/pcm", "rate": RATE}, "turn_detection": None}
+SAMPLES = warble(0, seconds=12.01)
+MANUAL_COMMIT = {"format": {"type": "audio/pcm", "rate": RATE}, "turn_detection": None}
+MAX_NUM_BATCHED_TOKENS = 32
 
 
 @pytest.fixture(scope="module")
-def running_pods(tiny_voxtral, cpu_kernels):
-    blocks = 2 * (cdiv(voxtral.WINDOW + 32, cpu_kernels.block_size) + 1)
-    pool = blocks * cpu_kernels.block_bytes(KVCacheSpec(2, 2, 16))
-    flags = {
-        "decoder": ["--kv-cache-memory-bytes", pool, "--max-num-batched-tokens", 32],
-        "encoder": ["--max-encoder-streams", 6],
-        "tokenizer": ["--max-segment-seconds", 20],
-    }
-    with Pods(tiny_voxtral, **flags) as pods:
+def voxtral_pods(tiny_voxtral, cpu_kernels):
+    # Two streams fit, each with its sliding window and one step's tokens.
+    blocks_per_stream = cdiv(voxtral.WINDOW + MAX_NUM_BATCHED_TOKENS, cpu_kernels.block_size) + 1
+    block_bytes = cpu_kernels.block_bytes(KVCacheSpec(num_layers=2, num_kv_heads=2, head_size=16))
+    decoder_flags = [
+        f"--kv-cache-memory-bytes={2 * blocks_per_stream * block_bytes}",
+        f"--max-num-batched-tokens={MAX_NUM_BATCHED_TOKENS}",
+    ]
+    encoder_flags = ["--max-encoder-streams=6"]
+    tokenizer_flags = ["--max-segment-seconds=20", "--max-audio-bytes=8MiB"]
+    with Pods(tiny_voxtral, decoder=decoder_flags, encoder=encoder_flags, tokenizer=tokenizer_flags) as pods:
         yield pods.start_all()
+
+
+@pytest.fixture
+def api(voxtral_pods):
+    yield AudioApi(voxtral_pods)
+    voxtral_pods.assert_left_clean()
 
 
 @pytest.fixture(scope="module")
@@ -37,83 +51,121 @@ def oracle(tiny_voxtral):
     return voxtral.VoxtralOracle(tiny_voxtral)
 
 
-def test_a_file_and_both_dialects_give_transformers_text_however_the_audio_is_sliced(pods, oracle):
-    expected = oracle.text(CLIP)
-    assert transcribe(pods, saved(CLIP, subtype="FLOAT")).text == expected
-    with live.vllm_session(pods) as (send, events):
-        for size in (333, 2560, 10**6):
-            assert live.vllm_transcript(send, events, pcm(CLIP), size) == expected
-    with session(pods, **BY_HAND) as connection:
-        for piece in slices(pcm(CLIP), 9001):
-            connection.input_audio_buffer.append(audio=piece)
+@pytest.fixture(scope="module")
+def expected_text(oracle):
+    return oracle.text(SAMPLES)
+
+
+def float_wav(samples):
+    return saved(samples, subtype="FLOAT")
+
+
+def holds_no_stream(server):
+    return server.is_idle() and not server.counters("encoder")["open_streams"]
+
+
+def test_file_matches_transformers(api, expected_text):
+    assert api.transcribe(float_wav(SAMPLES)).text == expected_text
+
+
+def test_vllm_protocol_matches_transformers_for_any_chunk_size(api, expected_text):
+    with api.vllm_session() as session:
+        for chunk_bytes in (333, 2560, 10**6):
+            assert session.transcribe(pcm(SAMPLES), chunk_bytes) == expected_text
+
+
+def test_openai_protocol_matches_transformers(api, expected_text):
+    with api.openai_session(**MANUAL_COMMIT) as connection:
+        append_audio(connection, pcm(SAMPLES), chunk_bytes=9001)
         connection.input_audio_buffer.commit()
-        assert events_until(connection, COMPLETED)[-1].transcript == expected
+        *_, completed = receive_until(connection, TRANSCRIPTION_COMPLETED)
+    assert completed.transcript == expected_text
 
 
-def test_text_comes_as_the_audio_does_and_a_waiting_stream_holds_up_no_other(pods, oracle):
-    microphone, expected = (
-        queue.Queue(),
-        [token for token in oracle.tokens(CLIP) if token >= voxtral.CONTROLS],
-    )
-    with pods.client() as client:
-        pieces, tokens = client.transcribe_live(iter(microphone.get, None), pause_detection=False), []
-        microphone.put(pcm(CLIP[: 5 * RATE]))
-        while len(tokens) < 30:
-            tokens += next(pieces).token_ids
-        assert transcribe(pods, saved(CLIP[:RATE], subtype="FLOAT")).text == oracle.text(CLIP[:RATE])
-        microphone.put(pcm(CLIP[5 * RATE :]))
+def test_text_arrives_with_the_audio_and_a_waiting_stream_blocks_no_other(api, oracle):
+    microphone = queue.Queue()
+    token_ids = []
+    with api.grpc_client() as client:
+        chunks = client.transcribe_live(iter(microphone.get, None), pause_detection=False)
+        microphone.put(pcm(SAMPLES[: 5 * RATE]))
+        while len(token_ids) < 30:
+            token_ids += next(chunks).token_ids
+
+        first_second = SAMPLES[:RATE]
+        assert api.transcribe(float_wav(first_second)).text == oracle.text(first_second)
+
+        microphone.put(pcm(SAMPLES[5 * RATE :]))
         microphone.put(None)
-        assert tokens + [token for piece in pieces for token in piece.token_ids] == expected
+        for chunk in chunks:
+            token_ids += chunk.token_ids
+    assert token_ids == [token_id for token_id in oracle.tokens(SAMPLES) if token_id >= voxtral.CONTROLS]
 
 
-def test_a_stream_that_stalls_or_hangs_up_lets_go_of_all_it_holds(pods):
-    for hangs_up in (True, False):
-        with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(session(pods, **BY_HAND))
-            connection.input_audio_buffer.append(audio=slices(pcm(CLIP[:RATE]), 10**6)[0])
-            eventually(lambda: pods.counters("decoder")["used_blocks"])
-            if hangs_up:
-                stack.close()
-            eventually(
-                lambda: pods.is_idle() and not pods.counters("encoder")["open_streams"], 5 if hangs_up else 30
-            )
+def test_disconnected_stream_frees_all_that_it_holds(api):
+    with api.openai_session(**MANUAL_COMMIT) as connection:
+        append_audio(connection, pcm(SAMPLES[:RATE]))
+        eventually(lambda: api.server.counters("decoder")["used_blocks"])
+    # This is sooner than the 10 s after which a stalled stream is freed anyway.
+    eventually(lambda: holds_no_stream(api.server), 5)
 
 
-def test_a_long_file_goes_in_segments_and_has_times(pods, oracle):
-    samples = np.concatenate([warble(1, 17), np.zeros(RATE, np.float32), warble(2, 9)])
-    wav = saved(samples, subtype="FLOAT")
-    answer = transcribe(pods, wav, response_format="verbose_json", timestamp_granularities=["word"])
-    [_, cut] = sorted({segment.seek * RATE // 100 for segment in answer.segments})
-    assert 17 * RATE < cut < 18 * RATE
-    assert answer.text.replace(" ", "") == (oracle.text(samples[:cut]) + oracle.text(samples[cut:])).replace(
-        " ", ""
+@pytest.mark.slow
+def test_stalled_stream_frees_all_that_it_holds(api):
+    with api.openai_session(**MANUAL_COMMIT) as connection:
+        append_audio(connection, pcm(SAMPLES[:RATE]))
+        eventually(lambda: api.server.counters("decoder")["used_blocks"])
+        eventually(lambda: holds_no_stream(api.server), 30)
+
+
+@pytest.mark.slow
+def test_long_file_is_cut_into_segments_at_a_pause_and_has_timestamps(api, oracle):
+    pause = np.zeros(RATE, np.float32)
+    samples = np.concatenate([warble(1, seconds=17), pause, warble(2, seconds=9)])
+    result = api.transcribe(
+        float_wav(samples), response_format="verbose_json", timestamp_granularities=["word"]
     )
-    assert "".join(segment.text for segment in answer.segments).lstrip() == answer.text
-    assert all(one.start <= one.end <= other.start <= 27 for one, other in itertools.pairwise(answer.words))
+
+    # `seek` counts hundredths of a second.
+    [_, cut] = sorted({segment.seek * RATE // 100 for segment in result.segments})
+    assert 17 * RATE < cut < 18 * RATE
+    expected = oracle.text(samples[:cut]) + oracle.text(samples[cut:])
+    assert result.text.replace(" ", "") == expected.replace(" ", "")
+    assert "".join(segment.text for segment in result.segments).lstrip() == result.text
+    for word, next_word in itertools.pairwise(result.words):
+        assert word.start <= word.end <= next_word.start <= 27
 
 
-async def test_memory_stays_flat_in_a_long_stream(pods):
-    minute, sizes = pcm(warble(3, 60)), []
+@pytest.mark.slow
+async def test_memory_stays_flat_in_a_long_stream(api):
+    one_minute = pcm(warble(3, seconds=60))
 
     async def microphone():
         for _ in range(10):
-            yield minute
+            yield one_minute
 
-    async with AsyncClient(pods.address) as client:
-        async for piece in client.transcribe_live(microphone(), pause_detection=False):
-            if piece.position_seconds > 60 * len(sizes):
-                sizes.append(sum(each.process.memory_info().rss for each in pods.commands.values()))
-    assert piece.summary.duration_seconds == 600
-    # The seven minutes between them are 27 MB of samples.
-    assert sizes[-1] - sizes[2] < 12e6
+    rss_by_minute = []
+    async with AsyncClient(api.grpc_address) as client:
+        async for chunk in client.transcribe_live(microphone(), pause_detection=False):
+            if chunk.position_seconds > 60 * len(rss_by_minute):
+                rss_by_minute.append(api.server.rss_bytes("gateway", "tokenizer", "encoder", "decoder"))
+    assert chunk.summary.duration_seconds == 600
+    # The seven minutes between these two readings are 27 MB of samples.
+    assert rss_by_minute[-1] - rss_by_minute[2] < 12e6
 
 
-def test_what_the_model_cannot_do_is_refused(pods):
+def test_prompt_and_translation_are_rejected(api):
     with pytest.raises(openai.BadRequestError, match="prompt: this model takes none"):
-        transcribe(pods, saved(CLIP), prompt="Hello")
+        api.transcribe(saved(SAMPLES), prompt="Hello")
     with pytest.raises(openai.BadRequestError, match="cannot translate"):
-        pods.openai.audio.translations.create(model="model", file=saved(CLIP))
+        api.translate(saved(SAMPLES))
 
 
-def test_a_crowd(pods):
-    live.assert_a_crowd_gets_its_own_answers(pods, [saved(warble(each, each)) for each in (50, 1, 9, 25, 4)])
+def test_tokenizer_rejects_a_file_over_max_audio_bytes(api):
+    with pytest.raises(openai.APIStatusError, match=r"413.*--max-audio-bytes"):
+        api.transcribe(bytes(9 << 20))
+
+
+@pytest.mark.slow
+def test_concurrent_transcriptions_match_sequential_ones_despite_preemption(api):
+    files = [saved(warble(seconds, seconds=seconds)) for seconds in (50, 1, 9, 25, 4)]
+    assert_concurrent_transcriptions_match_sequential(api, files)

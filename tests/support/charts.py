@@ -1,4 +1,4 @@
-"""The Helm chart, rendered."""
+"""Helpers that run helm on the chart and look into the Kubernetes objects that it renders."""
 
 import json
 import subprocess
@@ -12,29 +12,39 @@ CHART = Path(__file__).parents[2] / "helm/triptych"
 
 
 def helm(*arguments, values=None):
-    extra = ["--values", "-"] if values else []
-    command = [require_program("helm"), *map(str, arguments), *extra]
-    run = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
-    if run.returncode:
-        raise ValueError(run.stderr)
-    return run.stdout + run.stderr
+    """Runs helm and returns its output. Raises ValueError with helm's message if it fails."""
+    command = [require_program("helm"), *map(str, arguments)]
+    if values:
+        command += ["--values", "-"]
+    result = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise ValueError(result.stderr)
+    return result.stdout + result.stderr
 
 
-def example(name):
+def example_values(name):
+    """Returns the values in one of the chart's example files."""
     return yaml.safe_load((CHART / f"examples/{name}.yaml").read_text())
 
 
+def parse_manifests(text):
+    """Returns the Kubernetes objects in a YAML stream, without its empty documents."""
+    return [manifest for manifest in yaml.safe_load_all(text) if manifest]
+
+
 def render(values=None, release="triptych"):
-    """By kind and name."""
-    objects = list(filter(None, yaml.safe_load_all(helm("template", release, CHART, values=values))))
-    by_name = {(each["kind"], each["metadata"]["name"]): each for each in objects}
-    assert len(by_name) == len(objects)
-    return by_name
+    """Returns the chart's Kubernetes objects, keyed by (kind, name)."""
+    manifests = parse_manifests(helm("template", release, CHART, values=values))
+    objects = {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in manifests}
+    assert len(objects) == len(manifests)
+    return objects
 
 
 def of_kind(objects, kind):
-    return {name: each for (its_kind, name), each in objects.items() if its_kind == kind}
+    """Returns the rendered objects of one kind, keyed by name."""
+    return {name: manifest for (_, name), manifest in objects.items() if manifest["kind"] == kind}
 
 
 def container(deployment):
+    """Returns the spec of a Deployment's only container."""
     return deployment["spec"]["template"]["spec"]["containers"][0]

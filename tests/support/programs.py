@@ -1,7 +1,13 @@
+"""Finds the external programs that some tests need."""
+
 import shutil
 
 import pytest
 
 
 def require_program(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+    """Returns the path of a program, or skips the calling test if the program is not installed."""
+    path = shutil.which(name)
+    if path is None:
+        pytest.skip(f"{name} is not installed")
+    return path

@@ -1,0 +1,1 @@
+"""Tests of one `triptych serve` with API keys, TLS, small limits, a root path and a chat template file."""

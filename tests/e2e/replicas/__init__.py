@@ -1,0 +1,1 @@
+"""Tests of one `triptych serve` with two encoders and two decoders."""

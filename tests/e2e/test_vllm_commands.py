@@ -1,0 +1,144 @@
+"""vLLM command lines for large models, run with their own flags on small checkpoints of the same layouts."""
+
+import shlex
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support import deepseek, families, pictures, quantizing, recordings, voxtral
+from support.processes import Serve, eventually, has_exited
+from triptych.client import Client, image, message
+
+pytestmark = pytest.mark.slow
+
+WIDE_IMAGE = pictures.noise(0, (200, 90))
+TALL_IMAGE = pictures.noise(1, (60, 170))
+SMALL_IMAGE = pictures.noise(2, (30, 30))
+PROMPTS = [
+    ("Describe" + " it" * 100, [WIDE_IMAGE]),
+    ("Hello", []),
+    ("And these?", [TALL_IMAGE, WIDE_IMAGE]),
+    ("These?", [SMALL_IMAGE] * 3),
+]
+"""Each prompt is a text and its images."""
+SAMPLING = {
+    "max_tokens": 6,
+    "temperature": 0,
+    "logprobs": 5,
+    "ignore_eos": True,
+    # The oracles fail on an answer that contains image tokens.
+    "logit_bias": dict.fromkeys(range(259, families.VOCABULARY), -100),
+    "skip_special_tokens": False,
+}
+
+
+def generate_cold_and_warm(server, prompts, api_key=None):
+    """Sends all prompts at once, then again with the prefix cache warm. Returns (prompt, chunks) pairs."""
+    with Client(server.address, api_key=api_key) as client, ThreadPoolExecutor(len(prompts)) as pool:
+
+        def generate(prompt):
+            text, images = prompt
+            return list(client.generate([message("user", *map(image, images), text)], **SAMPLING))
+
+        cold = list(pool.map(generate, prompts))
+        warm = list(pool.map(generate, prompts))
+    assert warm[0][-1].usage.cached_tokens > 256
+    return list(zip(prompts * 2, cold + warm, strict=True))
+
+
+def max_logprob_error(outputs, oracle):
+    """Returns the largest difference between any reported top log-probability and the oracle's."""
+    errors = []
+    for (text, images), chunks in outputs:
+        steps = [step for chunk in chunks for step in chunk.logprobs]
+        assert len(steps) == SAMPLING["max_tokens"]
+        token_ids = [step.chosen.token_id for step in steps]
+        expected_steps, num_prompt_tokens = oracle.logprobs(text, images, token_ids)
+        assert chunks[-1].usage.prompt_tokens == num_prompt_tokens
+        for step, expected in zip(steps, expected_steps, strict=True):
+            errors += [abs(top.logprob - expected[top.token_id]) for top in step.top]
+    return float(max(errors))
+
+
+def test_qwen2_5_vl_in_nf4_with_a_quantized_tower(tmp_path):
+    source = families.save_qwen(tmp_path / "source", "2_5")
+    quantized, dequantized = quantizing.quantize(source, tmp_path, "nf4")
+    flags = """--host 127.0.0.1 --max-model-len 32767 --tensor-parallel-size 1 --gpu-memory-utilization 0.90
+        --trust-remote-code --quantization bitsandbytes --load-format bitsandbytes"""
+    with Serve(quantized, *flags.split()) as server:
+        outputs = generate_cold_and_warm(server, PROMPTS)
+    assert max_logprob_error(outputs, families.QwenOracle(dequantized)) < 1e-3
+    assert server.output.count("--gpu-memory-utilization is ignored") == 1
+
+
+def test_qwen2_vl_in_awq_with_an_fp8_kv_cache(tmp_path):
+    source = families.save_qwen(tmp_path / "source", "2")
+    quantized, dequantized = quantizing.quantize(source, tmp_path, "awq", skip="visual")
+    flags = """--trust-remote-code --enable-chunked-prefill --max_model_len 4096 --quantization awq_marlin
+        --gpu_memory_utilization=0.8 --max-num-batched-tokens 4097 --kv-cache-dtype fp8_e4m3"""
+    with Serve(quantized, *flags.split()) as server:
+        outputs = generate_cold_and_warm(server, PROMPTS)
+
+    oracle = families.QwenOracle(dequantized)
+    error_against_float32_cache = max_logprob_error(outputs, oracle)
+    oracle.round_its_cache_to_fp8()
+    # The match is not exact, since a value halfway between two FP8 numbers may round either way.
+    assert max_logprob_error(outputs, oracle) < error_against_float32_cache / 5
+
+
+def test_deepseek_vl2(tmp_path):
+    flags = """--trust_remote_code --hf_overrides '{"architectures": ["DeepseekVLV2ForCausalLM"]}'"""
+    with Serve(deepseek.save(tmp_path), *shlex.split(flags)) as server:
+        outputs = generate_cold_and_warm(server, PROMPTS)
+    assert max_logprob_error(outputs, deepseek.DeepseekOracle(tmp_path)) < 1e-3
+
+
+def test_aria_on_four_ranks_that_all_exit_when_one_dies(tmp_path):
+    oracle = families.AriaOracle(families.save_aria(tmp_path / "new"))
+    folder = families.as_arias_authors_saved_it(shutil.copytree(tmp_path / "new", tmp_path / "old"))
+    flags = "--dtype auto --api-key token-abc123 --tensor-parallel-size 4"
+    with Serve(folder, *flags.split()) as server:
+        outputs = generate_cold_and_warm(server, PROMPTS[:2], api_key="token-abc123")
+        assert max_logprob_error(outputs, oracle) < 1e-3
+
+        # The decoder is rank 0, and its subprocesses are ranks 1 to 3.
+        [decoder] = server.service_processes("decoder")
+        workers = decoder.children()
+        assert len(workers) == 3
+        workers[1].kill()
+        server.wait_for("starting it again")
+        eventually(lambda: all(map(has_exited, workers)))
+        assert server.output.count("rank 2 has died") == 1
+        assert server.output.count("rank ") == 1
+        assert "Traceback" not in server.output
+
+
+def test_voxtral_quantized_to_fp8_on_load(tiny_voxtral, tmp_path):
+    _, dequantized = quantizing.quantize(tiny_voxtral, tmp_path, "fp8", skip="ada_rms_norm")
+    flags = """--trust-remote-code --host 127.0.0.1 --quantization fp8 --gpu-memory-utilization=0.24
+        --served-model-name model --max-model-len 4096 --quantization fp8
+        --compilation_config '{"cudagraph_mode": "PIECEWISE"}'"""
+    clips = [recordings.warble(seed, 9) for seed in range(3)]
+    with (
+        Serve(tiny_voxtral, *shlex.split(flags)) as server,
+        server.client() as client,
+        ThreadPoolExecutor(len(clips)) as pool,
+    ):
+
+        def transcribe(samples):
+            return list(client.transcribe(recordings.saved(samples, subtype="FLOAT"), timestamps="segments"))
+
+        outputs = list(pool.map(transcribe, clips))
+
+    oracle = voxtral.VoxtralOracle(dequantized)
+    for samples, chunks in zip(clips, outputs, strict=True):
+        expected_ids, expected_logprobs = map(torch.tensor, oracle.scored(samples))
+        is_text = expected_ids >= voxtral.CONTROLS
+        token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
+        assert token_ids == expected_ids[is_text].tolist()
+        first_segment = next(segment for chunk in chunks for segment in chunk.segments)
+        assert first_segment.avg_logprob == pytest.approx(expected_logprobs[is_text].mean().item(), abs=1e-4)
+    # The checks above would prove nothing if quantization left the answer as it was.
+    assert oracle.tokens(clips[0]) != voxtral.VoxtralOracle(tiny_voxtral).tokens(clips[0])
