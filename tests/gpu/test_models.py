@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-import transformers
 
-from support import deepseek, families, quantizing
+from support import quantizing
 from support.engines import run_orders
-from support.models import TINY_TEXT, edit_json, save_random
+from support.gpu_models import SAVERS
+from support.models import edit_json
 from triptych.core.errors import StartupError
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
@@ -17,56 +17,10 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import GIB, MIB
 from triptych.decoder.execution.runner import Order
 from triptych.decoder.loading import load_engine
-from triptych.encoder.loading import load_tower
-from triptych.kernels.cuda.backend import CudaKernels
-from triptych.kernels.reference import ReferenceKernels
-from triptych.models.planning.memory_plan import gpu_plan
 from triptych.models.registry import open_family
-from triptych.models.towers.interface import TowerStreamState
 
 # Padding rows compute on whatever their memory holds.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
-TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
-TEXT = TINY_TEXT | {"vocab_size": 288, "num_hidden_layers": 1}
-
-
-def save(name, folder, **fields):
-    config = getattr(transformers, f"{name}Config")(**fields)
-    kind = getattr(transformers, f"{name}ForConditionalGeneration", None) or getattr(
-        transformers, f"{name}ForCausalLM"
-    )
-    save_random(kind, config, folder)
-    (folder / "tekken.json").write_text('{"audio": {"transcription_delay_ms": 480, "frame_rate": 12.5}}')
-    return folder
-
-
-def save_whisper(folder):
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
-    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
-    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 2)
-    return save("Whisper", folder, d_model=32, vocab_size=288, max_source_positions=40, **halves, **tokens)
-
-
-SAVERS = {
-    "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
-    "aria": families.save_aria,
-    "deepseek": deepseek.save,
-    "whisper": save_whisper,
-    "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),
-    "idefics3": lambda folder: save(
-        "Idefics3",
-        folder,
-        text_config=TEXT | {"model_type": "llama"},
-        vision_config=TOWER | {"image_size": 32, "patch_size": 8},
-        pad_token_id=2,
-    ),
-    "voxtral": lambda folder: save(
-        "VoxtralRealtime",
-        folder,
-        text_config=TEXT | {"head_dim": 16, "sliding_window": 20},
-        audio_config=TOWER | {"head_dim": 16, "sliding_window": 10},
-    ),
-}
 
 
 @pytest.fixture(scope="module")
@@ -158,70 +112,6 @@ def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request
     long, *others = run_orders(engine, asked)
     assert "out of memory" in long.error.message
     assert_same_answers(others, expected[1:])
-
-
-def assert_as_exact_as_torch(attention, compute):
-    """flash-attn needs 16 bits, in which the error may be twice that of the reference back end."""
-    exact, dtype = compute(ReferenceKernels()), torch.float32 if attention == "triton" else torch.float16
-    errors = [(compute(each(dtype)).cpu() - exact).abs().max() for each in (CudaKernels, ReferenceKernels)]
-    assert errors[0] < 1e-4 + 2 * errors[1]
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [
-        ("qwen2_5", (1, 3, 84, 56)),
-        ("aria", None),
-        ("deepseek", None),
-        ("idefics3", (2, 3, 32, 32)),
-        ("whisper", None),
-    ],
-)
-def test_a_tower_gives_the_references_embeddings(attention, folders, name, shape):
-    family = open_family(Settings(str(folders[name])))
-    tiles = torch.randn(shape or (1, *family.load_tower(ReferenceKernels(), 64).tile_shape))
-    if name == "aria":
-        tiles[:, 3, 50:] = tiles[:, 3, :, 70:] = 0
-    assert_as_exact_as_torch(attention, lambda kernels: family.load_tower(kernels, 64).encode(tiles))
-
-
-def test_streams_take_no_more_than_is_planned(attention, folders, monkeypatch):
-    settings = Settings(str(folders["voxtral"]), device="cuda", dtype="float16")
-    family, kernels, taken = open_family(settings), CudaKernels(torch.float16), []
-    monkeypatch.setattr(
-        kernels, "allocate_kv_cache", lambda spec, blocks: taken.append(blocks * kernels.block_bytes(spec))
-    )
-    family.load_stream_tower(kernels, 2048, settings.max_encoder_streams)
-    assert taken[0] <= gpu_plan("encoder", family, settings)["--max-encoder-streams"]
-
-
-def test_a_tower_of_streams(attention, folders):
-    tiles, family = torch.randn(3, 3, 8, 128), open_family(Settings(str(folders["voxtral"])))
-
-    def encode(kernels):
-        tower, first, second = (
-            family.load_stream_tower(kernels, 12, 6),
-            TowerStreamState(5),
-            TowerStreamState(2),
-        )
-        return torch.cat([tower.encode(each, [first, first, second]) for each in tiles])
-
-    assert_as_exact_as_torch(attention, encode)
-
-
-@pytest.mark.triton
-def test_an_encoder_starts_without_room_for_its_largest_picture_but_not_without_its_weights(
-    pretend, folders, caplog
-):
-    settings = Settings(str(folders["qwen2_5"]), device="cuda", dtype="float16", gpu_memory_utilization=0.1)
-    pretend.largest_tensor = 2**20
-    load_tower(open_family(settings), settings)
-    assert "the largest inputs will fail" in caplog.text
-    pretend.largest_tensor = 100
-    with pytest.raises(
-        StartupError, match=r"encoder does not fit.*too much\); raise --gpu-memory-utilization"
-    ):
-        load_tower(open_family(settings), settings)
 
 
 @pytest.mark.triton

@@ -1,9 +1,10 @@
-"""`triptych check`: what a start would find, from configs and safetensors headers alone."""
+"""`triptych check`: reports what starting a server would find, from configs and safetensors headers."""
 
 from collections.abc import Iterator
 
 import click
 
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.devices import find_devices
@@ -14,6 +15,7 @@ from triptych.models.planning.memory_plan import (
     Plan,
     gpu_plan,
     host_plan,
+    kv_bytes_per_request,
     kv_bytes_per_token,
     kv_cache_bytes,
     replicas,
@@ -23,50 +25,62 @@ from triptych.models.registry import open_family
 
 
 def check(models: list[Settings]) -> None:
+    """Prints each model's memory plan. Raises StartupError if its tensors or the plan do not fit."""
     opened = [(open_family(settings, weights=False), settings) for settings in models]
     for family, settings in opened:
-        findings, checkpoint = inspect(family), family.checkpoint
-        size = format_size(sum(tensor.size for tensor in checkpoint.tensors.values()))
-        click.echo(
-            f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
-        )
-        for line in findings.unexpected:
-            click.echo(f"  warning: {line}")
-        findings.require_none(family)
-        checkpoint.require_tokenizer()
-    for (family, settings), stages in zip(opened, place(opened), strict=True):
+        _check_tensors(family, settings)
+    for (family, settings), settings_by_stage in zip(opened, place(opened), strict=True):
         click.echo(f"The plan for {settings.model}:")
-        for stage, own in stages.items():
-            for line in _describe(stage, family, own):
+        for stage, stage_settings in settings_by_stage.items():
+            for line in _describe_stage(stage, family, stage_settings):
                 click.echo(f"  {line}")
     click.echo("The tensors fit the config, and the plan fits this machine.")
 
 
-def _describe(stage: str, family: Family, settings: Settings) -> Iterator[str]:
-    count, on_gpu = replicas(family, settings)[stage], gpu_plan(stage, family, settings)
-    name = f"{stage} (each of {count})" if count > 1 else stage
-    yield f"{name}: {_sizes(host_plan(stage, family, settings))}"
+def _check_tensors(family: Family, settings: Settings) -> None:
+    findings = inspect(family)
+    checkpoint = family.checkpoint
+    size = format_size(sum(tensor.size for tensor in checkpoint.tensors.values()))
+    click.echo(
+        f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
+    )
+    for line in findings.unexpected:
+        click.echo(f"  warning: {line}")
+    findings.require_none(family)
+    checkpoint.require_tokenizer()
+
+
+def _describe_stage(stage: str, family: Family, settings: Settings) -> Iterator[str]:
+    """Yields the lines of one stage's plan."""
+    num_replicas = replicas(family, settings)[stage]
+    name = f"{stage} (each of {num_replicas})" if num_replicas > 1 else stage
+    yield f"{name}: {_format_plan(host_plan(stage, family, settings))}"
+
+    on_gpu = gpu_plan(stage, family, settings)
     if on_gpu:
-        card = find_devices()[0][0]
+        devices, _ = find_devices()
         if stage == DECODER and not settings.kv_cache_memory_bytes:
-            on_gpu[KV_CACHE] += int((settings.gpu_memory_utilization or 0) * card.total) - sum(
-                on_gpu.values()
-            )
-        yield f"{name}, on the {card.name}: {_sizes(on_gpu)}"
+            # The KV cache takes the rest of the decoder's share.
+            share_bytes = int((settings.gpu_memory_utilization or 0) * devices[0].total)
+            on_gpu[KV_CACHE] += share_bytes - sum(on_gpu.values())
+        yield f"{name}, on the {devices[0].name}: {_format_plan(on_gpu)}"
     if stage == DECODER:
-        yield from _concurrency(family, settings, on_gpu.get(KV_CACHE) or kv_cache_bytes(family, settings))
+        cache_bytes = on_gpu.get(KV_CACHE) or kv_cache_bytes(family, settings)
+        yield from _describe_concurrency(family, settings, cache_bytes)
 
 
-def _sizes(plan: Plan) -> str:
+def _format_plan(plan: Plan) -> str:
     parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in plan.items() if size)
     return f"{format_size(sum(plan.values()))} ({parts})"
 
 
-def _concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:
-    tokens, text = cache_bytes // kv_bytes_per_token(family, settings), family.text
-    context = settings.context_length(family.context_length)
-    held = min(context, text.window + settings.token_budget if text.window else context) + text.cross_length
-    yield f"KV blocks for about {tokens:,} tokens: {tokens / held:.1f} requests of {context:,} at once"
-    if tokens < held:
-        needed = -(-held * kv_bytes_per_token(family, settings) // MIB)
-        yield f"a request can be only as long as the cache; one of {context:,} needs {KV_CACHE} {needed}MiB"
+def _describe_concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:
+    """Yields lines on how many tokens and full-length requests a KV cache of this size holds."""
+    num_tokens = cache_bytes // kv_bytes_per_token(family, settings)
+    max_model_len = settings.context_length(family.context_length)
+    request_bytes = kv_bytes_per_request(family, settings, max_model_len)
+    num_requests = cache_bytes / request_bytes
+    yield f"KV blocks for about {num_tokens:,} tokens: {num_requests:.1f} requests of {max_model_len:,} at once"
+    if num_requests < 1:
+        flag = f"{KV_CACHE} {cdiv(request_bytes, MIB)}MiB"
+        yield f"a request can be only as long as the cache; one of {max_model_len:,} needs {flag}"

@@ -12,7 +12,7 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
-from triptych.models.family import Family
+from triptych.models.family import Family, StreamingTowerSpec
 from triptych.models.towers.interface import StreamingTower, Tower, TowerStreamState
 
 logger = logging.getLogger(__name__)
@@ -20,18 +20,18 @@ logger = logging.getLogger(__name__)
 
 @reporting_out_of_memory("encoder")
 def load_tower(family: Family, settings: Settings) -> Tower | StreamingTower:
-    if not family.media:
+    if not family.modalities:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     kernels, rows = load_kernels(settings, family.dtype(settings)), settings.max_num_encoder_tokens
     budget = GpuMemoryBudget.of(settings)
     logger.info("loading the tower for the kernels: %s", kernels.name)
     tower: Tower | StreamingTower
     encode: Callable[[Tensor], Tensor]
-    if family.stream_values:
-        tower = family.load_stream_tower(kernels, rows, settings.max_encoder_streams)
+    if isinstance(family.towers[0], StreamingTowerSpec):
+        tower = family.load_streaming_tower(family.towers[0], kernels, rows, settings.max_encoder_streams)
         encode = functools.partial(_as_one_stream, tower)
     else:
-        tower = family.load_tower(kernels, rows)
+        tower = family.load_tower(family.towers[0], kernels, rows)
         encode = tower.encode
     logger.info("warming up")
     if not encode(torch.zeros(1, *tower.tile_shape)).isfinite().all():

@@ -11,7 +11,7 @@ from triptych.encoder.loading import load_tower
 from triptych.encoder.servicer import EncoderServicer
 from triptych.encoder.streams import StreamSlots
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
-from triptych.models.family import Family
+from triptych.models.family import Family, StreamingTowerSpec
 from triptych.models.planning.inspection import open_and_check
 from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.rpc.server import Server, require_free_port
@@ -31,7 +31,11 @@ async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamingTo
     batcher = Batcher(tower, server.watchdog, SharedCores(settings.shared_cores_file))
     disk = DiskCache(folder, settings.encoder_cache_dir_bytes, family.dtype(settings)) if folder else None
     cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode, disk)
-    slots = StreamSlots(settings.max_encoder_streams) if family.stream_values else None
+    slots = (
+        StreamSlots(settings.max_encoder_streams)
+        if isinstance(family.towers[0], StreamingTowerSpec)
+        else None
+    )
 
     def counters() -> dict[str, int]:
         return cache.counters() | batcher.counters() | (slots.counters() if slots else {})

@@ -1,27 +1,108 @@
-"""A model's KV cache, described as data."""
+"""A model's KV cache in plain integers: the shape of a block, and the groups of layers that hold blocks.
 
+Layers with the same cache needs form a group, and a request has one block table for each group. All groups
+take their blocks from one pool, as in vLLM's hybrid KV cache.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    """Divides and rounds up."""
+    return -(-dividend // divisor)
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """What one token keeps in the cache: a key and a value for each layer and KV head."""
+    """What a block stores for each of its tokens: a key and a value for each layer and KV head."""
 
     num_layers: int
     num_kv_heads: int
     head_size: int
-    cross_length: int = 0
-    """Encoder positions that a request keeps in a second, write-once block table (Whisper)."""
-    window: int = 0
-    """A token sees only this many positions, itself included. 0 is no limit."""
     latent_size: int = 0
-    """Unless 0, there are no values: so much of the start of each key serves as one (MLA)."""
+    """With MLA no values are stored: the first `latent_size` elements of a key are its value. Else 0."""
     is_fp8: bool = False
 
     @property
     def values_per_token(self) -> int:
-        return self.num_layers * self.num_kv_heads * self.head_size * (1 if self.latent_size else 2)
+        """The number of elements that a block stores for one token."""
+        num_tensors = 1 if self.latent_size else 2
+        return self.num_layers * self.num_kv_heads * self.head_size * num_tensors
 
 
-def cdiv(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
+@dataclass(frozen=True)
+class KVCacheGroup:
+    """Layers that share a block table. This base class is full attention, over every earlier token."""
+
+    layer_indices: tuple[int, ...]
+    """The model's layers in this group. The n-th of them uses the n-th layer of a block."""
+
+    holds_decoder_tokens: ClassVar[bool] = True
+    """Whether the blocks hold the request's own tokens, and so take part in prefix caching."""
+
+    def max_tokens_held(self, num_tokens: int, max_step_tokens: int) -> int:
+        """The most tokens that the group stores at once for a request of `num_tokens`."""
+        return num_tokens
+
+    def num_blocks_needed(self, num_tokens: int, block_size: int, max_step_tokens: int) -> int:
+        """The most blocks that the group holds at once for a request of `num_tokens`."""
+        return cdiv(num_tokens, block_size)
+
+    def num_evictable_blocks(self, num_computed_tokens: int, block_size: int) -> int:
+        """The number of leading blocks that no token from `num_computed_tokens` on attends to."""
+        return 0
+
+    def longest_cache_hit(self, is_cached: Sequence[bool], block_size: int) -> int:
+        """The longest prefix, in blocks, from which the group can resume, given which blocks are cached."""
+        return is_cached.index(False) if False in is_cached else len(is_cached)
+
+
+@dataclass(frozen=True)
+class SlidingWindowGroup(KVCacheGroup):
+    """Layers in which a token attends to the last `sliding_window` positions, its own included."""
+
+    sliding_window: int
+
+    def max_tokens_held(self, num_tokens: int, max_step_tokens: int) -> int:
+        return min(num_tokens, self.sliding_window + max_step_tokens)
+
+    def num_blocks_needed(self, num_tokens: int, block_size: int, max_step_tokens: int) -> int:
+        # One block more, since the window need not start at a block's edge.
+        window_blocks = cdiv(self.sliding_window + max_step_tokens, block_size) + 1
+        return min(cdiv(num_tokens, block_size), window_blocks)
+
+    def num_evictable_blocks(self, num_computed_tokens: int, block_size: int) -> int:
+        window_start = max(num_computed_tokens + 1 - self.sliding_window, 0)
+        return window_start // block_size
+
+    def longest_cache_hit(self, is_cached: Sequence[bool], block_size: int) -> int:
+        # Only the blocks inside the window at the end of the prefix are needed.
+        longest_hit = 0
+        first_of_cached_run = 0
+        for num_blocks, cached in enumerate(is_cached, start=1):
+            if not cached:
+                first_of_cached_run = num_blocks
+            elif first_of_cached_run <= self.num_evictable_blocks(num_blocks * block_size, block_size):
+                longest_hit = num_blocks
+        return longest_hit
+
+
+@dataclass(frozen=True)
+class CrossAttentionGroup(KVCacheGroup):
+    """Layers that attend to an encoder's output. Their blocks are written once, when a request starts."""
+
+    num_encoder_tokens: int
+
+    holds_decoder_tokens: ClassVar[bool] = False
+
+    def max_tokens_held(self, num_tokens: int, max_step_tokens: int) -> int:
+        return self.num_encoder_tokens
+
+    def num_blocks_needed(self, num_tokens: int, block_size: int, max_step_tokens: int) -> int:
+        return cdiv(self.num_encoder_tokens, block_size)
+
+    def longest_cache_hit(self, is_cached: Sequence[bool], block_size: int) -> int:
+        # The blocks are written anew from the encoder's output, so any prefix will do.
+        return len(is_cached)

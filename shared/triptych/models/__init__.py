@@ -1,1 +1,1 @@
-"""Model families, built from one transformer stack. `registry` lists them and `family` says what one is."""
+"""Model families and the layers that they are built from. Start at `family.py`."""

@@ -1,134 +1,190 @@
-"""What a model family gives each service.
+"""`Family`: all that the services need to know about one checkpoint's architecture.
 
-A family's package has `describe(checkpoint) -> Family`, which imports neither torch nor transformers. Its
-parts are named, and imported by the one service that builds them.
+A family's package has `describe(checkpoint) -> Family`, which imports neither torch nor transformers. It
+names its processors and towers as `module:name`, so that only the service that builds one imports it.
 """
 
 from __future__ import annotations
 
 import pkgutil
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.core.prompt import Modality
 from triptych.core.settings import Settings
-from triptych.models.text_config import TextConfig
+from triptych.models.specs import LanguageModelSpec
 
 if TYPE_CHECKING:
     from triptych.checkpoints.weights import WeightReader
     from triptych.kernels.interface import Kernels
     from triptych.models.layers.language_model import LanguageModel
-    from triptych.models.layers.loader import Loader
+    from triptych.models.layers.loader import WeightLoader
     from triptych.models.layers.tensor_parallel import TensorParallelGroup
     from triptych.models.towers.interface import StreamingTower, Tower
 
 
+@dataclass(frozen=True, kw_only=True)
+class TowerSpec:
+    """A media encoder with its projector: the class that implements it, its tensors and its size."""
+
+    implementation: str
+    """The tower's class, as `module:name`."""
+    weight_prefixes: tuple[str, ...]
+    """The prefixes of the tower's tensor names in the checkpoint."""
+    hidden_size: int
+    required_biases: str = ""
+    """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
+    max_sequence_length: int = 0
+    """The most patches that are encoded as one sequence, where that may exceed the encoder's batch size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamingTowerSpec(TowerSpec):
+    """A causal tower that encodes audio as it arrives, and keeps a KV cache for each stream."""
+
+    kv_cache_spec: KVCacheSpec
+    max_cached_tokens: int
+    """The most tokens that one stream keeps in that cache."""
+
+
+@dataclass(frozen=True)
+class ModalitySpec:
+    """How a model takes one modality. Two modalities may share a tower."""
+
+    processor: str
+    """The class that turns an attachment into prompt text and tower inputs, as `module:name`."""
+    tower: TowerSpec
+
+
 @dataclass(frozen=True)
 class TokenizerOverrides:
-    """What a family's authors do in their own code, which its checkpoints do not say."""
+    """Tokenizer behaviour that a model's authors keep in their code instead of in the checkpoint."""
 
     stop_strings: tuple[str, ...] = ()
+    """Strings that end a turn, for a model that writes its end marker in ordinary tokens."""
     task_tokens: tuple[str, ...] = ()
-    """Special tokens that users may type, and that answers show."""
+    """Special tokens that users may type and that answers show, such as grounding markers."""
     special_tokens: tuple[str, ...] = ()
-    """Made so, if the tokenizer lacks them."""
+    """Tokens to register as special if the tokenizer does not already."""
     chat_template: str | None = None
+    """The chat template to use if the checkpoint has none."""
     uses_tokenizer_as_saved: bool = False
-    """Its class is the authors' own, or one that transformers would rebuild in another way."""
+    """Whether to load tokenizer.json unchanged, because transformers lacks its class or would rebuild it."""
 
 
 @dataclass(frozen=True)
 class Family:
-    checkpoint: Checkpoint
-    text: TextConfig
-    language_model: str = "triptych.models.layers.llama:load"
-    """Like `tower` and `preprocessor`, the `module:name` of what builds the part."""
-    media: Modality | None = None
-    tower: str = ""
-    preprocessor: str = ""
-    tower_prefixes: tuple[str, ...] = ()
-    """The beginnings of the tower's tensor names."""
-    tower_width: int = 0
-    picture_rows: int = 0
-    """If the tower takes a picture whole, the most patches that it can have."""
-    stream_values: int = 0
-    """If the tower hears streams, the values that it keeps for each of a stream's last `stream_rows` rows."""
-    stream_rows: int = 0
-    biased: str = ""
-    """A pattern for the linear layers that must have a bias. Any other may."""
-    unused: str = ""
-    """A pattern for tensors that checkpoints have and the model does not need."""
-    tokenizer_overrides: TokenizerOverrides = TokenizerOverrides()
-    to_fp8: bool = False
-    has_fp8_cache: bool = False
+    """A checkpoint's architecture: its language model, and a processor and tower for each modality."""
 
-    @property
-    def modalities(self) -> tuple[Modality, ...]:
-        return (self.media,) if self.media else ()
+    checkpoint: Checkpoint
+    language_model: LanguageModelSpec
+    modalities: Mapping[Modality, ModalitySpec] = field(default_factory=dict)
+    tokenizer_overrides: TokenizerOverrides = TokenizerOverrides()
+    ignored_weights: str = ""
+    """A regex for tensors that checkpoints have and the model does not need."""
+    language_model_class: str = "triptych.models.layers.language_model:LanguageModel"
+    """The class that builds the language model from its spec, as `module:name`."""
+    to_fp8: bool = False
+    """Whether 16-bit weights are quantized to FP8 at load. Set from `--quantization`."""
+    has_fp8_cache: bool = False
+    """Whether keys and values are cached as FP8. Set from `--kv-cache-dtype`."""
 
     @property
     def vocab_size(self) -> int:
-        return int(self.text.vocab_size)
+        return int(self.language_model.vocab_size)
 
     @property
     def context_length(self) -> int:
-        return int(self.text.context_length)
+        """The most positions that the checkpoint's config allows."""
+        return int(self.language_model.max_position_embeddings)
+
+    @property
+    def towers(self) -> list[TowerSpec]:
+        """The model's distinct towers."""
+        return list(dict.fromkeys(modality.tower for modality in self.modalities.values()))
 
     @property
     def fingerprint(self) -> str:
-        """Equal for stages that hold the same weights."""
+        """A string that is equal for services that hold the same weights."""
         return self.checkpoint.fingerprint + ("+fp8" if self.to_fp8 else "")
 
     def dtype(self, settings: Settings) -> str:
-        """Of a stage's activations. Checkpoints that declare float32 were trained in bfloat16."""
+        """The name of the type in which a service with these settings computes."""
         if settings.requested_dtype != "auto":
             return settings.requested_dtype
         if not settings.is_on_gpu:
             return "float32"
         config = (self.checkpoint.config.get("text_config") or {}) | self.checkpoint.config
-        return "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
+        declared = config.get("dtype") or config.get("torch_dtype")
+        # Checkpoints that declare float32 were trained in bfloat16.
+        return "float16" if declared == "float16" else "bfloat16"
 
-    def cache_spec(self, ranks: int = 1) -> KVCacheSpec:
-        return self.text.cache_spec(ranks, self.has_fp8_cache)
+    def kv_cache_spec(self, tp_size: int = 1) -> KVCacheSpec:
+        """The shape of the language model's cache blocks on one tensor-parallel rank."""
+        return self.language_model.kv_cache_spec(tp_size, self.has_fp8_cache)
+
+    def max_step_tokens(self, settings: Settings) -> int:
+        """The most tokens in a decoder step: the budget, and a bidirectional span that may overrun it."""
+        return settings.token_budget + int(self.language_model.max_bidirectional_tokens)
+
+    def tensor_names(self, tower: TowerSpec | None) -> list[str]:
+        """The checkpoint's tensors that belong to a tower or, for None, to the language model."""
+        if tower:
+            return [name for name in self.checkpoint.tensors if name.startswith(tower.weight_prefixes)]
+        tower_prefixes = tuple(prefix for each in self.towers for prefix in each.weight_prefixes)
+        return [name for name in self.checkpoint.tensors if not name.startswith(tower_prefixes)]
+
+    def load_processor(self, modality: Modality) -> Any:
+        """Builds the processor of one modality."""
+        return pkgutil.resolve_name(self.modalities[modality].processor)(self.checkpoint)
 
     def load_language_model(
         self,
         kernels: Kernels,
-        max_rows: int,
-        ranks: TensorParallelGroup | None = None,
+        max_tokens: int,
+        tp_group: TensorParallelGroup | None = None,
         reader: WeightReader | None = None,
     ) -> LanguageModel:
-        root = replace(self._loader(kernels, reader, of_tower=False), small_batch=True)
-        model: LanguageModel = pkgutil.resolve_name(self.language_model)(
-            replace(root, ranks=ranks or root.ranks), self, max_rows
-        )
+        """Builds one rank's part of the language model, for steps of up to `max_tokens`."""
+        loader = self._weight_loader(None, kernels, reader)
+        loader = replace(loader, small_batch=True, tp_group=tp_group or loader.tp_group)
+        model: LanguageModel = pkgutil.resolve_name(self.language_model_class)(loader, self, max_tokens)
         return model
 
-    def load_tower(self, kernels: Kernels, max_rows: int, reader: WeightReader | None = None) -> Tower:
-        tower: Tower = pkgutil.resolve_name(self.tower)(
-            self._loader(kernels, reader, of_tower=True), self, max_rows
-        )
+    def load_tower(
+        self, spec: TowerSpec, kernels: Kernels, max_tokens: int, reader: WeightReader | None = None
+    ) -> Tower:
+        """Builds a tower for batches of up to `max_tokens` patches or frames."""
+        loader = self._weight_loader(spec, kernels, reader)
+        tower: Tower = pkgutil.resolve_name(spec.implementation)(loader, self, max_tokens)
         return tower
 
-    def load_stream_tower(
-        self, kernels: Kernels, max_rows: int, streams: int, reader: WeightReader | None = None
+    def load_streaming_tower(
+        self,
+        spec: StreamingTowerSpec,
+        kernels: Kernels,
+        max_tokens: int,
+        max_streams: int,
+        reader: WeightReader | None = None,
     ) -> StreamingTower:
-        root = replace(self._loader(kernels, reader, of_tower=True), small_batch=True)
-        tower: StreamingTower = pkgutil.resolve_name(self.tower)(root, self, max_rows, streams)
+        """Builds a streaming tower with a KV cache for `max_streams` streams."""
+        loader = replace(self._weight_loader(spec, kernels, reader), small_batch=True)
+        tower_class = pkgutil.resolve_name(spec.implementation)
+        tower: StreamingTower = tower_class(loader, self, max_tokens, max_streams)
         return tower
 
-    def load_processor(self, modality: Modality) -> Any:
-        """An ImageProcessor, a WindowProcessor or a StreamProcessor."""
-        return pkgutil.resolve_name(self.preprocessor)(self.checkpoint)
-
-    def _loader(self, kernels: Kernels, reader: WeightReader | None, of_tower: bool) -> Loader:
+    def _weight_loader(
+        self, tower: TowerSpec | None, kernels: Kernels, reader: WeightReader | None
+    ) -> WeightLoader:
+        # Imported here because they import torch, which the launcher does without.
         from triptych.checkpoints.weights import WeightReader
-        from triptych.models.layers.loader import Loader
+        from triptych.models.layers.loader import WeightLoader
 
-        tensors = self.checkpoint.tensors.items()
-        size = sum(each.size for name, each in tensors if name.startswith(self.tower_prefixes) == of_tower)
-        return Loader(
-            reader or WeightReader(self.checkpoint, size), kernels, to_fp8=self.to_fp8, biased=self.biased
-        )
+        if reader is None:
+            num_bytes = sum(self.checkpoint.tensors[name].size for name in self.tensor_names(tower))
+            reader = WeightReader(self.checkpoint, num_bytes)
+        required_biases = (tower or self.language_model).required_biases
+        return WeightLoader(reader, kernels, to_fp8=self.to_fp8, required_biases=required_biases)

@@ -12,7 +12,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.models.family import Family
 
-_FAMILIES = {
+_MODULES_BY_MODEL_TYPE = {
     "aria": "aria",
     "deepseek_vl_v2": "deepseek_vl2",
     "idefics3": "idefics3",
@@ -28,12 +28,15 @@ _FAMILIES = {
 
 
 def open_family(settings: Settings, *, weights: bool = True) -> Family:
-    """An unsupported model, or a flag that does not suit it, is refused before its weights are downloaded."""
+    """Opens the checkpoint that `settings` name and describes it. With `weights`, also downloads them.
+
+    An unsupported model, or a flag that does not suit it, is refused before any weights are downloaded.
+    """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
     checkpoint.override(settings.hf_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
     family = _describe(checkpoint)
-    family.text.require_ranks(settings.tensor_parallel_size)
+    family.language_model.check_tp_size(settings.tensor_parallel_size)
     family = replace(
         family,
         to_fp8=quantizes_at_load(checkpoint, settings.quantization),
@@ -45,19 +48,21 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
 
 
 def _describe(checkpoint: Checkpoint) -> Family:
+    """Calls `describe` of the family that the config's `model_type` names."""
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in _FAMILIES:
+    if model_type not in _MODULES_BY_MODEL_TYPE:
         raise StartupError(
-            f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_FAMILIES)}"
+            f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_MODULES_BY_MODEL_TYPE)}"
         )
-    with blaming_config(checkpoint):
-        module = importlib.import_module(f"triptych.models.families.{_FAMILIES[model_type]}")
+    with reporting_config_errors(checkpoint):
+        module = importlib.import_module(f"triptych.models.families.{_MODULES_BY_MODEL_TYPE[model_type]}")
         family: Family = module.describe(checkpoint)
     return family
 
 
 @contextmanager
-def blaming_config(checkpoint: Checkpoint) -> Iterator[None]:
+def reporting_config_errors(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns the errors that a missing or bad config field causes into a StartupError about config.json."""
     path = checkpoint.folder / "config.json"
     try:
         yield

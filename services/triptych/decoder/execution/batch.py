@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
+from triptych.models.layers.workspace import Placement
 
 from triptych.decoder.scheduling.capacity import Capacity
 from triptych.decoder.scheduling.plan import Chunk
 from triptych.kernels.interface import AttentionMetadata
 from triptych.kernels.transfer import CpuGpuBuffer, to_device
 from triptych.models.layers.language_model import LanguageModel
-from triptych.models.layers.workspace import Placement
 
 
 class Batch:

@@ -1,1 +1,1 @@
-"""One module or package for each family. `registry` lists them."""
+"""One module or package for each model family, with a `describe` function that `registry.py` names."""

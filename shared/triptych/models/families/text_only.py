@@ -2,19 +2,26 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
-from triptych.models.text_config import LLAMA_DEFAULTS, TextConfig
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 
-_DEFAULTS = {"mistral": {"sliding_window": 4096, "num_key_value_heads": 8}, "qwen3": {"head_dim": 128}}
+_DEFAULTS_BY_MODEL_TYPE = {
+    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
+    "qwen3": {"head_dim": 128},
+}
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    kind = checkpoint.config["model_type"]
-    config = checkpoint.config_section("", LLAMA_DEFAULTS | _DEFAULTS.get(kind, {}))
-    window = config["sliding_window"] if kind == "mistral" else 0
-    biased = {
-        r"[qkv]_proj$": kind == "qwen2",
-        r"\.self_attn\.": config.get("attention_bias"),
-        r"\.mlp\.": config.get("mlp_bias"),
-    }
-    text = TextConfig.like_llama(config, window=window or 0, norms_heads=kind == "qwen3")
-    return Family(checkpoint, text, biased="|".join(pattern for pattern, holds in biased.items() if holds))
+    """Describes a text-only model with Llama's layers."""
+    model_type = checkpoint.config["model_type"]
+    config = checkpoint.config_section("", LLAMA_DEFAULTS | _DEFAULTS_BY_MODEL_TYPE.get(model_type, {}))
+    sliding_window = config["sliding_window"] if model_type == "mistral" else None
+    layer = llama_layer(config, sliding_window=sliding_window or 0, has_qk_norms=model_type == "qwen3")
+
+    required_biases = []
+    if model_type == "qwen2":
+        required_biases.append(r"[qkv]_proj$")
+    if config.get("attention_bias"):
+        required_biases.append(r"\.self_attn\.")
+    if config.get("mlp_bias"):
+        required_biases.append(r"\.mlp\.")
+    return Family(checkpoint, llama_model(config, layer, required_biases="|".join(required_biases)))

@@ -1,1 +1,1 @@
-"""The one transformer stack, and how its weights are read."""
+"""The transformer layers that language models and towers are built from, and the loader of their weights."""

@@ -1,90 +1,196 @@
-"""The two kinds of self-attention. Each goes from a layer's normalised input to the heads' results."""
+"""Attention layers over the paged KV cache.
 
-from dataclasses import dataclass
+Each `forward` takes normalized hidden states `x`, [num_tokens, hidden_size], and writes its projected output
+to `out`, or adds it there if `add` is set.
+"""
 
 import torch
 from torch import Tensor
 
-from triptych.kernels.interface import Kernels, LayerKVCache, Linear, Norm
-from triptych.models.layers.workspace import Placement, Workspace
-from triptych.models.text_config import LatentConfig
+from triptych.kernels.interface import LayerKVCache
+from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
+from triptych.models.layers.loader import WeightLoader
+from triptych.models.specs import AttentionSpec, CrossAttentionSpec, MLASpec
+
+_LATENT_NORM_EPS = 1e-6
 
 
-@dataclass(frozen=True)
 class Attention:
-    qkv: Linear
-    query_width: int
-    head_norms: tuple[Norm, Norm] | None = None
+    """Multi-head or grouped-query self-attention. Tensor-parallel ranks split its heads."""
 
-    def run(
+    def __init__(
         self,
-        kernels: Kernels,
-        x: Tensor,
-        place: Placement,
-        rotary: Tensor | None,
-        cache: LayerKVCache,
-        work: Workspace,
-    ) -> Tensor:
-        qkv, kv_width = (
-            work.take("qkv", len(x), self.qkv.out_features),
-            (self.qkv.out_features - self.query_width) // 2,
+        loader: WeightLoader,
+        spec: AttentionSpec,
+        hidden_size: int,
+        cache: CacheLocation,
+        rope_index: int | None,
+    ) -> None:
+        loader = loader.child(spec.name)
+        self._kernels = loader.kernels
+        self._scale = spec.scale
+        self._cache = cache
+        self._rope_index = rope_index
+        self._has_own_kv = spec.kv_source_layer is None
+
+        q_size = spec.num_heads * spec.head_dim
+        kv_size = spec.num_kv_heads * spec.head_dim
+        if not self._has_own_kv:
+            widths = {spec.qkv_names[0]: q_size}
+        elif len(spec.qkv_names) == 1:
+            widths = {spec.qkv_names[0]: q_size + 2 * kv_size}
+        else:
+            widths = dict(zip(spec.qkv_names, (q_size, kv_size, kv_size), strict=True))
+        self.qkv_proj = loader.linear(widths, hidden_size, parallel="column", unit=spec.head_dim)
+        self.o_proj = loader.linear({spec.output_name: hidden_size}, q_size, parallel="row")
+        self._q_size = q_size // loader.tp_group.size
+        self._kv_size = (self.qkv_proj.out_features - self._q_size) // 2
+
+        self._q_norm = self._k_norm = None
+        if spec.qk_norms:
+            self._q_norm = loader.norm(spec.qk_norms[0], spec.head_dim)
+        if spec.qk_norms and self._has_own_kv:
+            self._k_norm = loader.norm(spec.qk_norms[1], spec.head_dim)
+
+    def forward(self, x: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool) -> None:
+        kernels = self._kernels
+        kv_cache = batch.kv_caches[self._cache.layer]
+        qkv = workspace.get("qkv", len(x), self.qkv_proj.out_features)
+        kernels.linear(x, self.qkv_proj, qkv)
+        queries, keys, values = qkv.split_with_sizes([self._q_size, self._kv_size, self._kv_size], dim=1)
+        if self._q_norm:
+            kernels.norm(queries, self._q_norm, queries)
+        if self._k_norm:
+            kernels.norm(keys, self._k_norm, keys)
+        if self._rope_index is not None:
+            queries_and_keys = qkv[:, : self._q_size + self._kv_size]
+            kernels.rotary_embedding(queries_and_keys, batch.positions, batch.rope_tables[self._rope_index])
+        if self._has_own_kv:
+            kernels.write_kv_cache(keys, values, batch.slot_mappings[self._cache.group], kv_cache)
+        attn_output = workspace.get("attn_output", len(x), self._q_size)
+        attn_metadata = batch.attn_metadata[self._cache.group]
+        kernels.attention(queries, kv_cache, attn_metadata, attn_output, scale=self._scale)
+        kernels.linear(attn_output, self.o_proj, out, add=add)
+
+
+class MLAttention:
+    """Multi-head latent attention with absorbed weights, so keys and values are never materialized.
+
+    Each head's query is projected into the latent space, attends to the cached latents, and its result is
+    projected back.
+    """
+
+    def __init__(
+        self, loader: WeightLoader, spec: MLASpec, hidden_size: int, cache: CacheLocation, rope_index: int
+    ) -> None:
+        loader = loader.child(spec.name)
+        self._kernels = loader.kernels
+        self._spec = spec
+        self._cache = cache
+        self._rope_index = rope_index
+        self._num_heads = spec.num_heads // loader.tp_group.size
+        rank = spec.kv_lora_rank
+        nope_dim = spec.qk_nope_head_dim
+        qk_head_dim = nope_dim + spec.qk_rope_head_dim
+
+        q_weight = loader.weight("q_proj", spec.num_heads * qk_head_dim, hidden_size, "column")
+        kv_weight = loader.weight("kv_a_proj_with_mqa", rank + spec.qk_rope_head_dim, hidden_size)
+        weights = [q_weight, kv_weight]
+        if not loader.reader.is_dry_run:
+            # The checkpoint rotates adjacent pairs, and the kernels rotate halves.
+            rope_order = torch.arange(spec.qk_rope_head_dim).view(-1, 2).T.flatten()
+            head_starts = torch.arange(self._num_heads)[:, None] * int(qk_head_dim)
+            # The rotary parts come last and together, so that one call rotates them all.
+            weights = [
+                q_weight[(head_starts + torch.arange(nope_dim)).flatten()],
+                kv_weight[:rank],
+                kv_weight[rank + rope_order],
+                q_weight[(head_starts + nope_dim + rope_order).flatten()],
+            ]
+        self.qkv_proj = loader.pack(weights)
+        self._latent_norm = loader.rms_norm("kv_a_layernorm", rank, _LATENT_NORM_EPS)
+
+        kv_b_weight = loader.weight(
+            "kv_b_proj", spec.num_heads * (nope_dim + spec.v_head_dim), rank, "column"
         )
-        queries, keys, values = qkv.split_with_sizes([self.query_width, kv_width, kv_width], 1)
-        kernels.linear(x, self.qkv, qkv)
-        for heads, norm in zip((queries, keys), self.head_norms or (), strict=False):
-            kernels.norm(heads, norm, heads)
-        if rotary is not None:
-            kernels.rotary_embedding(qkv[:, :-kv_width], place.positions, rotary)
-        kernels.write_kv_cache(keys, values, place.slots, cache)
-        kernels.attention(
-            queries, cache, place.attn_metadata, attended := work.take("attended", *queries.shape)
+        head_weights = kv_b_weight.float().chunk(self._num_heads)
+        self._to_latent = [loader.unquantized.pack([weight[:nope_dim].T]) for weight in head_weights]
+        self._from_latent = [loader.unquantized.pack([weight[nope_dim:]]) for weight in head_weights]
+        self.o_proj = loader.linear({"o_proj": hidden_size}, spec.num_heads * spec.v_head_dim, parallel="row")
+
+    def forward(self, x: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool) -> None:
+        kernels = self._kernels
+        spec = self._spec
+        num_heads = self._num_heads
+        num_tokens = len(x)
+        rank = spec.kv_lora_rank
+        key_size = rank + spec.qk_rope_head_dim
+        q_nope_size = num_heads * spec.qk_nope_head_dim
+        kv_cache = batch.kv_caches[self._cache.layer]
+
+        qkv = workspace.get("qkv", num_tokens, self.qkv_proj.out_features)
+        kernels.linear(x, self.qkv_proj, qkv)
+        q_nope, key, q_rope = qkv.split_with_sizes(
+            [q_nope_size, key_size, num_heads * spec.qk_rope_head_dim], 1
         )
-        return attended
+        kernels.norm(key[:, :rank], self._latent_norm, key[:, :rank])
+        rope_table = batch.rope_tables[self._rope_index]
+        kernels.rotary_embedding(qkv[:, q_nope_size + rank :], batch.positions, rope_table)
+        kernels.write_kv_cache(key, None, batch.slot_mappings[self._cache.group], kv_cache)
+
+        queries = workspace.get("latent_queries", num_tokens, num_heads * key_size)
+        all_tokens = torch.arange(num_tokens, device=x.device)
+        nope_heads = q_nope.chunk(num_heads, dim=1)
+        rope_heads = q_rope.chunk(num_heads, dim=1)
+        for head, query in enumerate(queries.chunk(num_heads, dim=1)):
+            kernels.linear(nope_heads[head], self._to_latent[head], query[:, :rank])
+            # A copy that a captured pass can replay.
+            kernels.index_select(rope_heads[head], all_tokens, query[:, rank:])
+
+        latent_output = workspace.get("latent_output", num_tokens, num_heads * rank)
+        scale = (spec.qk_nope_head_dim + spec.qk_rope_head_dim) ** -0.5
+        attn_metadata = batch.attn_metadata[self._cache.group]
+        kernels.attention(queries, kv_cache, attn_metadata, latent_output, scale=scale)
+
+        attn_output = workspace.get("attn_output", num_tokens, num_heads * spec.v_head_dim)
+        output_heads = attn_output.chunk(num_heads, dim=1)
+        for head, latent in enumerate(latent_output.chunk(num_heads, dim=1)):
+            kernels.linear(latent, self._from_latent[head], output_heads[head])
+        kernels.linear(attn_output, self.o_proj, out, add=add)
 
 
-@dataclass(frozen=True)
-class LatentAttention:
-    """Keys and values are never made. Each query is taken to the latent's space, and its result back."""
+class CrossAttention:
+    """Attention to an encoder's output, whose keys and values are cached when a request starts."""
 
-    sizes: LatentConfig
-    projection: Linear
-    """Gives the queries' plain parts, the latent, the rotary key, and the queries' rotary parts."""
-    latent_norm: Norm
-    to_latent: list[Linear]
-    from_latent: list[Linear]
+    def __init__(
+        self, loader: WeightLoader, spec: CrossAttentionSpec, hidden_size: int, cache: CacheLocation
+    ) -> None:
+        self.norm = loader.norm(spec.norm, hidden_size)
+        loader = loader.child(spec.name)
+        self._kernels = loader.kernels
+        self.cache = cache
+        self.alignment_heads = list(spec.alignment_heads)
+        self.q_proj = loader.linear({"q_proj": hidden_size}, hidden_size)
+        self.kv_proj = loader.linear({"k_proj": hidden_size, "v_proj": hidden_size}, hidden_size)
+        self.o_proj = loader.linear({"out_proj": hidden_size}, hidden_size)
 
-    def run(
-        self,
-        kernels: Kernels,
-        x: Tensor,
-        place: Placement,
-        rotary: Tensor | None,
-        cache: LayerKVCache,
-        work: Workspace,
-    ) -> Tensor:
-        assert rotary is not None
-        sizes, heads, rows = self.sizes, len(self.to_latent), len(x)
-        plain_width, key_size = heads * sizes.plain_size, sizes.rank + sizes.rotary_size
-        kernels.linear(x, self.projection, projected := work.take("qkv", rows, self.projection.out_features))
-        plain, key, turned = projected.split_with_sizes([plain_width, key_size, heads * sizes.rotary_size], 1)
-        kernels.norm(key[:, : sizes.rank], self.latent_norm, key[:, : sizes.rank])
-        kernels.rotary_embedding(projected[:, plain_width + sizes.rank :], place.positions, rotary)
-        kernels.write_kv_cache(key, None, place.slots, cache)
+    def forward(self, x: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool) -> None:
+        queries = self.queries(workspace, len(x))
+        self._kernels.linear(x, self.q_proj, queries)
+        attn_output = workspace.get("attn_output", *queries.shape)
+        kv_cache = batch.kv_caches[self.cache.layer]
+        self._kernels.attention(queries, kv_cache, batch.attn_metadata[self.cache.group], attn_output)
+        self._kernels.linear(attn_output, self.o_proj, out, add=add)
 
-        queries, every_row = work.take("queries", rows, heads * key_size), torch.arange(rows, device=x.device)
-        parts = (each.chunk(heads, 1) for each in (queries, plain, turned))
-        for layer, query, its_plain, its_turned in zip(self.to_latent, *parts, strict=True):
-            kernels.linear(its_plain, layer, query[:, : sizes.rank])
-            kernels.index_select(its_turned, every_row, query[:, sizes.rank :])
-        mixed, attended = (
-            work.take("mixed", rows, heads * sizes.rank),
-            work.take("attended", rows, heads * sizes.value_size),
-        )
-        kernels.attention(
-            queries, cache, place.attn_metadata, mixed, scale=(sizes.plain_size + sizes.rotary_size) ** -0.5
-        )
-        for layer, latent, out in zip(
-            self.from_latent, mixed.chunk(heads, 1), attended.chunk(heads, 1), strict=True
-        ):
-            kernels.linear(latent, layer, out)
-        return attended
+    def queries(self, workspace: Workspace, num_tokens: int) -> Tensor:
+        """Returns the layer's query buffer. With alignment heads it has its own, which outlasts the pass."""
+        name = f"cross_queries {self.cache}" if self.alignment_heads else "cross_queries"
+        return workspace.get(name, num_tokens, self.q_proj.out_features)
+
+    def write_kv_cache(
+        self, encoder_output: Tensor, slot_mapping: Tensor, kv_cache: LayerKVCache, scratch: Tensor
+    ) -> None:
+        """Caches the keys and values of an encoder's output. `scratch` is [encoder tokens, 2 * hidden]."""
+        self._kernels.linear(encoder_output, self.kv_proj, scratch)
+        keys, values = scratch.chunk(2, dim=1)
+        self._kernels.write_kv_cache(keys, values, slot_mapping, kv_cache)

@@ -1,82 +1,140 @@
-"""A stack between token embeddings and logits."""
+"""A language model built from its spec: token embeddings, a transformer and a head."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from triptych.core.kv_cache_spec import KVCacheSpec
-from triptych.kernels.interface import LayerKVCache, Linear, Norm
-from triptych.models.layers.rotary import PictureRotary
-from triptych.models.layers.stack import Stack
-from triptych.models.text_config import TextConfig
-
-
-@dataclass(frozen=True)
-class Ends:
-    token_table: Tensor
-    final_norm: Norm
-    head: Linear
-    position_table: Tensor | None = None
+from triptych.kernels.interface import LayerKVCache
+from triptych.models.family import Family
+from triptych.models.layers.attention import CrossAttention
+from triptych.models.layers.forward_batch import CacheLocation
+from triptych.models.layers.loader import WeightLoader
+from triptych.models.layers.rotary import MRotaryEmbedding, cos_sin_table, inverse_frequencies
+from triptych.models.layers.transformer import Transformer, TransformerLayer
+from triptych.models.specs import AttentionSpec, LanguageModelSpec
 
 
 class LanguageModel:
-    def __init__(
-        self,
-        text: TextConfig,
-        stack: Stack,
-        ends: Ends | None,
-        cache_spec: KVCacheSpec,
-        picture_rotary: PictureRotary | None = None,
+    """One tensor-parallel rank's part of a language model. Only the first has the embeddings and the head."""
+
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        """Loads the weights, and makes buffers for steps of up to `max_tokens`."""
+        self.spec = family.language_model
+        self.kernels = loader.kernels
+        self.vocab_size = int(self.spec.vocab_size)
+        self.hidden_size = int(self.spec.hidden_size)
+        self.kv_cache_spec = family.kv_cache_spec(loader.tp_group.size)
+        self.has_head = loader.tp_group.is_first_rank
+
+        self.transformer = Transformer(self.kernels, _load_layers(loader, self.spec), max_tokens)
+        self.rope_tables: list[Tensor] = []
+        self.mrope: MRotaryEmbedding | None = None
+        self._make_rope_tables(max_tokens, loader.reader.is_dry_run)
+        if self.has_head:
+            self._load_embeddings_and_head(loader.unquantized)
+
+        self._cross_attentions = [
+            layer.cross_attention for layer in self.transformer.layers if layer.cross_attention
+        ]
+        self._cross_kv = self.kernels.allocate_activations(self.spec.num_encoder_tokens, 2 * self.hidden_size)
+
+    def embed_tokens(self, token_ids: Tensor, positions: Tensor, out: Tensor) -> None:
+        """Writes the [num_tokens, hidden_size] input embeddings of the tokens to `out`."""
+        out.copy_(self._token_embeddings.index_select(0, token_ids))
+        if self.spec.embedding_scale != 1:
+            out.mul_(self.spec.embedding_scale)
+        if self._position_embeddings is not None:
+            out.add_(self._position_embeddings.index_select(0, positions))
+
+    def apply_final_norm(self, hidden_states: Tensor, out: Tensor) -> None:
+        """Normalizes the last layer's [num_tokens, hidden_size] output into `out`."""
+        self.kernels.norm(hidden_states, self._final_norm, out)
+
+    def compute_logits(self, hidden_states: Tensor, logits: Tensor) -> None:
+        """Writes [num_tokens, vocab_size] logits from the last layer's output, which it overwrites."""
+        self.apply_final_norm(hidden_states, hidden_states)
+        self.kernels.linear(hidden_states, self._lm_head, logits)
+
+    def write_cross_attention_cache(
+        self, encoder_output: Tensor, slot_mappings: Mapping[int, Tensor], kv_caches: Sequence[LayerKVCache]
     ) -> None:
-        """Only the first rank has the ends."""
-        self.stack, self.kernels, self._ends = stack, stack.kernels, ends
-        self.vocab_size, self.hidden_size = int(text.vocab_size), int(text.hidden)
-        self.cache_spec, self.picture_rotary, self.has_ends = cache_spec, picture_rotary, bool(ends)
-        width = 2 * cache_spec.num_kv_heads * cache_spec.head_size
-        self._cross_buffer = self.kernels.allocate_activations(cache_spec.cross_length, width)
-        self._crosses = {index: layer.cross for index, layer in enumerate(stack.layers) if layer.cross}
-        self._watched = {
-            index: list(each.watched_heads) for index, each in self._crosses.items() if each.watched_heads
-        }
+        """Caches one request's cross-attention keys and values. `slot_mappings` is by cache group."""
+        for attention in self._cross_attentions:
+            slot_mapping = slot_mappings[attention.cache.group]
+            kv_cache = kv_caches[attention.cache.layer]
+            attention.write_kv_cache(encoder_output, slot_mapping, kv_cache, self._cross_kv)
 
-    def embed(self, token_ids: Tensor, positions: Tensor, out: Tensor) -> None:
-        assert self._ends
-        out.copy_(self._ends.token_table.index_select(0, token_ids))
-        if self._ends.position_table is not None:
-            out.add_(self._ends.position_table.index_select(0, positions))
-
-    def project(self, hidden: Tensor, logits: Tensor) -> None:
-        """Overwrites `hidden`."""
-        assert self._ends
-        self.kernels.norm(hidden, self._ends.final_norm, hidden)
-        self.kernels.linear(hidden, self._ends.head, logits)
-
-    def fill_cross(self, encoded: Tensor, slots: Tensor, caches: Sequence[LayerKVCache]) -> None:
-        """Stores every layer's cross-attention keys and values for one request."""
-        keys, values = self._cross_buffer.chunk(2, dim=1)
-        for cross, cache in zip(self._crosses.values(), caches, strict=True):
-            self.kernels.linear(encoded, cross.key_value, self._cross_buffer)
-            self.kernels.write_kv_cache(keys, values, slots, cache)
-
-    def watched_keys(self, encoded: Tensor) -> Tensor:
-        """[heads, encoder rows, head size], of the cross-attention heads that follow the audio."""
+    def alignment_keys(self, encoder_output: Tensor) -> Tensor:
+        """Returns the alignment heads' keys on the CPU, as [num_heads, num_encoder_tokens, head_dim]."""
         keys = []
-        for index in self._watched:
-            self.kernels.linear(encoded, self._crosses[index].key_value, self._cross_buffer)
-            keys.append(self._watched_heads(index, self._cross_buffer))
+        for attention in self._cross_attentions:
+            if attention.alignment_heads:
+                self.kernels.linear(encoder_output, attention.kv_proj, self._cross_kv)
+                keys.append(self._select_alignment_heads(attention, self._cross_kv))
         return torch.cat(keys)
 
-    def watched_queries(self, rows: slice) -> Tensor:
-        """[heads, rows, head size], from the last pass."""
-        return torch.cat(
-            [
-                self._watched_heads(each, self.stack.cross_queries(each, rows.stop)[rows])
-                for each in self._watched
-            ]
-        )
+    def alignment_queries(self, tokens: slice) -> Tensor:
+        """Returns the alignment heads' queries for a slice of the last batch: [heads, tokens, head_dim]."""
+        queries = []
+        for attention in self._cross_attentions:
+            if attention.alignment_heads:
+                all_queries = attention.queries(self.transformer.workspace, tokens.stop)
+                queries.append(self._select_alignment_heads(attention, all_queries[tokens]))
+        return torch.cat(queries)
 
-    def _watched_heads(self, layer: int, rows: Tensor) -> Tensor:
-        heads: Tensor = rows.unflatten(1, (-1, self.cache_spec.head_size))
-        return heads[:, self._watched[layer]].transpose(0, 1).float().cpu()
+    def _select_alignment_heads(self, attention: CrossAttention, states: Tensor) -> Tensor:
+        heads: Tensor = states.unflatten(1, (-1, self.kv_cache_spec.head_size))
+        return heads[:, attention.alignment_heads].transpose(0, 1).float().cpu()
+
+    def _make_rope_tables(self, max_tokens: int, is_dry_run: bool) -> None:
+        positions = torch.arange(1 if is_dry_run else self.spec.max_position_embeddings)
+        for rope in self.spec.ropes:
+            table = cos_sin_table(inverse_frequencies(rope.parameters, rope.rotary_dim), positions)
+            table = table.to(self.kernels.device, self.kernels.dtype)
+            if rope.mrope_section:
+                self.mrope = MRotaryEmbedding(table, rope.mrope_section, max_tokens)
+                table = self.mrope.step_table
+            self.rope_tables.append(table)
+
+    def _load_embeddings_and_head(self, loader: WeightLoader) -> None:
+        spec = self.spec
+        body = loader.child(spec.prefix)
+        self._token_embeddings = body.embedding("embed_tokens", spec.vocab_size, spec.hidden_size)
+        self._position_embeddings = None
+        if spec.position_embedding_name:
+            self._position_embeddings = body.embedding(
+                spec.position_embedding_name, spec.max_position_embeddings, spec.hidden_size
+            )
+        self._final_norm = body.norm(spec.final_norm, spec.hidden_size)
+        if spec.tie_word_embeddings and not loader.has(f"{spec.lm_head_name}.weight"):
+            self._lm_head = loader.pack([self._token_embeddings])
+        else:
+            self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)
+
+
+def _load_layers(loader: WeightLoader, spec: LanguageModelSpec) -> list[TransformerLayer]:
+    """Loads the layers, and gives each its place in the KV cache and its rotary table."""
+    self_caches: dict[int, CacheLocation] = {}
+    cross_caches: dict[int, CacheLocation] = {}
+    for group_index, group in enumerate(spec.kv_cache_groups):
+        caches = self_caches if group.holds_decoder_tokens else cross_caches
+        for index_in_block, layer_index in enumerate(group.layer_indices):
+            caches[layer_index] = CacheLocation(group_index, index_in_block)
+
+    ropes = spec.ropes
+    layers = []
+    for index, layer_spec in enumerate(spec.layers):
+        mixer = layer_spec.mixer
+        if isinstance(mixer, AttentionSpec) and mixer.kv_source_layer is not None:
+            self_caches[index] = self_caches[mixer.kv_source_layer]
+        layer = TransformerLayer(
+            loader.child(f"{spec.prefix}.layers.{index}"),
+            layer_spec,
+            spec.hidden_size,
+            cache=self_caches[index],
+            cross_cache=cross_caches.get(index),
+            rope_index=ropes.index(layer_spec.rope) if layer_spec.rope else 0,
+        )
+        layers.append(layer)
+    return layers

@@ -1,4 +1,4 @@
-"""Builds layers from a checkpoint's tensors. With a dry reader, it only says what it would read."""
+"""Reads a checkpoint's tensors into linear layers, norms and tables on the kernels' device."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
 from triptych.kernels.quantization import Weight, concat_weights, quantize_fp8
 from triptych.models.layers.tensor_parallel import TensorParallelGroup
+from triptych.models.specs import NormSpec
 
 _ACTIVATIONS = {
     "gelu": Activation.GELU,
@@ -22,94 +23,132 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "quick_gelu": Activation.QUICK_GELU,
 }
-Cut = Literal["outputs", "inputs"] | None
-"""What the ranks divide among them."""
+_GATED_ACTIVATIONS = {
+    "gelu_pytorch_tanh": Activation.GEGLU_TANH,
+    "silu": Activation.SWIGLU,
+}
+
+Parallelism = Literal["column", "row"] | None
+"""How tensor-parallel ranks split a linear layer: "column" splits its outputs and "row" its inputs."""
 
 
-def activation_named(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise StartupError(f"config.json names the activation {name!r}; supported: {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+def get_activation(name: str, *, gated: bool = False) -> Activation:
+    """Returns the kernels' activation for its name in transformers."""
+    activations = _GATED_ACTIVATIONS if gated else _ACTIVATIONS
+    if name not in activations:
+        raise StartupError(f"config.json names the activation {name!r}; supported: {', '.join(activations)}")
+    return activations[name]
 
 
 @dataclass(frozen=True)
-class Loader:
+class WeightLoader:
+    """Loads the tensors under one name prefix. With a dry-run reader it only records what it would read."""
+
     reader: WeightReader
     kernels: Kernels
-    ranks: TensorParallelGroup = field(default_factory=TensorParallelGroup)
+    tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
     to_fp8: bool = False
+    """Whether linear layers that are not quantized already are quantized to FP8."""
     small_batch: bool = False
+    """Whether most calls of the layers will have few tokens, which decides how the kernels pack them."""
     prefix: str = ""
-    biased: str = ""
-    """As in Family."""
+    required_biases: str = ""
+    """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
 
     @property
     def checkpoint(self) -> Checkpoint:
         return self.reader.checkpoint
 
     @property
-    def exact(self) -> "Loader":
-        """For the layers that are never quantised at load: heads, routers and the first of a tower."""
+    def unquantized(self) -> "WeightLoader":
+        """A loader for the layers that are never quantized at load: heads, routers and a tower's first."""
         return replace(self, to_fp8=False)
 
-    def under(self, name: str) -> "Loader":
+    def child(self, name: str) -> "WeightLoader":
+        """Returns the loader of the submodule `name`."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has the tensor `name`."""
         return self.reader.has(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor as stored, mapped from its file. Copy it to keep it."""
         return self.reader.read(self.prefix + name, shape)
 
-    def table(self, name: str, rows: int, width: int) -> Tensor:
-        """An embedding table, in its stored type."""
-        table = self.tensor(f"{name}.weight", rows, width)
-        return table if self.reader.is_dry_run else table.to(self.kernels.device, copy=True)
-
-    def vector(self, name: str, *shape: int) -> Tensor:
+    def parameter(self, name: str, *shape: int) -> Tensor:
+        """Returns a copy of a tensor on the kernels' device and in their dtype."""
         return self.tensor(name, *shape).to(self.kernels.device, self.kernels.dtype, copy=True)
 
-    def weight(self, name: str, outputs: int, inputs: int, cut: Cut = None, unit: int = 1) -> Weight:
-        rows = self.ranks.share(outputs, unit) if cut == "outputs" else slice(0, int(outputs))
-        columns = self.ranks.share(inputs, unit) if cut == "inputs" else slice(0, int(inputs))
-        return read_weight(self.reader, self.prefix + name, Shard(outputs, inputs, rows, columns))
+    def embedding(self, name: str, num_embeddings: int, embedding_dim: int) -> Tensor:
+        """Returns an embedding table on the kernels' device, in its stored dtype."""
+        table = self.tensor(f"{name}.weight", num_embeddings, embedding_dim)
+        return table if self.reader.is_dry_run else table.to(self.kernels.device, copy=True)
+
+    def weight(
+        self, name: str, out_features: int, in_features: int, parallel: Parallelism = None, unit: int = 1
+    ) -> Weight:
+        """Returns this rank's shard of a linear layer's weight, quantized or not. Shards are whole units."""
+        rows = slice(0, int(out_features))
+        columns = slice(0, int(in_features))
+        if parallel == "column":
+            rows = self.tp_group.shard(out_features, unit)
+        elif parallel == "row":
+            columns = self.tp_group.shard(in_features, unit)
+        return read_weight(self.reader, self.prefix + name, Shard(out_features, in_features, rows, columns))
 
     def linear(
         self,
-        outputs: dict[str, int],
-        inputs: int,
+        out_features: dict[str, int],
+        in_features: int,
         activation: Activation = Activation.NONE,
-        cut: Cut = None,
+        parallel: Parallelism = None,
         unit: int = 1,
     ) -> Linear:
-        """One layer from several that read the same input. `outputs` gives each one's name and width."""
-        weights = [self.weight(name, width, inputs, cut, unit) for name, width in outputs.items()]
+        """Loads linear layers with the same input as one. `out_features` maps each name to its width."""
+        weights = [
+            self.weight(name, width, in_features, parallel, unit) for name, width in out_features.items()
+        ]
+        has_bias = any(self._has_bias(name) for name in out_features)
+        # The outputs of a row-parallel layer are summed over the ranks, so only one adds the bias.
+        if not has_bias or (parallel == "row" and not self.tp_group.is_first_rank):
+            return self.pack(weights, None, activation)
         biases = []
-        # Parts that are added up need the bias only once.
-        if any(map(self._has_bias, outputs)) and (cut != "inputs" or self.ranks.is_first):
-            for name, width in outputs.items():
-                bias = (
-                    self.tensor(f"{name}.bias", width).float() if self._has_bias(name) else torch.zeros(width)
-                )
-                biases.append(bias[self.ranks.share(width, unit)] if cut == "outputs" else bias)
-        return self.pack(weights, torch.cat(biases) if biases else None, activation)
+        for name, width in out_features.items():
+            bias = self.tensor(f"{name}.bias", width).float() if self._has_bias(name) else torch.zeros(width)
+            if parallel == "column":
+                bias = bias[self.tp_group.shard(width, unit)]
+            biases.append(bias)
+        return self.pack(weights, torch.cat(biases), activation)
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> Linear:
+        """Concatenates [out_features, in_features] weights into one layer in the kernels' layout."""
         if self.reader.is_dry_run:
-            outputs = sum(each.shape[0] for each in weights) // (2 if activation is Activation.SWIGLU else 1)
-            return Linear(torch.empty(0), None, activation, weights[0].shape[1], outputs)
-        weights = [
-            quantize_fp8(each) if self.to_fp8 and isinstance(each, Tensor) else each for each in weights
-        ]
+            num_rows = sum(weight.shape[0] for weight in weights)
+            out_features = num_rows // 2 if activation.is_gated else num_rows
+            return Linear(torch.empty(0), None, activation, weights[0].shape[1], out_features)
+        if self.to_fp8:
+            weights = [quantize_fp8(weight) if isinstance(weight, Tensor) else weight for weight in weights]
         return self.kernels.pack(concat_weights(weights), bias, activation, small_batch=self.small_batch)
 
-    def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", width), None, epsilon)
+    def norm(self, spec: NormSpec, size: int) -> Norm:
+        """Loads an RMSNorm or a LayerNorm over `size` elements."""
+        weight = self.parameter(f"{spec.name}.weight", size)
+        if spec.weight_offset:
+            weight += spec.weight_offset
+        bias = self.parameter(f"{spec.name}.bias", size) if spec.is_layer_norm else None
+        return Norm(weight, bias, spec.eps)
 
-    def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", width), self.vector(f"{name}.bias", width), epsilon)
+    def rms_norm(self, name: str, size: int, eps: float) -> Norm:
+        return self.norm(NormSpec(name, eps), size)
 
-    def _has_bias(self, layer: str) -> bool:
-        return self.has(f"{layer}.bias") or bool(self.biased and re.search(self.biased, self.prefix + layer))
+    def layer_norm(self, name: str, size: int, eps: float) -> Norm:
+        return self.norm(NormSpec(name, eps, is_layer_norm=True), size)
+
+    def _has_bias(self, name: str) -> bool:
+        """Whether a layer's bias is to be read. A required one is, so that its absence is reported."""
+        if self.required_biases and re.search(self.required_biases, self.prefix + name):
+            return True
+        return self.has(f"{name}.bias")

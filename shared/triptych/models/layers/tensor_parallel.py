@@ -1,4 +1,4 @@
-"""One process's place among those that share a language model."""
+"""A process's rank among those that split a language model, and the collective that joins their results."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,32 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
+    """This process's `rank` in a group of `size` processes."""
+
     rank: int = 0
-    count: int = 1
+    size: int = 1
 
     @property
-    def is_first(self) -> bool:
-        return not self.rank
+    def is_first_rank(self) -> bool:
+        return self.rank == 0
 
-    def share(self, total: int, unit: int = 1) -> slice:
-        """Of whole units. Where there are fewer of those than ranks, neighbours have the same."""
-        units = int(total) // int(unit)
-        first = self.rank * units // self.count
-        return slice(first * int(unit), (first + max(units // self.count, 1)) * int(unit))
+    def shard(self, total: int, unit: int = 1) -> slice:
+        """This rank's slice of a dimension of `total` elements, in whole units such as heads.
 
-    def add_up(self, rows: Tensor) -> None:
-        if rows.device.type != "cpu":
-            distributed.all_reduce(rows)
+        Where there are fewer units than ranks, neighbouring ranks get the same unit.
+        """
+        unit = int(unit)
+        num_units = int(total) // unit
+        first_unit = self.rank * num_units // self.size
+        units_per_rank = max(num_units // self.size, 1)
+        return slice(first_unit * unit, (first_unit + units_per_rank) * unit)
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Replaces `x` with its sum over all ranks."""
+        if x.device.type != "cpu":
+            distributed.all_reduce(x)
             return
-        # In the order of the ranks. A ring's order depends on a row's place in the batch.
-        parts = list(torch.empty(self.count, *rows.shape, dtype=rows.dtype).unbind())
-        distributed.all_gather(parts, rows.contiguous())
-        rows.copy_(sum(parts[1:], parts[0]))
+        # Summed in rank order. A ring's order depends on a token's place in the batch, and so would its bits.
+        parts = list(torch.empty(self.size, *x.shape, dtype=x.dtype).unbind())
+        distributed.all_gather(parts, x.contiguous())
+        x.copy_(sum(parts[1:], parts[0]))

@@ -1,1 +1,1 @@
-"""What is settled before any weight is read: whether the tensors fit, and where each stage runs."""
+"""Decisions made before any weight is read: whether the tensors fit the config, and where stages run."""

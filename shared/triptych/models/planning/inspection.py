@@ -1,4 +1,4 @@
-"""Builds a model from its checkpoint's headers alone, to find what is missing, spare or misshapen."""
+"""Checks a checkpoint by loading it from its headers alone, to find missing, extra and misshapen tensors."""
 
 import logging
 from dataclasses import dataclass
@@ -8,54 +8,63 @@ from triptych.checkpoints.weights import DryRunReader
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models.family import Family
+from triptych.models.family import Family, StreamingTowerSpec
 from triptych.models.planning.placement import place
-from triptych.models.registry import blaming_config, open_family
+from triptych.models.registry import open_family, reporting_config_errors
 
 logger = logging.getLogger(__name__)
 
-_ALWAYS_UNUSED = r"\.(inv_freq|position_ids|input_scale|activation_scale|[kv]_scale)$"
-_MOST_TOLD = 12
+_ALWAYS_IGNORED_WEIGHTS = r"\.(inv_freq|position_ids|input_scale|activation_scale|[kv]_scale)$"
+_MAX_REPORTED_LINES = 12
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The result of comparing a checkpoint's tensors with those that its config implies."""
+
     problems: list[str]
+    """A line for each kind of tensor that is missing or has the wrong shape or type."""
     unexpected: list[str]
+    """A line for each kind of tensor that the model does not read."""
     shapes: dict[str, tuple[int, ...]]
-    """Of the tensors that the model reads."""
+    """The shapes of the tensors that the model reads, by name."""
 
     def require_none(self, family: Family) -> None:
-        if self.problems:
-            more = [f"and {len(self.problems) - _MOST_TOLD} more"] if len(self.problems) > _MOST_TOLD else []
-            lines = [
-                f"{family.checkpoint.folder} does not fit its config:",
-                *self.problems[:_MOST_TOLD],
-                *more,
-            ]
-            raise StartupError("\n  ".join(lines))
+        """Raises a StartupError that lists the problems, if there are any."""
+        if not self.problems:
+            return
+        lines = [f"{family.checkpoint.folder} does not fit its config:", *self.problems[:_MAX_REPORTED_LINES]]
+        if len(self.problems) > _MAX_REPORTED_LINES:
+            lines.append(f"and {len(self.problems) - _MAX_REPORTED_LINES} more")
+        raise StartupError("\n  ".join(lines))
 
 
 def inspect(family: Family) -> Findings:
-    inspector, kernels = DryRunReader(family.checkpoint), ReferenceKernels()
-    with blaming_config(family.checkpoint):
-        family.load_language_model(kernels, 1, reader=inspector)
-        if family.stream_values:
-            family.load_stream_tower(kernels, 1, 1, inspector)
-        elif family.media:
-            family.load_tower(kernels, 1, inspector)
-    return Findings(
-        *inspector.findings("|".join(filter(None, (_ALWAYS_UNUSED, family.unused)))), inspector.asked
-    )
+    """Builds the language model and every tower without reading a weight, and reports what did not match."""
+    reader = DryRunReader(family.checkpoint)
+    kernels = ReferenceKernels()
+    with reporting_config_errors(family.checkpoint):
+        family.load_language_model(kernels, max_tokens=1, reader=reader)
+        for tower in family.towers:
+            if isinstance(tower, StreamingTowerSpec):
+                family.load_streaming_tower(tower, kernels, max_tokens=1, max_streams=1, reader=reader)
+            else:
+                family.load_tower(tower, kernels, max_tokens=1, reader=reader)
+    ignored_weights = "|".join(filter(None, (_ALWAYS_IGNORED_WEIGHTS, family.ignored_weights)))
+    problems, unexpected = reader.findings(ignored_weights)
+    return Findings(problems, unexpected, reader.asked)
 
 
 def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:
-    """A stage's first step. Weights are downloaded only once they are known to fit."""
+    """Opens a stage's checkpoint, checks its tensors and memory, and only then downloads the weights.
+
+    Returns the family, and the settings with the stage's device and GPU share decided.
+    """
     family = open_family(settings, weights=False)
     findings = inspect(family)
     findings.require_none(family)
-    for line in findings.unexpected[:_MOST_TOLD]:
+    for line in findings.unexpected[:_MAX_REPORTED_LINES]:
         logger.warning("%s", line)
-    [placed] = place([(family, settings)], stage)
+    [settings_by_stage] = place([(family, settings)], stage)
     fetch_weights(family.checkpoint)
-    return family, placed[stage]
+    return family, settings_by_stage[stage]

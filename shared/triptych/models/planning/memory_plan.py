@@ -1,4 +1,4 @@
-"""The memory that each stage will come to use, from a checkpoint's config and headers."""
+"""Estimates the memory that each stage will use, from a checkpoint's config and safetensors headers."""
 
 import re
 
@@ -7,141 +7,207 @@ from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
-from triptych.models.family import Family
+from triptych.models.family import Family, StreamingTowerSpec, TowerSpec
+from triptych.models.specs import LayerSpec, MLASpec, MoESpec
 
 Plan = dict[str, int]
-"""Bytes, by purpose."""
+"""Bytes of memory, by the purpose or flag that `triptych check` shows for them."""
+
 KV_CACHE = "--kv-cache-memory-bytes"
 DEFAULT_KV_BYTES = 1 * GIB
 GPU_SLACK_BYTES = 512 * MIB
-"""Left free beside a decoder's peak, for the gaps between buffers and for what a trial step does not meet."""
-SAMPLED_AT_ONCE = 64
-"""Rows, on a GPU."""
-_LEAST_GPU_TOKENS, _LARGEST_GPU_PAGE, _LARGEST_CPU_PAGE = 4096, 256, 64
-_PROCESS_BYTES, _CUDA_PROCESS_BYTES = 300 * MIB, 1500 * MIB
-"""Python and the libraries."""
-_SAMPLING_BYTES = 56
-"""For each logit, in the copies that sampling on a GPU makes."""
-_TOWER_BUFFERS = 13
-"""A row's buffers together, in widths of the tower."""
-_FLOATS = ("F32", "BF16", "F16")
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_STAYS_WIDE = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
+"""GPU memory left free beside a decoder's peak, for fragmentation and for what the profile run misses."""
+SAMPLER_BATCH_SIZE = 64
+"""The most rows of logits that are sampled or scored at once on a GPU."""
 
+_MIN_GPU_CACHE_TOKENS = 4096
+_MAX_GPU_BLOCK_SIZE = 256
+_MAX_CPU_BLOCK_SIZE = 64
+_PROCESS_BYTES = 300 * MIB
+"""The memory of Python and the libraries in one process."""
+_CUDA_PROCESS_BYTES = 1500 * MIB
+_SAMPLING_BYTES_PER_LOGIT = 56
+"""The size of all the copies that sampling on a GPU makes of one logit."""
+_TOWER_BUFFERS_PER_TOKEN = 13
+"""The size of a tower's activation buffers for one token, in multiples of its hidden size."""
 
-def kv_cache_bytes(family: Family, settings: Settings) -> int:
-    """Of one rank. By default, enough for a request as long as --max-model-len; a GPU adds what is spare."""
-    token_bytes, length = (
-        kv_bytes_per_token(family, settings),
-        min(settings.max_model_len or 0, family.context_length),
-    )
-    least = _LEAST_GPU_TOKENS * token_bytes if settings.is_on_gpu else DEFAULT_KV_BYTES
-    return settings.kv_cache_memory_bytes or max(least, length * token_bytes)
-
-
-def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
-    ranks = settings.tensor_parallel_size if stage == DECODER else 1
-    plan = {} if settings.is_on_gpu else _model_plan(stage, family, settings)
-    if stage == ENCODER and not family.stream_values:
-        plan["--encoder-cache-bytes"] = settings.encoder_cache_bytes
-    return plan | {"processes": ranks * (_CUDA_PROCESS_BYTES if settings.is_on_gpu else _PROCESS_BYTES)}
-
-
-def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
-    """Of the first rank, which needs the most."""
-    if not settings.is_on_gpu:
-        return {}
-    plan = _model_plan(stage, family, settings)
-    if stage == DECODER:
-        plan = {purpose: size // settings.tensor_parallel_size for purpose, size in plan.items()}
-        ends = 2 * family.vocab_size * int(family.text.hidden) * _value_bytes(family, settings)
-        plan["weights"] += ends - ends // settings.tensor_parallel_size
-        logits = min(settings.token_budget, settings.max_num_seqs, SAMPLED_AT_ONCE) * family.vocab_size
-        plan["activations"] += logits * _SAMPLING_BYTES + GPU_SLACK_BYTES
-    else:
-        # cuBLAS's results are copies, and flash-attn's pages are longer than a window.
-        plan["activations"] = 2 * plan["activations"] + GPU_SLACK_BYTES // 2
-    return plan | {"CUDA contexts": CONTEXT_BYTES}
-
-
-def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
-    value_bytes, text = _value_bytes(family, settings), family.text
-    if stage == ENCODER:
-        rows = max(settings.max_num_encoder_tokens, family.picture_rows)
-        page = _LARGEST_GPU_PAGE if settings.is_on_gpu else _LARGEST_CPU_PAGE
-        stream = (cdiv(family.stream_rows, page) + 1) * page * family.stream_values
-        return {
-            "weights": _weight_bytes(family, settings, True),
-            "activations": int(rows * _TOWER_BUFFERS * family.tower_width * value_bytes),
-            "--max-encoder-streams": int(settings.max_encoder_streams * stream * value_bytes),
-        }
-    if stage == DECODER:
-        ranks, rows = settings.tensor_parallel_size, settings.token_budget
-        width = 3 * text.hidden * ranks + 4 * text.heads * text.head_size + text.intermediate
-        width += text.experts.chosen * (2 * text.hidden * ranks + text.experts.width) if text.experts else 0
-        values = (
-            rows * width
-            + min(rows, settings.max_num_seqs) * text.vocab_size
-            + ranks * text.context_length * text.head_size
-        )
-        return {
-            "weights": _weight_bytes(family, settings, False),
-            "activations": int(values) * value_bytes,
-            KV_CACHE: ranks * kv_cache_bytes(family, settings),
-        }
-    return {}
+_FLOAT_DTYPES = ("F32", "BF16", "F16")
+_WEIGHTS_PER_PACKED_ELEMENT = {"U8": 2, "I32": 8}
+_FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
 
 
 def replicas(family: Family, settings: Settings) -> dict[str, int]:
+    """The number of processes that `triptych serve` starts for each stage of a model."""
     return {
         TOKENIZER: 1,
-        ENCODER: settings.encoder_replicas if family.media else 0,
+        ENCODER: settings.encoder_replicas if family.modalities else 0,
         DECODER: settings.decoder_replicas,
     }
 
 
 def kv_bytes_per_token(family: Family, settings: Settings) -> int:
-    spec = family.cache_spec(settings.tensor_parallel_size)
-    return spec.values_per_token * (1 if spec.is_fp8 else _value_bytes(family, settings))
+    """The bytes that one rank caches for a token that is inside every layer's window."""
+    num_groups = sum(group.holds_decoder_tokens for group in family.language_model.kv_cache_groups)
+    return num_groups * _kv_bytes_per_slot(family, settings)
 
 
-def _value_bytes(family: Family, settings: Settings) -> int:
+def kv_bytes_per_request(family: Family, settings: Settings, num_tokens: int) -> int:
+    """The most bytes that one rank caches at once for a request of `num_tokens`."""
+    max_step_tokens = family.max_step_tokens(settings)
+    groups = family.language_model.kv_cache_groups
+    num_slots = sum(group.max_tokens_held(num_tokens, max_step_tokens) for group in groups)
+    return num_slots * _kv_bytes_per_slot(family, settings)
+
+
+def kv_cache_bytes(family: Family, settings: Settings) -> int:
+    """The size of one rank's KV cache. A GPU's later grows into whatever memory is left.
+
+    By default it has room for at least one request as long as `--max-model-len`.
+    """
+    if settings.kv_cache_memory_bytes:
+        return settings.kv_cache_memory_bytes
+    min_bytes = DEFAULT_KV_BYTES
+    if settings.is_on_gpu:
+        min_bytes = _MIN_GPU_CACHE_TOKENS * kv_bytes_per_token(family, settings)
+    max_model_len = min(settings.max_model_len or 0, family.context_length)
+    return max(min_bytes, kv_bytes_per_request(family, settings, max_model_len))
+
+
+def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    """The main memory of one replica of a stage, with all its ranks."""
+    plan = {} if settings.is_on_gpu else _model_plan(stage, family, settings)
+    has_cached_tower = any(not isinstance(tower, StreamingTowerSpec) for tower in family.towers)
+    if stage == ENCODER and has_cached_tower:
+        plan["--encoder-cache-bytes"] = settings.encoder_cache_bytes
+    num_processes = settings.tensor_parallel_size if stage == DECODER else 1
+    plan["processes"] = num_processes * (_CUDA_PROCESS_BYTES if settings.is_on_gpu else _PROCESS_BYTES)
+    return plan
+
+
+def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    """The GPU memory of a stage's first rank, which needs the most."""
+    if not settings.is_on_gpu:
+        return {}
+    plan = _model_plan(stage, family, settings)
+    if stage == DECODER:
+        tp_size = settings.tensor_parallel_size
+        plan = {purpose: size // tp_size for purpose, size in plan.items()}
+        # The embeddings and the head are not sharded.
+        table_elements = family.vocab_size * int(family.language_model.hidden_size)
+        unsharded_bytes = 2 * table_elements * _element_size(family, settings)
+        plan["weights"] += unsharded_bytes - unsharded_bytes // tp_size
+        num_sampled = min(settings.token_budget, settings.max_num_seqs, SAMPLER_BATCH_SIZE)
+        plan["activations"] += num_sampled * family.vocab_size * _SAMPLING_BYTES_PER_LOGIT + GPU_SLACK_BYTES
+    else:
+        # cuBLAS's results are copies, and flash-attn's blocks are longer than an attention window.
+        plan["activations"] = 2 * plan["activations"] + GPU_SLACK_BYTES // 2
+    plan["CUDA contexts"] = CONTEXT_BYTES
+    return plan
+
+
+def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
+    """The memory of a stage's weights, activations and caches, on whichever device it uses."""
+    if stage == ENCODER:
+        return _encoder_plan(family, settings)
+    if stage == DECODER:
+        return _decoder_plan(family, settings)
+    return {}
+
+
+def _encoder_plan(family: Family, settings: Settings) -> Plan:
+    element_size = _element_size(family, settings)
+    block_size = _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
+    plan = {"weights": 0, "activations": 0, "--max-encoder-streams": 0}
+    for tower in family.towers:
+        plan["weights"] += _weight_bytes(family, settings, tower)
+        num_tokens = max(settings.max_num_encoder_tokens, tower.max_sequence_length)
+        plan["activations"] += int(num_tokens * _TOWER_BUFFERS_PER_TOKEN * tower.hidden_size * element_size)
+        if isinstance(tower, StreamingTowerSpec):
+            tokens_per_stream = (cdiv(tower.max_cached_tokens, block_size) + 1) * block_size
+            bytes_per_stream = tokens_per_stream * tower.kv_cache_spec.values_per_token * element_size
+            plan["--max-encoder-streams"] += int(settings.max_encoder_streams * bytes_per_stream)
+    return plan
+
+
+def _decoder_plan(family: Family, settings: Settings) -> Plan:
+    spec = family.language_model
+    tp_size = settings.tensor_parallel_size
+    elements_per_token = max(
+        _activations_per_token(layer, spec.hidden_size, tp_size) for layer in spec.layers
+    )
+    layer_elements = family.max_step_tokens(settings) * elements_per_token
+    logit_elements = min(settings.token_budget, settings.max_num_seqs) * spec.vocab_size
+    rope_elements = tp_size * spec.max_position_embeddings * sum(rope.rotary_dim for rope in spec.ropes)
+    return {
+        "weights": _weight_bytes(family, settings, None),
+        "activations": int(layer_elements + logit_elements + rope_elements) * _element_size(family, settings),
+        KV_CACHE: tp_size * kv_cache_bytes(family, settings),
+    }
+
+
+def _activations_per_token(layer: LayerSpec, hidden_size: int, tp_size: int) -> int:
+    """The elements of one token in a layer's buffers, over all ranks."""
+    mixer = layer.mixer
+    head_dim = mixer.qk_nope_head_dim if isinstance(mixer, MLASpec) else mixer.head_dim
+    num_elements = 3 * hidden_size * tp_size + 4 * mixer.num_heads * head_dim
+    if isinstance(layer.mlp, MoESpec):
+        routed_elements = layer.mlp.top_k * (2 * hidden_size * tp_size + layer.mlp.intermediate_size)
+        return num_elements + routed_elements + layer.mlp.shared_experts.intermediate_size
+    return num_elements + layer.mlp.intermediate_size
+
+
+def _element_size(family: Family, settings: Settings) -> int:
+    """The bytes of one activation."""
     return 4 if family.dtype(settings) == "float32" else 2
 
 
-def _plain_sibling(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:
-    """A quantised layer that is joined with a plain one is unpacked."""
-    *parents, layer, _ = name.split(".")
-    names = [".".join([*parents, each, "weight"]) for group in _JOINED if layer in group for each in group]
-    siblings = [tensors[each] for each in names if each in tensors and f"{each}.absmax" not in tensors]
-    return next((each for each in siblings if each.dtype in _FLOATS), None)
+def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
+    """The bytes of one token in one block, on one rank."""
+    spec = family.kv_cache_spec(settings.tensor_parallel_size)
+    return spec.values_per_token * (1 if spec.is_fp8 else _element_size(family, settings))
 
 
-def _weight_bytes(family: Family, settings: Settings, of_tower: bool) -> int:
-    def loaded(name: str, tensor: StoredTensor) -> int:
-        if (
-            name.endswith("weight")
-            and tensor.dtype not in _FLOATS
-            and (plain := _plain_sibling(name, tensors))
-        ):
-            return tensor.size * (1 if tensor.dtype == "F8_E4M3" else 2) * plain.size // plain.count
-        if name.endswith(("qzeros", "scales", "absmax")):
-            # A float32 for every group.
-            return 4 * tensor.count * (8 if name.endswith("qzeros") else 1)
-        if (
-            family.to_fp8
-            and len(tensor.shape) > 1
-            and not _STAYS_WIDE.search(name)
-            and settings.uses_tuned_kernels
-        ):
-            return tensor.count
-        values = tensor.count * {"U8": 2, "I32": 8}.get(tensor.dtype, 1)
-        is_converted = settings.is_on_gpu and tensor.dtype in _FLOATS and "embed" not in name
-        stays = settings.uses_tuned_kernels and not is_converted
-        return tensor.size if stays else values * _value_bytes(family, settings)
+def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
+    """The memory of a tower's loaded weights or, for None, of the language model's."""
+    is_tied = f"{family.language_model.lm_head_name}.weight" not in family.checkpoint.tensors
+    total = 0
+    for name in family.tensor_names(tower):
+        # A tied head is a second copy of the embeddings, packed for GEMMs.
+        num_copies = 2 if is_tied and "embed_tokens" in name else 1
+        total += num_copies * _loaded_bytes(name, family, settings)
+    return total
 
-    tensors = family.checkpoint.tensors
-    own = {name: each for name, each in tensors.items() if name.startswith(family.tower_prefixes) == of_tower}
-    # A tied head is a second copy of the table, laid out for products.
-    is_tied = f"{family.text.head}.weight" not in tensors
-    return sum(loaded(name, each) * (1 + (is_tied and "embed_tokens" in name)) for name, each in own.items())
+
+def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
+    """The memory of one checkpoint tensor once it is loaded."""
+    tensor = family.checkpoint.tensors[name]
+    if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES:
+        sibling = _unquantized_sibling(name, family.checkpoint.tensors)
+        if sibling:
+            # A quantized layer that is fused with an unquantized one is dequantized to its type.
+            num_weights = tensor.size * (1 if tensor.dtype == "F8_E4M3" else 2)
+            return num_weights * sibling.size // sibling.count
+    if name.endswith(("qzeros", "scales", "absmax")):
+        # These become a float32 for every group, and an element of qzeros packs eight groups.
+        return 4 * tensor.count * (8 if name.endswith("qzeros") else 1)
+    is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
+    if family.to_fp8 and is_quantizable and settings.uses_tuned_kernels:
+        return tensor.count
+    is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and "embed" not in name
+    if settings.uses_tuned_kernels and not is_converted:
+        return tensor.size
+    num_weights = tensor.count * _WEIGHTS_PER_PACKED_ELEMENT.get(tensor.dtype, 1)
+    return num_weights * _element_size(family, settings)
+
+
+def _unquantized_sibling(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:
+    """A floating-point weight that is fused into one layer with the weight `name`, if there is one."""
+    *parents, layer_name, _ = name.split(".")
+    fused_names = next((names for names in _FUSED_LAYERS if layer_name in names), ())
+    for fused_name in fused_names:
+        sibling_name = ".".join([*parents, fused_name, "weight"])
+        sibling = tensors.get(sibling_name)
+        if sibling and sibling.dtype in _FLOAT_DTYPES and f"{sibling_name}.absmax" not in tensors:
+            return sibling
+    return None

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from triptych.kernels.interface import Activation, Linear
-from triptych.models.layers.loader import Loader
+from triptych.models.layers.loader import WeightLoader
 
 _TAPS = 3
 
 
-def load_convolution(layer: Loader, inputs: int, outputs: int) -> Linear:
+def load_convolution(layer: WeightLoader, inputs: int, outputs: int) -> Linear:
     weight = layer.tensor("weight", outputs, inputs, _TAPS).transpose(1, 2).flatten(1)
-    return layer.exact.pack([weight], layer.tensor("bias", outputs), Activation.GELU)
+    return layer.unquantized.pack([weight], layer.tensor("bias", outputs), Activation.GELU)
 
 
 def neighbourhoods(frames: Tensor, stride: int) -> Tensor:

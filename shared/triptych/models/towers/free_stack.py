@@ -6,8 +6,7 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.interface import Kernels
-from triptych.models.layers.stack import Layer, Shape, Stack
-from triptych.models.layers.workspace import Workspace, place_windows
+from triptych.models.towers.legacy import Layer, Shape, Stack, Workspace, place_windows
 
 
 def run_freely(

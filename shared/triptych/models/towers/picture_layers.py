@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
-from triptych.models.layers.attention import Attention
-from triptych.models.layers.llama import load_mlp
-from triptych.models.layers.loader import Loader, activation_named
-from triptych.models.layers.stack import Layer, Shape
+from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.towers.legacy import Attention, Layer, Shape, load_mlp
 
 SIGLIP_DEFAULTS = {
     "hidden_act": "gelu_pytorch_tanh",
@@ -27,19 +25,19 @@ _BLOCK_EPSILON = 1e-6
 class Siglip:
     """Its weights, under transformers' names."""
 
-    def __init__(self, vision: Loader) -> None:
+    def __init__(self, vision: WeightLoader) -> None:
         config = vision.checkpoint.config_section("vision_config", SIGLIP_DEFAULTS)
         hidden, heads, patch = config["hidden_size"], config["num_attention_heads"], config["patch_size"]
         self.shape = Shape.split(hidden, config["intermediate_size"], heads)
         self.edge, self.patch, self.epsilon = int(config["image_size"]), int(patch), config["layer_norm_eps"]
         self.side = self.edge // self.patch
-        self.embedding = load_patch_embedding(vision.under("embeddings.patch_embedding"), hidden, patch)
-        self._positions = vision.table(
+        self.embedding = load_patch_embedding(vision.child("embeddings.patch_embedding"), hidden, patch)
+        self._positions = vision.embedding(
             "embeddings.position_embedding", (config["image_size"] // patch) ** 2, hidden
         )
-        activation = activation_named(config["hidden_act"])
+        activation = get_activation(config["hidden_act"])
         self.layers = [
-            self._layer(vision.under(f"encoder.layers.{index}"), activation)
+            self._layer(vision.child(f"encoder.layers.{index}"), activation)
             for index in range(config["num_hidden_layers"])
         ]
 
@@ -52,9 +50,9 @@ class Siglip:
         )
         return self._positions[torch.flatten(down[:, None] * self.side + across)]
 
-    def _layer(self, layer: Loader, activation: Activation) -> Layer:
+    def _layer(self, layer: WeightLoader, activation: Activation) -> Layer:
         hidden, intermediate = self.shape.hidden, self.shape.intermediate
-        qkv = layer.under("self_attn").linear({"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden)
+        qkv = layer.child("self_attn").linear({"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden)
         return Layer(
             layer.layer_norm("layer_norm1", hidden, self.epsilon),
             Attention(qkv, hidden),
@@ -65,11 +63,11 @@ class Siglip:
         )
 
 
-def load_block(block: Loader, shape: Shape, activation: Activation) -> Layer:
+def load_block(block: WeightLoader, shape: Shape, activation: Activation) -> Layer:
     """Under timm's names. A gated one has RMS norms."""
     hidden, norm = shape.hidden, block_norm(block, activation)
     if activation is Activation.SWIGLU:
-        up, down = load_mlp(block.under("mlp"), hidden, shape.intermediate)
+        up, down = load_mlp(block.child("mlp"), hidden, shape.intermediate)
     else:
         up = block.linear({"mlp.fc1": shape.intermediate}, hidden, activation)
         down = block.linear({"mlp.fc2": hidden}, shape.intermediate)
@@ -84,13 +82,13 @@ def load_block(block: Loader, shape: Shape, activation: Activation) -> Layer:
     )
 
 
-def block_norm(loader: Loader, activation: Activation) -> Callable[[str, int], Norm]:
+def block_norm(loader: WeightLoader, activation: Activation) -> Callable[[str, int], Norm]:
     load = loader.rms_norm if activation is Activation.SWIGLU else loader.layer_norm
     return lambda name, width: load(name, width, _BLOCK_EPSILON)
 
 
-def load_patch_embedding(layer: Loader, hidden: int, patch: int) -> Linear:
-    return layer.exact.pack(
+def load_patch_embedding(layer: WeightLoader, hidden: int, patch: int) -> Linear:
+    return layer.unquantized.pack(
         [layer.tensor("weight", hidden, 3, patch, patch).flatten(1)], layer.tensor("bias", hidden)
     )
 

@@ -10,10 +10,9 @@ import torch
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.interface import AttentionMetadata, Kernels, Norm
 from triptych.kernels.transfer import CpuGpuBuffer
-from triptych.models.layers.rotary import rotary_frequencies, rotary_rows
-from triptych.models.layers.stack import Layer, Shape, Stack
-from triptych.models.layers.workspace import Placement, Workspace
-from triptych.models.text_config import rope_of
+from triptych.models.layers.rotary import cos_sin_table, inverse_frequencies
+from triptych.models.llama import rope_parameters
+from triptych.models.towers.legacy import Layer, Placement, Shape, Stack, Workspace
 
 _CAPTURED_SHAPES = 64
 
@@ -32,7 +31,7 @@ class StreamStack:
         streams: int,
     ) -> None:
         self._kernels, self._final_norm, self._window = kernels, final_norm, int(config["sliding_window"])
-        self._frequencies = rotary_frequencies(rope_of(config), shape.head_size)
+        self._frequencies = inverse_frequencies(rope_parameters(config), shape.head_size)
         # It holds the angles of one batch's rows.
         self._rotary = torch.empty(max_rows, shape.head_size, dtype=kernels.dtype, device=kernels.device)
         self._stack = Stack(kernels, layers, Workspace(max_rows, kernels.allocate_activations), self._rotary)
@@ -53,7 +52,7 @@ class StreamStack:
             self._tables.np[slot] = slot * self._ring + (passed + np.arange(self._ring)) % self._ring
             slots[rows] = slot * self._ring * size + positions % (self._ring * size)
             sequences[rows], lengths[rows] = slot, positions + 1 - passed * size
-            self._rotary[rows].copy_(rotary_rows(self._frequencies, torch.from_numpy(positions)))
+            self._rotary[rows].copy_(cos_sin_table(self._frequencies, torch.from_numpy(positions)))
             row = rows.stop
         self._columns.copy_to_gpu()
         self._tables.copy_to_gpu()

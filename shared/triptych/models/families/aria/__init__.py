@@ -1,8 +1,11 @@
-"""Aria: SigLIP, a projector with learned queries, and a mixture of experts."""
+"""Aria: a SigLIP tower, a projector with learned queries, and a mixture of experts."""
+
+from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, TokenizerOverrides
-from triptych.models.text_config import LLAMA_DEFAULTS, ExpertsConfig, TextConfig
+from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
+from triptych.models.specs import MLPSpec, MoESpec
 
 _DEFAULTS = LLAMA_DEFAULTS | {
     "intermediate_size": 4096,
@@ -10,7 +13,7 @@ _DEFAULTS = LLAMA_DEFAULTS | {
     "moe_topk": 2,
     "moe_num_shared_experts": 2,
 }
-# From the authors' first names, and from those of transformers in memory, to those published now.
+# Maps the authors' original tensor names, and transformers' in-memory ones, to the published names.
 _RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
     (r"^model\.", ""),
@@ -26,34 +29,45 @@ _RENAMES = (
 
 
 def queries_by_patches(checkpoint: Checkpoint) -> dict[int, int]:
+    """Maps the number of patches in a crop to the number of tokens that the projector makes of it."""
     given = checkpoint.config.get("projector_patch_to_query_dict") or {1225: 128, 4900: 256}
     return {int(patches): int(queries) for patches, queries in given.items()}
 
 
 def describe(checkpoint: Checkpoint) -> Family:
+    """Describes an Aria checkpoint, in its authors' layout or in transformers'."""
     checkpoint.rename(_RENAMES)
-    text = checkpoint.config_section("text_config", _DEFAULTS)
+    config = checkpoint.config_section("text_config", _DEFAULTS)
     # In the authors' config, intermediate_size is another number, which no tensor has.
-    width = text.get("moe_intermediate_size") or text["intermediate_size"]
-    shared = width * text["moe_num_shared_experts"]
-    experts = ExpertsConfig(
-        text["moe_num_experts"], text["moe_topk"], width, shared, renormalises=True, is_stacked=True
+    expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
+    moe = MoESpec(
+        num_experts=config["moe_num_experts"],
+        top_k=config["moe_topk"],
+        intermediate_size=expert_size,
+        shared_experts=MLPSpec.gated("mlp.shared_experts", expert_size * config["moe_num_shared_experts"]),
+        renormalize=True,
+        router_name="mlp.router",
+        has_fused_weights=True,
+    )
+    layer = replace(llama_layer(config), mlp=moe)
+    language_model = llama_model(
+        config, layer, prefix="language_model.model", lm_head_name="language_model.lm_head"
+    )
+    tower = TowerSpec(
+        implementation=f"{__name__}.tower:AriaTower",
+        weight_prefixes=("vision_tower.", "multi_modal_projector."),
+        hidden_size=checkpoint.config_section("vision_config", {}).get("hidden_size", 1152),
+        required_biases=r"^vision_tower\.|\.cross_attn\.(linear|multihead_attn\.out_proj)$",
+        max_sequence_length=max(queries_by_patches(checkpoint)),
+    )
+    # The tokenizer spells the end of a turn in several ordinary tokens.
+    tokenizer_overrides = TokenizerOverrides(
+        stop_strings=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True
     )
     return Family(
         checkpoint,
-        TextConfig.like_llama(
-            text, body="language_model.model", head="language_model.lm_head", experts=experts
-        ),
-        media="image",
-        tower="triptych.models.families.aria.tower:AriaTower",
-        preprocessor="triptych.models.families.aria.processor:AriaProcessor",
-        biased=r"^vision_tower\.|\.cross_attn\.(linear|multihead_attn\.out_proj)$",
-        tower_prefixes=("vision_tower.", "multi_modal_projector."),
-        tower_width=checkpoint.config_section("vision_config", {}).get("hidden_size", 1152),
-        picture_rows=max(queries_by_patches(checkpoint)),
-        unused=r"^vision_tower\.post_layernorm\.",
-        # Its tokenizer spells the end of a turn in several ordinary tokens.
-        tokenizer_overrides=TokenizerOverrides(
-            stop_strings=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True
-        ),
+        language_model,
+        {"image": ModalitySpec(f"{__name__}.processor:AriaProcessor", tower)},
+        tokenizer_overrides,
+        ignored_weights=r"^vision_tower\.post_layernorm\.",
     )

@@ -6,7 +6,7 @@ from torch.nn import functional
 from triptych.kernels.interface import Activation
 from triptych.models.families.aria import queries_by_patches
 from triptych.models.family import Family
-from triptych.models.layers.loader import Loader
+from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.free_stack import run_freely
 from triptych.models.towers.picture_layers import Siglip, apply, patches_of
 
@@ -18,20 +18,20 @@ class AriaTower:
 
     max_tiles = 1
 
-    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
-        self._kernels, self._siglip = root.kernels, Siglip(root.under("vision_tower"))
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
+        self._kernels, self._siglip = root.kernels, Siglip(root.child("vision_tower"))
         self._counts = queries_by_patches(root.checkpoint)
         edge = round(min(self._counts) ** 0.5) * self._siglip.patch
         self.tile_shape: tuple[int, ...] = (4, edge, edge)
         self.largest_shape: tuple[int, ...] = (4, *[round(max(self._counts) ** 0.5) * self._siglip.patch] * 2)
 
         projector, hidden, width = (
-            root.under("multi_modal_projector"),
+            root.child("multi_modal_projector"),
             self._siglip.shape.hidden,
-            family.text.hidden,
+            family.language_model.hidden_size,
         )
-        attention = projector.under("cross_attn")
-        self._queries = projector.vector("query", max(self._counts.values()), hidden)
+        attention = projector.child("cross_attn")
+        self._queries = projector.parameter("query", max(self._counts.values()), hidden)
         weights = attention.tensor("multihead_attn.in_proj_weight", 3 * hidden, hidden).chunk(3)
         biases = attention.tensor("multihead_attn.in_proj_bias", 3 * hidden).chunk(3)
         norms = (

@@ -1,13 +1,15 @@
-"""DeepSeek-VL2: a whole view and up to nine tiles through SigLIP, and experts with latent attention."""
+"""DeepSeek-VL2: a global view and up to nine crops through SigLIP, and an MoE with latent attention."""
 
+from dataclasses import replace
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.family import Family, TokenizerOverrides
-from triptych.models.text_config import LLAMA_DEFAULTS, ExpertsConfig, LatentConfig, TextConfig
+from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
+from triptych.models.specs import LayerSpec, MLASpec, MLPSpec, MoESpec, RopeSpec
 
-# The authors', for the fields that their configs leave out.
+# The authors' defaults, for the fields that their configs leave out.
 _DEFAULTS = LLAMA_DEFAULTS | {
     "first_k_dense_replace": 0,
     "kv_lora_rank": 512,
@@ -27,9 +29,13 @@ _VISION_DEFAULTS = {
     "patch_size": 14,
     "width": 1152,
 }
-_SUPPORTED = {"scoring_func": ("softmax",), "topk_method": ("greedy", "gready"), "moe_layer_freq": (1,)}
+_SUPPORTED_VALUES = {
+    "scoring_func": ("softmax",),
+    "topk_method": ("greedy", "gready"),
+    "moe_layer_freq": (1,),
+}
 _TASK_TOKENS = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
-_TEMPLATE = """\
+_CHAT_TEMPLATE = """\
 {{ bos_token }}
 {%- for turn in messages %}
 {%- set text %}
@@ -44,46 +50,72 @@ _TEMPLATE = """\
 
 
 def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the tower's config, with the authors' defaults filled in."""
     return checkpoint.config_section("vision_config", _VISION_DEFAULTS)
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    text = checkpoint.config_section("language_config", _DEFAULTS)
-    has_latent = text.get("use_mla", True)
-    for name, values in (_SUPPORTED | ({"q_lora_rank": (None,)} if has_latent else {})).items():
-        if text.get(name, values[0]) not in values:
-            raise StartupError(
-                f"config.json has language_config.{name} = {text[name]!r}; supported: {values[0]}"
-            )
-    width, renormalises = text["moe_intermediate_size"], bool(text.get("norm_topk_prob"))
-    experts = ExpertsConfig(
-        text["n_routed_experts"],
-        text["num_experts_per_tok"],
-        width,
-        width * text["n_shared_experts"],
-        renormalises,
-        1.0 if renormalises else float(text.get("routed_scaling_factor", 1)),
-        text["first_k_dense_replace"],
+    """Describes a DeepSeek-VL2 checkpoint."""
+    config = checkpoint.config_section("language_config", _DEFAULTS)
+    language_model = llama_model(
+        config, _layers(config), prefix="language.model", lm_head_name="language.lm_head"
     )
-    sizes = (text[name] for name in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    latent = LatentConfig(*sizes) if has_latent else None
+    tower = TowerSpec(
+        implementation=f"{__name__}.tower:DeepseekTower",
+        weight_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
+        hidden_size=vision_config(checkpoint)["width"],
+        required_biases=r"^(vision|projector)\.",
+    )
+    tokenizer_overrides = TokenizerOverrides(
+        task_tokens=_TASK_TOKENS,
+        # In the order in which the authors' processor adds them, which decides their ids.
+        special_tokens=("<image>", *_TASK_TOKENS, "<|User|>", "<|Assistant|>"),
+        chat_template=_CHAT_TEMPLATE,
+        uses_tokenizer_as_saved=True,
+    )
     return Family(
         checkpoint,
-        TextConfig.like_llama(
-            text, body="language.model", head="language.lm_head", experts=experts, latent=latent
-        ),
-        media="image",
-        tower="triptych.models.families.deepseek_vl2.tower:DeepseekTower",
-        preprocessor="triptych.models.families.deepseek_vl2.processor:DeepseekProcessor",
-        biased=r"^(vision|projector)\.",
-        tower_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
-        tower_width=vision_config(checkpoint)["width"],
-        unused=r"^vision\.attn_pool\.",
-        tokenizer_overrides=TokenizerOverrides(
-            task_tokens=_TASK_TOKENS,
-            # In the order in which the authors' processor adds them.
-            special_tokens=("<image>", *_TASK_TOKENS, "<|User|>", "<|Assistant|>"),
-            chat_template=_TEMPLATE,
-            uses_tokenizer_as_saved=True,
-        ),
+        language_model,
+        {"image": ModalitySpec(f"{__name__}.processor:DeepseekProcessor", tower)},
+        tokenizer_overrides,
+        ignored_weights=r"^vision\.attn_pool\.",
     )
+
+
+def _layers(config: dict[str, Any]) -> list[LayerSpec]:
+    """Describes the layers: `first_k_dense_replace` dense ones, then MoE ones."""
+    uses_mla = config.get("use_mla", True)
+    supported_values = _SUPPORTED_VALUES | ({"q_lora_rank": (None,)} if uses_mla else {})
+    for name, values in supported_values.items():
+        if config.get(name, values[0]) not in values:
+            raise StartupError(
+                f"config.json has language_config.{name} = {config[name]!r}; supported: {values[0]}"
+            )
+
+    dense_layer = llama_layer(config)
+    if uses_mla:
+        mla = MLASpec(
+            num_heads=config["num_attention_heads"],
+            kv_lora_rank=config["kv_lora_rank"],
+            qk_nope_head_dim=config["qk_nope_head_dim"],
+            qk_rope_head_dim=config["qk_rope_head_dim"],
+            v_head_dim=config["v_head_dim"],
+        )
+        rope = RopeSpec(mla.qk_rope_head_dim, rope_parameters(config))
+        dense_layer = replace(dense_layer, mixer=mla, rope=rope)
+
+    expert_size = config["moe_intermediate_size"]
+    renormalize = bool(config.get("norm_topk_prob"))
+    moe = MoESpec(
+        num_experts=config["n_routed_experts"],
+        top_k=config["num_experts_per_tok"],
+        intermediate_size=expert_size,
+        shared_experts=MLPSpec.gated("mlp.shared_experts", expert_size * config["n_shared_experts"]),
+        renormalize=renormalize,
+        routed_scaling_factor=1.0 if renormalize else float(config.get("routed_scaling_factor", 1)),
+    )
+    moe_layer = replace(dense_layer, mlp=moe)
+    return [
+        dense_layer if index < config["first_k_dense_replace"] else moe_layer
+        for index in range(config["num_hidden_layers"])
+    ]

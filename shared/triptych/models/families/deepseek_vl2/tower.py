@@ -7,8 +7,8 @@ from torch.nn import functional
 from triptych.kernels.interface import Activation
 from triptych.models.families.deepseek_vl2 import vision_config
 from triptych.models.family import Family
-from triptych.models.layers.loader import Loader
-from triptych.models.layers.stack import Shape
+from triptych.models.layers.loader import WeightLoader
+from triptych.models.towers.legacy import Shape
 from triptych.models.towers.picture_layers import (
     apply,
     block_norm,
@@ -26,20 +26,24 @@ class DeepseekTower:
 
     max_tiles = 1
 
-    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
-        config, vision, width = vision_config(root.checkpoint), root.under("vision"), family.text.hidden
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
+        config, vision, width = (
+            vision_config(root.checkpoint),
+            root.child("vision"),
+            family.language_model.hidden_size,
+        )
         hidden, heads, patch = config["width"], config["heads"], config["patch_size"]
         self._kernels, self._edge, self._patch = root.kernels, int(config["image_size"]), int(patch)
         self.tile_shape: tuple[int, ...] = (3, 2 * self._edge, self._edge)
         self.largest_shape: tuple[int, ...] = (3, 4 * self._edge, 3 * self._edge)
-        self._embedding = load_patch_embedding(vision.under("patch_embed.proj"), hidden, patch)
-        self._positions = vision.vector("pos_embed", 1, (config["image_size"] // patch) ** 2, hidden)[0]
+        self._embedding = load_patch_embedding(vision.child("patch_embed.proj"), hidden, patch)
+        self._positions = vision.parameter("pos_embed", 1, (config["image_size"] // patch) ** 2, hidden)[0]
         shape, activation = (
             Shape.split(hidden, int(hidden * config["mlp_ratio"]), heads),
             Activation.GELU_TANH,
         )
         layers = [
-            load_block(vision.under(f"blocks.{index}"), shape, activation)
+            load_block(vision.child(f"blocks.{index}"), shape, activation)
             for index in range(config["layers"])
         ]
         final_norm = block_norm(vision, activation)("norm", hidden)
@@ -49,8 +53,8 @@ class DeepseekTower:
             root.linear({"projector.layers.2": width}, width),
         )
         self._newline, self._separator = (
-            root.vector("image_newline", width),
-            root.vector("view_seperator", width),
+            root.parameter("image_newline", width),
+            root.parameter("view_seperator", width),
         )
 
     def encode(self, tiles: Tensor) -> Tensor:

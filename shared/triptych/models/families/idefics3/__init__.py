@@ -1,26 +1,25 @@
-"""Idefics3 and SmolVLM: pictures cut into square tiles, a SigLIP tower and a Llama."""
+"""Idefics3 and SmolVLM: images cut into square crops, a SigLIP tower and a Llama."""
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.family import Family
-from triptych.models.text_config import LLAMA_DEFAULTS, TextConfig
+from triptych.models.family import Family, ModalitySpec, TowerSpec
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    text, vision = (
-        checkpoint.config_section("text_config", LLAMA_DEFAULTS),
-        checkpoint.config_section("vision_config", {}),
+    """Describes an Idefics3 checkpoint."""
+    config = checkpoint.config_section("text_config", LLAMA_DEFAULTS)
+    if config.get("model_type", "llama") != "llama":
+        raise StartupError(f"this Idefics3 has a {config['model_type']!r} language model; supported: llama")
+    is_tied = bool(config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
+    language_model = llama_model(
+        config, llama_layer(config), prefix="model.text_model", tie_word_embeddings=is_tied
     )
-    if text.get("model_type", "llama") != "llama":
-        raise StartupError(f"this Idefics3 has a {text['model_type']!r} language model; supported: llama")
-    may_tie = bool(text.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
-    return Family(
-        checkpoint,
-        TextConfig.like_llama(text, body="model.text_model", may_tie=may_tie),
-        media="image",
-        tower="triptych.models.families.idefics3.tower:Idefics3Tower",
-        preprocessor="triptych.models.families.idefics3.processor:Idefics3Processor",
-        biased=r"^model\.vision_model\.",
-        tower_prefixes=("model.vision_model.", "model.connector."),
-        tower_width=vision.get("hidden_size", 1152),
+    tower = TowerSpec(
+        implementation=f"{__name__}.tower:Idefics3Tower",
+        weight_prefixes=("model.vision_model.", "model.connector."),
+        hidden_size=checkpoint.config_section("vision_config", {}).get("hidden_size", 1152),
+        required_biases=r"^model\.vision_model\.",
     )
+    image = ModalitySpec(f"{__name__}.processor:Idefics3Processor", tower)
+    return Family(checkpoint, language_model, {"image": image})

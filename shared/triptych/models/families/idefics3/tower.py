@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from triptych.models.family import Family
-from triptych.models.layers.loader import Loader
+from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.picture_layers import Siglip, apply, patches_of
 from triptych.models.towers.tile_stack import TileStack
 
 
 class Idefics3Tower:
-    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
-        vision = root.under("model.vision_model")
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
+        vision = root.child("model.vision_model")
         self._kernels, self._siglip = root.kernels, (siglip := Siglip(vision))
         self._merge = root.checkpoint.config_section("", {"scale_factor": 2})["scale_factor"]
         self.tile_shape: tuple[int, ...] = (3, siglip.edge, siglip.edge)
@@ -21,7 +21,7 @@ class Idefics3Tower:
             root.kernels, siglip.shape, siglip.layers, final_norm, siglip.side**2, max_rows
         )
         self.max_tiles = self._stack.max_tiles
-        outputs = {"model.connector.modality_projection.proj": family.text.hidden}
+        outputs = {"model.connector.modality_projection.proj": family.language_model.hidden_size}
         self._projection = root.linear(outputs, siglip.shape.hidden * self._merge**2)
 
     def encode(self, tiles: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
-"""Qwen2-VL and Qwen2.5-VL: a picture keeps its own size, and its tokens have rows and columns."""
+"""Qwen2-VL and Qwen2.5-VL: images at their own resolution, and M-RoPE positions for their tokens."""
 
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, TokenizerOverrides
-from triptych.models.text_config import LLAMA_DEFAULTS, TextConfig, rope_of
+from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
 
 MAX_TOKENS = 16_384
-"""For one picture, as in the published settings."""
+"""The most tokens for one image, as in the published processor settings."""
 _TEXT_DEFAULTS = LLAMA_DEFAULTS | {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _VISION_DEFAULTS = {
     "depth": 32,
@@ -27,7 +27,7 @@ _TASK_TOKENS = tuple(
 
 
 def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """In Qwen2.5-VL's terms."""
+    """Returns the tower's config with defaults, under Qwen2.5-VL's field names for both generations."""
     config = checkpoint.config_section("vision_config", _VISION_DEFAULTS)
     if checkpoint.config["model_type"] == "qwen2_5_vl":
         return config
@@ -39,30 +39,40 @@ def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _most_patches(checkpoint: Checkpoint) -> int:
-    config, pixels = vision_config(checkpoint), checkpoint.processor_overrides.get("max_pixels")
-    most: int = MAX_TOKENS * config["spatial_merge_size"] ** 2
-    return min(pixels // int(config["patch_size"]) ** 2, most) if type(pixels) is int and pixels > 0 else most
-
-
 def describe(checkpoint: Checkpoint) -> Family:
+    """Describes a Qwen2-VL or Qwen2.5-VL checkpoint."""
     checkpoint.rename(_RENAMES)
     # Published configs are flat, and transformers saves them nested.
-    text = checkpoint.config_section(
-        "text_config" if checkpoint.config.get("text_config") else "", _TEXT_DEFAULTS
+    section = "text_config" if checkpoint.config.get("text_config") else ""
+    config = checkpoint.config_section(section, _TEXT_DEFAULTS)
+    mrope_section = tuple(rope_parameters(config).get("mrope_section", (16, 24, 24)))
+    is_tied = bool(config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
+    language_model = llama_model(
+        config,
+        llama_layer(config, mrope_section=mrope_section),
+        tie_word_embeddings=is_tied,
+        required_biases=r"\.[qkv]_proj$",
     )
-    may_tie = bool(text.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
+    tower = TowerSpec(
+        implementation=f"{__name__}.tower:QwenTower",
+        weight_prefixes=("visual.",),
+        hidden_size=vision_config(checkpoint)["hidden_size"],
+        required_biases=r"^visual\.",
+        max_sequence_length=_max_patches(checkpoint),
+    )
     return Family(
         checkpoint,
-        TextConfig.like_llama(
-            text, may_tie=may_tie, rope_axes=tuple(rope_of(text).get("mrope_section", (16, 24, 24)))
-        ),
-        media="image",
-        tower="triptych.models.families.qwen_vl.tower:QwenTower",
-        preprocessor="triptych.models.families.qwen_vl.processor:QwenProcessor",
-        biased=r"^visual\.|\.[qkv]_proj$",
-        tower_prefixes=("visual.",),
-        tower_width=vision_config(checkpoint)["hidden_size"],
-        picture_rows=_most_patches(checkpoint),
-        tokenizer_overrides=TokenizerOverrides(task_tokens=_TASK_TOKENS),
+        language_model,
+        {"image": ModalitySpec(f"{__name__}.processor:QwenProcessor", tower)},
+        TokenizerOverrides(task_tokens=_TASK_TOKENS),
     )
+
+
+def _max_patches(checkpoint: Checkpoint) -> int:
+    """The most patches in one image, under the server's `max_pixels` if it has one."""
+    config = vision_config(checkpoint)
+    max_patches: int = MAX_TOKENS * config["spatial_merge_size"] ** 2
+    max_pixels = checkpoint.processor_overrides.get("max_pixels")
+    if type(max_pixels) is int and max_pixels > 0:
+        return min(max_pixels // int(config["patch_size"]) ** 2, max_patches)
+    return max_patches

@@ -6,19 +6,19 @@ from torch import Tensor
 from triptych.kernels.interface import Activation
 from triptych.models.families.qwen_vl import vision_config
 from triptych.models.family import Family
-from triptych.models.layers.loader import Loader, activation_named
-from triptych.models.layers.rotary import rotary_frequencies
-from triptych.models.layers.stack import Shape
-from triptych.models.text_config import rope_of
+from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.layers.rotary import inverse_frequencies
+from triptych.models.llama import rope_parameters
 from triptych.models.towers.free_stack import run_freely
+from triptych.models.towers.legacy import Shape
 from triptych.models.towers.picture_layers import apply, block_norm, load_block, patches_of
 
 
 class QwenTower:
     max_tiles = 1
 
-    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
-        config, visual = vision_config(root.checkpoint), root.under("visual")
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
+        config, visual = vision_config(root.checkpoint), root.child("visual")
         hidden, heads, patch, merge = (
             config[name] for name in ("hidden_size", "num_heads", "patch_size", "spatial_merge_size")
         )
@@ -29,28 +29,30 @@ class QwenTower:
             config["fullatt_block_indexes"],
         )
         self.tile_shape: tuple[int, ...] = (3, self._patch * self._merge, self._patch * self._merge)
-        tokens_across = max(round(family.picture_rows**0.5) // self._merge, 2)
+        tokens_across = max(
+            round(family.modalities["image"].tower.max_sequence_length ** 0.5) // self._merge, 2
+        )
         self.largest_shape: tuple[int, ...] = (3, *[tokens_across * self.tile_shape[1]] * 2)
-        self._frequencies = rotary_frequencies(
-            {"rope_theta": rope_of(config)["rope_theta"]}, hidden // heads // 2
+        self._frequencies = inverse_frequencies(
+            {"rope_theta": rope_parameters(config)["rope_theta"]}, hidden // heads // 2
         )
 
         frames = visual.tensor(
             "patch_embed.proj.weight", hidden, 3, config["temporal_patch_size"], patch, patch
         )
         # A picture is a film of equal frames.
-        self._embedding = visual.exact.pack([frames.float().sum(dim=2).flatten(1)])
+        self._embedding = visual.unquantized.pack([frames.float().sum(dim=2).flatten(1)])
         name = config.get("hidden_act", "silu")
-        activation = Activation.SWIGLU if name == "silu" else activation_named(name)
+        activation = Activation.SWIGLU if name == "silu" else get_activation(name)
         self._layers = [
-            load_block(visual.under(f"blocks.{index}"), self._shape, activation)
+            load_block(visual.child(f"blocks.{index}"), self._shape, activation)
             for index in range(config["depth"])
         ]
-        merger, merged = visual.under("merger"), hidden * merge**2
+        merger, merged = visual.child("merger"), hidden * merge**2
         self._final_norm = block_norm(merger, activation)("ln_q", hidden)
         self._merger = (
             merger.linear({"mlp.0": merged}, merged, Activation.GELU),
-            merger.linear({"mlp.2": family.text.hidden}, merged),
+            merger.linear({"mlp.2": family.language_model.hidden_size}, merged),
         )
 
     def encode(self, tiles: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
-"""Voxtral Realtime: a causal tower, and a language model that adds its embedding at every position."""
+"""Voxtral Realtime: a causal audio tower, whose embeddings are added to every token's."""
 
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.family import Family
-from triptych.models.text_config import TextConfig
+from triptych.core.kv_cache_spec import KVCacheSpec
+from triptych.models.family import Family, ModalitySpec, StreamingTowerSpec
+from triptych.models.llama import llama_layer, llama_model
 
-# Those of transformers, for the fields that a saved config leaves out.
+# transformers' defaults, for the fields that a saved config leaves out.
 _TEXT_DEFAULTS = {
     "head_dim": 128,
     "hidden_act": "silu",
@@ -36,38 +37,46 @@ _AUDIO_DEFAULTS = {
 _RENAMES = (
     (r"^model\.", ""),
     (r"^language_model\.lm_head", "lm_head"),
-    # Versions of transformers have saved none, one and two of these.
+    # Versions of transformers have saved "model." here zero, one and two times.
     (r"^language_model\.(model\.)*", "language_model.model."),
 )
-MAX_TOWER_ROWS = 128
+MAX_TOWER_TOKENS = 128
+"""The most tokens in one batch of the tower."""
 
 
 def audio_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the tower's config, with defaults filled in."""
     return checkpoint.config_section("audio_config", _AUDIO_DEFAULTS)
 
 
 def delay_steps(tekken: dict[str, Any]) -> int:
-    """How far the text lags the audio. Users tune it by editing tekken.json."""
+    """The number of audio steps by which the text lags. Users tune it by editing tekken.json."""
     try:
-        return round(float(tekken["audio"]["transcription_delay_ms"] * tekken["audio"]["frame_rate"]) / 1000)
+        audio = tekken["audio"]
+        return round(float(audio["transcription_delay_ms"] * audio["frame_rate"]) / 1000)
     except (KeyError, TypeError):
         raise StartupError("the checkpoint needs a tekken.json with audio.transcription_delay_ms") from None
 
 
 def describe(checkpoint: Checkpoint) -> Family:
+    """Describes a Voxtral Realtime checkpoint."""
     checkpoint.rename(_RENAMES)
-    text, audio = checkpoint.config_section("text_config", _TEXT_DEFAULTS), audio_config(checkpoint)
-    row_values = 2 * audio["num_hidden_layers"] * audio["num_attention_heads"] * audio["head_dim"]
+    config = checkpoint.config_section("text_config", _TEXT_DEFAULTS)
+    layer = llama_layer(config, sliding_window=config["sliding_window"] or 0)
+    audio = audio_config(checkpoint)
+    tower = StreamingTowerSpec(
+        implementation=f"{__name__}.tower:VoxtralTower",
+        weight_prefixes=("audio_tower.", "multi_modal_projector."),
+        hidden_size=audio["hidden_size"],
+        required_biases=r"^audio_tower\..*\.([qvo]|down)_proj$",
+        kv_cache_spec=KVCacheSpec(
+            audio["num_hidden_layers"], audio["num_attention_heads"], audio["head_dim"]
+        ),
+        max_cached_tokens=audio["sliding_window"] + MAX_TOWER_TOKENS,
+    )
     return Family(
         checkpoint,
-        TextConfig.like_llama(text, body="language_model.model", window=text["sliding_window"] or 0),
-        language_model="triptych.models.families.voxtral_realtime.decoder:load",
-        media="audio",
-        tower="triptych.models.families.voxtral_realtime.tower:VoxtralTower",
-        preprocessor="triptych.models.families.voxtral_realtime.processor:VoxtralProcessor",
-        biased=r"^audio_tower\..*\.([qvo]|down)_proj$",
-        tower_prefixes=("audio_tower.", "multi_modal_projector."),
-        tower_width=audio["hidden_size"],
-        stream_values=row_values,
-        stream_rows=audio["sliding_window"] + MAX_TOWER_ROWS,
+        llama_model(config, layer, prefix="language_model.model"),
+        {"audio": ModalitySpec(f"{__name__}.processor:VoxtralProcessor", tower)},
+        language_model_class=f"{__name__}.language_model:VoxtralLanguageModel",
     )

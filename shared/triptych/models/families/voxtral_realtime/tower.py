@@ -6,38 +6,36 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triptych.models.families.voxtral_realtime import MAX_TOWER_ROWS, audio_config
+from triptych.models.families.voxtral_realtime import MAX_TOWER_TOKENS, audio_config
 from triptych.models.family import Family
-from triptych.models.layers.attention import Attention
-from triptych.models.layers.llama import load_mlp
-from triptych.models.layers.loader import Loader, activation_named
-from triptych.models.layers.stack import Layer, Shape
+from triptych.models.layers.loader import WeightLoader, get_activation
 from triptych.models.towers.convolution import load_convolution, neighbourhoods
 from triptych.models.towers.interface import TowerStreamState
+from triptych.models.towers.legacy import Attention, Layer, Shape, load_mlp
 from triptych.models.towers.stream_stack import StreamStack
 
 
 class VoxtralTower:
-    def __init__(self, root: Loader, family: Family, max_rows: int, streams: int) -> None:
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int, streams: int) -> None:
         checkpoint, kernels, config = root.checkpoint, root.kernels, audio_config(root.checkpoint)
-        tower, projector = root.under("audio_tower"), root.under("multi_modal_projector")
+        tower, projector = root.child("audio_tower"), root.child("multi_modal_projector")
         hidden, heads, epsilon = config["hidden_size"], config["num_attention_heads"], config["rms_norm_eps"]
         shape = Shape(hidden, config["intermediate_size"], heads, heads, config["head_dim"])
         self._kernels, self._step_rows = kernels, checkpoint.config.get("downsample_factor", 4)
         self.tile_shape: tuple[int, ...] = (2 * self._step_rows, config["num_mel_bins"])
         self.largest_shape = self.tile_shape
-        self.max_tiles: int = max(min(max_rows, MAX_TOWER_ROWS) // self._step_rows, 1)
+        self.max_tiles: int = max(min(max_rows, MAX_TOWER_TOKENS) // self._step_rows, 1)
 
-        self._first = load_convolution(tower.under("embedder.conv1"), config["num_mel_bins"], hidden)
-        self._second = load_convolution(tower.under("embedder.conv2"), hidden, hidden)
+        self._first = load_convolution(tower.child("embedder.conv1"), config["num_mel_bins"], hidden)
+        self._second = load_convolution(tower.child("embedder.conv2"), hidden, hidden)
         layers = [
-            _layer(tower.under(f"layers.{index}"), shape, epsilon)
+            _layer(tower.child(f"layers.{index}"), shape, epsilon)
             for index in range(config["num_hidden_layers"])
         ]
         final_norm, rows = tower.rms_norm("norm", hidden, epsilon), self.max_tiles * self._step_rows
         self._stack = StreamStack(kernels, shape, layers, final_norm, config, rows, streams)
-        width = family.text.hidden
-        activation = activation_named(checkpoint.config.get("projector_hidden_act", "gelu"))
+        width = family.language_model.hidden_size
+        activation = get_activation(checkpoint.config.get("projector_hidden_act", "gelu"))
         self._widen = projector.linear({"linear_1": width}, hidden * self._step_rows, activation)
         self._project = projector.linear({"linear_2": width}, width)
 
@@ -73,12 +71,12 @@ class VoxtralTower:
         return frames[-2:], middle[-1:]
 
 
-def _layer(layer: Loader, shape: Shape, epsilon: float) -> Layer:
-    attention, hidden, width = layer.under("self_attn"), shape.hidden, shape.heads * shape.head_size
+def _layer(layer: WeightLoader, shape: Shape, epsilon: float) -> Layer:
+    attention, hidden, width = layer.child("self_attn"), shape.hidden, shape.heads * shape.head_size
     return Layer(
         layer.rms_norm("self_attn_layer_norm", hidden, epsilon),
         Attention(attention.linear({"q_proj": width, "k_proj": width, "v_proj": width}, hidden), width),
         attention.linear({"o_proj": hidden}, width),
         layer.rms_norm("final_layer_norm", hidden, epsilon),
-        *load_mlp(layer.under("mlp"), hidden, shape.intermediate),
+        *load_mlp(layer.child("mlp"), hidden, shape.intermediate),
     )

@@ -4,24 +4,23 @@ from typing import Literal
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.kernels.interface import Norm
-from triptych.models.layers.attention import Attention
-from triptych.models.layers.loader import Loader, activation_named
-from triptych.models.layers.stack import CrossAttention, Layer, Shape
+from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.towers.legacy import Attention, CrossAttention, Layer, Shape
 
 _EPSILON = 1e-5
 
 
-def load_half(root: Loader, half: Literal["encoder", "decoder"]) -> tuple[Shape, list[Layer], Norm]:
+def load_half(root: WeightLoader, half: Literal["encoder", "decoder"]) -> tuple[Shape, list[Layer], Norm]:
     """The half's shape, its layers and its final norm."""
-    config, body = root.checkpoint.config_section("", {}), root.under(f"model.{half}")
+    config, body = root.checkpoint.config_section("", {}), root.child(f"model.{half}")
     hidden, heads = config["d_model"], config[f"{half}_attention_heads"]
     shape = Shape.split(hidden, config[f"{half}_ffn_dim"], heads)
-    activation = activation_named(config.get("activation_function", "gelu"))
+    activation = get_activation(config.get("activation_function", "gelu"))
     layers = [
         Layer(
             layer.layer_norm("self_attn_layer_norm", hidden, _EPSILON),
             Attention(
-                layer.under("self_attn").linear(
+                layer.child("self_attn").linear(
                     {"q_proj": hidden, "k_proj": hidden, "v_proj": hidden}, hidden
                 ),
                 hidden,
@@ -34,7 +33,7 @@ def load_half(root: Loader, half: Literal["encoder", "decoder"]) -> tuple[Shape,
             if half == "decoder"
             else None,
         )
-        for index, layer in enumerate(body.under(f"layers.{i}") for i in range(config[f"{half}_layers"]))
+        for index, layer in enumerate(body.child(f"layers.{i}") for i in range(config[f"{half}_layers"]))
     ]
     return shape, layers, body.layer_norm("layer_norm", hidden, _EPSILON)
 
@@ -48,8 +47,8 @@ def _watched_heads(checkpoint: Checkpoint, layer: int) -> tuple[int, ...]:
     return tuple(range(heads)) if layer >= layers // 2 else ()
 
 
-def _cross_attention(layer: Loader, hidden: int, watched: tuple[int, ...]) -> CrossAttention:
-    attention = layer.under("encoder_attn")
+def _cross_attention(layer: WeightLoader, hidden: int, watched: tuple[int, ...]) -> CrossAttention:
+    attention = layer.child("encoder_attn")
     return CrossAttention(
         layer.layer_norm("encoder_attn_layer_norm", hidden, _EPSILON),
         attention.linear({"q_proj": hidden}, hidden),

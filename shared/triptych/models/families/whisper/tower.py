@@ -5,21 +5,21 @@ from torch.nn import functional
 
 from triptych.models.families.whisper.layers import load_half
 from triptych.models.family import Family
-from triptych.models.layers.loader import Loader
+from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.convolution import load_convolution, neighbourhoods
 from triptych.models.towers.tile_stack import TileStack
 
 
 class WhisperTower:
-    def __init__(self, root: Loader, family: Family, max_rows: int) -> None:
+    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
         config, kernels = root.checkpoint.config_section("", {}), root.kernels
-        encoder = root.under("model.encoder")
+        encoder = root.child("model.encoder")
         mel_bins, rows = config["num_mel_bins"], config["max_source_positions"]
         shape, layers, final_norm = load_half(root, "encoder")
         self._kernels = kernels
-        self._first = load_convolution(encoder.under("conv1"), mel_bins, shape.hidden)
-        self._second = load_convolution(encoder.under("conv2"), shape.hidden, shape.hidden)
-        self._positions = encoder.table("embed_positions", rows, shape.hidden)
+        self._first = load_convolution(encoder.child("conv1"), mel_bins, shape.hidden)
+        self._second = load_convolution(encoder.child("conv2"), shape.hidden, shape.hidden)
+        self._positions = encoder.embedding("embed_positions", rows, shape.hidden)
         self._stack = TileStack(kernels, shape, layers, final_norm, rows, max_rows)
         self.tile_shape: tuple[int, ...] = (mel_bins, 2 * rows)
         self.largest_shape = self.tile_shape

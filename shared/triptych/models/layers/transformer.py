@@ -1,0 +1,105 @@
+"""The transformer layers of language models and towers, built from layer specs."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from triptych.kernels.interface import Kernels, Norm
+from triptych.models.layers.attention import Attention, CrossAttention, MLAttention
+from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
+from triptych.models.layers.loader import WeightLoader
+from triptych.models.layers.mlp import MLP, MoE
+from triptych.models.specs import LayerSpec, MLASpec, MoESpec
+
+
+class TransformerLayer:
+    """One pre-norm layer: self-attention, optional cross-attention and a feed-forward part."""
+
+    def __init__(
+        self,
+        loader: WeightLoader,
+        spec: LayerSpec,
+        hidden_size: int,
+        cache: CacheLocation,
+        cross_cache: CacheLocation | None = None,
+        rope_index: int = 0,
+    ) -> None:
+        """Loads the layer. `rope_index` picks its table from `ForwardBatch.rope_tables`, if it has RoPE."""
+        self._kernels = loader.kernels
+        self._tp_group = loader.tp_group
+
+        self.mixer_norm = loader.norm(spec.mixer_norm, hidden_size)
+        self.mixer: Attention | MLAttention
+        if isinstance(spec.mixer, MLASpec):
+            self.mixer = MLAttention(loader, spec.mixer, hidden_size, cache, rope_index)
+        else:
+            self.mixer = Attention(loader, spec.mixer, hidden_size, cache, rope_index if spec.rope else None)
+        self.post_mixer_norm = (
+            loader.norm(spec.post_mixer_norm, hidden_size) if spec.post_mixer_norm else None
+        )
+
+        self.cross_attention = None
+        if spec.cross_attention and cross_cache:
+            self.cross_attention = CrossAttention(loader, spec.cross_attention, hidden_size, cross_cache)
+
+        self.mlp_norm = loader.norm(spec.mlp_norm, hidden_size)
+        self.mlp: MLP | MoE
+        if isinstance(spec.mlp, MoESpec):
+            self.mlp = MoE(loader, spec.mlp, hidden_size)
+        else:
+            self.mlp = MLP(loader, spec.mlp, hidden_size)
+        self.post_mlp_norm = loader.norm(spec.post_mlp_norm, hidden_size) if spec.post_mlp_norm else None
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> None:
+        """Updates [num_tokens, hidden_size] hidden states in place, by kernel calls that can be captured."""
+        normed = workspace.get("normed", *hidden_states.shape)
+
+        self._kernels.norm(hidden_states, self.mixer_norm, normed)
+        mixer = functools.partial(self.mixer.forward, normed, batch, workspace)
+        self._add_to_residual(hidden_states, mixer, self.post_mixer_norm, workspace)
+
+        if self.cross_attention:
+            self._kernels.norm(hidden_states, self.cross_attention.norm, normed)
+            self.cross_attention.forward(normed, batch, workspace, hidden_states, add=True)
+
+        self._kernels.norm(hidden_states, self.mlp_norm, normed)
+        mlp = functools.partial(self.mlp.forward, normed, workspace)
+        self._add_to_residual(hidden_states, mlp, self.post_mlp_norm, workspace)
+
+    def _add_to_residual(
+        self,
+        hidden_states: Tensor,
+        sublayer: Callable[[Tensor, bool], None],
+        post_norm: Norm | None,
+        workspace: Workspace,
+    ) -> None:
+        """Runs `sublayer(out, add)`, sums its output over the ranks, and adds that to the hidden states."""
+        if post_norm:
+            output = workspace.get("sublayer_output", *hidden_states.shape)
+            sublayer(output, False)
+            self._all_reduce(output)
+            self._kernels.norm(output, post_norm, hidden_states, add=True)
+        else:
+            # The add is fused into the last GEMM. Only one rank adds, or the sum would repeat the residual.
+            sublayer(hidden_states, self._tp_group.is_first_rank)
+            self._all_reduce(hidden_states)
+
+    def _all_reduce(self, x: Tensor) -> None:
+        if self._tp_group.size > 1:
+            self._kernels.call_eagerly(lambda: self._tp_group.all_reduce(x))
+
+
+class Transformer:
+    """A stack of layers, with scratch buffers for batches of up to `max_tokens`."""
+
+    def __init__(self, kernels: Kernels, layers: Sequence[TransformerLayer], max_tokens: int) -> None:
+        self._kernels = kernels
+        self.layers = layers
+        self.workspace = Workspace(max_tokens, kernels.allocate_activations)
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> None:
+        """Passes [num_tokens, hidden_size] hidden states through every layer, in place."""
+        batch = batch.prepared(self._kernels)
+        for layer in self.layers:
+            layer.forward(hidden_states, batch, self.workspace)

@@ -1,0 +1,77 @@
+"""Turns a Llama-style config into layer specs. Most families start from these and replace a part."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from triptych.core.errors import StartupError
+from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
+
+LLAMA_DEFAULTS = {
+    "hidden_act": "silu",
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "max_position_embeddings": 2048,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 32,
+    "rms_norm_eps": 1e-6,
+    "vocab_size": 32000,
+}
+"""transformers' defaults. It saves nested configs without the fields that equal them."""
+
+
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Gathers a config's rotary settings, which older configs keep in `rope_scaling` and `rope_theta`."""
+    parameters = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    theta = parameters.get("rope_theta") or config.get("rope_theta") or 10_000
+    return parameters | {"rope_theta": float(theta)}
+
+
+def llama_layer(
+    config: Mapping[str, Any],
+    *,
+    sliding_window: int = 0,
+    has_qk_norms: bool = False,
+    mrope_section: tuple[int, ...] = (),
+) -> LayerSpec:
+    """Describes a layer with RMSNorms, grouped-query attention, RoPE and a SwiGLU MLP."""
+    if config["hidden_act"] != "silu":
+        raise StartupError(f"config.json names the activation {config['hidden_act']!r}; supported: silu")
+    if config.get("use_sliding_window") and config.get("sliding_window"):
+        raise StartupError("config.json sets use_sliding_window, which is not supported")
+    eps = config["rms_norm_eps"]
+    num_heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
+    attention = AttentionSpec(
+        num_heads=num_heads,
+        num_kv_heads=config.get("num_key_value_heads") or num_heads,
+        head_dim=head_dim,
+        sliding_window=sliding_window,
+        qk_norms=(NormSpec("q_norm", eps), NormSpec("k_norm", eps)) if has_qk_norms else None,
+    )
+    return LayerSpec(
+        mixer_norm=NormSpec("input_layernorm", eps),
+        mixer=attention,
+        mlp_norm=NormSpec("post_attention_layernorm", eps),
+        mlp=MLPSpec(config["intermediate_size"]),
+        rope=RopeSpec(head_dim, rope_parameters(config), mrope_section),
+    )
+
+
+def llama_model(
+    config: Mapping[str, Any], layers: LayerSpec | Sequence[LayerSpec], **overrides: Any
+) -> LanguageModelSpec:
+    """Describes a model with Llama's embeddings, final norm and head.
+
+    A single `LayerSpec` is repeated `num_hidden_layers` times. `overrides` are fields of the result.
+    """
+    if isinstance(layers, LayerSpec):
+        layers = [layers] * config["num_hidden_layers"]
+    fields = {
+        "vocab_size": config["vocab_size"],
+        "hidden_size": config["hidden_size"],
+        "max_position_embeddings": config["max_position_embeddings"],
+        "layers": tuple(layers),
+        "final_norm": NormSpec("norm", config["rms_norm_eps"]),
+        "tie_word_embeddings": bool(config.get("tie_word_embeddings")),
+    }
+    return LanguageModelSpec(**fields | overrides)

@@ -1,0 +1,267 @@
+"""A language model as data: a list of layer specs, from which it is built, cached and sized.
+
+A family turns its config into these specs. They hold sizes and tensor names, and need no torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import (
+    CrossAttentionGroup,
+    KVCacheGroup,
+    KVCacheSpec,
+    SlidingWindowGroup,
+    cdiv,
+)
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMSNorm or a LayerNorm."""
+
+    name: str
+    """The module's name in the checkpoint, relative to its parent."""
+    eps: float
+    is_layer_norm: bool = False
+    weight_offset: float = 0.0
+    """A constant added to the stored weight. Gemma's norms scale by 1 + weight."""
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """A rotary position embedding. Layers with equal specs share one table."""
+
+    rotary_dim: int
+    parameters: Mapping[str, Any]
+    """transformers' `rope_parameters`: `rope_theta`, and `rope_type` with its scaling factors."""
+    mrope_section: tuple[int, ...] = ()
+    """For M-RoPE, how many frequencies follow the time, height and width positions."""
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Multi-head or grouped-query self-attention, full or over a sliding window."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int = 0
+    """The number of positions that a token attends to, its own included. 0 is full attention."""
+    scale: float | None = None
+    """The factor on attention scores. None is `head_dim ** -0.5`."""
+    qk_norms: tuple[NormSpec, NormSpec] | None = None
+    """The norms of each query head and each key head."""
+    kv_source_layer: int | None = None
+    """An earlier layer whose keys and values this one reads, having none of its own."""
+    name: str = "self_attn"
+    qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    """The names of the three projections, or of one tensor that fuses them."""
+    output_name: str = "o_proj"
+
+    @classmethod
+    def multi_head(cls, hidden_size: int, num_heads: int, **fields: Any) -> "AttentionSpec":
+        """Describes attention whose heads split the hidden size evenly, each with its own KV head."""
+        if hidden_size % num_heads:
+            raise ValueError(f"{num_heads} heads do not divide a width of {hidden_size}")
+        return cls(num_heads, num_heads, hidden_size // num_heads, **fields)
+
+
+@dataclass(frozen=True)
+class MLASpec:
+    """DeepSeek's multi-head latent attention, which caches one latent and one rotary key for all heads."""
+
+    num_heads: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    name: str = "self_attn"
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec:
+    """Attention from the decoder's tokens to an encoder's output, with the heads of self-attention."""
+
+    name: str
+    norm: NormSpec
+    num_encoder_tokens: int
+    alignment_heads: tuple[int, ...] = ()
+    """The heads whose attention follows the audio in time, which give word timestamps."""
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    """A dense feed-forward network."""
+
+    intermediate_size: int
+    activation: str = "silu"
+    """The activation's name in transformers."""
+    gate_name: str | None = "mlp.gate_proj"
+    """None for an MLP without a gate."""
+    up_name: str = "mlp.up_proj"
+    down_name: str = "mlp.down_proj"
+
+    @classmethod
+    def gated(cls, prefix: str, intermediate_size: int, activation: str = "silu") -> "MLPSpec":
+        """Describes a gated MLP whose projections have Llama's names under `prefix`."""
+        names = [f"{prefix}.{name}_proj" for name in ("gate", "up", "down")]
+        return cls(intermediate_size, activation, *names)
+
+
+@dataclass(frozen=True)
+class MoESpec:
+    """A mixture of SwiGLU experts with a softmax router, beside shared experts that every token uses."""
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int
+    """The width of one routed expert."""
+    shared_experts: MLPSpec
+    renormalize: bool
+    """Whether the weights of a token's top-k experts are scaled to add up to 1."""
+    routed_scaling_factor: float = 1.0
+    router_name: str = "mlp.gate"
+    has_fused_weights: bool = False
+    """Whether the tensors `fc1` and `fc2` hold the matrices of all experts, as Aria's do."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.num_experts:
+            raise ValueError(f"a token cannot choose {self.top_k} of {self.num_experts} experts")
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One pre-norm transformer layer: a token mixer, optional cross-attention and a feed-forward part."""
+
+    mixer_norm: NormSpec
+    mixer: AttentionSpec | MLASpec
+    mlp_norm: NormSpec
+    mlp: MLPSpec | MoESpec
+    rope: RopeSpec | None = None
+    cross_attention: CrossAttentionSpec | None = None
+    post_mixer_norm: NormSpec | None = None
+    """A norm of the mixer's output, before it is added to the residual."""
+    post_mlp_norm: NormSpec | None = None
+    """A norm of the feed-forward output, before it is added to the residual."""
+
+
+@dataclass(frozen=True)
+class LanguageModelSpec:
+    """A language model: its token embeddings, its layers and its head."""
+
+    vocab_size: int
+    hidden_size: int
+    max_position_embeddings: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    prefix: str = "model"
+    """The checkpoint's name for the module that holds `embed_tokens`, `layers` and the final norm."""
+    lm_head_name: str = "lm_head"
+    tie_word_embeddings: bool = False
+    """Whether the token embeddings serve as the head where the checkpoint has no head."""
+    embedding_scale: float = 1.0
+    """The factor on token embeddings. Media embeddings are not scaled."""
+    position_embedding_name: str | None = None
+    """The table of learned absolute positions, if the model has one."""
+    max_bidirectional_tokens: int = 0
+    """The length of the longest span whose tokens attend to each other in both directions."""
+    required_biases: str = ""
+    """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
+
+    @cached_property
+    def kv_cache_groups(self) -> tuple[KVCacheGroup, ...]:
+        """The groups of layers that share a block table.
+
+        One pool serves all groups, so their blocks must have one size. A kind of layer that outnumbers the
+        rarest kind is therefore split into several groups, and the last of these may leave layers unused.
+        """
+        layers_by_kind: dict[KVCacheGroup, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            for kind in _cache_kinds(layer):
+                layers_by_kind.setdefault(kind, []).append(index)
+        group_size = min(len(indices) for indices in layers_by_kind.values())
+        groups = []
+        for kind, indices in layers_by_kind.items():
+            for part in range(cdiv(len(indices), group_size)):
+                members = indices[part * group_size : (part + 1) * group_size]
+                groups.append(replace(kind, layer_indices=tuple(members)))
+        return tuple(groups)
+
+    @property
+    def num_encoder_tokens(self) -> int:
+        """The length of the encoder output that the model cross-attends to, or 0."""
+        lengths = [layer.cross_attention.num_encoder_tokens for layer in self.layers if layer.cross_attention]
+        return int(max(lengths, default=0))
+
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        """The distinct rotary embeddings, in the order of their first use."""
+        distinct: list[RopeSpec] = []
+        for layer in self.layers:
+            if layer.rope and layer.rope not in distinct:
+                distinct.append(layer.rope)
+        return distinct
+
+    def kv_cache_spec(self, tp_size: int = 1, is_fp8: bool = False) -> KVCacheSpec:
+        """The shape of one tensor-parallel rank's cache blocks."""
+        num_layers = len(self.kv_cache_groups[0].layer_indices)
+        specs = {_block_spec(layer.mixer, num_layers, tp_size, is_fp8) for layer in self.layers}
+        if len(specs) > 1:
+            raise StartupError("the layers' KV heads differ in number or size, which is not supported")
+        return specs.pop()
+
+    def check_tp_size(self, tp_size: int) -> None:
+        """Raises StartupError, with the sizes that would work, if `tp_size` ranks cannot split the model."""
+        if self.num_encoder_tokens and tp_size > 1:
+            raise StartupError(
+                "a model with cross-attention is not divided, so --tensor-parallel-size must be 1"
+            )
+        mixer = self.layers[0].mixer
+        valid_sizes = [
+            size
+            for size in range(1, mixer.num_heads + 1)
+            if all(_is_divisible(layer, size) for layer in self.layers)
+        ]
+        if tp_size not in valid_sizes:
+            num_kv_heads = mixer.num_kv_heads if isinstance(mixer, AttentionSpec) else mixer.num_heads
+            raise StartupError(
+                f"--tensor-parallel-size {tp_size} does not divide this model's {mixer.num_heads} heads, "
+                f"{num_kv_heads} KV heads and MLPs; it can be {', '.join(map(str, valid_sizes))}"
+            )
+
+
+def _cache_kinds(layer: LayerSpec) -> list[KVCacheGroup]:
+    """The kinds of cache that a layer writes, as groups that have no layers yet."""
+    kinds: list[KVCacheGroup] = []
+    match layer.mixer:
+        case AttentionSpec(kv_source_layer=int()):
+            pass
+        case AttentionSpec(sliding_window=sliding_window) if sliding_window:
+            kinds.append(SlidingWindowGroup((), int(sliding_window)))
+        case _:
+            kinds.append(KVCacheGroup(()))
+    if layer.cross_attention:
+        kinds.append(CrossAttentionGroup((), int(layer.cross_attention.num_encoder_tokens)))
+    return kinds
+
+
+def _block_spec(mixer: AttentionSpec | MLASpec, num_layers: int, tp_size: int, is_fp8: bool) -> KVCacheSpec:
+    """The shape of a block that holds `num_layers` layers with this mixer."""
+    if isinstance(mixer, MLASpec):
+        head_size = int(mixer.kv_lora_rank + mixer.qk_rope_head_dim)
+        return KVCacheSpec(num_layers, 1, head_size, latent_size=int(mixer.kv_lora_rank), is_fp8=is_fp8)
+    num_kv_heads = max(int(mixer.num_kv_heads) // tp_size, 1)
+    return KVCacheSpec(num_layers, num_kv_heads, int(mixer.head_dim), is_fp8=is_fp8)
+
+
+def _is_divisible(layer: LayerSpec, tp_size: int) -> bool:
+    """Whether `tp_size` ranks can split a layer evenly. Fewer KV heads than ranks are replicated."""
+    mixer = layer.mixer
+    if mixer.num_heads % tp_size or layer.mlp.intermediate_size % tp_size:
+        return False
+    if isinstance(mixer, MLASpec):
+        return True
+    return mixer.num_kv_heads % tp_size == 0 or tp_size % mixer.num_kv_heads == 0

@@ -1,0 +1,48 @@
+"""Very small random checkpoints that need no download, for the tests of the GPU back end."""
+
+import transformers
+
+from support import deepseek, families
+from support.models import TINY_TEXT, save_random
+
+TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = TINY_TEXT | {"vocab_size": 288, "num_hidden_layers": 1}
+
+
+def save(name, folder, **fields):
+    config = getattr(transformers, f"{name}Config")(**fields)
+    kind = getattr(transformers, f"{name}ForConditionalGeneration", None) or getattr(
+        transformers, f"{name}ForCausalLM"
+    )
+    save_random(kind, config, folder)
+    (folder / "tekken.json").write_text('{"audio": {"transcription_delay_ms": 480, "frame_rate": 12.5}}')
+    return folder
+
+
+def save_whisper(folder):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 2)
+    return save("Whisper", folder, d_model=32, vocab_size=288, max_source_positions=40, **halves, **tokens)
+
+
+SAVERS = {
+    "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
+    "aria": families.save_aria,
+    "deepseek": deepseek.save,
+    "whisper": save_whisper,
+    "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),
+    "idefics3": lambda folder: save(
+        "Idefics3",
+        folder,
+        text_config=TEXT | {"model_type": "llama"},
+        vision_config=TOWER | {"image_size": 32, "patch_size": 8},
+        pad_token_id=2,
+    ),
+    "voxtral": lambda folder: save(
+        "VoxtralRealtime",
+        folder,
+        text_config=TEXT | {"head_dim": 16, "sliding_window": 20},
+        audio_config=TOWER | {"head_dim": 16, "sliding_window": 10},
+    ),
+}
