@@ -1,4 +1,4 @@
-"""One stream of a random 7B-shaped model on a GPU, beside transformers and the card's bandwidth."""
+"""One stream of a random 7B-shaped model on a GPU, beside transformers and the GPU's bandwidth."""
 
 import gc
 import logging
@@ -10,11 +10,10 @@ from collections.abc import Callable
 import torch
 import transformers
 
-from support.engines import run_orders
+from support.engines import Request, run_requests
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import DECODER, Settings
-from triptych.decoder.execution.runner import Order
 from triptych.decoder.loading import load_engine
 from triptych.models.planning.inspection import open_and_check
 
@@ -60,11 +59,11 @@ def save_and_time(folder: str, sizes: dict[str, int], tokens: int, dtype: torch.
 def time_ours(folder: str, tokens: int, dtype: str) -> float:
     settings = Settings(folder, device="cuda", dtype=dtype, enable_prefix_caching=False)
     engine = load_engine(*open_and_check(settings, DECODER))
-    order = Order(Prompt(PROMPT), SamplingParams(tokens))
+    request = Request(Prompt(PROMPT), SamplingParams(tokens))
 
     def generate() -> None:
-        [outcome] = run_orders(engine, [(order, [])])
-        assert len(outcome.tokens) == tokens, outcome.error
+        [result] = run_requests(engine, [request])
+        assert len(result.tokens) == tokens, result.error
 
     return tokens / seconds(generate)
 

@@ -10,36 +10,43 @@ from pydoc_data.topics import topics
 import torch
 
 from support import models, quantizing
+from support.engines import Request
 from support.in_process import Stages
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.kernels.cpu.backend import CpuKernels
-from triptych.tokenizer.job import ProcessedRequest
 
 TOKENS = 128
 
 
-def measure(stages: Stages, text: list[int]) -> tuple[float, torch.Tensor]:
-    """The layers' MiB, and the log-probabilities after each beginning of the text."""
-    parts = [
-        part
-        for layer in stages.model.stack.layers
-        for part in (layer.attention.qkv, layer.output, layer.up, layer.down)
+def measure(stages: Stages, token_ids: list[int]) -> tuple[float, torch.Tensor]:
+    """Returns the MiB of the layers' weights, and the log-probabilities after each prefix of the text."""
+    model = stages.model
+    linears = [
+        linear
+        for layer in model.transformer.layers
+        for linear in (layer.mixer.qkv_proj, layer.mixer.o_proj, layer.mlp.up_proj, layer.mlp.down_proj)
     ]
-    engine, rows, project = stages.engine(), [], stages.model.project
-    stages.model.project = lambda hidden, logits: (
-        project(hidden, logits),
-        stages.model.kernels.call_eagerly(lambda: rows.append(logits.clone())),
-    )
-    for length in range(1, len(text)):
-        stages.run([ProcessedRequest(Prompt(tuple(text[:length])), SamplingParams(1))], engine)
-    stages.model.project = project
-    return sum(part.weight.nbytes for part in parts) / 2**20, torch.cat(rows).log_softmax(1)
+    all_logits = []
+    compute_logits = model.compute_logits
+
+    def compute_and_keep_logits(hidden_states: torch.Tensor, logits: torch.Tensor) -> None:
+        compute_logits(hidden_states, logits)
+        model.kernels.call_eagerly(lambda: all_logits.append(logits.clone()))
+
+    model.compute_logits = compute_and_keep_logits
+    engine = stages.engine()
+    for length in range(1, len(token_ids)):
+        stages.run([Request(Prompt(tuple(token_ids[:length])), SamplingParams(1))], engine)
+    model.compute_logits = compute_logits
+    return sum(linear.weight.nbytes for linear in linears) / 2**20, torch.cat(all_logits).log_softmax(1)
 
 
 def speed(stages: Stages) -> float:
-    engine, start = stages.engine(), time.perf_counter()
-    stages.run([ProcessedRequest(Prompt((1, 2, 3)), SamplingParams(TOKENS))], engine)
+    """Returns one stream's tokens a second."""
+    engine = stages.engine()
+    start = time.perf_counter()
+    stages.run([Request(Prompt((1, 2, 3)), SamplingParams(TOKENS))], engine)
     return TOKENS / (time.perf_counter() - start)
 
 

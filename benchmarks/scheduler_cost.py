@@ -1,31 +1,47 @@
 """Times the scheduler alone, with 256 requests running and 2,000 waiting."""
 
+import itertools
 import random
 import statistics
 import time
 
+from triptych.core.kv_cache_spec import KVCacheGroup
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
-from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.request import EngineRequest
 from triptych.decoder.scheduling.scheduler import Scheduler
 
-RUNNING, WAITING, STEPS = 256, 2000, 2000
+NUM_RUNNING = 256
+NUM_WAITING = 2000
+NUM_STEPS = 2000
 
 
 def main() -> None:
     rng = random.Random(0)
-    scheduler = Scheduler(Capacity(4096, 64, 2 * RUNNING, RUNNING, context_length=8192, embedding_tokens=0))
-    request_id, times = 0, []
-    while len(times) < STEPS:
-        while len(scheduler.requests) < RUNNING + WAITING:
+    config = SchedulerConfig(
+        num_blocks=4096,
+        block_size=64,
+        kv_cache_groups=(KVCacheGroup((0,)),),
+        max_num_batched_tokens=2 * NUM_RUNNING,
+        max_num_seqs=NUM_RUNNING,
+        max_model_len=8192,
+        max_embedding_tokens=0,
+    )
+    scheduler = Scheduler(config)
+    request_ids = itertools.count()
+    times = []
+    while len(times) < NUM_STEPS:
+        while len(scheduler.requests) < NUM_RUNNING + NUM_WAITING:
             prompt = Prompt(tuple(rng.choices(range(49152), k=100)))
-            scheduler.add(request_id := request_id + 1, prompt, SamplingParams(rng.randint(200, 800)))
+            params = SamplingParams(max_tokens=rng.randint(200, 800))
+            scheduler.add_request(EngineRequest(next(request_ids), prompt, params))
         start = time.perf_counter()
-        plan = scheduler.schedule()
-        scheduler.commit(plan, {chunk.request_id: 0 for chunk in plan.chunks})
-        if len(plan.chunks) == RUNNING:
+        step = scheduler.schedule()
+        scheduler.update_from_output(step, {chunk.request_id: [0] for chunk in step.scheduled})
+        if len(step.scheduled) == NUM_RUNNING:
             times.append(1000 * (time.perf_counter() - start))
-    print(f"schedule and commit: median {statistics.median(times):.2f} ms, longest {max(times):.2f} ms")
+    print(f"schedule and update: median {statistics.median(times):.2f} ms, longest {max(times):.2f} ms")
 
 
 if __name__ == "__main__":

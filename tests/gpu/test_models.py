@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import quantizing
-from support.engines import run_orders
+from support.engines import Request, run_requests
 from support.gpu_models import SAVERS
 from support.models import edit_json
 from triptych.core.errors import StartupError
@@ -15,12 +15,15 @@ from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.sizes import GIB, MIB
-from triptych.decoder.execution.runner import Order
 from triptych.decoder.loading import load_engine
 from triptych.models.registry import open_family
 
-# Padding rows compute on whatever their memory holds.
-pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+pytestmark = [
+    # Triton's interpreter takes seconds for each step.
+    pytest.mark.slow,
+    # Padding tokens compute on whatever their memory holds.
+    pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +38,21 @@ def engine_for(folder, device, **changes):
     return load_engine(open_family(settings), settings)
 
 
-def orders(folder, count=3):
-    """With random embeddings for their media."""
-    text, made = open_family(Settings(str(folder))).text, []
+def make_requests(folder, count=3):
+    """Requests with random tokens, and random embeddings for their media."""
+    spec = open_family(Settings(str(folder))).language_model
+    requests = []
     for seed, length in enumerate((27, 3, 9)[:count]):
-        spans = (MediaSpan(str(seed), 1, 6, SpanUse.REPLACE, grid_width=3),) if length > 7 else ()
-        spans = (MediaSpan(str(seed), 0, 40, SpanUse.CROSS_ATTEND),) if text.cross_length else spans
+        spans = ()
+        if spec.num_encoder_tokens:
+            spans = (MediaSpan(str(seed), 0, 40, SpanUse.CROSS_ATTEND),)
+        elif length > 7:
+            is_bidirectional = bool(spec.max_bidirectional_tokens)
+            spans = (MediaSpan(str(seed), 1, 6, grid_width=3, is_bidirectional=is_bidirectional),)
         prompt = Prompt(tuple(torch.randint(288, (length,)).tolist()), spans)
-        media = [torch.randn(span.num_embeds, text.hidden) for span in spans]
-        made.append((Order(prompt, SamplingParams(3, temperature=seed / 2, logprobs=1)), media))
-    return made
+        embeddings = [torch.randn(span.num_embeds, spec.hidden_size) for span in spans]
+        requests.append(Request(prompt, SamplingParams(3, temperature=seed / 2, logprobs=1), embeddings))
+    return requests
 
 
 def assert_same_answers(actual, expected, tolerance=1e-3):
@@ -55,40 +63,40 @@ def assert_same_answers(actual, expected, tolerance=1e-3):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "aria", "deepseek", "whisper", "qwen3", "voxtral"])
 def test_a_language_model_gives_the_references_tokens(gpu, folders, name):
-    asked = orders(folders[name])
-    expected = run_orders(engine_for(folders[name], "cpu"), asked)
+    requests = make_requests(folders[name])
+    expected = run_requests(engine_for(folders[name], "cpu"), requests)
     # The interpreter is slow to capture.
     engine = engine_for(folders[name], "cuda", enforce_eager=bool(gpu) and name not in ("whisper", "voxtral"))
-    assert_same_answers(run_orders(engine, asked), expected)
+    assert_same_answers(run_requests(engine, requests), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "whisper"])
 def test_in_float16(attention, folders, name):
-    asked = [
-        (replace(order, sampling=SamplingParams(3, logprobs=1)), media)
-        for order, media in orders(folders[name])
+    requests = [
+        replace(request, sampling=SamplingParams(3, logprobs=1)) for request in make_requests(folders[name])
     ]
-    expected = run_orders(engine_for(folders[name], "cpu"), asked)
-    assert_same_answers(run_orders(engine_for(folders[name], "cuda", dtype="float16"), asked), expected, 0.02)
+    expected = run_requests(engine_for(folders[name], "cpu"), requests)
+    assert_same_answers(
+        run_requests(engine_for(folders[name], "cuda", dtype="float16"), requests), expected, 0.02
+    )
 
 
 def test_with_fp8_weights_and_cache(gpu, folders, tmp_path):
     folder, _ = quantizing.quantize(folders["qwen3"], tmp_path, "fp8-blocks")
-    asked, engines = (
-        orders(folder),
-        [engine_for(folder, each, kv_cache_dtype="fp8", enforce_eager=bool(gpu)) for each in ("cuda", "cpu")],
-    )
-    assert_same_answers(*(run_orders(engine, asked) for engine in engines))
+    requests = make_requests(folder)
+    on_gpu = engine_for(folder, "cuda", kv_cache_dtype="fp8", enforce_eager=bool(gpu))
+    on_cpu = engine_for(folder, "cpu", kv_cache_dtype="fp8")
+    assert_same_answers(run_requests(on_gpu, requests), run_requests(on_cpu, requests))
 
 
 def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
     """Three requests decode in the graph for four. The second round finds the first's blocks as they were."""
-    asked = orders(folders["qwen3"]) * 2
+    requests = make_requests(folders["qwen3"]) * 2
     eager, graphed = (engine_for(folders["qwen3"], "cuda", enforce_eager=each) for each in (True, False))
-    expected = run_orders(eager, asked[:3]) + run_orders(eager, asked[3:])
+    expected = run_requests(eager, requests[:3]) + run_requests(eager, requests[3:])
     replays = gpu and gpu.replays
     assert_same_answers(
-        actual := run_orders(graphed, asked[:3]) + run_orders(graphed, asked[3:]), expected, 1e-5
+        actual := run_requests(graphed, requests[:3]) + run_requests(graphed, requests[3:]), expected, 1e-5
     )
     assert actual[3].cached_tokens == 16
     assert not gpu or gpu.replays > replays
@@ -97,19 +105,22 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseek"])
 def test_a_step_waits_once_and_copies_only_from_pinned_memory(pretend, folders, name):
-    engine, asked = engine_for(folders[name], "cuda", max_num_seqs=1), orders(folders[name], 1)
+    engine, requests = engine_for(folders[name], "cuda", max_num_seqs=1), make_requests(folders[name], 1)
     pretend.waits = pretend.unpinned_copies = 0
-    [outcome] = run_orders(engine, asked)
-    assert (pretend.waits, pretend.unpinned_copies) == (len(outcome.tokens), 0) == (3, 0)
+    [result] = run_requests(engine, requests)
+    assert (pretend.waits, pretend.unpinned_copies) == (len(result.tokens), 0) == (3, 0)
 
 
 @pytest.mark.triton
 def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(pretend, folders):
-    engine, asked = engine_for(folders["qwen3"], "cuda", enforce_eager=True), orders(folders["qwen3"])
-    expected = run_orders(engine_for(folders["qwen3"], "cpu"), asked)
+    engine, requests = (
+        engine_for(folders["qwen3"], "cuda", enforce_eager=True),
+        make_requests(folders["qwen3"]),
+    )
+    expected = run_requests(engine_for(folders["qwen3"], "cpu"), requests)
     # Room for the MLP's sums of nine rows.
     pretend.largest_tensor = 9 * 160 * 4
-    long, *others = run_orders(engine, asked)
+    long, *others = run_requests(engine, requests)
     assert "out of memory" in long.error.message
     assert_same_answers(others, expected[1:])
 
@@ -120,7 +131,7 @@ def test_the_kv_cache_takes_what_the_largest_step_leaves_of_the_share(pretend, f
         monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: peak)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 24 * GIB))
         engine = engine_for(folders["qwen3"], "cuda", kv_cache_memory_bytes=None, enforce_eager=True)
-        return engine.scheduler.capacity.blocks * 16 * 2 * 2 * 16 * 4 // MIB
+        return engine.scheduler.config.num_blocks * 16 * 2 * 2 * 16 * 4 // MIB
 
     # Half the card, less the context and the slack.
     assert cache_mib(10 * GIB) == 2048 - 768 - 512

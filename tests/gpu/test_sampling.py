@@ -1,14 +1,16 @@
-"""Sampling a batch on the device against sampling each row on the host."""
+"""Sampling a batch on the GPU against sampling each row on the CPU."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from triptych.core.errors import InternalError
 from triptych.core.sampling import SamplingParams, TimestampRule, TokenRule
-from triptych.decoder.execution.device_sampler import sample_on_device
-from triptych.decoder.execution.sampler import Sampler, sample_on_host
+from triptych.decoder.execution.gpu_sampler import sample_on_gpu
+from triptych.decoder.execution.logits_processors import SamplingContext
+from triptych.decoder.execution.sampler import SamplingState, sample_on_cpu
 
 CHOICES = {
     "temperature": [0.5, 1, 1e300],
@@ -27,7 +29,7 @@ CHOICES = {
 }
 
 
-def test_any_mixture_of_settings_gives_the_hosts_tokens(gpu):
+def test_any_mixture_of_settings_gives_the_cpus_tokens(gpu):
     rng = random.Random(0)
     mixtures = [
         {name: rng.choice(each) for name, each in CHOICES.items() if rng.random() < 0.45} for _ in range(80)
@@ -36,30 +38,40 @@ def test_any_mixture_of_settings_gives_the_hosts_tokens(gpu):
         SamplingParams(9, seed=seed, stop_token_ids=frozenset({1, 2}), **each)
         for seed, each in enumerate(mixtures)
     ]
-    ours, theirs = ([Sampler(params, (3, 8, 8)) for params in all_params] for _ in range(2))
+    states = [SamplingState(SamplingContext(params, (3, 8, 8))) for params in all_params]
     for _ in range(8):
-        logits = 2 * torch.randn(len(ours), 50)
-        actual, expected = sample_on_device(ours, logits.to("cuda")), sample_on_host(theirs, logits.numpy())
-        for (token, logprobs), (their_token, their_logprobs) in zip(actual, expected, strict=True):
-            assert (token, bool(logprobs)) == (their_token, bool(their_logprobs))
-            if logprobs:
-                # Banned tokens tie.
-                count = sum(each > -9999 for each in logprobs.top)
-                assert logprobs.top_token_ids[:count] == their_logprobs.top_token_ids[:count]
-                values = [(each.chosen, each.no_speech, *each.top) for each in (logprobs, their_logprobs)]
-                assert values[0] == pytest.approx(values[1], abs=1e-5)
+        logits = 2 * torch.randn(len(states), 50)
+        on_gpu = sample_on_gpu(states, logits.to("cuda", copy=True))
+        on_cpu = sample_on_cpu(states, logits)
+        for state, actual, expected in zip(states, on_gpu, on_cpu, strict=True):
+            assert actual.token_id == expected.token_id
+            assert_same_logprobs(actual.logprobs, expected.logprobs)
+            state.advance(actual.token_id)
 
 
-class Broken:
-    def constrain(self, *_):
+def assert_same_logprobs(actual, expected):
+    assert bool(actual) == bool(expected)
+    if expected:
+        # Banned tokens tie, so their order is not compared.
+        num_allowed = sum(logprob > -9999 for logprob in actual.top)
+        assert actual.top_token_ids[:num_allowed] == expected.top_token_ids[:num_allowed]
+        values = (actual.chosen, actual.no_speech, *actual.top)
+        assert values == pytest.approx((expected.chosen, expected.no_speech, *expected.top), abs=1e-5)
+
+
+class BrokenGrammar:
+    def banned_tokens(self, *_):
         raise InternalError("the grammar broke")
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_broken_row_or_grammar_fails_alone(gpu, bad):
+@pytest.mark.parametrize(("sample", "device"), [(sample_on_cpu, "cpu"), (sample_on_gpu, "cuda")])
+def test_a_broken_row_or_grammar_fails_alone(gpu, bad, sample, device):
     params = SamplingParams(1, temperature=1, top_p=0.1, logprobs=1)
-    logits = torch.tensor([[0, bad, 1], [0, 5, 1], [0, 5, 1]]).to("cuda")
-    first, second, third = sample_on_device(
-        [Sampler(params), Sampler(params), Sampler(params, (), Broken())], logits
-    )
-    assert ("not finite" in first.message, second[0], third.message) == (True, 1, "the grammar broke")
+    plain = SamplingContext(params)
+    broken = SamplingContext(replace(params, grammar="any"), grammar=BrokenGrammar())
+    logits = torch.tensor([[0, bad, 1], [0, 5, 1], [0, 5, 1]]).to(device)
+    first, second, third = sample([SamplingState(context) for context in (plain, plain, broken)], logits)
+    assert "not finite" in first.message
+    assert second.token_id == 1
+    assert third.message == "the grammar broke"

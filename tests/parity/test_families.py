@@ -23,7 +23,7 @@ from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunk
 from triptych.v1 import inference_pb2
 
-PICTURES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
+IMAGES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
 SAVERS = {
     "qwen2": (lambda folder: families.save_qwen(folder, "2"), families.QwenOracle),
     "qwen2_5": (lambda folder: families.save_qwen(folder, "2_5"), families.QwenOracle),
@@ -37,19 +37,19 @@ def folders(tmp_path_factory):
     return {name: save(tmp_path_factory.mktemp(name)) for name, (save, _) in SAVERS.items()}
 
 
-def job(stages, shown=PICTURES, detail="auto"):
+def image_request(stages, images=IMAGES, detail="auto"):
     return stages.chat(
-        [message("user", *(image(each, detail=detail) for each in shown), "Why?")],
+        [message("user", *(image(each, detail=detail) for each in images), "Why?")],
         8,
         logprobs=1,
         ignore_eos=True,
     )
 
 
-def assert_matches(outcome, oracle, shown=PICTURES, **options):
-    expected, _ = oracle.logprobs("Why?", shown, outcome.tokens, **options)
-    torch.testing.assert_close(torch.tensor(outcome.logprobs), expected.amax(1), atol=1e-3, rtol=0)
-    assert outcome.tokens == expected.argmax(1).tolist()
+def assert_matches(result, oracle, images=IMAGES, **options):
+    expected, _ = oracle.logprobs("Why?", images, result.tokens, **options)
+    torch.testing.assert_close(torch.tensor(result.logprobs), expected.amax(1), atol=1e-3, rtol=0)
+    assert result.tokens == expected.argmax(1).tolist()
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -57,18 +57,21 @@ def assert_matches(outcome, oracle, shown=PICTURES, **options):
 def test_in_odd_chunks_beside_another_request(folders, cpu_kernels, name, tuned):
     stages = Stages(folders[name], cpu_kernels if tuned else ReferenceKernels())
     low = {"max_image_size": 490} if name == "aria" else {}
-    jobs = [job(stages, shown, "low" if low else "auto") for shown in (PICTURES, PICTURES[::-1])]
-    outcomes = stages.run(jobs, stages.engine(step_tokens=7))
-    assert_matches(outcomes[0], SAVERS[name][1](folders[name]), **low)
-    assert outcomes[0].logprobs != outcomes[1].logprobs
-    assert not tuned or stages.run(jobs[:1])[0].logprobs == outcomes[0].logprobs
+    requests = [image_request(stages, images, "low" if low else "auto") for images in (IMAGES, IMAGES[::-1])]
+    results = stages.run(requests, stages.engine(max_num_batched_tokens=7))
+    assert_matches(results[0], SAVERS[name][1](folders[name]), **low)
+    assert results[0].logprobs != results[1].logprobs
+    assert not tuned or stages.run(requests[:1])[0].logprobs == results[0].logprobs
 
 
-def test_aria_splits_a_picture_when_asked(folders, cpu_kernels):
-    options, shown = {"max_image_size": 490, "split_image": True}, [pictures.noise(2, (900, 400))]
+def test_aria_splits_a_image_when_asked(folders, cpu_kernels):
+    options, images = {"max_image_size": 490, "split_image": True}, [pictures.noise(2, (900, 400))]
     stages = Stages(folders["aria"], cpu_kernels, mm_processor_kwargs=options)
     assert_matches(
-        stages.run([job(stages, shown)])[0], families.AriaOracle(folders["aria"]), shown, **options
+        stages.run([image_request(stages, images)])[0],
+        families.AriaOracle(folders["aria"]),
+        images,
+        **options,
     )
 
 
@@ -77,15 +80,15 @@ def test_qwen_as_transformers_saves_it(folders, cpu_kernels, tmp_path):
     oracle.model.save_pretrained(tmp_path, save_original_format=False)
     assert "text_config" in json.loads((tmp_path / "config.json").read_text())
     stages = Stages(tmp_path, cpu_kernels)
-    assert_matches(stages.run([job(stages)])[0], oracle)
+    assert_matches(stages.run([image_request(stages)])[0], oracle)
 
 
 @pytest.mark.parametrize("method", quantizing.METHODS)
-def test_quantised_towers_and_language_models(folders, cpu_kernels, tmp_path, method):
+def test_quantized_towers_and_language_models(folders, cpu_kernels, tmp_path, method):
     packed, plain = quantizing.quantize(folders["qwen2"], tmp_path, method, skip=r"0\.self_attn\.k_proj")
     stages = Stages(packed, cpu_kernels)
-    assert_matches(stages.run([job(stages)])[0], families.QwenOracle(plain))
-    up = stages.model.stack.layers[0].up
+    assert_matches(stages.run([image_request(stages)])[0], families.QwenOracle(plain))
+    up = stages.model.transformer.layers[0].mlp.up_proj
     assert up.weight.nbytes < 1.3 * 2 * up.out_features * up.in_features
 
 
@@ -93,14 +96,14 @@ def test_quantised_towers_and_language_models(folders, cpu_kernels, tmp_path, me
 def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
     stages = Stages(folders[name], ReferenceKernels(torch.bfloat16))
     for size in ((1, 1), (4000, 2)):
-        asked = job(stages, [pictures.noise(0, size)], "low")
-        embeddings = stages.embeddings(asked.media[0])
-        assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, asked.prompt.spans[0].num_embeds)
-    assert len(stages.tokens([asked])[0]) == 8
+        request = image_request(stages, [pictures.noise(0, size)], "low")
+        embeddings = stages.embeddings(request.media[0])
+        assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, request.prompt.spans[0].num_embeds)
+    assert len(stages.tokens([request])[0]) == 8
 
 
 def test_only_the_latent_is_cached(folders, cpu_kernels):
-    spec = Stages(folders["deepseek"], cpu_kernels).model.cache_spec
+    spec = Stages(folders["deepseek"], cpu_kernels).model.kv_cache_spec
     assert cpu_kernels.block_bytes(spec) == 3 * (80 + 8) * 4 * cpu_kernels.block_size
 
 
@@ -112,7 +115,7 @@ def test_text_models(tmp_path, cpu_kernels, name, options):
     save_random(getattr(transformers, f"{name}ForCausalLM"), config, tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
     stages, turns = Stages(tmp_path, cpu_kernels), [message("user", "Count" + " on" * 150)]
-    engine, expected = stages.engine(step_tokens=11), ChatOracle(tmp_path).tokens(turns, 12)
+    engine, expected = stages.engine(max_num_batched_tokens=11), ChatOracle(tmp_path).tokens(turns, 12)
     assert [stages.tokens([stages.chat(turns, 12)], engine)[0] for _ in range(2)] == [expected] * 2
 
 
@@ -140,21 +143,22 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
     assert prompt.count(token_id(turn)) == read(stages, "Hi", [])[0].count(token_id(turn))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2)])
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
     packed, _ = quantizing.quantize(folders[name], tmp_path, method)
     stages, port = Stages(packed, cpu_kernels), free_port()
-    asked = job(stages, PICTURES[:1])
-    [alone] = stages.run([asked])
+    request = image_request(stages, IMAGES[:1])
+    [alone] = stages.run([request])
     flags = "--grpc-port", port, "-tp", ranks, "--max-num-batched-tokens", 16
     with Command("decoder", packed, *flags) as decoder, grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
         decoder.wait_for("serving on")
         requests = queue.Queue()
-        requests.put(GenerateRequest(start=to_start(asked.prompt, asked.sampling)))
+        requests.put(GenerateRequest(start=to_start(request.prompt, request.sampling)))
         responses = DecoderServiceStub(channel).Generate(iter(requests.get, None))
         assert next(responses).wanted_spans == [0]
         requests.put(
-            GenerateRequest(span=SpanChunk(chunk=to_chunk(from_torch(stages.embeddings(asked.media[0])))))
+            GenerateRequest(span=SpanChunk(chunk=to_chunk(from_torch(stages.embeddings(request.media[0])))))
         )
         logprobs = [each.chosen for response in responses for each in response.logprobs]
         requests.put(None)

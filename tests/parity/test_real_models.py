@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import pytest
 
 from support import pictures, recordings
+from support.engines import preempting
 from support.in_process import Stages
 from support.models import SMOLLM, SMOLVLM, WHISPER, folder_of
 from support.oracle import ChatOracle, SpeechOracle
 from triptych.client import image, message
 from triptych.kernels.reference import ReferenceKernels
+
+pytestmark = pytest.mark.slow
 
 TWO_BY_ONE = {"size": {"longest_edge": 1024}}
 STORY = "Tell me a long story about a river, a market, a letter and a garden in winter. " * 3
@@ -19,12 +22,12 @@ STORY = "Tell me a long story about a river, a market, a letter and a garden in 
 class Cases:
     name: str
     stages: Stages
-    jobs: list
+    requests: list
     expected: list
 
 
 def smolvlm(kernels):
-    red, blue = (image(pictures.circle(colour), detail="low") for colour in ("red", "blue"))
+    red, blue = (image(pictures.circle(color), detail="low") for color in ("red", "blue"))
     first_turn = message("user", red, "Describe this image in detail.")
     conversations = [
         [message("user", STORY)],
@@ -43,9 +46,9 @@ def smolvlm(kernels):
         ChatOracle(folder_of(SMOLVLM)),
         Stages(folder_of(SMOLVLM), kernels, mm_processor_kwargs=TWO_BY_ONE),
     )
-    jobs = [stages.chat(each, 24) for each in conversations]
-    assert [span.num_embeds for span in jobs[-1].prompt.spans] == [3 * 64]
-    return stages, jobs, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
+    requests = [stages.chat(each, 24) for each in conversations]
+    assert [span.num_embeds for span in requests[-1].prompt.spans] == [3 * 64]
+    return stages, requests, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
 
 
 def smollm(kernels):
@@ -77,11 +80,12 @@ def whisper(kernels):
         (recordings.saved(recordings.tone(440)), "fr"),
     ]
     oracle, stages = SpeechOracle(folder_of(WHISPER)), Stages(folder_of(WHISPER), kernels)
-    jobs = [stages.transcription(wav, language, 83) for wav, language in clips]
+    requests = [stages.transcription(wav, language, 83) for wav, language in clips]
     expected = [
-        oracle.tokens(*clip, 80)[len(job.prompt.token_ids) :] for clip, job in zip(clips, jobs, strict=True)
+        oracle.tokens(*clip, 80)[len(request.prompt.token_ids) :]
+        for clip, request in zip(clips, requests, strict=True)
     ]
-    return stages, jobs, expected
+    return stages, requests, expected
 
 
 @pytest.fixture(
@@ -95,45 +99,38 @@ def cases(request, cpu_kernels):
 
 
 def test_each_alone_with_cold_caches(cases):
-    assert [cases.stages.tokens([job])[0] for job in cases.jobs] == cases.expected
+    assert [cases.stages.tokens([request])[0] for request in cases.requests] == cases.expected
     assert len(set(map(tuple, cases.expected))) == len(cases.expected)
 
 
-@pytest.mark.parametrize("step_tokens", [3, 37])
-def test_all_at_once_in_odd_chunks_without_the_prefix_cache(cases, step_tokens):
-    engine = cases.stages.engine(step_tokens=step_tokens, prefix_caching=False)
-    outcomes = cases.stages.run(cases.jobs, engine)
-    assert [outcome.tokens for outcome in outcomes] == cases.expected
-    assert not any(outcome.cached_tokens for outcome in outcomes)
+@pytest.mark.parametrize("max_num_batched_tokens", [3, 37])
+def test_all_at_once_in_odd_chunks_without_the_prefix_cache(cases, max_num_batched_tokens):
+    engine = cases.stages.engine(max_num_batched_tokens=max_num_batched_tokens, enable_prefix_caching=False)
+    results = cases.stages.run(cases.requests, engine)
+    assert [result.tokens for result in results] == cases.expected
+    assert not any(result.cached_tokens for result in results)
 
 
 def test_with_a_warm_prefix_cache(cases):
     engine = cases.stages.engine()
-    cases.stages.run(cases.jobs, engine)
-    outcomes = cases.stages.run(cases.jobs, engine)
-    assert [outcome.tokens for outcome in outcomes] == cases.expected
+    cases.stages.run(cases.requests, engine)
+    results = cases.stages.run(cases.requests, engine)
+    assert [result.tokens for result in results] == cases.expected
     size = cases.stages.block_size
-    assert [each.cached_tokens for each in outcomes] == [
-        (len(job.prompt.token_ids) - 1) // size * size for job in cases.jobs
+    assert [each.cached_tokens for each in results] == [
+        (len(request.prompt.token_ids) - 1) // size * size for request in cases.requests
     ]
 
 
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_through_preemption(cases, prefix_caching, monkeypatch):
-    engine = cases.stages.engine(prefix_caching=prefix_caching)
-    scheduler, steps = engine.scheduler, iter(range(1, 10_000))
-    schedule = scheduler.schedule
-
-    def schedule_and_sometimes_preempt():
-        if next(steps) % 9 == 0 and len(scheduler.running) > 1:
-            scheduler.preempt_newest()
-        return schedule()
-
-    monkeypatch.setattr(scheduler, "schedule", schedule_and_sometimes_preempt)
-    assert cases.stages.tokens(cases.jobs, engine) == cases.expected
-    assert scheduler.preemptions >= 2
+@pytest.mark.parametrize("enable_prefix_caching", [True, False])
+def test_through_preemption(cases, enable_prefix_caching):
+    engine = cases.stages.engine(enable_prefix_caching=enable_prefix_caching)
+    assert (
+        cases.stages.tokens(cases.requests, engine, before_step=preempting(engine, every=9)) == cases.expected
+    )
+    assert engine.scheduler.num_preemptions >= 2
 
 
 def test_on_the_reference_kernels(cases):
     stages = Stages(folder_of(cases.name), ReferenceKernels())
-    assert stages.tokens(cases.jobs[1:3], stages.engine(step_tokens=50)) == cases.expected[1:3]
+    assert stages.tokens(cases.requests[1:3], stages.engine(max_num_batched_tokens=50)) == cases.expected[1:3]

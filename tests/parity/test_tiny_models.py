@@ -34,47 +34,47 @@ def about(data, lead="", ask="What is it?", detail="auto"):
     return [message("user", lead, image(data, detail=detail), ask)]
 
 
-def test_one_question_over_a_red_then_a_blue_picture(stages, oracle):
+def test_one_question_over_a_red_then_a_blue_image(stages, oracle):
     red, blue = about(pictures.plain("red")), about(pictures.plain("blue"))
     engine = stages.engine()
-    outcomes = [stages.run([stages.chat(each, 8)], engine)[0] for each in (red, blue)]
-    assert [each.tokens for each in outcomes] == [oracle.tokens(red, 8), oracle.tokens(blue, 8)]
-    assert outcomes[0].tokens != outcomes[1].tokens
-    assert outcomes[1].cached_tokens == 0
+    results = [stages.run([stages.chat(each, 8)], engine)[0] for each in (red, blue)]
+    assert [each.tokens for each in results] == [oracle.tokens(red, 8), oracle.tokens(blue, 8)]
+    assert results[0].tokens != results[1].tokens
+    assert results[1].cached_tokens == 0
 
 
 @pytest.mark.parametrize("words", range(0, 24, 3))
-def test_a_picture_slid_across_chunk_edges(stages, oracle, words):
+def test_a_image_slid_across_chunk_edges(stages, oracle, words):
     conversation = about(pictures.noise(1, (90, 40)), lead=" word" * words)
-    assert stages.tokens([stages.chat(conversation, 6)], stages.engine(step_tokens=23)) == [
+    assert stages.tokens([stages.chat(conversation, 6)], stages.engine(max_num_batched_tokens=23)) == [
         oracle.tokens(conversation, 6)
     ]
 
 
-def test_a_prefix_hit_that_ends_inside_a_picture(stages, oracle):
+def test_a_prefix_hit_that_ends_inside_a_image(stages, oracle):
     first, second = (about(pictures.noise(2), ask=ask) for ask in ("Why?", "How many are there?"))
-    engine, job = stages.engine(), stages.chat(second, 8)
+    engine, request = stages.engine(), stages.chat(second, 8)
     stages.run([stages.chat(first, 1)], engine)
-    [outcome], [span] = stages.run([job], engine), job.prompt.spans
-    assert span.start < outcome.cached_tokens < span.end
-    assert outcome.tokens == oracle.tokens(second, 8)
+    [result], [span] = stages.run([request], engine), request.prompt.spans
+    assert span.start < result.cached_tokens < span.end
+    assert result.tokens == oracle.tokens(second, 8)
 
 
-def test_a_picture_that_the_prefix_cache_covers_is_not_asked_for(stages, oracle):
+def test_a_image_that_the_prefix_cache_covers_is_not_asked_for(stages, oracle):
     first = about(pictures.noise(3), ask="Look closely. " * 30)
     second = [*first, message("assistant", "Done."), message("user", "Again?")]
     engine = stages.engine()
-    outcomes = [stages.run([stages.chat(each, 8)], engine)[0] for each in (first, second)]
-    assert [each.spans_asked for each in outcomes] == [1, 0]
-    assert outcomes[1].tokens == oracle.tokens(second, 8)
+    results = [stages.run([stages.chat(each, 8)], engine)[0] for each in (first, second)]
+    assert [each.num_fetched_spans for each in results] == [1, 0]
+    assert results[1].tokens == oracle.tokens(second, 8)
 
 
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_tiny_pools_and_a_shared_picture_give_an_idle_servers_answers(stages, prefix_caching):
+@pytest.mark.parametrize("enable_prefix_caching", [True, False])
+def test_tiny_pools_and_a_shared_image_give_an_idle_servers_answers(stages, enable_prefix_caching):
     shared = pictures.noise(4)
     # Random draws turn on the last bit, which only the tuned kernels keep the same in every batch.
     warm = not isinstance(stages.model.kernels, ReferenceKernels)
-    jobs = [
+    requests = [
         stages.chat(
             about(shared, ask=f"Question {index}?", detail="low"),
             90,
@@ -83,10 +83,15 @@ def test_tiny_pools_and_a_shared_picture_give_an_idle_servers_answers(stages, pr
         )
         for index in range(5)
     ]
-    blocks = stages.blocks_needed(jobs[0]) + 1
-    engine = stages.engine(blocks=blocks, step_tokens=19, embedding_tokens=72, prefix_caching=prefix_caching)
-    assert stages.tokens(jobs, engine) == [stages.tokens([job])[0] for job in jobs]
-    assert engine.scheduler.preemptions
+    blocks = stages.blocks_needed(requests[0]) + 1
+    engine = stages.engine(
+        num_blocks=blocks,
+        max_num_batched_tokens=19,
+        max_embedding_tokens=72,
+        enable_prefix_caching=enable_prefix_caching,
+    )
+    assert stages.tokens(requests, engine) == [stages.tokens([request])[0] for request in requests]
+    assert engine.scheduler.num_preemptions
 
 
 def test_keys_cover_the_shape_the_detail_the_settings_and_the_dtype(tiny_idefics3, stages, kernels):
@@ -118,52 +123,53 @@ def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_
         *((rng.randint(8, 400), rng.randint(8, 400)) for _ in range(25)),
     ]:
         conversation = about(pictures.noise(0, size))
-        job, expected = stages.chat(conversation, 1), oracle.inputs(conversation, **options)
-        assert list(job.prompt.token_ids) == expected["input_ids"][0].tolist()
+        request, expected = stages.chat(conversation, 1), oracle.inputs(conversation, **options)
+        assert list(request.prompt.token_ids) == expected["input_ids"][0].tolist()
         assert torch.equal(
-            torch.from_numpy(inputs_of(job.media[0])["pixel_values"]), expected["pixel_values"][0]
+            torch.from_numpy(inputs_of(request.media[0])["pixel_values"]), expected["pixel_values"][0]
         )
 
 
 @pytest.mark.parametrize("detail", ["auto", "low"])
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (40, 3), (3, 40), (4000, 2), (1, 4000), (64, 1)])
-def test_a_sliver_keeps_its_colour(stages, size, detail):
-    job = stages.chat(about(pictures.plain("red", size), detail=detail), 1)
-    tiles = torch.from_numpy(inputs_of(job.media[0])["pixel_values"])
-    assert len(tiles) * 36 == job.prompt.spans[0].num_embeds
-    assert tiles.mean(dim=(0, 2, 3)).tolist() == [1, -1, -1]
+def test_a_sliver_keeps_its_color(stages, size, detail):
+    request = stages.chat(about(pictures.plain("red", size), detail=detail), 1)
+    crops = torch.from_numpy(inputs_of(request.media[0])["pixel_values"])
+    assert len(crops) * 36 == request.prompt.spans[0].num_embeds
+    assert crops.mean(dim=(0, 2, 3)).tolist() == [1, -1, -1]
 
 
 def test_unknown_processor_settings_stop_the_start(tiny_idefics3, cpu_kernels):
     with pytest.raises(StartupError, match="max_pixels"):
-        Stages(tiny_idefics3, cpu_kernels, mm_processor_kwargs={"max_pixels": 5})
+        Stages(tiny_idefics3, cpu_kernels, mm_processor_kwargs={"max_pixels": 5}).chat([], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 5e-3), (torch.bfloat16, 4e-2)]
 )
 def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whisper, oracle, dtype, error):
     conversation, wav = about(pictures.noise(6)), recordings.saved(recordings.tone(300))
-    seeing, hearing = (Stages(folder, ReferenceKernels(dtype)) for folder in (tiny_idefics3, tiny_whisper))
-    for stages, job, expected in [
-        (seeing, seeing.chat(conversation, 3), oracle.embeddings(conversation)),
-        (hearing, hearing.transcription(wav, "en", 3), SpeechOracle(tiny_whisper).embeddings(wav)),
+    vision, speech = (Stages(folder, ReferenceKernels(dtype)) for folder in (tiny_idefics3, tiny_whisper))
+    for stages, request, expected in [
+        (vision, vision.chat(conversation, 3), oracle.embeddings(conversation)),
+        (speech, speech.transcription(wav, "en", 3), SpeechOracle(tiny_whisper).embeddings(wav)),
     ]:
-        embeddings = stages.embeddings(job.media[0])
+        embeddings = stages.embeddings(request.media[0])
         assert embeddings.dtype == dtype
         assert (embeddings - expected).norm() / expected.norm() < error
-        assert len(stages.tokens([job])[0]) == 3
+        assert len(stages.tokens([request])[0]) == 3
 
 
 def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
     stages, oracle = Stages(tiny_whisper, kernels), SpeechOracle(tiny_whisper)
     clips = [recordings.saved(recordings.tone(pitch, 30)) for pitch in (200, 900, 3000)]
-    jobs = [stages.transcription(wav, "en", 103) for wav in clips]
-    engine = stages.engine(blocks=2 * stages.blocks_needed(jobs[0]) - 1)
-    answers = stages.tokens(jobs, engine)
+    requests = [stages.transcription(wav, "en", 103) for wav in clips]
+    engine = stages.engine(num_blocks=2 * stages.blocks_needed(requests[0]) - 1)
+    answers = stages.tokens(requests, engine)
     assert answers == [oracle.tokens(wav, "en", 100)[1:] for wav in clips]
     assert len(set(map(tuple, answers))) == 3
-    assert engine.scheduler.preemptions
+    assert engine.scheduler.num_preemptions
 
 
 def test_languages_go_by_code_name_or_locale(tiny_whisper, cpu_kernels):

@@ -4,15 +4,12 @@ import itertools
 import math
 import random
 
-import numpy as np
 import pytest
-import torch
 
 from support import recordings, voxtral
 from support.in_process import Stages
-from triptych.decoder.execution.runner import Order
+from triptych.decoder.scheduling.request import EngineRequest
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models.towers.interface import TowerStreamState
 
 CLIPS = [recordings.warble(seed, seconds) for seed, seconds in enumerate((20.03, 14, 0.5))]
 
@@ -25,32 +22,38 @@ def expected(tiny_voxtral):
     return tokens
 
 
-def listen(stages, engine, rng):
-    """Every clip at once, their audio coming in random slices. Gives the tokens, and the most blocks held."""
-    tower = stages.tower
-    jobs, features = zip(*map(stages.tokenizer.streaming_transcription, CLIPS), strict=True)
-    unheard, tokens = list(map(list, features)), [[] for _ in jobs]
-    streams, most_blocks = [TowerStreamState(slot) for slot in range(len(jobs))], 0
-    for index, job in enumerate(jobs):
-        engine.add(index, Order(job.prompt, job.sampling))
-    assert list(engine.scheduler.schedule().wanted_spans) == [0, 1, 2]
+def transcribe_clips(stages, engine, rng):
+    """Runs all clips at once, their audio arriving in random slices. Returns tokens and peak blocks."""
+    requests, features = zip(*map(stages.tokenizer.streaming_transcription, CLIPS), strict=True)
+    unsent = [list(steps) for steps in features]
+    tokens = [[] for _ in requests]
+    max_blocks = 0
+    stages.encoder.open_streams(len(requests))
+    for index, request in enumerate(requests):
+        engine.add_request(EngineRequest(index, request.prompt, request.sampling))
+    assert list(engine.scheduler.schedule().spans_to_fetch) == [0, 1, 2]
+
     while engine.scheduler.requests:
-        batch = [(index, each.pop(0)) for index, each in enumerate(unheard) for _ in each[: rng.randrange(8)]]
-        if batch:
-            owners, tiles = zip(*batch, strict=True)
-            rows = tower.encode(torch.from_numpy(np.stack(tiles)), [streams[index] for index in owners])
-            for index in set(owners):
-                engine.supply(index, 0, rows[torch.tensor(owners) == index, 0])
+        arriving = {}
+        for index, steps in enumerate(unsent):
+            if next_steps := steps[: rng.randrange(8)]:
+                arriving[index] = next_steps
+                del steps[: len(next_steps)]
+        if arriving:
+            for index, embeddings in stages.encoder.encode_streams(arriving).items():
+                engine.add_embeddings(index, 0, embeddings)
         for _ in range(rng.randrange(6)):
-            if (plan := engine.scheduler.schedule()).chunks:
-                most_blocks = max(most_blocks, *(len(chunk.blocks) for chunk in plan.chunks))
-                for progress in engine.run(plan).progress:
-                    index, job = progress.request_id, jobs[progress.request_id]
-                    tokens[index].append(progress.token)
-                    if len(job.prompt.token_ids) + len(tokens[index]) > len(features[index]):
-                        engine.abort(index)
+            step = engine.scheduler.schedule()
+            if not step.scheduled:
+                continue
+            max_blocks = max(max_blocks, *(len(chunk.block_tables[0].block_ids) for chunk in step.scheduled))
+            for output in engine.execute(step).outputs:
+                index = output.request_id
+                tokens[index] += output.token_ids
+                if len(requests[index].prompt.token_ids) + len(tokens[index]) > len(features[index]):
+                    engine.abort_request(index)
     assert engine.counters()["used_blocks"] == engine.counters()["embedding_tokens"] == 0
-    return tokens, most_blocks
+    return tokens, max_blocks
 
 
 @pytest.mark.parametrize(("seed", "tuned"), list(itertools.product(range(2), (True, False))))
@@ -59,8 +62,8 @@ def test_tokens_are_transformers_however_the_audio_comes_and_through_preemption(
 ):
     stages = Stages(tiny_voxtral, cpu_kernels if tuned else ReferenceKernels())
     window_blocks = math.ceil((voxtral.WINDOW + 20) / stages.block_size) + 1
-    engine = stages.engine(step_tokens=20, **({"blocks": window_blocks + 1} if seed else {}))
-    tokens, most_blocks = listen(stages, engine, random.Random(seed))
+    engine = stages.engine(max_num_batched_tokens=20, **({"num_blocks": window_blocks + 1} if seed else {}))
+    tokens, max_blocks = transcribe_clips(stages, engine, random.Random(seed))
     assert tokens == expected
-    assert most_blocks <= window_blocks < len(tokens[0]) / stages.block_size
-    assert bool(engine.scheduler.preemptions) == bool(seed)
+    assert max_blocks <= window_blocks < len(tokens[0]) / stages.block_size
+    assert bool(engine.scheduler.num_preemptions) == bool(seed)

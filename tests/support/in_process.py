@@ -1,65 +1,61 @@
-"""The three stages joined by plain calls, so that a test can set any capacity and see every step."""
+"""The three stages joined by plain calls, so that a test can set any limit and see every step."""
 
+import functools
 from dataclasses import replace
 
-import torch
-
-from support.engines import run_orders
+from support.encoding import InProcessEncoder
+from support.engines import run_requests
 from support.tokenizing import InProcessTokenizer, inputs_of
-from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import Settings
 from triptych.decoder.engine import Engine
-from triptych.decoder.execution.runner import Order
-from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.loading import make_scheduler_config
 from triptych.models.registry import open_family
-
-MAX_STEP_TOKENS = 512
 
 
 class Stages:
     def __init__(self, folder, kernels, **settings):
-        self.family = open_family(Settings(str(folder), **settings))
-        self.tokenizer = InProcessTokenizer(self.family, Settings(str(folder), **settings))
-        self.chat = self.tokenizer.chat
-        self.transcription = self.tokenizer.transcription
-        self.model = self.family.load_language_model(kernels, MAX_STEP_TOKENS)
-        if self.family.stream_values:
-            self.tower = self.family.load_stream_tower(kernels, 2048, streams=3)
-        elif self.family.media:
-            self.tower = self.family.load_tower(kernels, 2048)
-        self.block_size = kernels.block_size
-        self.cross_blocks = cdiv(self.model.cache_spec.cross_length, self.block_size)
+        self._settings = Settings(str(folder), max_num_batched_tokens=512, max_num_seqs=16, **settings)
+        self._kernels = kernels
         self._embeddings = {}
+        self.family = open_family(self._settings)
+        self.block_size = kernels.block_size
 
-    def embeddings(self, media):
-        if media.key not in self._embeddings:
-            [array] = inputs_of(media).values()
-            batches = torch.from_numpy(array).split(self.tower.max_tiles)
-            self._embeddings[media.key] = torch.cat([self.tower.encode(each) for each in batches]).flatten(
-                0, 1
-            )
-        return self._embeddings[media.key]
+    # Each stage is loaded at first use, since many tests need only one.
 
-    def engine(self, **changes):
-        capacity = Capacity(
-            blocks=8192 // self.block_size + 4 * self.cross_blocks,
-            block_size=self.block_size,
-            step_tokens=MAX_STEP_TOKENS,
-            step_requests=16,
-            context_length=self.family.context_length,
-            embedding_tokens=100_000,
-            cross_blocks=self.cross_blocks,
-            window=self.model.cache_spec.window,
-        )
-        return Engine(self.model, replace(capacity, **changes))
+    @functools.cached_property
+    def tokenizer(self):
+        return InProcessTokenizer(self.family, self._settings)
 
-    def blocks_needed(self, job):
-        return cdiv(len(job.prompt.token_ids) + job.sampling.max_tokens, self.block_size) + self.cross_blocks
+    @functools.cached_property
+    def encoder(self):
+        return InProcessEncoder(self.family, self._kernels)
 
-    def run(self, jobs, engine=None):
-        """Starts all the jobs at once, and returns their outcomes."""
-        orders = [(Order(job.prompt, job.sampling), job.media) for job in jobs]
-        return run_orders(engine or self.engine(), orders, self.embeddings)
+    @functools.cached_property
+    def model(self):
+        return self.family.load_language_model(self._kernels, self.family.max_step_tokens(self._settings))
 
-    def tokens(self, jobs, engine=None):
-        return [outcome.tokens for outcome in self.run(jobs, engine)]
+    def chat(self, *arguments, **options):
+        return self.tokenizer.chat(*arguments, **options)
+
+    def transcription(self, *arguments, **options):
+        return self.tokenizer.transcription(*arguments, **options)
+
+    def embeddings(self, item):
+        if item.key not in self._embeddings:
+            self._embeddings[item.key] = self.encoder.encode(inputs_of(item))
+        return self._embeddings[item.key]
+
+    def engine(self, **config_changes):
+        config = make_scheduler_config(self.model, self._settings, num_blocks=16384 // self.block_size)
+        return Engine(self.model, replace(config, **config_changes))
+
+    def blocks_needed(self, request):
+        config = make_scheduler_config(self.model, self._settings, num_blocks=0)
+        return config.num_blocks_needed(len(request.prompt.token_ids) + request.sampling.max_tokens)
+
+    def run(self, requests, engine=None, **options):
+        """Starts all the requests at once, and returns their results."""
+        return run_requests(engine or self.engine(), requests, self.embeddings, **options)
+
+    def tokens(self, requests, engine=None, **options):
+        return [result.tokens for result in self.run(requests, engine, **options)]

@@ -77,7 +77,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(check, aria, tin
     assert "must be 1\n" in check(tiny_whisper, "-tp", 2)
 
 
-def test_a_wrong_quantisation_flag_and_a_truncated_shard(check, tmp_path):
+def test_a_wrong_quantization_flag_and_a_truncated_shard(check, tmp_path):
     source = save_tiny_llama(tmp_path / "source", hidden_size=64, intermediate_size=96)
     packed, plain = quantizing.quantize(source, tmp_path, "awq")
     check(packed, "-q", "awq_marlin", passes=True)
@@ -159,6 +159,7 @@ print((kib("VmHWM") - before) * 1024)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
 def test_loading_peaks_little_above_the_weights(tiny_llama, quantization):
     folder = folder_of(SMOLLM)

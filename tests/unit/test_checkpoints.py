@@ -32,7 +32,8 @@ def load_decoder(folder):
 
 
 def load_tower(folder):
-    return open_family(Settings(str(folder))).load_tower(ReferenceKernels(), 8)
+    family = open_family(Settings(str(folder)))
+    return family.load_tower(family.towers[0], ReferenceKernels(), 8)
 
 
 @pytest.mark.parametrize(

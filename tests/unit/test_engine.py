@@ -16,8 +16,8 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
 from triptych.decoder.engine import Engine
-from triptych.decoder.execution.runner import Order
-from triptych.decoder.loop import EngineLoop
+from triptych.decoder.engine_loop import EngineLoop
+from triptych.decoder.scheduling.request import EngineRequest
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def stages(tiny_idefics3, cpu_kernels):
     return Stages(tiny_idefics3, cpu_kernels)
 
 
-def question(stages, seed):
+def image_request(stages, seed):
     return stages.chat([message("user", image(pictures.noise(seed), detail="low"), "What?")], 6)
 
 
@@ -39,96 +39,102 @@ def question(stages, seed):
         Prompt((1, 1, 1), (MediaSpan("a", 0, 2), MediaSpan("b", 1, 2))),
         Prompt((1, 1), (MediaSpan("a", 0, 2, is_embed=b"\1"),)),
         Prompt((1, 1), (MediaSpan("a", 0, 2, SpanUse.CROSS_ATTEND),)),
+        Prompt((1, 1), (MediaSpan("a", 0, 2, is_bidirectional=True),)),
         Prompt((1,) * 4096),
     ],
 )
 def test_a_prompt_that_could_not_run_is_refused_and_leaves_nothing(stages, prompt):
     engine = stages.engine()
     with pytest.raises(InvalidRequest):
-        engine.add(0, Order(prompt, SamplingParams(1)))
+        engine.add_request(EngineRequest(0, prompt, SamplingParams(1)))
     assert not any(engine.counters().values())
 
 
 def test_logits_that_are_not_finite_end_one_request_and_taint_no_block(stages, monkeypatch):
-    jobs = [question(stages, seed) for seed in range(3)]
-    expected, true_embeddings = stages.tokens(jobs), stages.embeddings
+    requests = [image_request(stages, seed) for seed in range(3)]
+    expected, true_embeddings = stages.tokens(requests), stages.embeddings
     monkeypatch.setattr(
         stages,
         "embeddings",
-        lambda media: true_embeddings(media) * (torch.nan if media is jobs[1].media[0] else 1),
+        lambda media: true_embeddings(media) * (torch.nan if media is requests[1].media[0] else 1),
     )
-    engine = stages.engine(prefix_caching=False)
-    first, bad, last = stages.run(jobs, engine)
+    engine = stages.engine(enable_prefix_caching=False)
+    first, bad, last = stages.run(requests, engine)
     assert (first.tokens, type(bad.error), last.tokens) == (expected[0], InternalError, expected[2])
-    assert stages.tokens([jobs[0], jobs[2]], engine) == [expected[0], expected[2]]
+    assert stages.tokens([requests[0], requests[2]], engine) == [expected[0], expected[2]]
 
 
 def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):
-    jobs = [question(stages, seed) for seed in range(5)]
-    expected, embed = stages.tokens(jobs), stages.model.embed
+    requests = [image_request(stages, seed) for seed in range(5)]
+    expected, embed = stages.tokens(requests), stages.model.embed_tokens
 
     def failing_embed(token_ids, *rest):
         if 4242 in token_ids:
             raise RuntimeError("poison")
         embed(token_ids, *rest)
 
-    monkeypatch.setattr(stages.model, "embed", failing_embed)
-    jobs[3] = replace(jobs[3], prompt=replace(jobs[3].prompt, token_ids=(*jobs[3].prompt.token_ids, 4242)))
-    outcomes = stages.run(jobs)
-    assert "poison" in str(outcomes.pop(3).error)
-    assert [outcome.tokens for outcome in outcomes] == expected[:3] + expected[4:]
+    monkeypatch.setattr(stages.model, "embed_tokens", failing_embed)
+    requests[3] = replace(
+        requests[3], prompt=replace(requests[3].prompt, token_ids=(*requests[3].prompt.token_ids, 4242))
+    )
+    results = stages.run(requests)
+    assert "poison" in str(results.pop(3).error)
+    assert [result.tokens for result in results] == expected[:3] + expected[4:]
 
 
 def test_prompts_go_in_short_chunks_while_an_encoder_shares_the_cores(stages, tmp_path):
     path = str(tmp_path / "cores")
-    engine = Engine(stages.model, stages.engine().scheduler.capacity, SharedCores(path))
-    engine.add(0, Order(Prompt((1,)), SamplingParams(9)))
-    engine.run(engine.plan())
-    engine.add(1, Order(Prompt((2,) * 300), SamplingParams(9)))
+    engine = Engine(stages.model, stages.engine().scheduler.config, SharedCores(path))
+    engine.add_request(EngineRequest(0, Prompt((1,)), SamplingParams(9)))
+    engine.execute(engine.schedule())
+    engine.add_request(EngineRequest(1, Prompt((2,) * 300), SamplingParams(9)))
     with SharedCores(path).encoding():
-        engine.run(beside := engine.plan())
-    assert [[len(chunk.tokens) for chunk in plan.chunks] for plan in (beside, engine.plan())] == [
+        engine.execute(beside := engine.schedule())
+    assert [[len(chunk.token_ids) for chunk in step.scheduled] for step in (beside, engine.schedule())] == [
         [1, 64],
         [1, 236],
     ]
 
 
-async def drain(mailbox):
+async def drain(collector):
     tokens = []
     while True:
-        update = await asyncio.wait_for(mailbox.take(), 30)
+        update = await asyncio.wait_for(collector.get(), 30)
         tokens += update.token_ids
         if update.finish_reason:
             return tokens
 
 
 async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stages):
-    bad, good = question(stages, 0), question(stages, 1)
+    bad, good = image_request(stages, 0), image_request(stages, 1)
     [expected], engine = stages.tokens([good]), stages.engine()
     embeddings = stages.embeddings(bad.media[0])[1:], stages.embeddings(good.media[0])
     loop = EngineLoop(engine, Watchdog(30))
-    mailboxes = [loop.open(Order(job.prompt, job.sampling)) for job in (bad, good)]
-    for mailbox, rows in zip(mailboxes, embeddings, strict=True):
-        assert (await mailbox.take()).wanted_spans == [0]
-        loop.supply(mailbox, 0, rows)
+    collectors = [
+        loop.add_request(EngineRequest(index, request.prompt, request.sampling))
+        for index, request in enumerate((bad, good))
+    ]
+    for collector, span_embeddings in zip(collectors, embeddings, strict=True):
+        assert (await collector.get()).spans_to_fetch == [0]
+        loop.add_embeddings(collector.request_id, 0, span_embeddings)
     with pytest.raises(InternalError, match=r"takes \[36, 48\] embeddings, but got \[35, 48\]"):
-        await drain(mailboxes[0])
-    assert await drain(mailboxes[1]) == expected
-    assert engine.computed_tokens == len(good.prompt.token_ids) + 5
+        await drain(collectors[0])
+    assert await drain(collectors[1]) == expected
+    assert engine.num_computed_tokens == len(good.prompt.token_ids) + 5
 
 
 async def test_a_frozen_loop_is_unhealthy_until_it_moves_again(stages, monkeypatch):
     engine, watchdog, thaw = stages.engine(), Watchdog(0.05), threading.Event()
-    run = engine.run
-    monkeypatch.setattr(engine, "run", lambda plan: thaw.wait(30) and run(plan))
+    run = engine.execute
+    monkeypatch.setattr(engine, "execute", lambda step: thaw.wait(30) and run(step))
     loop = EngineLoop(engine, watchdog)
     await asyncio.sleep(0.1)
-    mailbox = loop.open(Order(Prompt((1,)), SamplingParams(1)))
+    collector = loop.add_request(EngineRequest(0, Prompt((1,)), SamplingParams(1)))
     await wait_for_health(watchdog, False)
     with pytest.raises(Unavailable):
-        loop.open(Order(Prompt((1,)), SamplingParams(1)))
+        loop.add_request(EngineRequest(0, Prompt((1,)), SamplingParams(1)))
     thaw.set()
-    assert len(await drain(mailbox)) == 1
+    assert len(await drain(collector)) == 1
     await wait_for_health(watchdog, True)
 
 
@@ -142,5 +148,7 @@ async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, mon
     engine, watchdog = stages.engine(), Watchdog(30)
     monkeypatch.setattr(engine.scheduler, "schedule", lambda _: 1 / 0)
     with pytest.raises(Unavailable, match="has stopped"):
-        await drain(EngineLoop(engine, watchdog).open(Order(Prompt((1,)), SamplingParams(1))))
+        await drain(
+            EngineLoop(engine, watchdog).add_request(EngineRequest(0, Prompt((1,)), SamplingParams(1)))
+        )
     assert not watchdog.healthy

@@ -7,16 +7,25 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from triptych.core.errors import InternalError, InvalidRequest, StartupError
 from triptych.core.sampling import SamplingParams, TokenRule
-from triptych.decoder.execution.sampler import Sampler
+from triptych.decoder.execution.logits_processors import SamplingContext
+from triptych.decoder.execution.sampler import SamplingState, sample_on_cpu
 from triptych.tokenizer.chat.defaults import SamplingDefaults
 from triptych.v1 import inference_pb2
 
 LOGITS = [0.5, 2.0, -1.0, 1.5, 0.0, 1.0]
 
 
-def draws(count, logits=LOGITS, **params):
-    sampler = Sampler(SamplingParams(1, **params))
-    return [sampler.next_token(np.array(logits, np.float32))[0] for _ in range(count)]
+def draws(count, logits=LOGITS, prompt_token_ids=(), **params):
+    """The tokens of a request whose every position has the same logits."""
+    state = SamplingState(SamplingContext(SamplingParams(1, **params), prompt_token_ids))
+    token_ids = []
+    for _ in range(count):
+        [result] = sample_on_cpu([state], torch.tensor([logits], dtype=torch.float32))
+        if isinstance(result, Exception):
+            raise result
+        state.advance(result.token_id)
+        token_ids.append(result.token_id)
+    return token_ids
 
 
 @pytest.mark.parametrize(
@@ -56,6 +65,17 @@ def test_biases_and_rules_apply_where_they_say():
     assert draws(1, logit_bias={2: 5}) == [2]
     rules = TokenRule(0, 1, (2, 4), pick_best=True), TokenRule(1, 3, (1,)), TokenRule(2, 3, (3,))
     assert draws(4, rules=rules) == [4, 3, 5, 1]
+
+
+def test_penalties_count_the_right_tokens():
+    # Token 1 falls from 2.0 to 1.0 for being in the prompt, and token 3 to 0.75 once it is in the output.
+    assert draws(2, prompt_token_ids=(1,), repetition_penalty=2) == [3, 1]
+    assert draws(4, prompt_token_ids=(1,), presence_penalty=0.6) == [1, 3, 1, 1]
+    assert draws(4, prompt_token_ids=(1,), frequency_penalty=0.6) == [1, 3, 1, 5]
+
+
+def test_stop_tokens_are_banned_until_min_tokens():
+    assert draws(3, stop_token_ids=frozenset({1}), min_tokens=2) == [3, 3, 1]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -3,99 +3,119 @@ from dataclasses import replace
 import pytest
 
 from triptych.core.errors import InvalidRequest
+from triptych.core.kv_cache_spec import CrossAttentionGroup, KVCacheGroup, SlidingWindowGroup
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import FinishReason, SamplingParams
-from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.request import EngineRequest, OutputKind, PromptOutput
 from triptych.decoder.scheduling.scheduler import Scheduler
 
-ROOMY = Capacity(
-    blocks=32, block_size=4, step_tokens=64, step_requests=8, context_length=64, embedding_tokens=99
+FULL = KVCacheGroup((0,))
+WINDOW = SlidingWindowGroup((1,), sliding_window=6)
+CROSS = CrossAttentionGroup((0,), num_encoder_tokens=8)
+CONFIG = SchedulerConfig(
+    num_blocks=32,
+    block_size=4,
+    kv_cache_groups=(FULL,),
+    max_num_batched_tokens=64,
+    max_num_seqs=8,
+    max_model_len=64,
+    max_embedding_tokens=99,
 )
+SAMPLED = 7
 
 
-def scheduler(**changes):
-    return Scheduler(replace(ROOMY, **changes))
+def make_scheduler(**changes):
+    return Scheduler(replace(CONFIG, **changes))
 
 
-def add(to, request_id, length, *spans, max_tokens=50, token=1, salt="", stop=()):
-    to.add(
-        request_id, Prompt((token,) * length, spans, salt), SamplingParams(max_tokens, stop_token_ids=stop)
-    )
+def add(scheduler, request_id, length, *spans, max_tokens=50, token=1, salt="", stop=(), output=None):
+    prompt = Prompt((token,) * length, spans, salt)
+    request = EngineRequest(request_id, prompt, SamplingParams(max_tokens, stop_token_ids=stop), output)
+    scheduler.add_request(request)
+    return request
 
 
-def step(of):
-    """Each chunk as (request, start, end)."""
-    plan = of.schedule()
-    of.commit(plan, {chunk.request_id: 7 for chunk in plan.chunks if chunk.samples})
-    return [(chunk.request_id, chunk.start, chunk.end) for chunk in plan.chunks]
+def step(scheduler):
+    """Runs a step, and returns each chunk as (request id, start, end)."""
+    output = scheduler.schedule()
+    scheduler.update_from_output(output, {chunk.request_id: [SAMPLED] for chunk in output.scheduled})
+    return [(chunk.request_id, chunk.start, chunk.end) for chunk in output.scheduled]
 
 
-def supply_all(to):
-    wanted = to.schedule().wanted_spans
-    for request_id, spans in wanted.items():
+def fetch_embeddings(scheduler):
+    spans_to_fetch = scheduler.schedule().spans_to_fetch
+    for request_id, spans in spans_to_fetch.items():
         for span in spans:
-            to.supply(request_id, span)
-    return wanted
+            scheduler.on_embeddings(request_id, span)
+    return spans_to_fetch
+
+
+def num_free_blocks(scheduler):
+    return scheduler.kv_cache_manager.block_pool.num_free_blocks
 
 
 def test_running_requests_come_first_and_a_long_prompt_takes_what_is_left():
-    s = scheduler(step_tokens=5)
-    add(s, 0, 2)
-    add(s, 1, 9, token=2)
-    assert step(s) == [(0, 0, 2), (1, 0, 3)]
-    assert step(s) == [(0, 2, 3), (1, 3, 7)]
-    assert step(s) == [(0, 3, 4), (1, 7, 9)]
-    assert step(s) == [(0, 4, 5), (1, 9, 10)]
+    scheduler = make_scheduler(max_num_batched_tokens=5)
+    add(scheduler, 0, 2)
+    add(scheduler, 1, 9, token=2)
+    assert step(scheduler) == [(0, 0, 2), (1, 0, 3)]
+    assert step(scheduler) == [(0, 2, 3), (1, 3, 7)]
+    assert step(scheduler) == [(0, 3, 4), (1, 7, 9)]
+    assert step(scheduler) == [(0, 4, 5), (1, 9, 10)]
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"), [({"stop": {7}}, FinishReason.STOP), ({"max_tokens": 1}, FinishReason.LENGTH)]
+    ("options", "reason"),
+    [({"stop": {SAMPLED}}, FinishReason.STOP), ({"max_tokens": 1}, FinishReason.LENGTH)],
 )
 def test_a_finished_request_returns_its_blocks(options, reason):
-    s = scheduler()
-    add(s, 0, 9, **options)
-    [progress] = s.commit(s.schedule(), {0: 7})
-    assert (progress.finish_reason, s.pool.free, s.requests) == (reason, 32, {})
+    scheduler = make_scheduler()
+    add(scheduler, 0, 9, **options)
+    [output] = scheduler.update_from_output(scheduler.schedule(), {0: [SAMPLED]})
+    assert output.finish_reason == reason
+    assert num_free_blocks(scheduler) == 32
+    assert not scheduler.requests
 
 
 def test_the_newest_is_preempted_and_recomputed_with_its_output():
-    s = scheduler(blocks=2, prefix_caching=False)
-    add(s, 0, 4, max_tokens=2)
-    add(s, 1, 4)
-    assert step(s) == [(0, 0, 4), (1, 0, 4)]
-    assert step(s) == [(0, 4, 5)]
-    assert step(s) == [(1, 0, 5)]
+    scheduler = make_scheduler(num_blocks=2, enable_prefix_caching=False)
+    add(scheduler, 0, 4, max_tokens=2)
+    add(scheduler, 1, 4)
+    assert step(scheduler) == [(0, 0, 4), (1, 0, 4)]
+    assert step(scheduler) == [(0, 4, 5)]
+    assert step(scheduler) == [(1, 0, 5)]
 
 
 def test_a_prompt_that_fits_the_context_but_not_the_pool_is_refused_at_once():
-    s = scheduler(blocks=2)
+    scheduler = make_scheduler(num_blocks=2)
     with pytest.raises(InvalidRequest, match="9 tokens, but --kv-cache-memory-bytes allows 8"):
-        add(s, 0, 9)
-    add(s, 1, 8)
-    assert step(s) == [(1, 0, 8)]
-    assert not s.requests
+        add(scheduler, 0, 9)
+    add(scheduler, 1, 8)
+    assert step(scheduler) == [(1, 0, 8)]
+    assert not scheduler.requests
 
 
 def test_a_request_that_waits_for_embeddings_holds_up_nobody():
-    s = scheduler()
-    add(s, 0, 8, MediaSpan("red", 1, 4))
-    add(s, 1, 3)
-    assert step(s) == [(1, 0, 3)]
-    s.supply(0, 0)
-    assert step(s) == [(1, 3, 4), (0, 0, 8)]
+    scheduler = make_scheduler()
+    add(scheduler, 0, 8, MediaSpan("red", 1, 4))
+    add(scheduler, 1, 3)
+    assert step(scheduler) == [(1, 0, 3)]
+    scheduler.on_embeddings(0, span=0)
+    assert step(scheduler) == [(1, 3, 4), (0, 0, 8)]
 
 
-def test_embeddings_are_asked_for_only_as_there_is_room():
-    s = scheduler(embedding_tokens=7)
+def test_embeddings_are_fetched_only_as_there_is_room():
+    scheduler = make_scheduler(max_embedding_tokens=7)
     for request_id in range(3):
-        add(s, request_id, 8, MediaSpan(str(request_id), 1, 3))
-    assert supply_all(s) == {0: [0], 1: [0]}
-    step(s)
-    assert s.media.rows_held == 0
+        add(scheduler, request_id, 8, MediaSpan(str(request_id), 1, 3))
+    assert fetch_embeddings(scheduler) == {0: [0], 1: [0]}
+    step(scheduler)
+    assert scheduler.embedding_manager.num_reserved_tokens == 0
 
 
 @pytest.mark.parametrize(
-    ("second", "salt", "cached", "asked"),
+    ("second", "salt", "num_cached", "is_fetched"),
     [
         (MediaSpan("red", 4, 4), "", 12, False),
         (MediaSpan("blue", 4, 4), "", 4, True),
@@ -103,53 +123,156 @@ def test_embeddings_are_asked_for_only_as_there_is_room():
         (MediaSpan("red", 4, 4), "other", 0, True),
     ],
 )
-def test_the_prefix_cache_knows_media_and_salts(second, salt, cached, asked):
-    s = scheduler()
-    add(s, 0, 13, MediaSpan("red", 4, 4), max_tokens=1)
-    supply_all(s)
-    step(s)
-    add(s, 1, 13, second, salt=salt)
-    if asked:
-        assert supply_all(s) == {1: [0]}
-    assert step(s) == [(1, cached, 13)]
+def test_the_prefix_cache_knows_media_and_salts(second, salt, num_cached, is_fetched):
+    scheduler = make_scheduler()
+    add(scheduler, 0, 13, MediaSpan("red", 4, 4), max_tokens=1)
+    fetch_embeddings(scheduler)
+    step(scheduler)
+    add(scheduler, 1, 13, second, salt=salt)
+    if is_fetched:
+        assert fetch_embeddings(scheduler) == {1: [0]}
+    assert step(scheduler) == [(1, num_cached, 13)]
 
 
-@pytest.mark.parametrize(("clip", "cached"), [("first", 8), ("second", 0)])
-def test_two_clips_under_one_prompt_share_no_blocks(clip, cached):
-    s = scheduler(cross_blocks=2)
+@pytest.mark.parametrize(("clip", "num_cached"), [("first", 8), ("second", 0)])
+def test_two_clips_under_one_prompt_share_no_blocks(clip, num_cached):
+    scheduler = make_scheduler(kv_cache_groups=(FULL, CROSS))
     for request_id, key in enumerate(["first", clip]):
-        add(s, request_id, 9, MediaSpan(key, 0, 8, SpanUse.CROSS_ATTEND), max_tokens=1)
-        supply_all(s)
-        chunks = step(s)
-    assert chunks == [(1, cached, 9)]
+        add(scheduler, request_id, 9, MediaSpan(key, 0, 8, SpanUse.CROSS_ATTEND), max_tokens=1)
+        fetch_embeddings(scheduler)
+        chunks = step(scheduler)
+    assert chunks == [(1, num_cached, 9)]
 
 
 def test_blocks_are_not_shared_before_they_are_computed():
-    s = scheduler()
-    add(s, 0, 9)
-    add(s, 1, 9)
-    assert step(s) == [(0, 0, 9), (1, 0, 9)]
+    scheduler = make_scheduler()
+    add(scheduler, 0, 9)
+    add(scheduler, 1, 9)
+    assert step(scheduler) == [(0, 0, 9), (1, 0, 9)]
 
 
-def test_a_live_request_waits_for_its_audio_and_holds_up_no_other():
-    s = scheduler()
-    add(s, 0, 3, MediaSpan("", 0, 20, SpanUse.ADD))
-    add(s, 1, 2)
-    assert step(s) == [(1, 0, 2)]
-    s.extend(0, 2)
-    assert step(s) == [(1, 2, 3), (0, 0, 2)]
-    assert step(s) == [(1, 3, 4)]
-    s.extend(0, 2)
-    assert [step(s)[1:] for _ in range(3)] == [[(0, 2, 3)], [(0, 3, 4)], []]
+def test_a_streaming_request_waits_for_its_audio_and_holds_up_no_other():
+    scheduler = make_scheduler()
+    add(scheduler, 0, 3, MediaSpan("", 0, 20, SpanUse.ADD))
+    add(scheduler, 1, 2)
+    assert step(scheduler) == [(1, 0, 2)]
+    scheduler.on_streamed_embeddings(0, num_tokens=2)
+    assert step(scheduler) == [(1, 2, 3), (0, 0, 2)]
+    assert step(scheduler) == [(1, 3, 4)]
+    scheduler.on_streamed_embeddings(0, num_tokens=2)
+    assert [step(scheduler)[1:] for _ in range(3)] == [[(0, 2, 3)], [(0, 3, 4)], []]
 
 
-def test_a_live_request_that_could_outgrow_the_pool_is_refused_unless_a_window_bounds_it():
+def test_a_streaming_request_that_could_outgrow_the_pool_is_refused_unless_a_window_bounds_it():
     span = MediaSpan("", 0, 60, SpanUse.ADD)
     with pytest.raises(InvalidRequest, match="--max-segment-seconds makes 60 tokens"):
-        add(scheduler(blocks=4), 0, 3, span)
-    s = scheduler(blocks=4, window=6, step_tokens=4)
-    add(s, 0, 3, span)
-    step(s)
-    s.extend(0, 60)
-    assert [step(s) for _ in range(50)][-1] == [(0, 51, 52)]
-    assert (s.pool.free, s.preemptions) == (4, 0)
+        add(make_scheduler(num_blocks=4), 0, 3, span)
+    scheduler = make_scheduler(num_blocks=4, kv_cache_groups=(WINDOW,), max_num_batched_tokens=4)
+    add(scheduler, 0, 3, span)
+    step(scheduler)
+    scheduler.on_streamed_embeddings(0, num_tokens=60)
+    assert [step(scheduler) for _ in range(50)][-1] == [(0, 51, 52)]
+    assert num_free_blocks(scheduler) == 4
+    assert scheduler.num_preemptions == 0
+
+
+def test_a_sliding_window_group_frees_blocks_while_the_full_group_keeps_them():
+    scheduler = make_scheduler(kv_cache_groups=(FULL, WINDOW), max_num_batched_tokens=8)
+    add(scheduler, 0, 40)
+    for _ in range(6):
+        step(scheduler)
+    full, window = scheduler.kv_cache_manager.block_tables[0]
+    assert (len(full.block_ids), full.num_evicted_tokens) == (11, 0)
+    assert (len(window.block_ids), window.num_evicted_tokens) == (2, 36)
+    assert num_free_blocks(scheduler) == 32 - 13
+
+
+def test_the_longest_request_counts_every_group():
+    config = replace(CONFIG, num_blocks=14, kv_cache_groups=(FULL, WINDOW), max_num_batched_tokens=2)
+    # The window takes 3 blocks, which leaves 11 for the full group.
+    assert config.max_request_len == 11 * 4 + 1
+
+
+@pytest.mark.parametrize(
+    ("cached", "num_blocks"), [("..xx", 4), ("xx.x", 2), ("x..x", 1), (".xx.", 3), (".x.x", 0), ("", 0)]
+)
+def test_a_sliding_window_resumes_where_its_last_blocks_are_cached(cached, num_blocks):
+    assert WINDOW.longest_cache_hit([mark == "x" for mark in cached], block_size=4) == num_blocks
+
+
+def test_a_prefix_hit_is_the_longest_on_which_all_groups_agree():
+    scheduler = make_scheduler(num_blocks=12, kv_cache_groups=(FULL, WINDOW), max_num_batched_tokens=4)
+    add(scheduler, 0, 29, max_tokens=1)
+    while scheduler.requests:
+        step(scheduler)
+    # The full group has all 28 tokens, but the window's early blocks have been reused for later ones.
+    add(scheduler, 1, 29, max_tokens=1)
+    assert step(scheduler) == [(1, 28, 29)]
+    add(scheduler, 2, 13, max_tokens=1)
+    assert step(scheduler) == [(2, 0, 4)]
+
+
+def test_a_chunk_overruns_the_budget_rather_than_end_inside_a_bidirectional_span():
+    scheduler = make_scheduler(max_num_batched_tokens=3, max_bidirectional_tokens=8)
+    add(scheduler, 0, 14, MediaSpan("red", 4, 8, is_bidirectional=True))
+    add(scheduler, 1, 2)
+    assert step(scheduler) == [(1, 0, 2)]
+    scheduler.on_embeddings(0, span=0)
+    assert [step(scheduler)[1] for _ in range(4)] == [(0, 0, 2), (0, 2, 4), (0, 4, 12), (0, 12, 14)]
+
+
+@pytest.mark.parametrize(("is_bidirectional", "num_cached"), [(False, 12), (True, 4)])
+def test_a_prefix_hit_does_not_end_inside_a_bidirectional_span(is_bidirectional, num_cached):
+    scheduler = make_scheduler(max_bidirectional_tokens=8)
+    for request_id in range(2):
+        add(
+            scheduler, request_id, 15, MediaSpan("red", 6, 8, is_bidirectional=is_bidirectional), max_tokens=1
+        )
+        fetch_embeddings(scheduler)
+        chunks = step(scheduler)
+    assert chunks == [(1, num_cached, 15)]
+
+
+def test_rejected_draft_positions_are_taken_back_and_never_cached():
+    scheduler = make_scheduler()
+    request = add(scheduler, 0, 4)
+    step(scheduler)
+    request.draft_token_ids = [2, 3, 4, 5]
+    output = scheduler.schedule()
+    [chunk] = output.scheduled
+    assert chunk.token_ids == [SAMPLED, 2, 3, 4, 5]
+    assert chunk.outputs == {OutputKind.SAMPLE: range(4, 9)}
+    [token_output] = scheduler.update_from_output(output, {0: [2, 9]})
+    assert token_output.token_ids == [2, 9]
+    assert len(request.block_hashes) == 1
+    assert step(scheduler) == [(0, 6, 7)]
+
+
+@pytest.mark.parametrize(
+    ("options", "token_ids", "reason"),
+    [({"stop": {3}}, [2, 3], FinishReason.STOP), ({"max_tokens": 4}, [2, 3, 4], FinishReason.LENGTH)],
+)
+def test_an_accepted_draft_ends_at_a_stop_token_or_the_length_limit(options, token_ids, reason):
+    scheduler = make_scheduler()
+    request = add(scheduler, 0, 4, **options)
+    step(scheduler)
+    request.draft_token_ids = [2, 3, 4, 5]
+    output = scheduler.schedule()
+    num_sampled = len(output.scheduled[0].outputs[OutputKind.SAMPLE])
+    [token_output] = scheduler.update_from_output(output, {0: [2, 3, 4, 5, 6][:num_sampled]})
+    assert (token_output.token_ids, token_output.finish_reason) == (token_ids, reason)
+
+
+def test_wanted_prompt_positions_are_computed_in_spite_of_the_cache_and_need_no_token():
+    scheduler = make_scheduler(max_num_batched_tokens=5)
+    add(scheduler, 0, 14, max_tokens=1)
+    while scheduler.requests:
+        step(scheduler)
+    add(scheduler, 1, 14, max_tokens=0, output=PromptOutput(OutputKind.POOL, range(6, 14)))
+    first = scheduler.schedule()
+    assert first.scheduled[0].outputs == {OutputKind.POOL: range(6, 9)}
+    assert scheduler.update_from_output(first, {}) == []
+    second = scheduler.schedule()
+    assert second.scheduled[0].outputs == {OutputKind.POOL: range(9, 14)}
+    [output] = scheduler.update_from_output(second, {})
+    assert (output.token_ids, output.finish_reason, output.num_cached_tokens) == ([], FinishReason.LENGTH, 4)

@@ -1,7 +1,7 @@
-"""Random arrivals, aborts, delays and pool sizes, against a model whose answers are known.
+"""Random arrivals, aborts, delays, drafts, cache groups and pool sizes, against a model with known answers.
 
-The pretend model writes into each cache slot a digest of all that came before, and reads the slots back.
-So a block that is shared wrongly, overwritten or skipped is noticed at once.
+The fake model writes into each cache slot a digest of all that came before, and reads the slots back. So a
+block that is shared wrongly, overwritten, freed too early or skipped is noticed at once.
 """
 
 import random
@@ -10,145 +10,89 @@ import zlib
 import pytest
 
 from triptych.core.errors import InvalidRequest
+from triptych.core.kv_cache_spec import CrossAttentionGroup, KVCacheGroup, SlidingWindowGroup
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
-from triptych.decoder.scheduling.capacity import Capacity
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 from triptych.decoder.scheduling.scheduler import Scheduler
 
-END_TOKEN = 0
+EOS_TOKEN_ID = 0
+VOCAB_SIZE = 25
+MAX_SPAN_LENGTH = 6
+FULL = KVCacheGroup(())
+GROUP_CHOICES = [
+    (FULL,),
+    (FULL, CrossAttentionGroup((), num_encoder_tokens=5)),
+    (SlidingWindowGroup((), 5),),
+    (SlidingWindowGroup((), 3), SlidingWindowGroup((), 9), FULL),
+]
 
 
 def digest(value):
     return zlib.crc32(repr(value).encode())
 
 
-def true_states(prompt, tokens):
-    state = digest(
-        (prompt.cache_salt, *(span.key for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND))
-    )
-    for position, token in enumerate(tokens):
+def true_states(prompt, token_ids):
+    """What the fake model caches at each position."""
+    cross_keys = [span.key for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
+    state = digest((prompt.cache_salt, *cross_keys))
+    states = []
+    for position, token_id in enumerate(token_ids):
         media = [
-            (span.key, position - span.start)
+            (span.key, position - span.start, span.is_bidirectional and span.length)
             for span in prompt.spans
             if span.use is SpanUse.REPLACE and span.start <= position < span.end
         ]
-        yield (state := digest((state, token, *media)))
+        state = digest((state, token_id, *media))
+        states.append(state)
+    return states
 
 
-def random_prompt(rng, cross):
-    length, spans, position = rng.randint(1, 30), [], 0
-    while not cross and rng.random() < 0.6 and position < length:
+def next_token(prompt, token_ids):
+    return true_states(prompt, token_ids)[-1] % VOCAB_SIZE
+
+
+def random_prompt(rng, has_cross_attention):
+    length = rng.randint(1, 30)
+    spans = [MediaSpan(rng.choice("ab"), 0, 5, SpanUse.CROSS_ATTEND)] if has_cross_attention else []
+    position = 0
+    while not has_cross_attention and rng.random() < 0.6 and position < length:
         start = rng.choice([position, rng.randrange(position, length)])
-        spans.append(MediaSpan(rng.choice("ab"), start, rng.randint(1, min(length - start, 6))))
+        span_length = rng.randint(1, min(length - start, MAX_SPAN_LENGTH))
+        spans.append(MediaSpan(rng.choice("ab"), start, span_length, is_bidirectional=rng.random() < 0.3))
         position = spans[-1].end
-    if cross:
-        spans.append(MediaSpan(rng.choice("ab"), 0, 5, SpanUse.CROSS_ATTEND))
     return Prompt(tuple(rng.choices([1, 2], [20, 1], k=length)), tuple(spans), rng.choice(["", "", "salt"]))
 
 
-class World:
+class Simulation:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.capacity = Capacity(
-            blocks=rng.randint(4, 24),
+        groups = rng.choice(GROUP_CHOICES)
+        self.config = SchedulerConfig(
+            num_blocks=rng.randint(4, 24) * len(groups),
             block_size=rng.choice([1, 2, 4, 7]),
-            step_tokens=rng.choice([1, 3, 8, 40]),
-            step_requests=rng.randint(1, 8),
-            context_length=48,
-            embedding_tokens=rng.choice([1, 12, 100]),
-            cross_blocks=rng.choice([0, 0, 2]),
-            prefix_caching=rng.random() < 0.8,
+            kv_cache_groups=groups,
+            max_num_batched_tokens=rng.choice([1, 3, 8, 40]),
+            max_num_seqs=rng.randint(1, 8),
+            max_model_len=48,
+            max_embedding_tokens=rng.choice([1, 12, 100]),
+            max_bidirectional_tokens=MAX_SPAN_LENGTH,
+            enable_prefix_caching=rng.random() < 0.8,
         )
-        self.scheduler = Scheduler(self.capacity)
-        self.slots, self.prompts, self.tokens, self.embeddings, self.on_the_way = {}, {}, {}, {}, []
+        self.scheduler = Scheduler(self.config)
+        self.kv_cache = {}
+        self.prompts = {}
+        self.token_ids = {}
+        self.held_spans = {}
+        self.spans_in_transit = []
         self.ended = set()
-        self.hits = 0
-
-    def arrive(self, request_id):
-        prompt = random_prompt(self.rng, self.capacity.cross_blocks)
-        try:
-            self.scheduler.add(
-                request_id, prompt, SamplingParams(self.rng.randint(1, 20), stop_token_ids={END_TOKEN})
-            )
-        except InvalidRequest:
-            assert (
-                len(prompt.token_ids)
-                > (self.capacity.blocks - self.capacity.cross_blocks) * self.capacity.block_size
-            )
-            return
-        self.prompts[request_id], self.tokens[request_id] = prompt, list(prompt.token_ids)
-        self.embeddings[request_id] = set()
-
-    def maybe_abort(self):
-        if self.scheduler.requests and self.rng.random() < 0.03:
-            request_id = self.rng.choice(list(self.scheduler.requests))
-            self.scheduler.abort(request_id)
-            self.ended.add(request_id)
-
-    def step(self):
-        self.maybe_abort()
-        for request_id, span in [each for each in self.on_the_way if self.rng.random() < 0.3]:
-            self.on_the_way.remove((request_id, span))
-            if request_id not in self.ended:
-                self.embeddings[request_id].add(span)
-                self.scheduler.supply(request_id, span)
-        plan = self.scheduler.schedule()
-        self.on_the_way += [
-            (request_id, span) for request_id, spans in plan.wanted_spans.items() for span in spans
-        ]
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.capacity.step_tokens
-        assert len(plan.chunks) <= self.capacity.step_requests
-        self.check_accounts()
-        sampled = self.execute(plan.chunks)
-        self.maybe_abort()
-        for progress in self.scheduler.commit(plan, sampled):
-            assert progress.request_id not in self.ended
-            self.tokens[progress.request_id].append(progress.token)
-            self.hits += progress.cached_tokens
-            if progress.finish_reason:
-                self.ended.add(progress.request_id)
-
-    def slot(self, chunk, position):
-        return chunk.blocks[position // self.capacity.block_size], position % self.capacity.block_size
-
-    def execute(self, chunks):
-        truths = {
-            each.request_id: list(true_states(self.prompts[each.request_id], self.tokens[each.request_id]))
-            for each in chunks
-        }
-        for chunk in chunks:
-            assert chunk.tokens == self.tokens[chunk.request_id][chunk.start : chunk.end] != []
-            for index, span in enumerate(self.prompts[chunk.request_id].spans):
-                touched = span.start < chunk.end and chunk.start < span.end
-                if touched if span.use is SpanUse.REPLACE else chunk.fills_cross:
-                    assert index in self.embeddings[chunk.request_id]
-            if chunk.fills_cross:
-                self.slots |= {(block, 0): ("cross", chunk.request_id) for block in chunk.cross_blocks}
-            for position in range(chunk.start, chunk.end):
-                self.slots[self.slot(chunk, position)] = truths[chunk.request_id][position]
-        for chunk in chunks:
-            assert [self.slots[self.slot(chunk, each)] for each in range(chunk.end)] == truths[
-                chunk.request_id
-            ][: chunk.end]
-            assert [self.slots[block, 0] for block in chunk.cross_blocks] == [
-                ("cross", chunk.request_id)
-            ] * self.capacity.cross_blocks
-            if chunk.samples:
-                self.embeddings[chunk.request_id].clear()
-        return {chunk.request_id: truths[chunk.request_id][-1] % 25 for chunk in chunks if chunk.samples}
-
-    def check_accounts(self):
-        requests = self.scheduler.requests.values()
-        held = {block for request in requests for block in request.blocks + request.cross_blocks}
-        assert self.scheduler.pool.free == self.capacity.blocks - len(held)
-        rows = [
-            sum(each.prompt.spans[span].num_embeds for span in self.embeddings[each.id]) for each in requests
-        ]
-        assert sum(rows) <= max([self.capacity.embedding_tokens, *rows])
+        self.num_cached_tokens = 0
+        self.num_accepted_drafts = 0
 
     def run(self):
         for request_id in range(30):
-            self.arrive(request_id)
+            self.add_request(request_id)
             for _ in range(self.rng.choice([0, 0, 1, 6])):
                 self.step()
         for _ in range(20_000):
@@ -157,12 +101,148 @@ class World:
             self.step()
         return self
 
+    def add_request(self, request_id):
+        has_cross_attention = not all(group.holds_decoder_tokens for group in self.config.kv_cache_groups)
+        prompt = random_prompt(self.rng, has_cross_attention)
+        params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID})
+        try:
+            self.scheduler.add_request(EngineRequest(request_id, prompt, params))
+        except InvalidRequest:
+            assert self.config.num_blocks_needed(len(prompt.token_ids)) > self.config.num_blocks
+            return
+        self.prompts[request_id] = prompt
+        self.token_ids[request_id] = list(prompt.token_ids)
+        self.held_spans[request_id] = set()
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 20))
+    def maybe_abort(self):
+        if self.scheduler.requests and self.rng.random() < 0.03:
+            request_id = self.rng.choice(list(self.scheduler.requests))
+            self.scheduler.remove_request(request_id)
+            self.ended.add(request_id)
+
+    def deliver_some_embeddings(self):
+        for request_id, span in [each for each in self.spans_in_transit if self.rng.random() < 0.3]:
+            self.spans_in_transit.remove((request_id, span))
+            if request_id not in self.ended:
+                self.held_spans[request_id].add(span)
+                self.scheduler.on_embeddings(request_id, span)
+
+    def propose_some_drafts(self):
+        for request in self.scheduler.running:
+            if self.rng.random() < 0.3:
+                draft = []
+                for _ in range(self.rng.randint(1, 4)):
+                    right = next_token(request.prompt, request.token_ids + draft)
+                    draft.append(right if self.rng.random() < 0.7 else 1)
+                request.draft_token_ids = draft
+
+    def step(self):
+        self.maybe_abort()
+        self.deliver_some_embeddings()
+        self.propose_some_drafts()
+        output = self.scheduler.schedule()
+        for request_id, spans in output.spans_to_fetch.items():
+            self.spans_in_transit += [(request_id, span) for span in spans]
+        self.check_limits(output.scheduled)
+        self.check_accounts()
+
+        for chunk in output.scheduled:
+            self.write_cache(chunk)
+        for chunk in output.scheduled:
+            self.read_cache(chunk)
+        sampled = {chunk.request_id: self.sample(chunk) for chunk in output.scheduled if chunk.outputs}
+
+        self.maybe_abort()
+        for token_output in self.scheduler.update_from_output(output, sampled):
+            assert token_output.request_id not in self.ended
+            assert EOS_TOKEN_ID not in token_output.token_ids[:-1]
+            self.token_ids[token_output.request_id] += token_output.token_ids
+            self.num_cached_tokens += token_output.num_cached_tokens
+            self.num_accepted_drafts += len(token_output.token_ids) - 1
+            if token_output.finish_reason:
+                self.ended.add(token_output.request_id)
+
+    def states(self, chunk):
+        token_ids = self.token_ids[chunk.request_id][: chunk.start] + chunk.token_ids
+        return true_states(self.prompts[chunk.request_id], token_ids)
+
+    def slot(self, table, position):
+        assert position >= table.num_evicted_tokens
+        index, offset = divmod(position - table.num_evicted_tokens, self.config.block_size)
+        return table.block_ids[index], offset
+
+    def write_cache(self, chunk):
+        known = self.token_ids[chunk.request_id][chunk.start : chunk.end]
+        assert chunk.token_ids[: len(known)] == known != []
+        for index, span in enumerate(self.prompts[chunk.request_id].spans):
+            overlaps = span.start < chunk.end and chunk.start < span.end
+            if overlaps if span.use is SpanUse.REPLACE else chunk.writes_cross_cache:
+                assert index in self.held_spans[chunk.request_id]
+            if overlaps and span.is_bidirectional:
+                assert chunk.start <= span.start and span.end <= chunk.end
+                assert range(span.start, span.end) in chunk.bidirectional_spans
+
+        states = self.states(chunk)
+        for group, table in zip(self.config.kv_cache_groups, chunk.block_tables, strict=True):
+            if group.holds_decoder_tokens:
+                for position in range(chunk.start, chunk.end):
+                    self.kv_cache[self.slot(table, position)] = (group, states[position])
+            elif chunk.writes_cross_cache:
+                for position in range(group.num_encoder_tokens):
+                    self.kv_cache[self.slot(table, position)] = (group, chunk.request_id)
+
+    def read_cache(self, chunk):
+        states = self.states(chunk)
+        for group, table in zip(self.config.kv_cache_groups, chunk.block_tables, strict=True):
+            if not group.holds_decoder_tokens:
+                for position in range(group.num_encoder_tokens):
+                    assert self.kv_cache[self.slot(table, position)] == (group, chunk.request_id)
+                continue
+            window = getattr(group, "sliding_window", chunk.end)
+            for position in range(max(chunk.start + 1 - window, 0), chunk.end):
+                assert self.kv_cache[self.slot(table, position)] == (group, states[position])
+
+    def sample(self, chunk):
+        self.held_spans[chunk.request_id].clear()
+        states = self.states(chunk)
+        positions = chunk.outputs[OutputKind.SAMPLE]
+        assert positions == range(len(self.token_ids[chunk.request_id]) - 1, chunk.end)
+        sampled = []
+        for position in positions:
+            sampled.append(states[position] % VOCAB_SIZE)
+            if sampled[-1:] != chunk.token_ids[position + 1 - chunk.start :][:1]:
+                break
+        return sampled
+
+    def check_limits(self, chunks):
+        overrun = MAX_SPAN_LENGTH - 1 if any(chunk.bidirectional_spans for chunk in chunks) else 0
+        assert sum(len(chunk.token_ids) for chunk in chunks) <= self.config.max_num_batched_tokens + overrun
+        num_logits = sum(len(chunk.outputs.get(OutputKind.SAMPLE, ())) for chunk in chunks)
+        assert max(len(chunks), num_logits) <= self.config.max_num_seqs
+
+    def check_accounts(self):
+        manager = self.scheduler.kv_cache_manager
+        assert set(manager.block_tables) == {request.request_id for request in self.scheduler.running}
+        tables = [table for request_tables in manager.block_tables.values() for table in request_tables]
+        held_blocks = {block for table in tables for block in table.block_ids}
+        assert manager.block_pool.num_free_blocks == self.config.num_blocks - len(held_blocks)
+        num_embeds = [
+            sum(request.prompt.spans[span].num_embeds for span in self.held_spans[request_id])
+            for request_id, request in self.scheduler.requests.items()
+        ]
+        assert sum(num_embeds) <= max([self.config.max_embedding_tokens, *num_embeds])
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, 20, 40, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 400, 20))]
+)
 def test_every_request_ends_with_the_right_blocks_and_none_is_leaked(first_seed):
-    worlds = [World(seed).run() for seed in range(first_seed, first_seed + 20)]
-    for world in worlds:
-        assert world.ended == set(world.prompts)
-        assert (world.scheduler.pool.free, world.scheduler.media.rows_held) == (world.capacity.blocks, 0)
-    assert any(world.scheduler.preemptions for world in worlds)
-    assert any(world.hits for world in worlds)
+    simulations = [Simulation(seed).run() for seed in range(first_seed, first_seed + 20)]
+    for simulation in simulations:
+        scheduler = simulation.scheduler
+        assert simulation.ended == set(simulation.prompts)
+        assert scheduler.kv_cache_manager.block_pool.num_free_blocks == simulation.config.num_blocks
+        assert scheduler.embedding_manager.num_reserved_tokens == 0
+    assert any(simulation.scheduler.num_preemptions for simulation in simulations)
+    assert any(simulation.num_cached_tokens for simulation in simulations)
+    assert any(simulation.num_accepted_drafts for simulation in simulations)

@@ -80,7 +80,8 @@ def _describe_concurrency(family: Family, settings: Settings, cache_bytes: int) 
     max_model_len = settings.context_length(family.context_length)
     request_bytes = kv_bytes_per_request(family, settings, max_model_len)
     num_requests = cache_bytes / request_bytes
-    yield f"KV blocks for about {num_tokens:,} tokens: {num_requests:.1f} requests of {max_model_len:,} at once"
+    concurrency = f"{num_requests:.1f} requests of {max_model_len:,} at once"
+    yield f"KV blocks for about {num_tokens:,} tokens: {concurrency}"
     if num_requests < 1:
         flag = f"{KV_CACHE} {cdiv(request_bytes, MIB)}MiB"
         yield f"a request can be only as long as the cache; one of {max_model_len:,} needs {flag}"

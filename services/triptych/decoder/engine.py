@@ -1,106 +1,137 @@
-"""The decoder's state and its step: schedule, execute, commit. One thread calls all of it."""
+"""The decoder's state and its step: schedule, run the model, update the scheduler. One thread calls it."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from triptych.core.errors import InternalError, RequestError, invalid
+from triptych.core.sampling import check_token_ids
 from triptych.core.shared_cores import SharedCores
-from triptych.decoder.courtesy import Courtesy
-from triptych.decoder.execution.group import Group, GroupFailure
-from triptych.decoder.execution.runner import ModelRunner, Order, StepOutput
-from triptych.decoder.scheduling.capacity import Capacity
-from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
+from triptych.decoder.encoder_backoff import EncoderBackoff
+from triptych.decoder.execution.model_runner import ModelRunner, ModelRunnerOutput
+from triptych.decoder.execution.worker_group import WorkerGroup, WorkerGroupError
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.output import ScheduledRequest, SchedulerOutput, TokenOutput
+from triptych.decoder.scheduling.request import EngineRequest
 from triptych.decoder.scheduling.scheduler import Scheduler
 from triptych.kernels.transfer import check_device_health
 from triptych.models.layers.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from triptych.decoder.execution.grammar import Grammar
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Events:
-    """What a step has to tell the requests' callers."""
+class EngineOutputs:
+    """The outputs of one or more steps, and the errors of the requests that failed in them."""
 
-    progress: list[Progress] = field(default_factory=list)
-    failures: dict[int, RequestError] = field(default_factory=dict)
+    outputs: list[TokenOutput] = field(default_factory=list)
+    errors: dict[int, RequestError] = field(default_factory=dict)
+    """By request id."""
 
 
 class Engine:
+    """Joins the scheduler and the model runner, and keeps a failure to the request that caused it."""
+
     def __init__(
         self,
         model: LanguageModel,
-        capacity: Capacity,
-        cores: SharedCores | None = None,
-        group: Group | None = None,
+        config: SchedulerConfig,
+        shared_cores: SharedCores | None = None,
+        workers: WorkerGroup | None = None,
     ) -> None:
-        self._courtesy = Courtesy(model.kernels, cores or SharedCores(None))
-        self.scheduler = Scheduler(capacity)
-        self.group, self.runner = group, ModelRunner(model, capacity, group)
-        self.computed_tokens = 0
+        self.scheduler = Scheduler(config)
+        self.model_runner = ModelRunner(model, config, workers)
+        self.workers = workers
+        self.num_computed_tokens = 0
+        self._vocab_size = model.vocab_size
+        self._backoff = EncoderBackoff(model.kernels, shared_cores or SharedCores(None))
 
-    def add(self, request_id: int, order: Order) -> None:
-        self.runner.add(request_id, order)
+    def add_request(self, request: EngineRequest, grammar: "Grammar | None" = None) -> None:
+        """Queues a request with its compiled grammar. Raises InvalidRequest if it could never run."""
+        self.model_runner.add_request(request, grammar)
         try:
-            self.scheduler.add(request_id, order.prompt, order.sampling)
+            self.scheduler.add_request(request)
         except RequestError:
-            self.runner.remove(request_id)
+            self.model_runner.remove_request(request.request_id)
             raise
 
-    def supply(self, request_id: int, span: int, embeddings: Tensor) -> None:
-        if request := self.scheduler.requests.get(request_id):
-            if not (request.heard or self.scheduler.media.awaits(request, span)):
-                raise invalid("span", f"the embeddings of span {span} were not asked for")
-            self.runner.supply(request_id, span, embeddings)
-            if request.prompt.is_streaming:
-                self.scheduler.extend(request_id, len(embeddings))
-            else:
-                self.scheduler.supply(request_id, span)
+    def add_embeddings(self, request_id: int, span_index: int, embeddings: Tensor) -> None:
+        """Takes the [num_embeds, hidden_size] embeddings of a span that the scheduler asked to fetch."""
+        request = self.scheduler.requests.get(request_id)
+        if not request:
+            return
+        is_missing = self.scheduler.embedding_manager.is_missing(request, span_index)
+        if not (is_missing or request.num_streamed_tokens):
+            raise invalid("span", f"the embeddings of span {span_index} were not asked for")
+        self.model_runner.requests[request_id].embeddings.add(span_index, embeddings)
+        if request.prompt.is_streaming:
+            self.scheduler.on_streamed_embeddings(request_id, len(embeddings))
+        else:
+            self.scheduler.on_embeddings(request_id, span_index)
 
-    def abort(self, request_id: int) -> None:
-        self.scheduler.abort(request_id)
-        self.runner.remove(request_id)
+    def set_draft_tokens(self, request_id: int, token_ids: Sequence[int]) -> None:
+        """Proposes a request's next tokens. Its next step verifies them, and keeps those that are right."""
+        check_token_ids("draft", token_ids, self._vocab_size)
+        self.scheduler.requests[request_id].draft_token_ids = list(token_ids)
 
-    def plan(self) -> StepPlan:
-        return self.scheduler.schedule(self._courtesy.prefill_limit())
+    def abort_request(self, request_id: int) -> None:
+        """Ends a request and frees what it holds. An unknown id is ignored."""
+        self.scheduler.remove_request(request_id)
+        self.model_runner.remove_request(request_id)
 
-    def run(self, plan: StepPlan) -> Events:
-        """Executes and commits a plan."""
-        self._courtesy.before(plan)
-        output = self._execute(plan.chunks)
-        for request_id in output.failures:
-            self.abort(request_id)
-        progress = self.scheduler.commit(plan, output.tokens)
-        if output.logprobs:
-            progress = [replace(each, logprobs=output.logprobs.get(each.request_id)) for each in progress]
-        for each in progress:
-            if each.finish_reason:
-                self.runner.remove(each.request_id)
-        self.computed_tokens += sum(len(chunk.tokens) for chunk in plan.chunks)
-        return Events(progress, output.failures)
+    def schedule(self) -> SchedulerOutput:
+        """Plans the next step."""
+        return self.scheduler.schedule(self._backoff.max_prefill_tokens())
+
+    def execute(self, step: SchedulerOutput) -> EngineOutputs:
+        """Runs a planned step through the model, and records its results in the scheduler."""
+        self._backoff.throttle(step)
+        model_output = self._execute_isolating_errors(step.scheduled)
+        for request_id in model_output.errors:
+            self.abort_request(request_id)
+        outputs = self.scheduler.update_from_output(step, model_output.sampled_token_ids)
+        for output in outputs:
+            # Tokens that were sampled after a stop token have been dropped.
+            output.logprobs = model_output.logprobs.get(output.request_id, [])[: len(output.token_ids)]
+            if output.finish_reason:
+                collector = self.model_runner.requests[output.request_id].collector
+                output.get_prompt_output = collector.result if collector else None
+                self.model_runner.remove_request(output.request_id)
+        self.num_computed_tokens += sum(len(chunk.token_ids) for chunk in step.scheduled)
+        return EngineOutputs(outputs, model_output.errors)
 
     def counters(self) -> dict[str, int]:
+        """The current levels and running totals that the stage's status reports."""
         scheduler = self.scheduler
+        block_pool = scheduler.kv_cache_manager.block_pool
         return {
             "requests": len(scheduler.requests),
             "running_requests": len(scheduler.running),
-            "used_blocks": scheduler.pool.size - scheduler.pool.free,
-            "embedding_tokens": scheduler.media.rows_held,
-            "preemptions": scheduler.preemptions,
-            "computed_tokens": self.computed_tokens,
+            "used_blocks": block_pool.num_blocks - block_pool.num_free_blocks,
+            "embedding_tokens": scheduler.embedding_manager.num_reserved_tokens,
+            "preemptions": scheduler.num_preemptions,
+            "computed_tokens": self.num_computed_tokens,
         }
 
-    def _execute(self, chunks: list[Chunk]) -> StepOutput:
-        """If a batch fails, its halves are run apart, until the failure is pinned on one request."""
+    def _execute_isolating_errors(self, chunks: list[ScheduledRequest]) -> ModelRunnerOutput:
+        """Runs a batch. If it fails, bisects it until only the request that causes the failure fails."""
         try:
-            return self.runner.execute(chunks)
-        except GroupFailure:
+            return self.model_runner.execute_model(chunks)
+        except WorkerGroupError:
             raise
         except Exception as error:
             check_device_health()
             if len(chunks) == 1:
                 logger.exception("a request failed in the model")
-                failure = InternalError(f"the model failed on this request: {error!r}")
-                return StepOutput(failures={chunks[0].request_id: failure})
-        return self._execute(chunks[: len(chunks) // 2]) | self._execute(chunks[len(chunks) // 2 :])
+                request_error = InternalError(f"the model failed on this request: {error!r}")
+                return ModelRunnerOutput(errors={chunks[0].request_id: request_error})
+        middle = len(chunks) // 2
+        output = self._execute_isolating_errors(chunks[:middle])
+        output.merge(self._execute_isolating_errors(chunks[middle:]))
+        return output

@@ -1,4 +1,4 @@
-"""From a checkpoint to an engine that has run a step."""
+"""Builds an engine: loads the language model, sizes its KV cache, and runs a first step."""
 
 import logging
 from dataclasses import replace
@@ -6,55 +6,158 @@ from dataclasses import replace
 import torch
 
 from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import cdiv
+from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
+from triptych.core.sizes import MIB, format_size
 from triptych.decoder.engine import Engine
-from triptych.decoder.execution.group import Group
-from triptych.decoder.execution.runner import Order
-from triptych.decoder.sizing import plan_capacity, run_largest_step, smallest_prompt
+from triptych.decoder.execution.model_runner import ModelRunner
+from triptych.decoder.execution.worker_group import WorkerGroup
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.kv_cache_manager import BlockTable
+from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
 from triptych.models.layers.language_model import LanguageModel
+from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_ID = -1
+EMBEDDING_BYTES = 128 * MIB
+"""The room for media embeddings. Beside a large KV cache there is up to eight times as much."""
+
+_WARM_UP_REQUEST_ID = -1
+_COSTLIEST_SAMPLING = SamplingParams(
+    max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=20, no_speech_token_id=0
+)
 
 
 @reporting_out_of_memory("decoder")
 def load_engine(family: Family, settings: Settings) -> Engine:
-    ranks, context_length = settings.tensor_parallel_size, settings.context_length(family.context_length)
-    if context_length < 2:
+    """Returns an engine that has run a step, with its tensor-parallel workers if it has any."""
+    tp_size = settings.tensor_parallel_size
+    if settings.context_length(family.context_length) < 2:
         raise StartupError("--max-model-len must be at least 2")
-    group = (
-        Group(replace(settings, model=str(family.checkpoint.folder), revision=None)) if ranks > 1 else None
-    )
-    kernels = load_kernels(settings, family.dtype(settings), family.cache_spec(ranks))
+    workers = None
+    if tp_size > 1:
+        workers = WorkerGroup(replace(settings, model=str(family.checkpoint.folder), revision=None))
+    kernels = load_kernels(settings, family.dtype(settings), family.kv_cache_spec(tp_size))
     budget = GpuMemoryBudget.of(settings)
     logger.info("loading the language model for the kernels: %s", kernels.name)
-    model = family.load_language_model(kernels, settings.token_budget, group.ranks if group else None)
-    if group:
-        group.assemble(kernels.device)
-    capacity = plan_capacity(model, settings, context_length, budget, group)
+    tp_group = workers.tp_group if workers else None
+    model = family.load_language_model(kernels, family.max_step_tokens(settings), tp_group)
+    if workers:
+        workers.connect(kernels.device)
+
+    config = make_scheduler_config(model, settings, _num_kv_blocks(model, settings, budget, workers))
     logger.info(
         "warming up, with a KV cache of %d tokens and requests of up to %d",
-        capacity.blocks * capacity.block_size,
-        capacity.longest_request,
+        config.num_blocks * config.block_size // _num_self_attention_groups(model),
+        config.max_request_len,
     )
-    engine = Engine(model, capacity, SharedCores(settings.shared_cores_file), group)
+    engine = Engine(model, config, SharedCores(settings.shared_cores_file), workers)
     if budget:
-        # torch keeps the memory of this peak, so a neighbour cannot take it later.
-        run_largest_step(engine.runner, model, capacity)
+        # torch keeps the memory of this peak, so another process cannot take it later.
+        _profile_run(engine.model_runner, model, config)
     _warm_up(engine, model)
     return engine
 
 
+def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: int) -> SchedulerConfig:
+    """Returns the scheduler's limits for a model, the server's settings and a KV cache of `num_blocks`."""
+    kernels = model.kernels
+    num_cache_tokens = num_blocks * kernels.block_size // _num_self_attention_groups(model)
+    min_embedding_tokens = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
+    return SchedulerConfig(
+        num_blocks=num_blocks,
+        block_size=kernels.block_size,
+        kv_cache_groups=model.spec.kv_cache_groups,
+        max_num_batched_tokens=settings.token_budget,
+        max_num_seqs=min(settings.max_num_seqs, settings.token_budget),
+        max_model_len=settings.context_length(int(model.spec.max_position_embeddings)),
+        max_embedding_tokens=min(max(min_embedding_tokens, num_cache_tokens), 8 * min_embedding_tokens),
+        max_bidirectional_tokens=int(model.spec.max_bidirectional_tokens),
+        enable_prefix_caching=settings.enable_prefix_caching,
+    )
+
+
+def _num_self_attention_groups(model: LanguageModel) -> int:
+    """The number of slots that one token takes in the KV cache."""
+    return sum(group.holds_decoder_tokens for group in model.spec.kv_cache_groups)
+
+
+def _num_kv_blocks(
+    model: LanguageModel, settings: Settings, budget: GpuMemoryBudget | None, workers: WorkerGroup | None
+) -> int:
+    """Sizes the KV cache: as the flag says, by default on a CPU, or to what a GPU's profile run leaves."""
+    block_bytes = model.kernels.block_bytes(model.kv_cache_spec)
+    limits = make_scheduler_config(model, settings, num_blocks=0)
+    min_bytes = limits.num_blocks_needed(1) * block_bytes
+    given_bytes = settings.kv_cache_memory_bytes
+    if given_bytes is not None and given_bytes < min_bytes:
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {format_size(given_bytes)}, "
+            f"but this model's shortest request needs {format_size(min_bytes)}"
+        )
+    if settings.max_model_len:
+        min_bytes = limits.num_blocks_needed(limits.max_model_len) * block_bytes
+    if not budget:
+        return (given_bytes or max(DEFAULT_KV_BYTES, min_bytes)) // block_bytes
+
+    profile_config = make_scheduler_config(model, settings, limits.num_blocks_needed(limits.max_step_tokens))
+    budget.reset_peak()
+    _profile_run(ModelRunner(model, profile_config, workers), model, profile_config)
+    free_bytes = budget.headroom + profile_config.num_blocks * block_bytes - GPU_SLACK_BYTES
+    budget.reset_peak()
+    needed_bytes = given_bytes or min_bytes
+    if free_bytes < needed_bytes:
+        raise StartupError(
+            f"the GPU has {format_size(max(free_bytes, 0))} left "
+            f"for a KV cache of {format_size(needed_bytes)}; "
+            "raise --gpu-memory-utilization, or lower --max-model-len or --max-num-seqs"
+        )
+    return (given_bytes or free_bytes) // block_bytes
+
+
+def _shortest_prompt(model: LanguageModel) -> Prompt:
+    """Returns a prompt of one token, with the span that a model with cross-attention requires."""
+    if num_encoder_tokens := model.spec.num_encoder_tokens:
+        return Prompt((0,), (MediaSpan("warm-up", 0, num_encoder_tokens, SpanUse.CROSS_ATTEND),))
+    return Prompt((0,))
+
+
+def _profile_run(runner: ModelRunner, model: LanguageModel, config: SchedulerConfig) -> None:
+    """Runs the step that takes the most memory: the most tokens and requests, with the costliest sampling."""
+    tokens_per_request, num_longer = divmod(config.max_step_tokens, config.max_num_seqs)
+    chunks = []
+    for request_id in range(config.max_num_seqs):
+        runner.add_request(EngineRequest(request_id, _shortest_prompt(model), _COSTLIEST_SAMPLING))
+        num_tokens = min(tokens_per_request + (request_id < num_longer), config.max_request_len - 1)
+        # Every table points at block 0, since nobody reads the results.
+        block_tables = tuple(
+            BlockTable([0] * cdiv(group.max_tokens_held(num_tokens, num_tokens), config.block_size))
+            for group in config.kv_cache_groups
+        )
+        outputs = {OutputKind.SAMPLE: range(num_tokens - 1, num_tokens)}
+        chunks.append(ScheduledRequest(request_id, 0, [0] * num_tokens, block_tables, outputs))
+    runner.execute_model(chunks)
+    for chunk in chunks:
+        runner.remove_request(chunk.request_id)
+
+
 def _warm_up(engine: Engine, model: LanguageModel) -> None:
-    engine.add(_WARM_UP_ID, Order(prompt := smallest_prompt(model), SamplingParams(max_tokens=1)))
-    for span in prompt.spans:
+    """Generates one token, so that a model that cannot run fails at startup."""
+    prompt = _shortest_prompt(model)
+    engine.add_request(EngineRequest(_WARM_UP_REQUEST_ID, prompt, SamplingParams(max_tokens=1)))
+    if prompt.spans:
+        # This step only asks for the embeddings.
         engine.scheduler.schedule()
-        engine.supply(_WARM_UP_ID, 0, torch.zeros(span.num_embeds, model.hidden_size))
-    for failure in engine.run(engine.scheduler.schedule()).failures.values():
-        raise StartupError(f"the decoder's warm-up failed: {failure}")
+        embeddings = torch.zeros(prompt.spans[0].num_embeds, model.hidden_size)
+        engine.add_embeddings(_WARM_UP_REQUEST_ID, 0, embeddings)
+    errors = engine.execute(engine.scheduler.schedule()).errors
+    if errors:
+        raise StartupError(f"the decoder's warm-up failed: {errors[_WARM_UP_REQUEST_ID]}")

@@ -1,80 +1,102 @@
-"""DecoderService: one stream for each request."""
+"""DecoderService: one gRPC stream for each request, with embeddings coming in and tokens going out."""
 
 import asyncio
-from collections import defaultdict
+import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
 from triptych.core.errors import RequestError, invalid
-from triptych.decoder.execution.aligner import Aligner
+from triptych.decoder.engine_loop import EngineLoop, RequestOutput, RequestOutputCollector
 from triptych.decoder.execution.grammar import GrammarCompiler
-from triptych.decoder.execution.runner import Order
-from triptych.decoder.loop import EngineLoop, Mailbox
-from triptych.decoder.sizing import EMBEDDING_BYTES
+from triptych.decoder.loading import EMBEDDING_BYTES
+from triptych.decoder.scheduling.request import EngineRequest, OutputKind, PromptOutput
 from triptych.internal.v1 import decoder_pb2_grpc
 from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
 from triptych.kernels.raw import to_torch
 from triptych.rpc.prompts import from_start
 from triptych.rpc.tensors import TensorAssembler
 
+_MAX_SPAN_BYTES = 2 * EMBEDDING_BYTES
+
 
 class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
-    def __init__(self, loop: EngineLoop, grammars: GrammarCompiler) -> None:
-        self._loop, self._grammars = loop, grammars
+    """Translates between a tokenizer's stream and the engine loop."""
+
+    def __init__(self, engine_loop: EngineLoop, grammar_compiler: GrammarCompiler) -> None:
+        self._engine_loop = engine_loop
+        self._grammar_compiler = grammar_compiler
+        self._request_ids = itertools.count()
 
     async def Generate(
         self, request_iterator: AsyncIterator[GenerateRequest], context: Any
     ) -> AsyncIterator[GenerateResponse]:
-        requests = aiter(request_iterator)
-        first = await anext(requests, GenerateRequest())
-        if not first.HasField("start"):
+        """Runs the request in the stream's first message. Closing the stream aborts it."""
+        messages = aiter(request_iterator)
+        first_message = await anext(messages, GenerateRequest())
+        if not first_message.HasField("start"):
             raise invalid("start", "the first message must have it")
-        prompt, sampling = from_start(first.start)
-        grammar = await self._grammars.compile(sampling.grammar) if sampling.grammar else None
-        aligner = Aligner(prompt.alignment) if prompt.alignment else None
-        mailbox = self._loop.open(Order(prompt, sampling, grammar, aligner))
-        wanted: set[int] = set()
-        receiving = (
-            asyncio.create_task(self._receive(requests, mailbox, wanted, prompt.is_streaming))
-            if first.start.spans
-            else None
-        )
+        prompt, params = from_start(first_message.start)
+        grammar = await self._grammar_compiler.compile(params.grammar) if params.grammar else None
+        request = EngineRequest(next(self._request_ids), prompt, params)
+        if prompt.alignment:
+            # Attention weights are standardized over all tokens, even those before `alignment.start`.
+            request.prompt_output = PromptOutput(OutputKind.ALIGN, range(len(prompt.token_ids)))
+
+        collector = self._engine_loop.add_request(request, grammar)
+        awaited_spans: set[int] = set()
+        receiver = None
+        if prompt.spans:
+            receiving = self._receive_embeddings(messages, collector, awaited_spans, prompt.is_streaming)
+            receiver = asyncio.create_task(receiving)
         try:
             while True:
-                update = await mailbox.take()
-                wanted.update(update.wanted_spans)
-                aligned = await asyncio.to_thread(aligner.rows) if aligner and update.finish_reason else ()
-                yield GenerateResponse(
-                    aligned_positions=aligned,
-                    token_ids=update.token_ids,
-                    logprobs=[Logprobs(**vars(each)) for each in update.logprobs],
-                    wanted_spans=update.wanted_spans,
-                    cached_tokens=update.cached_tokens,
-                    finish_reason=FinishReason.ValueType(
-                        update.finish_reason.value if update.finish_reason else 0
-                    ),
-                )
-                if update.finish_reason:
+                output = await collector.get()
+                awaited_spans.update(output.spans_to_fetch)
+                yield await _to_response(output)
+                if output.finish_reason:
                     return
         finally:
-            if receiving:
-                receiving.cancel()
-            self._loop.close(mailbox)
+            if receiver:
+                receiver.cancel()
+            self._engine_loop.remove_request(request.request_id)
 
-    async def _receive(
-        self, requests: AsyncIterator[GenerateRequest], mailbox: Mailbox, wanted: set[int], is_live: bool
+    async def _receive_embeddings(
+        self,
+        messages: AsyncIterator[GenerateRequest],
+        collector: RequestOutputCollector,
+        awaited_spans: set[int],
+        is_streaming: bool,
     ) -> None:
-        assemblers: dict[int, TensorAssembler] = defaultdict(lambda: TensorAssembler(2 * EMBEDDING_BYTES))
+        """Assembles the embeddings of the spans that were asked for, and hands each to the engine."""
+        assemblers: dict[int, TensorAssembler] = {}
         try:
-            async for request in requests:
-                index = request.span.index
-                if index not in wanted:
-                    raise invalid("span", f"the embeddings of span {index} were not asked for")
-                if embeddings := assemblers[index].add(request.span.chunk):
-                    del assemblers[index]
-                    if not is_live:
-                        wanted.remove(index)
-                    self._loop.supply(mailbox, index, to_torch(embeddings))
+            async for message in messages:
+                span_index = message.span.index
+                if span_index not in awaited_spans:
+                    raise invalid("span", f"the embeddings of span {span_index} were not asked for")
+                assembler = assemblers.setdefault(span_index, TensorAssembler(_MAX_SPAN_BYTES))
+                embeddings = assembler.add(message.span.chunk)
+                if not embeddings:
+                    continue
+                del assemblers[span_index]
+                if not is_streaming:
+                    awaited_spans.remove(span_index)
+                self._engine_loop.add_embeddings(collector.request_id, span_index, to_torch(embeddings))
             raise invalid("span", "the stream must stay open, since embeddings may be asked for at any time")
         except RequestError as error:
-            mailbox.fail(error)
+            collector.fail(error)
+
+
+async def _to_response(output: RequestOutput) -> GenerateResponse:
+    response = GenerateResponse(
+        token_ids=output.token_ids,
+        logprobs=[Logprobs(**vars(logprobs)) for logprobs in output.logprobs],
+        wanted_spans=output.spans_to_fetch,
+        cached_tokens=output.num_cached_tokens,
+    )
+    if output.finish_reason:
+        response.finish_reason = FinishReason.ValueType(output.finish_reason.value)
+    if output.get_prompt_output:
+        aligned_positions = await asyncio.to_thread(output.get_prompt_output)
+        response.aligned_positions.extend(map(int, aligned_positions))
+    return response

@@ -12,7 +12,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.models.family import Family
 
-_MODULES_BY_MODEL_TYPE = {
+_FAMILY_MODULES = {
     "aria": "aria",
     "deepseek_vl_v2": "deepseek_vl2",
     "idefics3": "idefics3",
@@ -50,12 +50,11 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
 def _describe(checkpoint: Checkpoint) -> Family:
     """Calls `describe` of the family that the config's `model_type` names."""
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in _MODULES_BY_MODEL_TYPE:
-        raise StartupError(
-            f"{checkpoint.folder} has the model type {model_type!r}; supported: {', '.join(_MODULES_BY_MODEL_TYPE)}"
-        )
+    if model_type not in _FAMILY_MODULES:
+        supported = ", ".join(_FAMILY_MODULES)
+        raise StartupError(f"{checkpoint.folder} has the model type {model_type!r}; supported: {supported}")
     with reporting_config_errors(checkpoint):
-        module = importlib.import_module(f"triptych.models.families.{_MODULES_BY_MODEL_TYPE[model_type]}")
+        module = importlib.import_module(f"triptych.models.families.{_FAMILY_MODULES[model_type]}")
         family: Family = module.describe(checkpoint)
     return family
 

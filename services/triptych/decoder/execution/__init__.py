@@ -1,1 +1,1 @@
-"""Computes a planned step and chooses its tokens."""
+"""Runs a scheduled step through the model and samples its tokens. Start at `model_runner.py`."""

@@ -1,181 +1,154 @@
-"""Chooses a token from a row of logits, by nothing but the row, the seed and the request's tokens so far."""
+"""Samples each request's next token on the CPU. It is also the reference for `gpu_sampler.py`.
+
+A token depends only on its logits, the request's seed and the tokens so far, never on the rest of the batch.
+"""
 
 import hashlib
 import struct
-from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from triptych.core.errors import InternalError
-from triptych.core.sampling import Logprobs, SamplingParams
-from triptych.decoder.execution.timestamps import Timestamps
+from triptych.core.sampling import Logprobs
+from triptych.decoder.execution.logits_processors import LOGITS_PROCESSORS, SamplingContext
 
-if TYPE_CHECKING:
-    from triptych.decoder.execution.grammar import Grammar
-
-Logits = NDArray[np.float32]
-Tokens = NDArray[np.int64]
-Sample = tuple[int, Logprobs | None]
-GREEDY_BELOW, HOTTEST = 1e-5, 1e30
-"""Dividing by a temperature beyond these would only overflow."""
-LOWEST_LOGPROB = -9999.0
-"""JSON has no infinity."""
+MIN_TEMPERATURE = 1e-5
+"""Below this temperature sampling is greedy, since dividing by it would only overflow."""
+MAX_TEMPERATURE = 1e30
+MIN_LOGPROB = -9999.0
+"""The log-probability reported for a banned token, since JSON has no infinity."""
 
 
-class Sampler:
-    def __init__(
-        self, params: SamplingParams, prompt_ids: Sequence[int] = (), grammar: "Grammar | None" = None
-    ) -> None:
-        self.params, self._grammar = params, grammar
-        self.biases = (
-            np.fromiter(params.logit_bias, np.int64),
-            np.fromiter(params.logit_bias.values(), np.float32),
-        )
-        self._rules = [(rule, np.array(rule.token_ids, np.int64)) for rule in params.rules]
-        self._stop_tokens = np.array(list(params.stop_token_ids), np.int64)
-        self._in_prompt = np.unique(np.array(prompt_ids if params.repetition_penalty != 1 else (), np.int64))
-        self.penalises = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        self._counts: Counter[int] = Counter()
-        self._index = 0
-        self._timestamps = Timestamps(params.timestamps) if params.timestamps else None
+class SampledToken(NamedTuple):
+    token_id: int
+    logprobs: Logprobs | None
 
-    @property
-    def has_rules(self) -> bool:
-        return bool(self._rules or self._timestamps)
 
-    @property
-    def has_bans(self) -> bool:
-        return bool(self._grammar) or self._index < self.params.min_tokens
+class SamplingState:
+    """One request's sampling parameters, logits processors and number of output tokens."""
+
+    def __init__(self, context: SamplingContext) -> None:
+        self.params = context.params
+        self.processors = {kind: kind(context) for kind in LOGITS_PROCESSORS if kind.is_needed(self.params)}
+        self._num_output_tokens = 0
 
     @property
     def no_speech_token_id(self) -> int | None:
-        return None if self._index else self.params.no_speech_token_id
+        """The token whose raw log-probability is to be reported. Only the first position has one."""
+        return None if self._num_output_tokens else self.params.no_speech_token_id
 
-    @property
-    def first_timestamp(self) -> int | None:
-        return self._timestamps.timestamp_begin if self._timestamps else None
+    def advance(self, token_id: int) -> None:
+        """Takes `token_id` as the request's next output token."""
+        self._num_output_tokens += 1
+        for processor in self.processors.values():
+            processor.advance(token_id)
 
-    def next_token(self, logits: Logits) -> Sample:
-        """Overwrites `logits`."""
-        count, watched = self.params.logprobs, self.no_speech_token_id
-        watched_score = 0.0 if watched is None else float(_log_softmax(logits)[watched])
-        if (choices := self.apply_rules(logits)) is not None:
-            token = int(choices[_likeliest(logits[choices])])
-            logprobs = None if count is None else Logprobs(0.0, [], [], watched_score)
-        else:
-            # The wish for a timestamp is spread over many tokens.
-            if (first := self.first_timestamp) and np.logaddexp.reduce(logits[first:]) > logits[:first].max():
-                logits[:first] = -np.inf
-            scores = None if count is None else _log_softmax(logits)
-            token = self._choose(logits)
-            logprobs = None if scores is None else _report(scores, token, count or 0, watched_score)
-        self.observe(token)
-        return token, logprobs
-
-    def observe(self, token: int) -> None:
-        """Takes `token` as the output's next."""
-        self._index += 1
-        self._counts[token] += 1
-        if self._grammar and token not in self.params.stop_token_ids:
-            self._grammar.advance(token)
-        if self._timestamps:
-            self._timestamps.advance(token)
-
-    def apply_rules(self, logits: Logits) -> Tokens | None:
-        """Bans what the family does. If a rule settles the token, returns those to choose from."""
-        for rule, tokens in self._rules:
-            if rule.start <= self._index < rule.end:
-                if rule.pick_best:
-                    return tokens
-                logits[tokens] = -np.inf
-        if self._timestamps:
-            self._timestamps.constrain(logits)
-        return None
-
-    def ban(self, logits: Logits) -> None:
-        """Bans what the request does."""
-        if self._index < self.params.min_tokens:
-            logits[self._stop_tokens] = -np.inf
-        if self._grammar:
-            self._grammar.constrain(logits, self._stop_tokens)
-
-    def repeated(self) -> Tokens:
-        """A token may be listed twice, and is then given the same value twice."""
-        return np.concatenate([self._in_prompt, np.fromiter(self._counts, np.int64)])
-
-    def costs(self) -> tuple[Tokens, Logits]:
-        times = np.fromiter(self._counts.values(), np.float32)
-        return np.fromiter(
-            self._counts, np.int64
-        ), self.params.frequency_penalty * times + self.params.presence_penalty
-
-    def draw(self) -> float:
-        """Uniform over (0, 1]."""
-        digest = hashlib.blake2b(struct.pack("<qq", self.params.seed, self._index), digest_size=6).digest()
+    def uniform(self) -> float:
+        """Returns the next token's random number in (0, 1], a hash of the seed and the token's index."""
+        seed_and_index = struct.pack("<qq", self.params.seed, self._num_output_tokens)
+        digest = hashlib.blake2b(seed_and_index, digest_size=6).digest()
         return (int.from_bytes(digest) + 1) / 2**48
 
-    def _choose(self, logits: Logits) -> int:
-        params = self.params
-        if params.logit_bias:
-            logits[self.biases[0]] += self.biases[1]
-        if self.penalises:
-            seen, penalty, (said, costs) = self.repeated(), params.repetition_penalty, self.costs()
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-            logits[said] -= costs
-        self.ban(logits)
-        best = _likeliest(logits)
-        if params.temperature < GREEDY_BELOW:
-            return best
-        if 0 < params.top_k < len(logits):
-            logits[logits < np.partition(logits, -params.top_k)[-params.top_k]] = -np.inf
-        weights = np.exp((logits - logits[best]) / min(params.temperature, HOTTEST))
-        if params.min_p:
-            weights[weights < params.min_p] = 0
-        if params.top_p < 1:
-            descending = np.sort(weights)[::-1]
-            weights[weights < descending[_reach(descending, params.top_p)]] = 0
-        return _reach(weights, self.draw())
+
+def apply_logits_processors(
+    states: Sequence[SamplingState], logits: Tensor, *, before_logprobs: bool
+) -> dict[int, Exception]:
+    """Applies the processors that come before log-probabilities are taken, or those that come after.
+
+    `logits` is float32 [len(states), vocab_size]. Returns the error of each row whose processor failed.
+    """
+    errors: dict[int, Exception] = {}
+    for kind in LOGITS_PROCESSORS:
+        if kind.precedes_logprobs != before_logprobs:
+            continue
+        processors = {
+            row: state.processors[kind] for row, state in enumerate(states) if kind in state.processors
+        }
+        if processors:
+            errors |= kind.apply_batch(processors, logits)
+    return errors
 
 
-def sample_on_host(samplers: Sequence[Sampler], logits: Logits) -> list[Sample | Exception]:
-    """Never raises: a sampler that has moved on cannot be run again."""
-    samples: list[Sample | Exception] = []
-    for sampler, row in zip(samplers, logits, strict=True):
-        try:
-            samples.append(sampler.next_token(row))
-        except Exception as error:
-            samples.append(error)
-    return samples
+def sample_on_cpu(states: Sequence[SamplingState], logits: Tensor) -> list[SampledToken | Exception]:
+    """Returns a token or an error for each row of [len(states), vocab_size] logits, which it overwrites.
+
+    The caller advances the states.
+    """
+    logits = logits.float()
+    rows = logits.numpy()
+    no_speech_logprobs = [
+        0.0 if state.no_speech_token_id is None else float(_log_softmax(row)[state.no_speech_token_id])
+        for state, row in zip(states, rows, strict=True)
+    ]
+    errors = apply_logits_processors(states, logits, before_logprobs=True)
+    all_logprobs = [
+        None if state.params.logprobs is None else _log_softmax(row)
+        for state, row in zip(states, rows, strict=True)
+    ]
+    errors |= apply_logits_processors(states, logits, before_logprobs=False)
+
+    results: list[SampledToken | Exception] = []
+    for index, (state, row, logprobs) in enumerate(zip(states, rows, all_logprobs, strict=True)):
+        best_token_id = int(row.argmax())
+        # argmax stops at the first NaN, so this one check covers the row.
+        if index in errors or not np.isfinite(row[best_token_id]):
+            results.append(errors.get(index) or not_finite_error())
+            continue
+        token_id = _sample_row(state, row, best_token_id)
+        reported = None
+        if logprobs is not None:
+            reported = _gather_logprobs(
+                logprobs, token_id, state.params.logprobs or 0, no_speech_logprobs[index]
+            )
+        results.append(SampledToken(token_id, reported))
+    return results
 
 
-def not_finite() -> InternalError:
+def not_finite_error() -> InternalError:
     return InternalError("the model's logits are not finite for this request")
 
 
-def _log_softmax(logits: Logits) -> Logits:
-    shifted: Logits = logits - logits[_likeliest(logits)]
+def _sample_row(state: SamplingState, logits: NDArray[np.float32], best_token_id: int) -> int:
+    """Applies temperature, top-k, min-p and top-p to one row, and draws a token."""
+    params = state.params
+    if params.temperature < MIN_TEMPERATURE:
+        return best_token_id
+    if 0 < params.top_k < len(logits):
+        kth_logit = np.partition(logits, -params.top_k)[-params.top_k]
+        logits[logits < kth_logit] = -np.inf
+    # These are probabilities relative to the best token's, which has the weight 1.
+    weights = np.exp((logits - logits[best_token_id]) / min(params.temperature, MAX_TEMPERATURE))
+    if params.min_p:
+        weights[weights < params.min_p] = 0
+    if params.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        min_weight = descending[_inverse_cdf(descending, params.top_p)]
+        weights[weights < min_weight] = 0
+    return _inverse_cdf(weights, state.uniform())
+
+
+def _inverse_cdf(weights: NDArray[np.float32], fraction: float) -> int:
+    """Returns the first index at which the cumulative sum reaches `fraction` of the total."""
+    cumulative = weights.cumsum(dtype=np.float64)
+    return int(cumulative.searchsorted(fraction * cumulative[-1]))
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    # A row that is not finite is reported as an error once it is sampled.
+    with np.errstate(invalid="ignore"):
+        shifted: NDArray[np.float32] = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
-    return shifted.clip(min=LOWEST_LOGPROB)
+    return shifted.clip(min=MIN_LOGPROB)
 
 
-def _report(scores: Logits, token: int, count: int, watched: float) -> Logprobs:
-    top = np.argpartition(scores, -count)[-count:] if count else np.empty(0, np.int64)
-    top = top[np.lexsort((top, -scores[top]))]
-    return Logprobs(float(scores[token]), top.tolist(), scores[top].tolist(), watched)
-
-
-def _likeliest(logits: Logits) -> int:
-    best = int(logits.argmax())
-    # argmax stops at the first NaN, so this one check covers the row.
-    if not np.isfinite(logits[best]):
-        raise not_finite()
-    return best
-
-
-def _reach(weights: Logits, share: float) -> int:
-    """The first index at which the running sum reaches `share` of the whole."""
-    sums = weights.cumsum(dtype=np.float64)
-    return int(sums.searchsorted(share * sums[-1]))
+def _gather_logprobs(
+    logprobs: NDArray[np.float32], token_id: int, num_top: int, no_speech: float
+) -> Logprobs:
+    """Picks from a row of log-probabilities the sampled token's and the `num_top` highest."""
+    top_ids = np.argpartition(logprobs, -num_top)[-num_top:] if num_top else np.empty(0, np.int64)
+    top_ids = top_ids[np.lexsort((top_ids, -logprobs[top_ids]))]
+    return Logprobs(float(logprobs[token_id]), top_ids.tolist(), logprobs[top_ids].tolist(), no_speech)

@@ -1,1 +1,1 @@
-"""Decides what each step computes. Integers only: no tensors, clock or I/O."""
+"""Decides what each step computes, in integers only: no tensors, clock or I/O. Start at `scheduler.py`."""

@@ -1,62 +1,68 @@
-"""The KV cache's blocks: who holds them, and which can be found again by their contents."""
+"""The KV cache's blocks, with reference counts and a prefix cache that evicts the least recently used."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Sequence
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._holders = [0] * size
-        # A stack, so that the same few blocks, and their pages, are used again and again.
-        self._blank = list(reversed(range(size)))
-        # Free, but still findable; the first is the next to be overwritten.
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+    """Hands out block ids. A block that is freed stays in the prefix cache until its space is needed."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._ref_counts = [0] * num_blocks
+        # Free blocks that hold nothing. A stack, so that the same few, and their memory pages, are reused.
+        self._empty_blocks = list(reversed(range(num_blocks)))
+        # Free blocks that are still cached, in the order of their eviction.
+        self._evictable_blocks: OrderedDict[int, None] = OrderedDict()
+        self._block_by_key: dict[Hashable, int] = {}
+        self._key_by_block: dict[int, Hashable] = {}
 
     @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free_blocks(self) -> int:
+        """The number of blocks that no request holds, cached or not."""
+        return len(self._empty_blocks) + len(self._evictable_blocks)
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached beginning. Changes nothing."""
-        blocks = []
-        for block_hash in hashes:
-            if block_hash not in self._block_of:
-                break
-            blocks.append(self._block_of[block_hash])
-        return blocks
+    def get_cached_block(self, key: Hashable) -> int | None:
+        """Returns the block that is cached under `key`, without taking a reference to it."""
+        return self._block_by_key.get(key)
 
-    def allocate(self, count: int, matched: Iterable[int] = ()) -> list[int] | None:
-        """Takes hold of `matched` and of `count` blocks to write, and returns the latter. All or nothing."""
-        matched = list(matched)
-        if count + sum(block in self._idle for block in matched) > self.free:
+    def allocate(self, num_new_blocks: int, cached_blocks: Sequence[int] = ()) -> list[int] | None:
+        """Takes a reference to each of `cached_blocks`, and returns `num_new_blocks` blocks to write to.
+
+        If there are not enough free blocks, returns None and changes nothing.
+        """
+        num_revived = sum(block in self._evictable_blocks for block in cached_blocks)
+        if num_new_blocks + num_revived > self.num_free_blocks:
             return None
-        for block in matched:
-            self._idle.pop(block, None)
-        fresh = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
-        for block in matched + fresh:
-            self._holders[block] += 1
-        return fresh
+        for block in cached_blocks:
+            self._evictable_blocks.pop(block, None)
+        new_blocks = [self._pop_free_block() for _ in range(num_new_blocks)]
+        for block in (*cached_blocks, *new_blocks):
+            self._ref_counts[block] += 1
+        return new_blocks
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Makes a full, computed block findable, unless an equal one already is."""
-        if block_hash not in self._block_of:
-            self._block_of[block_hash] = block
-            self._hash_of[block] = block_hash
+    def cache_block(self, block: int, key: Hashable) -> None:
+        """Adds a full, computed block to the prefix cache, unless another is there under the same key."""
+        if key not in self._block_by_key:
+            self._block_by_key[key] = block
+            self._key_by_block[block] = key
 
-    def release(self, blocks: list[int]) -> None:
-        # Backwards, so that a prompt's end is overwritten before the beginning that others may share.
+    def free(self, blocks: Sequence[int]) -> None:
+        """Drops one reference to each block."""
+        # In reverse, so that the end of a prompt is evicted before its start, which others may share.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                if block in self._hash_of:
-                    self._idle[block] = None
-                else:
-                    self._blank.append(block)
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
+                continue
+            if block in self._key_by_block:
+                self._evictable_blocks[block] = None
+            else:
+                self._empty_blocks.append(block)
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+    def _pop_free_block(self) -> int:
+        """Returns an empty block or, if there is none, evicts the cached block that was freed first."""
+        if self._empty_blocks:
+            return self._empty_blocks.pop()
+        block, _ = self._evictable_blocks.popitem(last=False)
+        del self._block_by_key[self._key_by_block.pop(block)]
         return block

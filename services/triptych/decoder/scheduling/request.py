@@ -1,59 +1,87 @@
-"""A request's progress, as the scheduler sees it."""
+"""A request inside the decoder: what it asks for, and how far it has got."""
 
-import hashlib
-from array import array
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from triptych.core.prompt import Prompt, SpanUse
+from triptych.core.sampling import SamplingParams
+
+
+class OutputKind(Enum):
+    """What a request wants from the model's output at a position."""
+
+    SAMPLE = auto()
+    """The next token. At the positions of draft tokens, this verifies the draft."""
+    SCORE = auto()
+    """The log-probability of the prompt's next token."""
+    POOL = auto()
+    """The final hidden state, to be averaged into an embedding."""
+    ALIGN = auto()
+    """The encoder position that cross-attention looks at, for word timestamps."""
+
+
+@dataclass(frozen=True)
+class PromptOutput:
+    """Asks for an output at a range of prompt positions, besides any tokens that are sampled."""
+
+    kind: OutputKind
+    positions: range
 
 
 @dataclass(eq=False)
-class Request:
-    id: int
-    """Counts up, so the lower id is the older request."""
+class EngineRequest:
+    """One sequence to generate. Once it has been added, only the engine thread changes it."""
+
+    request_id: int
+    """Ids count up, so a lower id is an older request."""
     prompt: Prompt
-    max_length: int
-    """Prompt and output together."""
-    stop_token_ids: frozenset[int]
-    tokens: list[int]
-    computed: int = 0
-    """The tokens whose keys and values are in `blocks`."""
-    cached_tokens: int | None = None
-    """What the prefix cache saved when the request first ran."""
-    blocks: list[int] = field(default_factory=list)
-    cross_blocks: list[int] = field(default_factory=list)
-    passed: int = 0
-    """The positions before `blocks`, which the window has left behind."""
-    heard: int | None = None
-    """For a live request, the positions whose audio has come."""
-    _hashes: list[bytes] = field(default_factory=list)
+    sampling_params: SamplingParams
+    """`max_tokens` may be 0 for a request that wants only its `prompt_output`."""
+    prompt_output: PromptOutput | None = None
+
+    token_ids: list[int] = field(init=False)
+    """The prompt's tokens, then the output's."""
+    draft_token_ids: list[int] = field(init=False, default_factory=list)
+    """Guesses of the tokens that follow `token_ids`, for the next step to verify."""
+    num_computed_tokens: int = field(init=False, default=0)
+    """The number of leading tokens that the model has processed, or that came from the prefix cache."""
+    num_cached_tokens: int | None = field(init=False, default=None)
+    """The length of the prefix cache hit when the request first ran."""
+    num_streamed_tokens: int = field(init=False, default=0)
+    """For a streaming prompt, the number of positions whose audio embeddings have arrived."""
+    block_hashes: list[bytes] = field(init=False, default_factory=list)
+    """The hashes of its full blocks, as far as the KV cache manager has needed them."""
+
+    def __post_init__(self) -> None:
+        self.token_ids = [*self.prompt.token_ids, *self.prompt.resumed_token_ids]
 
     @property
-    def ready(self) -> int:
-        """The tokens that could be computed."""
-        return len(self.tokens) if self.heard is None else min(len(self.tokens), self.heard)
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
 
-    def spans_needed_after(self, position: int) -> set[int]:
-        """The spans whose embeddings it takes to go on from `position`."""
+    @property
+    def num_available_tokens(self) -> int:
+        """The number of leading tokens that can be computed: all, unless streamed audio lags behind."""
+        if self.prompt.is_streaming:
+            return min(self.num_tokens, self.num_streamed_tokens)
+        return self.num_tokens
+
+    @property
+    def has_sampled(self) -> bool:
+        """Whether this decoder has generated a token for the request."""
+        return self.num_tokens > len(self.prompt.token_ids) + len(self.prompt.resumed_token_ids)
+
+    def spans_needed_from(self, position: int) -> set[int]:
+        """The indices of the media spans whose embeddings it takes to compute from `position` on."""
         return {
             index
             for index, span in enumerate(self.prompt.spans)
             if span.use is SpanUse.CROSS_ATTEND or span.end > position
         }
 
-    def block_hashes(self, tokens: int, block_size: int) -> list[bytes]:
-        """For each full block among the first `tokens`, a hash of all that its contents depend on."""
-        # Live audio has no key, and an alignment needs every position computed.
-        count = 0 if self.prompt.is_streaming or self.prompt.alignment else tokens // block_size
-        for start in range(len(self._hashes) * block_size, count * block_size, block_size):
-            end = start + block_size
-            before = self._hashes[-1] if start else hashlib.sha256(self.prompt.cache_salt.encode()).digest()
-            # Equal tokens over different media differ. Cross-attention reaches every block.
-            media = [
-                (span.key, span.start - start, span.length, span.grid_width)
-                for span in self.prompt.spans
-                if span.use is SpanUse.CROSS_ATTEND or (span.start < end and start < span.end)
-            ]
-            contents = before + array("q", self.tokens[start:end]).tobytes() + repr(media).encode()
-            self._hashes.append(hashlib.sha256(contents).digest())
-        return self._hashes[:count]
+    def bidirectional_span_at(self, boundary: int) -> range | None:
+        """The bidirectional span that would be split by a cut before the position `boundary`, if any."""
+        for span in self.prompt.spans:
+            if span.is_bidirectional and span.start < boundary < span.end:
+                return range(span.start, span.end)
+        return None

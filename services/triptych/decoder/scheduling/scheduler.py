@@ -1,205 +1,282 @@
-"""Continuous batching under one token budget.
+"""Continuous batching with chunked prefill, under one token budget.
 
-There is no prefill or decode phase: a request has tokens, some of them computed, and each step computes
-as many more as the budget allows. Running requests come first. When blocks run out the newest is preempted,
-and later recomputed. A live request is passed over while it waits for audio. A step is `schedule`, then the
-model, then `commit`.
+As in vLLM, there is no prefill or decode phase. A request has tokens, some of them computed, and each step
+computes as many more as the budget allows. Running requests come first, then waiting ones in order of
+arrival. When blocks run out, the newest running request is preempted, and is later recomputed.
+
+A step is `schedule`, the model's forward pass, and `update_from_output`.
 """
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 from triptych.core.errors import invalid
-from triptych.core.kv_cache_spec import cdiv
-from triptych.core.prompt import Prompt
-from triptych.core.sampling import FinishReason, SamplingParams
-from triptych.decoder.scheduling.block_pool import BlockPool
-from triptych.decoder.scheduling.capacity import Capacity
-from triptych.decoder.scheduling.media_gate import MediaGate
-from triptych.decoder.scheduling.plan import Chunk, Progress, StepPlan
-from triptych.decoder.scheduling.request import Request
+from triptych.core.sampling import FinishReason
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.embedding_manager import EmbeddingManager
+from triptych.decoder.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
+from triptych.decoder.scheduling.output import ScheduledRequest, SchedulerOutput, TokenOutput
+from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
-        self.pool = BlockPool(capacity.blocks)
-        self.media = MediaGate(capacity.embedding_tokens)
-        self.requests: dict[int, Request] = {}
-        self.running: list[Request] = []
-        self.preemptions = 0
-        self.waiting: list[Request] = []
-        self._preempted: list[int] = []
-        self._most_blocks = capacity.most_blocks
+    """Decides which tokens each step computes.
 
-    def add(self, request_id: int, prompt: Prompt, sampling: SamplingParams) -> None:
-        """Refuses, and changes nothing, if the request could not run even alone."""
-        tokens = [*prompt.token_ids, *prompt.resumed_token_ids]
-        length, longest = len(tokens), self.capacity.longest_request
-        limit = "--max-model-len" if longest == self.capacity.context_length else "--kv-cache-memory-bytes"
-        if prompt.is_streaming and (segment := prompt.spans[0].length) >= longest:
-            problem = f"--max-segment-seconds makes {segment} tokens, but {limit} allows {longest - 1}"
-            raise invalid("audio", problem)
-        if length >= longest:
-            raise invalid("messages", f"the prompt has {length} tokens, but {limit} allows {longest - 1}")
-        max_length = min(len(prompt.token_ids) + sampling.max_tokens, longest)
-        request = Request(request_id, prompt, max_length, sampling.stop_token_ids, tokens)
-        request.heard = 0 if prompt.is_streaming else None
-        self.requests[request_id] = request
+    Every request is in one of three places: `running`, `waiting` for blocks and budget, or in the embedding
+    manager, waiting for its media embeddings.
+    """
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.kv_cache_manager = KVCacheManager(config)
+        self.embedding_manager = EmbeddingManager(config.max_embedding_tokens)
+        self.requests: dict[int, EngineRequest] = {}
+        self.running: list[EngineRequest] = []
+        self.waiting: list[EngineRequest] = []
+        self.num_preemptions = 0
+        self._preempted_ids: list[int] = []
+        self._has_cross_attention = any(not group.holds_decoder_tokens for group in config.kv_cache_groups)
+
+    def add_request(self, request: EngineRequest) -> None:
+        """Queues a request. Raises InvalidRequest, and changes nothing, if it could not run even alone."""
+        self._check_length(request)
+        self.requests[request.request_id] = request
         self._enqueue(request)
 
-    def supply(self, request_id: int, span: int) -> None:
-        """The embeddings of a wanted span have come."""
+    def remove_request(self, request_id: int) -> None:
+        """Frees all that a finished or aborted request holds. An unknown id is ignored."""
+        request = self.requests.pop(request_id, None)
+        if not request:
+            return
+        self.embedding_manager.free(request)
+        if request in self.running:
+            self._stop_running(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def on_embeddings(self, request_id: int, span: int) -> None:
+        """Notes that the embeddings of a span in `SchedulerOutput.spans_to_fetch` have arrived."""
         request = self.requests[request_id]
-        if self.media.supply(request, span):
+        if self.embedding_manager.mark_received(request, span):
             self._enqueue(request)
 
-    def extend(self, request_id: int, positions: int) -> None:
-        """A live request's audio has come for so many more positions."""
+    def on_streamed_embeddings(self, request_id: int, num_tokens: int) -> None:
+        """Notes that a streaming prompt's audio embeddings have arrived for `num_tokens` more positions."""
         request = self.requests[request_id]
-        if not request.heard:
-            self.supply(request_id, 0)
-        request.heard = (request.heard or 0) + positions
+        if not request.num_streamed_tokens:
+            self.on_embeddings(request_id, span=0)
+        request.num_streamed_tokens += num_tokens
 
-    def abort(self, request_id: int) -> None:
-        """Also ends a finished request. An unknown id is no error."""
-        if request := self.requests.pop(request_id, None):
-            self.media.release(request)
-            if request in self.running:
-                self._evict(request)
-            elif request in self.waiting:
-                self.waiting.remove(request)
+    def schedule(self, max_prefill_tokens: int | None = None) -> SchedulerOutput:
+        """Plans the next step.
 
-    def schedule(self, extra_tokens: int | None = None) -> StepPlan:
-        """`extra_tokens` shortens this step, to one token for each running request and so many more."""
-        chunks: list[Chunk] = []
-        budget = self.capacity.step_tokens
-        if extra_tokens is not None:
-            budget = min(budget, len(self.running) + extra_tokens)
-        # A preemption shortens the list, but only from its end.
+        `max_prefill_tokens` shortens it to one token for each running request and that many more.
+        """
+        token_budget = self.config.max_num_batched_tokens
+        if max_prefill_tokens is not None:
+            token_budget = min(token_budget, len(self.running) + max_prefill_tokens)
+        # Draft tokens only use what the requests leave of the token budget and of the rows of logits.
+        draft_budget = min(token_budget, self.config.max_num_seqs) - len(self.running) - len(self.waiting)
+        scheduled: list[ScheduledRequest] = []
+
+        # A preemption shortens this list during the loop, but only from its end.
         for request in self.running:
-            if budget and request.computed < request.ready and self._grow(request):
-                chunks.append(_next_chunk(request, budget, fills_cross=False))
-                budget -= len(chunks[-1].tokens)
-        # Blocks that a preemption has just freed are for those still running.
-        while budget and not self._preempted and (admitted := self._admit()):
-            chunks.append(_next_chunk(admitted, budget, fills_cross=bool(admitted.cross_blocks)))
-            # Filling a cross-attention table is a step's worth of work by itself.
-            budget = 0 if admitted.cross_blocks else budget - len(chunks[-1].tokens)
-        preempted, self._preempted = self._preempted, []
-        return StepPlan(chunks, self.media.ask(), preempted)
+            if token_budget <= 0:
+                break
+            if request.num_computed_tokens == request.num_available_tokens:
+                continue  # It waits for streamed audio.
+            if not self._append_slots_or_preempt(request):
+                break
+            chunk = self._next_chunk(request, token_budget)
+            if request.draft_token_ids:
+                max_draft_tokens = min(draft_budget, token_budget - len(chunk.token_ids))
+                draft_budget -= self._add_draft_tokens(request, chunk, max_draft_tokens)
+            scheduled.append(chunk)
+            token_budget -= len(chunk.token_ids)
 
-    def commit(self, plan: StepPlan, tokens: Mapping[int, int]) -> list[Progress]:
-        """`tokens` has one for each chunk that samples. Requests aborted since `schedule` are passed over."""
-        progress = []
-        for chunk in plan.chunks:
-            if request := self.requests.get(chunk.request_id):
-                request.computed = chunk.end
-                self._publish(request, chunk)
-                if self.capacity.window:
-                    self._slide(request)
-                if chunk.samples:
-                    progress.append(self._append(request, tokens[request.id]))
-        return progress
+        # After a preemption nothing is admitted: the freed blocks are for the requests still running.
+        while token_budget > 0 and not self._preempted_ids:
+            admitted = self._admit_next()
+            if not admitted:
+                break
+            chunk = self._next_chunk(admitted, token_budget)
+            scheduled.append(chunk)
+            token_budget -= len(chunk.token_ids)
+            if self._has_cross_attention:
+                # Writing a request's cross-attention cache is a step's worth of work by itself.
+                chunk.writes_cross_cache = True
+                break
 
-    def preempt_newest(self) -> Request:
-        newest = self.running[-1]
-        self.preemptions += 1
-        self._preempted.append(newest.id)
-        self._evict(newest)
-        self._enqueue(newest)
-        return newest
+        output = SchedulerOutput(scheduled, self.embedding_manager.take_spans_to_fetch(), self._preempted_ids)
+        self._preempted_ids = []
+        return output
 
-    def _append(self, request: Request, token: int) -> Progress:
-        request.tokens.append(token)
-        if request.heard is None:
-            self.media.release(request)
-        finish_reason = None
-        if token in request.stop_token_ids:
-            finish_reason = FinishReason.STOP
-        elif len(request.tokens) == request.max_length:
-            finish_reason = FinishReason.LENGTH
-        if finish_reason:
-            self.abort(request.id)
-        is_first = (
-            len(request.tokens) == len(request.prompt.token_ids) + len(request.prompt.resumed_token_ids) + 1
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, sampled_token_ids: Mapping[int, Sequence[int]]
+    ) -> list[TokenOutput]:
+        """Records a step's results, and returns the outputs for the requests' callers.
+
+        `sampled_token_ids` maps a request id to the draft tokens that were accepted and one token more.
+        """
+        outputs = []
+        for chunk in scheduler_output.scheduled:
+            request = self.requests.get(chunk.request_id)
+            if not request:
+                continue  # It was aborted during the step.
+            is_first = not request.has_sampled
+            new_token_ids: list[int] = []
+            request.num_computed_tokens = chunk.end
+            if OutputKind.SAMPLE in chunk.outputs:
+                new_token_ids = self._append_tokens(request, sampled_token_ids[request.request_id])
+                # This takes back the positions of rejected draft tokens.
+                request.num_computed_tokens = request.num_tokens - 1
+                if not request.prompt.is_streaming:
+                    self.embedding_manager.free(request)
+            self.kv_cache_manager.cache_full_blocks(request, chunk.start)
+            self.kv_cache_manager.free_blocks_outside_window(request)
+
+            finish_reason = self._finish_reason(request, new_token_ids)
+            if finish_reason:
+                self.remove_request(request.request_id)
+            if new_token_ids or finish_reason:
+                num_cached_tokens = request.num_cached_tokens or 0
+                outputs.append(
+                    TokenOutput(request.request_id, new_token_ids, is_first, num_cached_tokens, finish_reason)
+                )
+        return outputs
+
+    def preempt_newest(self) -> EngineRequest:
+        """Frees the blocks of the request that started to run last, queues it again, and returns it."""
+        request = self.running[-1]
+        self._stop_running(request)
+        self._enqueue(request)
+        self.num_preemptions += 1
+        self._preempted_ids.append(request.request_id)
+        return request
+
+    def _check_length(self, request: EngineRequest) -> None:
+        """Raises InvalidRequest if the prompt leaves no room for a token in the context or the KV cache."""
+        max_prompt_len = self.config.max_request_len - 1
+        is_context_limit = self.config.max_request_len == self.config.max_model_len
+        limit = (
+            f"{'--max-model-len' if is_context_limit else '--kv-cache-memory-bytes'} allows {max_prompt_len}"
         )
-        return Progress(request.id, token, is_first, request.cached_tokens or 0, finish_reason)
+        if request.prompt.is_streaming and request.prompt.spans[0].length > max_prompt_len:
+            segment_len = request.prompt.spans[0].length
+            raise invalid("audio", f"--max-segment-seconds makes {segment_len} tokens, but {limit}")
+        if request.num_tokens > max_prompt_len:
+            raise invalid("messages", f"the prompt has {request.num_tokens} tokens, but {limit}")
 
-    def _enqueue(self, request: Request) -> None:
-        """A request without its embeddings waits at the gate instead, where it holds up no other."""
-        if not request.prompt.spans or self._has_media(request, self._match(request)):
-            bisect.insort(self.waiting, request, key=attrgetter("id"))
+    def _enqueue(self, request: EngineRequest) -> None:
+        """Puts a request in the waiting queue, or in the embedding manager if it lacks embeddings."""
+        if request.prompt.spans:
+            hit = self.kv_cache_manager.find_prefix_hit(request)
+            if self._defer_if_missing_embeddings(request, hit):
+                return
+        bisect.insort(self.waiting, request, key=attrgetter("request_id"))
 
-    def _admit(self) -> Request | None:
-        """Starts the oldest waiting request, if there are blocks for all its tokens."""
-        while self.waiting and len(self.running) < self.capacity.step_requests:
+    def _defer_if_missing_embeddings(self, request: EngineRequest, hit: PrefixHit) -> bool:
+        """Hands the request to the embedding manager if it lacks the embeddings of a span after `hit`."""
+        spans = request.spans_needed_from(hit.num_tokens)
+        if self.embedding_manager.has_embeddings(request, spans):
+            return False
+        self.embedding_manager.wait_for(request, spans)
+        return True
+
+    def _admit_next(self) -> EngineRequest | None:
+        """Moves the oldest waiting request to `running`, if there are blocks for all its tokens."""
+        while self.waiting and len(self.running) < self.config.max_num_seqs:
             request = self.waiting[0]
-            matched = self._match(request)
-            if not self._has_media(request, matched):
-                # The cached blocks that covered a picture have been overwritten meanwhile.
+            hit = self.kv_cache_manager.find_prefix_hit(request)
+            if self._defer_if_missing_embeddings(request, hit):
+                # Cached blocks that covered one of its spans were evicted while it waited.
                 del self.waiting[0]
                 continue
-            own = self._blocks_needed(request) - len(matched)
-            fresh = self.pool.allocate(own + self.capacity.cross_blocks, matched)
-            if fresh is None:
+            if not self.kv_cache_manager.allocate(request, hit):
                 return None
-            request.blocks, request.cross_blocks = matched + fresh[:own], fresh[own:]
-            request.computed = len(matched) * self.capacity.block_size
-            if request.cached_tokens is None:
-                request.cached_tokens = request.computed
+            request.num_computed_tokens = hit.num_tokens
+            if request.num_cached_tokens is None:
+                request.num_cached_tokens = hit.num_tokens
             self.running.append(self.waiting.pop(0))
             return request
         return None
 
-    def _grow(self, request: Request) -> bool:
-        """Finds a slot for the request's newest token. False if it had to be preempted itself."""
-        while len(request.blocks) < self._blocks_needed(request):
-            if fresh := self.pool.allocate(1):
-                request.blocks = request.blocks + fresh
-            elif self.preempt_newest() is request:
+    def _append_slots_or_preempt(self, request: EngineRequest) -> bool:
+        """Preempts requests until this one's tokens have slots. Returns False if it was preempted itself."""
+        while not self.kv_cache_manager.append_slots(request, request.num_tokens):
+            if self.preempt_newest() is request:
                 return False
         return True
 
-    def _blocks_needed(self, request: Request) -> int:
-        return min(cdiv(len(request.tokens) - request.passed, self.capacity.block_size), self._most_blocks)
+    def _next_chunk(self, request: EngineRequest, token_budget: int) -> ScheduledRequest:
+        """Schedules as many of the request's uncomputed tokens as the budget allows."""
+        start = request.num_computed_tokens
+        end = min(start + token_budget, request.num_available_tokens)
+        if split_span := request.bidirectional_span_at(end):
+            # Its first token attends to its last, so the chunk overruns the budget to take it whole.
+            end = split_span.stop
 
-    def _slide(self, request: Request) -> None:
-        """Frees the blocks that no later token will see."""
-        count = (request.computed + 1 - self.capacity.window - request.passed) // self.capacity.block_size
-        if count > 0:
-            self.pool.release(request.blocks[:count])
-            request.blocks = request.blocks[count:]
-            request.passed += count * self.capacity.block_size
+        outputs = {}
+        if end == request.num_tokens and request.sampling_params.max_tokens:
+            outputs[OutputKind.SAMPLE] = range(end - 1, end)
+        if request.prompt_output and not request.has_sampled:
+            wanted = request.prompt_output.positions
+            if positions := range(max(wanted.start, start), min(wanted.stop, end)):
+                outputs[request.prompt_output.kind] = positions
 
-    def _evict(self, request: Request) -> None:
-        self.running.remove(request)
-        self.pool.release(request.blocks + request.cross_blocks)
-        request.blocks, request.cross_blocks, request.computed, request.passed = [], [], 0, 0
-
-    def _has_media(self, request: Request, matched: list[int]) -> bool:
-        return self.media.lets_pass(
-            request, request.spans_needed_after(len(matched) * self.capacity.block_size)
+        block_tables = self.kv_cache_manager.block_tables[request.request_id]
+        chunk = ScheduledRequest(
+            request.request_id, start, request.token_ids[start:end], block_tables, outputs
         )
+        if request.prompt.spans:
+            chunk.bidirectional_spans = tuple(
+                range(span.start, span.end)
+                for span in request.prompt.spans
+                if span.is_bidirectional and start <= span.start < end
+            )
+        return chunk
 
-    def _match(self, request: Request) -> list[int]:
-        # The last token is always computed, since the next is chosen from its logits.
-        return self.pool.match(request.block_hashes(len(request.tokens) - 1, self.capacity.block_size))
+    def _add_draft_tokens(self, request: EngineRequest, chunk: ScheduledRequest, max_tokens: int) -> int:
+        """Appends the request's draft to its chunk, as far as there is room. Returns how many tokens fit."""
+        # Verifying the last draft token yields one token more, which must fit the request's length too.
+        max_tokens = min(max_tokens, self._max_length(request) - request.num_tokens - 1)
+        draft_token_ids = request.draft_token_ids[: max(max_tokens, 0)]
+        if OutputKind.SAMPLE not in chunk.outputs or request.prompt.is_streaming:
+            return 0
+        # A draft is not worth a preemption.
+        if not self.kv_cache_manager.append_slots(request, request.num_tokens + len(draft_token_ids)):
+            return 0
+        chunk.token_ids += draft_token_ids
+        chunk.block_tables = self.kv_cache_manager.block_tables[request.request_id]
+        chunk.outputs[OutputKind.SAMPLE] = range(request.num_tokens - 1, chunk.end)
+        return len(draft_token_ids)
 
-    def _publish(self, request: Request, chunk: Chunk) -> None:
-        size = self.capacity.block_size
-        in_window = chunk.end <= (self.capacity.window or chunk.end)
-        if self.capacity.prefix_caching and in_window and chunk.end // size > chunk.start // size:
-            hashes = request.block_hashes(chunk.end, size)
-            for index in range(chunk.start // size, len(hashes)):
-                self.pool.publish(request.blocks[index], hashes[index])
+    def _append_tokens(self, request: EngineRequest, token_ids: Sequence[int]) -> list[int]:
+        """Appends sampled tokens up to the first stop token, and returns those that it appended."""
+        appended = []
+        for token_id in token_ids:
+            appended.append(token_id)
+            if token_id in request.sampling_params.stop_token_ids:
+                break
+        request.token_ids += appended
+        request.draft_token_ids = []
+        return appended
 
+    def _finish_reason(self, request: EngineRequest, new_token_ids: list[int]) -> FinishReason | None:
+        if not new_token_ids:
+            # Only a request that samples nothing gets all its tokens computed.
+            return FinishReason.LENGTH if request.num_computed_tokens == request.num_tokens else None
+        if new_token_ids[-1] in request.sampling_params.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if request.num_tokens == self._max_length(request) else None
 
-def _next_chunk(request: Request, budget: int, fills_cross: bool) -> Chunk:
-    start = request.computed
-    tokens = request.tokens[start : min(start + budget, request.ready)]
-    samples = start + len(tokens) == len(request.tokens)
-    return Chunk(
-        request.id, start, tokens, request.blocks, request.cross_blocks, fills_cross, samples, request.passed
-    )
+    def _max_length(self, request: EngineRequest) -> int:
+        """The number of tokens, prompt and output, at which the request is cut off."""
+        asked_length = len(request.prompt.token_ids) + request.sampling_params.max_tokens
+        return min(asked_length, self.config.max_request_len)
+
+    def _stop_running(self, request: EngineRequest) -> None:
+        self.running.remove(request)
+        self.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0

@@ -1,0 +1,128 @@
+"""A request's media embeddings, and how they are merged into the input of a step."""
+
+import torch
+from torch import Tensor
+
+from triptych.core.errors import InternalError, invalid
+from triptych.core.prompt import MediaSpan, Prompt, SpanUse
+from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.kernels.transfer import to_device
+from triptych.models.layers.language_model import LanguageModel
+from triptych.models.specs import LanguageModelSpec
+
+
+class MediaEmbeddings:
+    """The embeddings of one request's media spans, held on the CPU until its prompt is computed."""
+
+    def __init__(self, model: LanguageModel, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._hidden_size = model.hidden_size
+        self._dtype = model.kernels.dtype
+        self.by_span: dict[int, Tensor] = {}
+        """[num_embeds, hidden_size] for the index of each span whose embeddings are held."""
+        self._num_streamed_tokens = 0
+
+    def add(self, span_index: int, embeddings: Tensor) -> None:
+        """Stores a span's embeddings or, for a streaming prompt, the next part of them."""
+        num_embeds = self._prompt.spans[span_index].num_embeds
+        if not self._prompt.is_streaming:
+            self._check_shape(span_index, embeddings, num_embeds)
+            self.by_span[span_index] = embeddings.to(self._dtype)
+            return
+        start = self._num_streamed_tokens
+        end = min(start + len(embeddings), num_embeds)
+        self._check_shape(span_index, embeddings, end - start)
+        if span_index not in self.by_span:
+            self.by_span[span_index] = torch.empty(num_embeds, self._hidden_size, dtype=self._dtype)
+        self.by_span[span_index][start:end] = embeddings
+        self._num_streamed_tokens = end
+
+    def release(self) -> None:
+        """Drops the embeddings. Streamed ones are kept, since after a preemption nobody could resend them."""
+        if not self._prompt.is_streaming:
+            self.by_span.clear()
+
+    def merge_into(self, inputs_embeds: Tensor, chunk: ScheduledRequest) -> None:
+        """Puts the media embeddings into a chunk's [num_tokens, hidden_size] token embeddings."""
+        for span_index, span in enumerate(self._prompt.spans):
+            if span.use is SpanUse.ADD:
+                embeddings = self.by_span[span_index][chunk.start : chunk.end]
+                inputs_embeds += to_device(embeddings, inputs_embeds.device)
+            elif span.use is SpanUse.REPLACE and span.start < chunk.end and chunk.start < span.end:
+                _replace_placeholders(inputs_embeds, chunk, span, self.by_span[span_index])
+
+    def _check_shape(self, span_index: int, embeddings: Tensor, num_embeds: int) -> None:
+        expected = [num_embeds, self._hidden_size]
+        if list(embeddings.shape) != expected:
+            raise InternalError(
+                f"media span {span_index} takes {expected} embeddings, but got {list(embeddings.shape)}"
+            )
+
+
+def _replace_placeholders(
+    inputs_embeds: Tensor, chunk: ScheduledRequest, span: MediaSpan, embeddings: Tensor
+) -> None:
+    """Overwrites the embeddings of those of the span's placeholder tokens that lie in the chunk."""
+    is_embed = span.is_embed or b"\1" * span.length
+    overlap = range(max(chunk.start, span.start), min(chunk.end, span.end))
+    token_indices = [position - chunk.start for position in overlap if is_embed[position - span.start]]
+    num_earlier_embeds = is_embed.count(1, 0, overlap.start - span.start)
+    chunk_embeddings = embeddings[num_earlier_embeds : num_earlier_embeds + len(token_indices)]
+    indices = to_device(torch.tensor(token_indices, dtype=torch.int64), inputs_embeds.device)
+    inputs_embeds[indices] = to_device(chunk_embeddings, inputs_embeds.device)
+
+
+def mrope_positions(prompt: Prompt, chunk: ScheduledRequest) -> Tensor:
+    """Returns the [3, num_tokens] time, height and width positions of a chunk's tokens.
+
+    An image's tokens count rows and columns from the position at which it starts. Text has one position on
+    all three axes, and continues after the largest position so far.
+    """
+    token_positions = torch.arange(chunk.start, chunk.end)
+    positions = token_positions.repeat(3, 1)
+    # How far M-RoPE positions lag behind token positions, since an image takes only its longer side.
+    total_lag = 0
+    for span in prompt.spans:
+        if not span.grid_width or span.start >= chunk.end:
+            continue
+        is_inside = (span.start <= token_positions) & (token_positions < span.end)
+        cells = token_positions[is_inside] - span.start
+        coordinates = torch.stack(
+            [torch.zeros_like(cells), cells // span.grid_width, cells % span.grid_width]
+        )
+        positions[:, is_inside] = span.start - total_lag + coordinates
+        lag = span.length - max(span.grid_width, span.length // span.grid_width)
+        positions[:, token_positions >= span.end] -= lag
+        total_lag += lag
+    return positions
+
+
+def check_spans(prompt: Prompt, spec: LanguageModelSpec) -> None:
+    """Raises InvalidRequest if the prompt's spans do not fit each other, its tokens or the model."""
+    num_encoder_tokens = spec.num_encoder_tokens
+    cross_lengths = [span.num_embeds for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
+    if cross_lengths != ([num_encoder_tokens] if num_encoder_tokens else []):
+        problem = (
+            f"the model cross-attends to {num_encoder_tokens} tokens, but the spans give {cross_lengths}"
+        )
+        raise invalid("spans", problem)
+    if alignment := prompt.alignment:
+        is_in_prompt = 0 <= alignment.start < len(prompt.token_ids)
+        if not (is_in_prompt and 0 < alignment.num_encoder_tokens <= num_encoder_tokens):
+            raise invalid("alignment", "it must lie within the prompt and the cross-attention table")
+
+    previous_end = 0
+    for span in prompt.spans:
+        if span.is_embed and (len(span.is_embed) != span.length or max(span.is_embed) > 1):
+            raise invalid("spans", "a mask needs a 0 or a 1 for each position")
+        if span.grid_width < 0 or span.length % (span.grid_width or 1):
+            raise invalid("spans", "a grid must have whole rows")
+        max_bidirectional_tokens = spec.max_bidirectional_tokens if span.use is SpanUse.REPLACE else 0
+        if span.is_bidirectional and span.length > max_bidirectional_tokens:
+            raise invalid("spans", f"a bidirectional one may have at most {max_bidirectional_tokens} tokens")
+        if span.use is SpanUse.REPLACE:
+            if not previous_end <= span.start < span.end <= len(prompt.token_ids):
+                raise invalid("spans", "they must lie within the prompt, in order and apart")
+            previous_end = span.end
+        elif len(prompt.spans) > 1 or span.start or span.is_embed or span.length < 1:
+            raise invalid("spans", "one that is audio must be alone, and begin at 0")

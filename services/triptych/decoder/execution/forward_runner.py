@@ -1,0 +1,114 @@
+"""One rank's KV cache and buffers, and the forward passes over them that it captures for replay."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from triptych.decoder.execution.input_batch import InputBatch
+from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.models.layers.forward_batch import ForwardBatch
+from triptych.models.layers.language_model import LanguageModel
+
+_MAX_CAPTURED_SHAPES = 64
+
+
+@dataclass(frozen=True)
+class CapturedForward:
+    """A captured forward pass and its buffers. Those of a CUDA graph are padded to the graph's batch size."""
+
+    token_ids: Tensor
+    positions: Tensor
+    hidden_states: Tensor
+    """[num_tokens, hidden_size] The input embeddings before `replay`, and the last layer's output after."""
+    logits: Tensor
+    """[num_logits, vocab_size] Written by `replay`."""
+    broadcast_inputs: list[Tensor]
+    """The inputs that only the first rank can compute, and must send to the others."""
+    replay: Callable[[], None]
+
+
+class ForwardRunner:
+    """Prepares steps for the model. Every tensor-parallel rank has one."""
+
+    def __init__(self, model: LanguageModel, config: SchedulerConfig) -> None:
+        kernels = model.kernels
+        self._model = model
+        self.kv_caches = kernels.allocate_kv_cache(model.kv_cache_spec, config.num_blocks)
+        self.input_batch = InputBatch(config, kernels.device)
+        max_logits = config.max_num_seqs if model.has_head else 0
+        self._hidden_states = kernels.allocate_activations(config.max_step_tokens, model.hidden_size)
+        self._sampled_hidden_states = kernels.allocate_activations(max_logits, model.hidden_size)
+        self._logits = kernels.allocate_activations(max_logits, model.vocab_size)
+        self._capture_once = functools.lru_cache(_MAX_CAPTURED_SHAPES)(self._capture)
+
+        self._cuda_graphs: dict[int, CapturedForward] = {}
+        batch_sizes = {min(size, config.max_num_seqs) for size in kernels.graph_batch_sizes}
+        # The largest is captured first, so that the others fit into its memory.
+        for size in sorted(batch_sizes, reverse=True):
+            self.input_batch.copy_to_gpu(size)
+            self._cuda_graphs[size] = self._capture(size, size, is_decode=True, as_graph=True)
+
+    def prepare(self, chunks: Sequence[ScheduledRequest]) -> CapturedForward:
+        """Loads a step into the buffers, and returns the forward pass for its shape."""
+        batch = self.input_batch
+        batch.fill(chunks)
+        is_decode = batch.num_tokens == batch.num_seqs == batch.num_logits
+        graph_sizes = [size for size in self._cuda_graphs if size >= batch.num_tokens]
+        if is_decode and graph_sizes:
+            batch.copy_to_gpu(min(graph_sizes))
+            return self._cuda_graphs[min(graph_sizes)]
+        batch.copy_to_gpu(batch.num_tokens)
+        return self._capture_once(
+            batch.num_tokens, batch.num_logits, is_decode, batch.has_bidirectional_spans
+        )
+
+    def _capture(
+        self,
+        num_tokens: int,
+        num_logits: int,
+        is_decode: bool,
+        has_bidirectional_spans: bool = False,
+        as_graph: bool = False,
+    ) -> CapturedForward:
+        """Records the kernel calls of a forward pass with this shape."""
+        model = self._model
+        batch = self.input_batch
+        hidden_states = self._hidden_states[:num_tokens]
+        sampled_hidden_states = self._sampled_hidden_states[:num_logits]
+        logits = self._logits[:num_logits]
+        logits_indices = batch.logits_indices(num_logits)
+        seq_indices = batch.seq_indices(num_tokens)
+
+        rope_positions = batch.positions(num_tokens)
+        broadcast_inputs = [hidden_states]
+        if model.mrope:
+            rope_positions = torch.arange(num_tokens, device=model.kernels.device)
+            broadcast_inputs.append(model.mrope.step_table[:num_tokens])
+        forward_batch = ForwardBatch(
+            positions=rope_positions,
+            rope_tables=model.rope_tables,
+            kv_caches=self.kv_caches,
+            slot_mappings=[group.slot_mapping(num_tokens) for group in batch.groups],
+            attn_metadata=[
+                group.attn_metadata(seq_indices, is_decode, has_bidirectional_spans) for group in batch.groups
+            ],
+        )
+
+        def forward() -> None:
+            model.transformer.forward(hidden_states, forward_batch)
+            if len(logits):
+                model.kernels.index_select(hidden_states, logits_indices, sampled_hidden_states)
+                model.compute_logits(sampled_hidden_states, logits)
+
+        return CapturedForward(
+            token_ids=batch.token_ids(num_tokens),
+            positions=batch.positions(num_tokens),
+            hidden_states=hidden_states,
+            logits=logits,
+            broadcast_inputs=broadcast_inputs,
+            replay=model.kernels.capture(forward, as_graph=as_graph),
+        )

@@ -1,0 +1,91 @@
+"""The decoder's Prometheus metrics, and the timeline of each request that feeds them and its trace."""
+
+import time
+
+from opentelemetry import trace
+from prometheus_client import Counter, Histogram
+
+from triptych.decoder.scheduling.scheduler import Scheduler
+from triptych.telemetry import metrics
+from triptych.telemetry.traces import tracer
+
+_MAX_PHASES = 64
+"""Bounds the spans of a request that is preempted again and again."""
+
+_QUEUE_TIME = Histogram(
+    "vllm:request_queue_time_seconds",
+    "The wait for embeddings and for a place in a step.",
+    buckets=metrics.SECONDS,
+)
+_INTER_TOKEN_LATENCY = Histogram(
+    "vllm:inter_token_latency_seconds", "Between two tokens.", buckets=metrics.SECONDS
+)
+_PREFIX_CACHE_QUERIES = Counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+_PREFIX_CACHE_HITS = Counter("vllm:prefix_cache_hits", "Prompt tokens found there.")
+
+
+class RequestTimeline:
+    """The start times of a request's queue, prefill, decode and preempted phases.
+
+    Only the engine thread writes it.
+    """
+
+    def __init__(self, num_prompt_tokens: int) -> None:
+        self._num_prompt_tokens = num_prompt_tokens
+        self._phases = [("queue", time.time_ns())]
+        self._last_output_time = 0.0
+
+    def on_scheduled(self) -> None:
+        phase, start_ns = self._phases[-1]
+        if phase == "queue":
+            _QUEUE_TIME.observe(max(time.time_ns() - start_ns, 0) / 1e9)
+        if phase in ("queue", "preempted"):
+            self._start_phase("prefill")
+
+    def on_preempted(self) -> None:
+        self._start_phase("preempted")
+
+    def on_output(self, num_cached_tokens: int, now: float) -> None:
+        """Notes a step's output for the request, at `now` on the monotonic clock."""
+        if self._last_output_time:
+            _INTER_TOKEN_LATENCY.observe(now - self._last_output_time)
+        else:
+            _PREFIX_CACHE_QUERIES.inc(self._num_prompt_tokens)
+            _PREFIX_CACHE_HITS.inc(min(num_cached_tokens, self._num_prompt_tokens))
+        self._last_output_time = now
+        if self._phases[-1][0] != "decode":
+            self._start_phase("decode")
+
+    def record_spans(self) -> None:
+        """Gives the current trace span a child for each phase."""
+        if not trace.get_current_span().is_recording():
+            return
+        phases = self._phases.copy()
+        end_times = [start_ns for _, start_ns in phases[1:]] + [time.time_ns()]
+        for (name, start_ns), end_ns in zip(phases, end_times, strict=True):
+            tracer.start_span(name, start_time=start_ns).end(end_ns)
+
+    def _start_phase(self, phase: str) -> None:
+        del self._phases[_MAX_PHASES:]
+        self._phases.append((phase, time.time_ns()))
+
+
+def publish_scheduler_metrics(scheduler: Scheduler) -> None:
+    """Registers the metrics that are read from the scheduler at each scrape."""
+    block_pool = scheduler.kv_cache_manager.block_pool
+    metrics.gauge(
+        "vllm:num_requests_running", "Requests that hold KV blocks.", lambda: len(scheduler.running)
+    )
+    metrics.gauge(
+        "vllm:num_requests_waiting",
+        "Requests that wait for blocks or a place in a step. Those that wait for an encoder are its backlog.",
+        lambda: len(scheduler.waiting),
+    )
+    metrics.gauge(
+        "vllm:kv_cache_usage_perc",
+        "The share of KV blocks in use, from 0 to 1.",
+        lambda: 1 - block_pool.num_free_blocks / block_pool.num_blocks,
+    )
+    labels = {"block_size": str(scheduler.config.block_size), "num_gpu_blocks": str(block_pool.num_blocks)}
+    metrics.gauge("vllm:cache_config_info", "The KV cache's size, in its labels.", lambda: 1, **labels)
+    metrics.counter("vllm:num_preemptions", "Requests preempted.", lambda: scheduler.num_preemptions)

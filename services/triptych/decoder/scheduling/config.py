@@ -1,0 +1,46 @@
+"""The limits within which the scheduler works."""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+
+from triptych.core.kv_cache_spec import KVCacheGroup
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The size of a decoder's KV cache, and the limits on one step and one request."""
+
+    num_blocks: int
+    block_size: int
+    """The number of tokens in a block."""
+    kv_cache_groups: tuple[KVCacheGroup, ...]
+    max_num_batched_tokens: int
+    """The token budget of one step."""
+    max_num_seqs: int
+    """The most requests that run at once."""
+    max_model_len: int
+    max_embedding_tokens: int
+    """The most media embeddings that the decoder holds for all requests together."""
+    max_bidirectional_tokens: int = 0
+    """The longest bidirectional span that a prompt may have."""
+    enable_prefix_caching: bool = True
+
+    @cached_property
+    def max_step_tokens(self) -> int:
+        """The most tokens in a step. A bidirectional span is never split, so one may overrun the budget."""
+        return self.max_num_batched_tokens + self.max_bidirectional_tokens
+
+    @cached_property
+    def max_request_len(self) -> int:
+        """The most tokens, prompt and output, that one request can reach with the whole cache to itself."""
+        # A request's last token is never computed, so it needs no slot.
+        computed_lengths = range(self.max_model_len)
+        return bisect.bisect_right(computed_lengths, self.num_blocks, key=self.num_blocks_needed)
+
+    def num_blocks_needed(self, num_tokens: int) -> int:
+        """The most blocks that a request of `num_tokens` holds at once, over all cache groups."""
+        return sum(
+            group.num_blocks_needed(num_tokens, self.block_size, self.max_step_tokens)
+            for group in self.kv_cache_groups
+        )
