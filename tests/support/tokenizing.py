@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from support.recordings import samples_of
-from triptych.tokenizer.answers.choice import Choice
-from triptych.tokenizer.loading import load_served_model
+from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.output_processor import ChoiceState
+from triptych.tokenizer.served_model import load_served_model
 from triptych.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest, SamplingParams
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 
@@ -13,36 +14,39 @@ class InProcessTokenizer:
     def __init__(self, family, settings):
         self.served = load_served_model(family, settings)
         self.vocabulary = self.served.vocabulary
+        self.input_processor = InputProcessor(self.served, settings)
 
     def chat(self, messages, max_tokens, **sampling):
-        """The ProcessedRequest of a conversation, greedy by default."""
-        sampling = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
-        return self.served.questions.read(GenerateRequest(messages=messages, sampling=sampling)).job
+        """Returns the ProcessedRequest of a conversation, which is greedy by default."""
+        sampling.setdefault("temperature", 0)
+        params = SamplingParams(max_tokens=max_tokens, **sampling)
+        return self.input_processor.build_request(GenerateRequest(messages=messages, sampling=params))
 
     def transcription(self, wav, language, max_tokens, **config):
-        """The ProcessedRequest of one Whisper window."""
-        speech = self.served.speech
-        job = speech.job(speech.task(TranscriptionConfig(language=language or "", **config)), samples_of(wav))
-        return replace(job, sampling=replace(job.sampling, max_tokens=max_tokens))
+        """Returns the ProcessedRequest of one Whisper window."""
+        transcriber = self.served.transcriber
+        transcription = transcriber.parse_config(TranscriptionConfig(language=language or "", **config))
+        request = transcriber.clip_request(transcription, samples_of(wav))
+        return replace(request, sampling=replace(request.sampling, max_tokens=max_tokens))
 
     def streaming_transcription(self, samples):
-        """The ProcessedRequest of a clip for a streaming model, and the features of each audio step."""
-        speech = self.served.speech
-        job = speech.job(speech.task(TranscriptionConfig()), samples)
-        return job, list(job.live.tiles)
+        """Returns the ProcessedRequest of a clip for a streaming model, and each audio step's features."""
+        transcriber = self.served.transcriber
+        request = transcriber.clip_request(transcriber.parse_config(TranscriptionConfig()), samples)
+        return request, list(request.streaming_features.steps)
 
     def language(self, name):
-        """The code that a transcription request's language resolves to."""
-        return self.served.speech.task(TranscriptionConfig(language=name)).language
+        """Returns the code that a transcription request's language resolves to."""
+        return self.served.transcriber.parse_config(TranscriptionConfig(language=name)).language
 
     def respond(self, messages, token_ids):
-        """The prompt's token ids, and the response that the given output tokens would make."""
-        question = self.served.questions.read(GenerateRequest(messages=messages))
-        response = Choice(0, question, self.vocabulary).take(token_ids, [], FINISH_REASON_LENGTH)
-        return question.job.prompt.token_ids, response
+        """Returns the prompt's token ids, and the response that the given output tokens would make."""
+        request = self.input_processor.build_request(GenerateRequest(messages=messages))
+        choice = ChoiceState(0, request, self.vocabulary)
+        response = choice.process_tokens(token_ids, logprobs=[], finish_reason=FINISH_REASON_LENGTH)
+        return request.prompt.token_ids, response
 
 
 def inputs_of(item):
-    """The named numpy arrays that the encoder would be sent for a media item."""
-    array = item.preprocess()
-    return {"pixel_values" if array.ndim == 4 else "input_features": array}
+    """Returns the named numpy arrays that the encoder would be sent for a media item."""
+    return item.preprocess()

@@ -1,5 +1,6 @@
 """Fetching media, with a stubbed resolver and servers on loopback."""
 
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from ipaddress import ip_address
@@ -9,29 +10,28 @@ import pytest
 
 from triptych.core.errors import InvalidRequest, TooLarge
 from triptych.core.settings import Settings
-from triptych.tokenizer.media.addresses import AddressPolicy
-from triptych.tokenizer.media.fetcher import Fetcher
+from triptych.tokenizer.media.fetcher import AddressPolicy, MediaFetcher
 from triptych.v1.content_pb2 import Image
 
-NAMES = {"good.test": ["127.0.0.1"], "inner.test": ["127.0.0.2"], "mixed.test": ["127.0.0.1", "127.0.0.2"]}
+DNS = {"good.test": ["127.0.0.1"], "inner.test": ["127.0.0.2"], "mixed.test": ["127.0.0.1", "127.0.0.2"]}
 
 
-class Site(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append((self.headers["Host"], self.path))
+        self.server.requests.append((self.headers["Host"], self.path))
         url = urlsplit(self.path)
         status, headers = {
             "/to": (302, {"Location": unquote(url.query)}),
             "/loop": (302, {"Location": "/loop"}),
             "/missing": (404, {}),
             "/huge": (200, {"Content-Length": "999999999"}),
-            "/packed": (200, {"Content-Encoding": "gzip"}),
+            "/compressed": (200, {"Content-Encoding": "gzip"}),
         }.get(url.path, (200, {}))
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(b"x" * 3000 if url.path == "/long" else b"picture")
+        self.wfile.write(b"x" * 3000 if url.path == "/long" else b"image")
         if url.path == "/slow":
             self.server.finished.wait(30)
 
@@ -41,8 +41,11 @@ class Site(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
-        server.asked, server.finished = [], threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as forbidden:
+        # The test owns the address that must be refused, so a broken check cannot reach another program.
+        forbidden.bind(("127.0.0.2", server.server_port))
+        server.requests = []
+        server.finished = threading.Event()
         server.url = f"http://good.test:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -51,13 +54,15 @@ def site():
 
 
 async def resolve(host):
-    return NAMES.get(host) or ([host] if host.startswith("127.") else [])
+    if host.startswith("127."):
+        return [host]
+    return DNS.get(host, [])
 
 
 async def fetch(*urls, resolver=resolve, **changes):
     settings = Settings(**{"allowed_media_networks": ("127.0.0.1/32",), "max_request_bytes": 4096} | changes)
     sources = {f"part{index}": Image(url=url) for index, url in enumerate(urls)}
-    await Fetcher(settings, resolver).fill_in(sources)
+    await MediaFetcher(settings, resolver).fetch_all(sources)
     return [source.data for source in sources.values()]
 
 
@@ -71,11 +76,11 @@ async def fetch(*urls, resolver=resolve, **changes):
     ],
     ids=["loopback", "private", "link", "wrapped"],
 )
-def test_the_policy_passes_no_private_address(addresses):
+def test_the_policy_allows_no_private_address(addresses):
     assert not any(map(AddressPolicy(Settings()).allows_address, addresses.split()))
 
 
-def test_the_policy_passes_public_addresses():
+def test_the_policy_allows_public_addresses():
     public = [ip_address(11 << 24), ip_address(0x2600 << 112), ip_address(0xFFFF << 32 | 11 << 24)]
     assert all(AddressPolicy(Settings()).allows_address(str(address)) for address in public)
 
@@ -84,12 +89,12 @@ async def test_loopback_is_refused_by_default_and_never_called(site):
     for url in (site.url, f"http://127.0.0.1:{site.server_port}"):
         with pytest.raises(InvalidRequest, match=r"^part0: .*--allowed-media-networks"):
             await fetch(url, allowed_media_networks=())
-    assert not site.asked
+    assert not site.requests
 
 
 async def test_redirects_are_followed_and_the_name_is_kept(site):
-    assert await fetch(f"{site.url}/to?/to?/a", site.url.upper()) == [b"picture"] * 2
-    assert {host for host, _ in site.asked} == {f"good.test:{site.server_port}"}
+    assert await fetch(f"{site.url}/to?/to?/a", site.url.upper()) == [b"image"] * 2
+    assert {host for host, _ in site.requests} == {f"good.test:{site.server_port}"}
 
 
 async def test_the_address_that_was_checked_is_the_one_connected_to(site):
@@ -98,7 +103,7 @@ async def test_the_address_that_was_checked_is_the_one_connected_to(site):
     async def rebinding(_):
         return answers.pop()
 
-    assert await fetch(site.url, resolver=rebinding) == [b"picture"]
+    assert await fetch(site.url, resolver=rebinding) == [b"image"]
     assert answers == [["127.0.0.2"]]
 
 
@@ -108,16 +113,16 @@ async def test_the_address_that_was_checked_is_the_one_connected_to(site):
         ("/to?http://inner.test:PORT/", "private or local"),
         ("/to?http://mixed.test:PORT/", "private or local"),
         ("/to?http://nowhere.test/", "not found"),
-        ("/to?file:///picture.png", "http or https"),
+        ("/to?file:///image.png", "http or https"),
         ("/loop", "more than 3 times"),
         ("/missing?secret", "status 404"),
-        ("/packed", "compressed"),
+        ("/compressed", "compressed"),
     ],
 )
 async def test_a_bad_url_is_refused_without_being_quoted(site, path, problem):
-    with pytest.raises(InvalidRequest, match=problem) as refusal:
+    with pytest.raises(InvalidRequest, match=problem) as error:
         await fetch(site.url + path.replace("PORT", str(site.server_port)))
-    assert path not in refusal.value.message
+    assert path not in error.value.message
 
 
 async def test_time_and_size_are_bounded(site):
@@ -130,15 +135,15 @@ async def test_time_and_size_are_bounded(site):
 
 
 async def test_allowed_domains_bind_redirects_too(site):
-    only = {"allowed_media_domains": ("good.test",)}
-    assert await fetch(site.url, **only) == [b"picture"]
+    only_good = {"allowed_media_domains": ("good.test",)}
+    assert await fetch(site.url, **only_good) == [b"image"]
     with pytest.raises(InvalidRequest, match="--allowed-media-domains"):
-        await fetch(f"{site.url}/to?http://127.0.0.1:{site.server_port}/", **only)
+        await fetch(f"{site.url}/to?http://127.0.0.1:{site.server_port}/", **only_good)
 
 
 async def test_a_proxy_gets_names_that_only_it_knows_but_no_private_ones(site):
     proxy = {"media_proxy": f"http://127.0.0.1:{site.server_port}"}
-    assert await fetch("http://far.test/a", **proxy) == [b"picture"]
+    assert await fetch("http://far.test/a", **proxy) == [b"image"]
     with pytest.raises(InvalidRequest, match="private or local"):
         await fetch("http://inner.test/a", **proxy)
-    assert site.asked == [("far.test", "http://far.test/a")]
+    assert site.requests == [("far.test", "http://far.test/a")]

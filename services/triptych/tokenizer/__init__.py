@@ -1,7 +1,10 @@
-"""The tokenizer service, which owns each request.
+"""The tokenizer service, which owns each request from the public gRPC call to its last token.
 
-`servicer` takes a call, and `intake` fetches its media. `chat` or `speech` turns it into a
-`ProcessedRequest`, off the
-event loop, and refuses what can never run. `stages.pipeline` streams the job to a decoder, and relays
-embeddings from an encoder whenever the decoder asks. `answers` turns the tokens that come back into text.
+1. `servicer` receives the call.
+2. `input_processor` validates it, fetches its media and makes a `ProcessedRequest`. `chat.prompt_builder`
+   writes the prompt, with `media.images` to decode images and the family's processor to lay them out.
+3. `stages.pipeline` streams the request to a decoder, and relays embeddings from an encoder when it asks.
+4. `output_processor` turns the decoder's tokens into text, tool calls and log-probabilities.
+
+`speech` transcribes audio by cutting it up and sending a `ProcessedRequest` for each part through step 3.
 """

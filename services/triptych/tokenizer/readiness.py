@@ -1,4 +1,4 @@
-"""The tokenizer is ready while its peers are well, once a real request has passed through them."""
+"""Decides when the tokenizer reports itself ready, and sends the warm-up request."""
 
 import asyncio
 import io
@@ -7,87 +7,122 @@ from contextlib import aclosing
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image as Pillow
+import PIL.Image
+import soundfile
 
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.telemetry.traces import tracer
-from triptych.tokenizer.job import ProcessedRequest
+from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ContentPart, Image, Message
+from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Audio, ContentPart, Image, Message
 from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 logger = logging.getLogger(__name__)
 
-_STARTING_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+_WARM_UP_SAMPLE_RATE = 16_000
+_WARM_UP_SAMPLES = 1600
 
 
 class Readiness:
-    def __init__(self, model: ServedModel, pipeline: Pipeline) -> None:
-        self._model, self._pipeline = model, pipeline
-        self._peers = [peers for peers in (pipeline.encoders, pipeline.decoders) if peers.are_set]
-        self._warm = False
+    """The tokenizer is ready while each stage has a usable replica, once a warm-up request has succeeded."""
 
-    def __call__(self) -> bool:
-        return self._warm and all(peers.replicas.is_ready for peers in self._peers)
+    def __init__(self, model: ServedModel, input_processor: InputProcessor, pipeline: Pipeline) -> None:
+        self._model = model
+        self._input_processor = input_processor
+        self._pipeline = pipeline
+        self._pools = [pool for pool in (pipeline.encoders, pipeline.decoders) if pool.is_configured]
+        self._is_warm = False
+
+    def is_ready(self) -> bool:
+        return self._is_warm and self._has_replicas()
 
     async def watch(self) -> None:
-        """Never returns. Raises if the stages are up but cannot answer."""
-        if self._peers:
-            logger.info("waiting for the %s", " and the ".join(peers.stage for peers in self._peers))
-        for peers in self._peers:
-            peers.publish_metrics()
-        await asyncio.gather(self._get_warm(), *(peers.replicas.watch() for peers in self._peers))
+        """Warms up, and probes the replicas forever. Raises StartupError if they are up but cannot answer."""
+        if self._pools:
+            logger.info("waiting for the %s", " and the ".join(pool.stage for pool in self._pools))
+        for pool in self._pools:
+            pool.register_metrics()
+        probes = [pool.replicas.watch() for pool in self._pools]
+        await asyncio.gather(self._warm_up(), *probes)
+        # Without pools there is nothing to probe, but returning would stop the server.
         await asyncio.Future()
 
-    async def _get_warm(self) -> None:
-        while not self._warm:
-            await asyncio.sleep(_STARTING_SECONDS)
-            self._warm = all(peers.replicas.is_ready for peers in self._peers) and await self._warm_up()
-        for peers in self._peers:
-            peers.are_warm = True
+    def _has_replicas(self) -> bool:
+        return all(pool.replicas.is_ready for pool in self._pools)
 
-    async def _warm_up(self) -> bool:
+    async def _warm_up(self) -> None:
+        """Waits for the other stages, and retries the warm-up request until it succeeds."""
+        while not self._is_warm:
+            await asyncio.sleep(_POLL_SECONDS)
+            self._is_warm = self._has_replicas() and await self._try_warm_up()
+        for pool in self._pools:
+            pool.is_warm = True
+
+    async def _try_warm_up(self) -> bool:
+        """Sends the warm-up request. Returns False if a stage was unavailable."""
         logger.info("sending a warm-up request")
         with tracer.start_as_current_span("warm-up"):
             try:
-                await self._send_request()
+                await self._send_request_that_fits()
             except Unavailable:
                 return False
             except RequestError as error:
                 raise StartupError(f"the warm-up request failed: {error}") from None
         return True
 
-    async def _send_request(self) -> None:
-        has_encoder = self._pipeline.encoders.are_set
+    async def _send_request_that_fits(self) -> None:
+        has_encoder = self._pipeline.encoders.is_configured
         try:
-            await self._run(await asyncio.to_thread(self._job, has_encoder))
+            await self._send_request(with_media=has_encoder)
         except InvalidRequest:
             if not (has_encoder and self._model.chat):
                 raise
-            # The limits may leave no room for a picture, and still allow text.
-            await self._run(await asyncio.to_thread(self._job, False))
+            # The limits may leave no room for media, and still allow text.
+            await self._send_request(with_media=False)
 
-    async def _run(self, job: ProcessedRequest) -> None:
-        pipeline = self._pipeline
-        if pipeline.decoders.are_set and (pipeline.encoders.are_set or not job.prompt.spans):
-            async with aclosing(
-                pipeline.generate(replace(job, sampling=replace(job.sampling, max_tokens=2)))
-            ) as updates:
-                _ = [update async for update in updates]
-        elif pipeline.encoders.are_set and job.media:
-            async with aclosing(pipeline.encode(job.media[0])) as chunks:
-                _ = [chunk async for chunk in chunks]
+    async def _send_request(self, with_media: bool) -> None:
+        """Runs a small request through as many of the stages as are configured."""
+        request = await asyncio.to_thread(self._build_request, with_media)
+        has_encoder = self._pipeline.encoders.is_configured
+        if self._pipeline.decoders.is_configured and (has_encoder or not request.prompt.spans):
+            request = replace(request, sampling=replace(request.sampling, max_tokens=2))
+            async with aclosing(self._pipeline.generate(request)) as outputs:
+                async for _ in outputs:
+                    pass
+        elif has_encoder and request.media:
+            async with aclosing(self._pipeline.encode(request.media[0])) as chunks:
+                async for _ in chunks:
+                    pass
 
-    def _job(self, with_picture: bool) -> ProcessedRequest:
-        if speech := self._model.speech:
-            return speech.job(speech.task(TranscriptionConfig()), np.zeros(1600, np.float32))
-        chat, parts = self._model.require_chat(), [ContentPart(text="Hello")]
-        if chat.pictures and with_picture:
-            Pillow.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")
-            parts.append(ContentPart(image=Image(data=file.getvalue(), detail=IMAGE_DETAIL_LOW)))
-        request = GenerateRequest(messages=[Message(role="user", content=parts)], cache_salt="warm-up")
-        if not chat.template.exists:
-            request = GenerateRequest(prompt=RawPrompt(text="Hello"), cache_salt="warm-up")
-        return self._model.require_questions().read(request).job
+    def _build_request(self, with_media: bool) -> ProcessedRequest:
+        """Returns a request for a moment of silence, or a greeting with an attachment of each modality."""
+        if transcriber := self._model.transcriber:
+            transcription = transcriber.parse_config(TranscriptionConfig())
+            return transcriber.clip_request(transcription, np.zeros(_WARM_UP_SAMPLES, np.float32))
+        request = GenerateRequest(cache_salt="warm-up")
+        if self._model.require_chat().prompt_builder.template.exists:
+            parts = [ContentPart(text="Hello")]
+            if with_media and "image" in self._model.modalities:
+                parts.append(_gray_image())
+            if with_media and "audio" in self._model.modalities:
+                parts.append(_silent_audio())
+            request.messages.append(Message(role="user", content=parts))
+        else:
+            request.prompt.CopyFrom(RawPrompt(text="Hello"))
+        return self._input_processor.build_request(request)
+
+
+def _gray_image() -> ContentPart:
+    file = io.BytesIO()
+    PIL.Image.new("RGB", (64, 64), "gray").save(file, "PNG")
+    return ContentPart(image=Image(data=file.getvalue(), detail=IMAGE_DETAIL_LOW))
+
+
+def _silent_audio() -> ContentPart:
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(_WARM_UP_SAMPLES), _WARM_UP_SAMPLE_RATE, format="WAV")
+    return ContentPart(audio=Audio(data=file.getvalue()))

@@ -1,49 +1,163 @@
-"""The model that a tokenizer serves, and what it can be asked."""
+"""The model as the tokenizer service holds it: its tokenizer, template and processors, but no weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from triptych.core.errors import NotFound, invalid
-from triptych.tokenizer.chat.pictures import Pictures
-from triptych.tokenizer.chat.prompts import Chat
-from triptych.tokenizer.chat.questions import Questions
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.integrations.mistral.tokenizer import MistralConverter
+
+from triptych.core.errors import NotFound, StartupError, invalid
+from triptych.core.prompt import Modality
+from triptych.core.settings import Settings
+from triptych.models.family import Family
+from triptych.models.processing import MediaProcessor
+from triptych.models.speech import StreamProcessor, WindowProcessor
+from triptych.tokenizer.chat.defaults import SamplingDefaults, load_generation_config
+from triptych.tokenizer.chat.prompt_builder import MultiModalProcessor, PromptBuilder
+from triptych.tokenizer.chat.template import ChatTemplate, load_template_source
+from triptych.tokenizer.media.keys import MediaKeys
+from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
+from triptych.tokenizer.speech.whisper import WhisperTranscriber
 from triptych.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
+class ChatModel:
+    """The parts of a served model that answer conversations and complete text."""
+
+    prompt_builder: PromptBuilder
+    sampling_defaults: SamplingDefaults
+    eos_strings: tuple[str, ...]
+    """Stop strings that the family uses in place of an end-of-sequence token."""
+
+
+@dataclass(frozen=True)
 class ServedModel:
+    """The one model that a tokenizer serves. Exactly one of `chat` and `transcriber` is set."""
+
     names: tuple[str, ...]
+    """The model's name, then its aliases."""
     revision: str
+    """The fingerprint of the weights, which the encoders and decoders must match."""
     vocab_size: int
     context_length: int
+    modalities: tuple[Modality, ...]
+    """The kinds of media that the model takes."""
     vocabulary: Vocabulary
-    questions: Questions | None
-    speech: Transcriber | None
+    chat: ChatModel | None
+    transcriber: Transcriber | None
 
-    @property
-    def chat(self) -> Chat | None:
-        return self.questions.chat if self.questions else None
-
-    def require_name(self, name: str) -> None:
+    def check_name(self, name: str) -> None:
+        """Refuses a request for another model. An empty name means this one."""
         if name and name not in self.names:
             raise NotFound(
                 f"the model {name[:100]!r} is not served here; this port serves {self.names[0]}", "model"
             )
 
-    def require_questions(self) -> Questions:
-        if not self.questions:
+    def check_modality(self, modality: Modality) -> None:
+        """Refuses a request for a kind of media that the model does not take."""
+        if modality not in self.modalities:
+            noun = "pictures" if modality == "image" else modality
+            raise invalid("model", f"{self.names[0]} does not take {noun}")
+
+    def require_chat(self) -> ChatModel:
+        """Returns `chat`, or refuses the request if this is a speech model."""
+        if not self.chat:
             raise invalid("model", f"{self.names[0]} transcribes speech, and takes no text")
-        return self.questions
+        return self.chat
 
-    def require_chat(self) -> Chat:
-        return self.require_questions().chat
+    def require_transcriber(self) -> Transcriber:
+        """Returns `transcriber`, or refuses the request if this is not a speech model."""
+        self.check_modality("audio")
+        if not self.transcriber:
+            raise invalid("model", f"{self.names[0]} takes audio only in a conversation")
+        return self.transcriber
 
-    def require_pictures(self) -> Pictures:
-        if not self.chat or not self.chat.pictures:
-            raise invalid("model", f"{self.names[0]} does not take pictures")
-        return self.chat.pictures
 
-    def require_speech(self) -> Transcriber:
-        if not self.speech:
-            raise invalid("model", f"{self.names[0]} does not take audio")
-        return self.speech
+def load_served_model(family: Family, settings: Settings) -> ServedModel:
+    """Loads all that the tokenizer needs of a checkpoint. Raises StartupError if any of it is unusable."""
+    context_length = settings.context_length(family.context_length)
+    tokenizer = _load_tokenizer(family)
+    tokenizer.backend_tokenizer.add_special_tokens(list(family.tokenizer_overrides.special_tokens))
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, family.tokenizer_overrides.task_tokens)
+    processors = {modality: family.load_processor(modality) for modality in family.modalities}
+
+    chat = None
+    transcriber: Transcriber | None = None
+    audio_processor = processors.get("audio")
+    if isinstance(audio_processor, StreamProcessor):
+        transcriber = StreamingTranscriber(audio_processor, vocabulary, context_length, settings)
+    elif isinstance(audio_processor, WindowProcessor):
+        keys = MediaKeys(family.fingerprint, settings.requested_dtype, audio_processor.settings)
+        transcriber = WhisperTranscriber(audio_processor, vocabulary, keys, context_length, settings)
+    else:
+        chat = _load_chat_model(family, settings, tokenizer, vocabulary, processors)
+    return ServedModel(
+        names=settings.model_names,
+        revision=family.fingerprint,
+        vocab_size=family.vocab_size,
+        context_length=context_length,
+        modalities=tuple(processors),
+        vocabulary=vocabulary,
+        chat=chat,
+        transcriber=transcriber,
+    )
+
+
+def _load_tokenizer(family: Family) -> Any:
+    """Loads the checkpoint's transformers tokenizer, or converts Mistral's tekken.json to one."""
+    folder = family.checkpoint.folder
+    tekken_file = folder / "tekken.json"
+    is_tekken = tekken_file.exists() and not (folder / "tokenizer.json").exists()
+    # Without its files, transformers would silently make an empty tokenizer.
+    family.checkpoint.require_tokenizer()
+    try:
+        if is_tekken:
+            return TokenizersBackend(tokenizer_object=MistralConverter(str(tekken_file)).converted())
+        if family.tokenizer_overrides.uses_tokenizer_as_saved:
+            return TokenizersBackend.from_pretrained(folder, local_files_only=True)
+        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain exceptions.
+        raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
+
+
+def _load_chat_model(
+    family: Family,
+    settings: Settings,
+    tokenizer: Any,
+    vocabulary: Vocabulary,
+    processors: dict[Modality, MediaProcessor[Any]],
+) -> ChatModel:
+    """Loads the generation config and the chat template, and checks the processors against the tokenizer."""
+    checkpoint = family.checkpoint
+    context_length = settings.context_length(family.context_length)
+    sampling_defaults = SamplingDefaults(
+        load_generation_config(checkpoint, settings),
+        eos_token_id=tokenizer.eos_token_id,
+        vocab_size=family.vocab_size,
+        context=context_length,
+    )
+
+    for processor in processors.values():
+        # Users could type either token if it were not special.
+        for token in (processor.placeholder_token, processor.embed_token):
+            token_id = vocabulary.token_id(token)
+            if token_id is None or not vocabulary.is_special(token_id):
+                raise StartupError(f"the tokenizer in {checkpoint.folder} lacks the special token {token}")
+    mm_processor = MultiModalProcessor(processors, family.fingerprint, settings)
+
+    source = load_template_source(checkpoint, settings.chat_template)
+    template = ChatTemplate(
+        tokenizer,
+        source=source or family.tokenizer_overrides.chat_template,
+        placeholder_tokens=mm_processor.placeholder_tokens,
+    )
+    prompt_builder = PromptBuilder(
+        vocabulary=vocabulary,
+        template=template,
+        mm_processor=mm_processor,
+        context_length=context_length,
+        max_json_depth=settings.max_json_depth,
+    )
+    return ChatModel(prompt_builder, sampling_defaults, eos_strings=family.tokenizer_overrides.stop_strings)

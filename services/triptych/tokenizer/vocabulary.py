@@ -1,8 +1,9 @@
-"""Text to tokens and back, keeping apart the control tokens that a template wrote and those a user typed.
+"""Text to token ids and back, keeping the special tokens that a template wrote apart from those a user typed.
 
-`escape` marks the typed ones. After rendering, the unmarked ones are renamed to aliases that nobody can
-guess, the marks are dropped, and the whole prompt goes once through a tokenizer whose only control tokens
-are the aliases. Ordinary text thus merges exactly as it does in transformers.
+`Vocabulary.escape` breaks up the typed ones with a secret marker. After the template is rendered, the special
+tokens that are still whole are renamed to secret aliases, the markers are dropped, and the prompt goes once
+through a tokenizer whose only special tokens are the aliases. Ordinary text thus merges exactly as it does in
+transformers.
 """
 
 import json
@@ -16,92 +17,126 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from triptych.telemetry.traces import span
 
-_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_DECODER = {character: byte for byte, character in bytes_to_unicode().items()}
+"""The byte that each character stands for in a byte-level BPE vocabulary."""
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_METASPACE = "\u2581"
+_NEVER_MATCHES = "(?!)"
 
 
 class Vocabulary:
+    """A model's tokenizer, with escaping of the special tokens that users type.
+
+    `task_tokens` are special tokens to treat as text: users may type them, and outputs show them.
+    """
+
     def __init__(self, tokenizer: Tokenizer, task_tokens: Sequence[str] = ()) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self.longest_token = max(map(len, tokenizer.get_vocab()))
-        added = tokenizer.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
-        self._control_ids = {
+        self.max_token_length = max(map(len, tokenizer.get_vocab()))
+        """The number of characters in the longest token."""
+
+        added_tokens = tokenizer.get_added_tokens_decoder()
+        self._added_tokens = {token_id: token.content for token_id, token in added_tokens.items()}
+        self._special_token_ids = {
             token_id
-            for token_id, token in added.items()
+            for token_id, token in added_tokens.items()
             if token.special and token.content not in task_tokens
         }
-        controls = sorted((self._added[token_id] for token_id in self._control_ids), key=len, reverse=True)
-        # Digits pass unchanged through a template's filters.
-        self._mark, secret = (f"{secrets.randbits(96):029}" for _ in range(2))
-        self._aliases = {control: f"\ufdd0{secret}{index}\ufdd1" for index, control in enumerate(controls)}
-        self._control = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._beginnings = {control[:length] for control in controls for length in range(1, len(control))}
-
-        description = json.loads(tokenizer.to_str())
-        for token in description["added_tokens"]:
-            token["content"] = self._aliases.get(token["content"], token["content"])
-        self._is_byte_level = '"ByteLevel"' in json.dumps(description["decoder"])
-        self._aliased = Tokenizer.from_str(json.dumps(description))
-        self._true_ids = {
-            self._aliased.token_to_id(self._aliases.get(token.content, token.content)): token_id
-            for token_id, token in added.items()
+        special_tokens = [self._added_tokens[token_id] for token_id in self._special_token_ids]
+        special_tokens.sort(key=len, reverse=True)
+        self._special_token_pattern = re.compile("|".join(map(re.escape, special_tokens)) or _NEVER_MATCHES)
+        self._special_token_prefixes = {
+            token[:length] for token in special_tokens for length in range(1, len(token))
         }
 
-    def escape(self, text: str) -> str:
-        """Also marks a control token's beginning at the text's end, which the next text could complete."""
-        text = self._control.sub(lambda found: self._mark.join(found[0]), text)
-        body = text.rstrip()
-        if any(body[-length:] in self._beginnings for length in range(1, self.longest_token)):
-            return body + self._mark + text[len(body) :]
-        return text
+        self._escape_marker = _random_digits()
+        secret = _random_digits()
+        self._aliases = {token: f"\ufdd0{secret}{index}\ufdd1" for index, token in enumerate(special_tokens)}
+        config = json.loads(tokenizer.to_str())
+        for token in config["added_tokens"]:
+            token["content"] = self._aliases.get(token["content"], token["content"])
+        self._aliased_tokenizer = Tokenizer.from_str(json.dumps(config))
+        # The aliased tokenizer may number its added tokens differently.
+        self._original_token_ids = {}
+        for token_id, content in self._added_tokens.items():
+            aliased_token_id = self._aliased_tokenizer.token_to_id(self._aliases.get(content, content))
+            self._original_token_ids[aliased_token_id] = token_id
+        self._is_byte_level = '"ByteLevel"' in json.dumps(config["decoder"])
 
-    def escape_all(self, value: Any) -> Any:
+    def escape(self, text: str) -> str:
+        """Marks the special tokens in a user's text, so that `encode_rendered` encodes them as plain text."""
+        text = self._special_token_pattern.sub(lambda match: self._escape_marker.join(match[0]), text)
+        # The next text could complete a special token that begins at the end of this one.
+        stripped = text.rstrip()
+        suffixes = (stripped[-length:] for length in range(1, self.max_token_length))
+        if self._special_token_prefixes.isdisjoint(suffixes):
+            return text
+        return stripped + self._escape_marker + text[len(stripped) :]
+
+    def escape_json(self, value: Any) -> Any:
         """Escapes every string in a JSON value."""
         if isinstance(value, dict):
-            return {self.escape(key): self.escape_all(item) for key, item in value.items()}
+            return {self.escape(key): self.escape_json(member) for key, member in value.items()}
         if isinstance(value, list):
-            return list(map(self.escape_all, value))
-        return self.escape(value) if isinstance(value, str) else value
+            return list(map(self.escape_json, value))
+        if isinstance(value, str):
+            return self.escape(value)
+        return value
 
     def encode_rendered(self, text: str) -> list[int]:
-        text = self._control.sub(lambda found: self._aliases[found[0]], text).replace(self._mark, "")
-        return [self._true_ids.get(token, token) for token in _encode(self._aliased, text, add_special=False)]
+        """Encodes a chat template's output, in which every text from the user has been escaped."""
+        text = self._special_token_pattern.sub(lambda match: self._aliases[match[0]], text)
+        text = text.replace(self._escape_marker, "")
+        token_ids = _encode(self._aliased_tokenizer, text, add_special_tokens=False)
+        return [self._original_token_ids.get(token_id, token_id) for token_id in token_ids]
 
-    def encode_raw(self, text: str, add_special: bool = True) -> list[int]:
-        return _encode(self._tokenizer, text, add_special)
+    def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a text as the model's own tokenizer does, so special tokens in it stay special."""
+        return _encode(self._tokenizer, text, add_special_tokens)
 
-    def decode(self, token_ids: Sequence[int], *, controls: bool = False) -> str:
-        shown = [token for token in token_ids if controls or token not in self._control_ids]
-        return self._tokenizer.decode(shown, skip_special_tokens=False)
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Returns the text of the tokens. Task tokens are never skipped."""
+        if skip_special_tokens:
+            token_ids = [token_id for token_id in token_ids if token_id not in self._special_token_ids]
+        return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
 
-    def spelling(self, token_id: int) -> bytes:
-        """What the token adds to a text, which may be part of a character."""
-        name = self.token_name(token_id)
-        if token_id in self._added:
-            return name.encode()
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns the UTF-8 bytes that a token adds to a text, which may be only part of a character."""
+        token = self.token_name(token_id)
+        if token_id in self._added_tokens:
+            return token.encode()
         if self._is_byte_level:
-            return bytes(_BYTES[character] for character in name)
-        if lone := re.fullmatch("<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(lone[1])
-        return name.replace("\u2581", " ").encode()
+            return bytes(_BYTE_DECODER[character] for character in token)
+        if match := _BYTE_FALLBACK_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace(_METASPACE, " ").encode()
 
     def token_name(self, token_id: int) -> str:
-        """Empty for the rows with which a model pads its vocabulary."""
+        """Returns a token as the vocabulary spells it, or "" for an id that is only padding."""
         return self._tokenizer.id_to_token(token_id) or ""
 
-    def is_added(self, token: str) -> bool:
-        return token in self._added.values()
-
-    def is_control(self, token_id: int) -> bool:
-        return token_id in self._control_ids
-
     def token_id(self, token: str) -> int | None:
+        """Returns a token's id, or None if the vocabulary lacks it."""
         return self._tokenizer.token_to_id(token)
 
+    def is_added(self, token: str) -> bool:
+        """Returns whether `token` is one of the tokenizer's added tokens, special or not."""
+        return token in self._added_tokens.values()
 
-def _encode(tokenizer: Tokenizer, text: str, add_special: bool) -> list[int]:
-    # The batch call is the one that lets go of the GIL.
+    def is_special(self, token_id: int) -> bool:
+        """Returns whether a token is special, which means that users cannot type it and outputs skip it."""
+        return token_id in self._special_token_ids
+
+
+def _random_digits() -> str:
+    """Returns a string that nobody can guess, made of digits so that a template's filters leave it alone."""
+    return f"{secrets.randbits(96):029}"
+
+
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     with span("tokenize"):
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+        # Only the batch call releases the GIL.
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)

@@ -3,10 +3,12 @@
 from transformers.models.whisper import tokenization_whisper
 
 LANGUAGES: dict[str, str] = tokenization_whisper.LANGUAGES
+"""The English name of each language code."""
 
 
-def language_code(asked: str) -> str:
-    """From a code, a locale or a name. Nothing if the language is to be detected."""
-    name = asked.strip().lower()
-    code: str = tokenization_whisper.TO_LANGUAGE_CODE.get(name) or name.replace("_", "-").partition("-")[0]
+def language_code(requested: str) -> str:
+    """Turns a code, a locale or an English name into a code. "" means that the language is to be detected."""
+    name = requested.strip().lower()
+    without_region = name.replace("_", "-").partition("-")[0]
+    code: str = tokenization_whisper.TO_LANGUAGE_CODE.get(name, without_region)
     return "" if code == "auto" else code

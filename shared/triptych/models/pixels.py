@@ -1,20 +1,16 @@
-"""A picture as a tower takes it."""
+"""Pixel arithmetic that the families' image processors share."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
 
-def normalised(image: Image, settings: Mapping[str, Any]) -> NDArray[np.float32]:
-    """[3, height, width]"""
-    mean, spread = (
-        np.array(settings[name], np.float32)[:, None, None] for name in ("image_mean", "image_std")
-    )
+def normalize_image(image: Image, mean: Sequence[float], std: Sequence[float]) -> NDArray[np.float32]:
+    """Scales an RGB image to 0..1 and normalizes each channel. Returns [3, height, width]."""
     values = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
     values /= 255
-    values -= mean
-    values /= spread
+    values -= np.array(mean, np.float32)[:, None, None]
+    values /= np.array(std, np.float32)[:, None, None]
     return values

@@ -1,4 +1,7 @@
-"""What a speech family gives the tokenizer. Its model hears either a window at a time or a stream."""
+"""The contracts between the tokenizer service and the processors of transcription models.
+
+A transcription model takes no chat prompt. It reads audio either a window at a time or as a stream.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,54 +11,71 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych.core.sampling import TimestampRule, TokenRule
+from triptych.models.processing import MediaItem
 
 
 @dataclass(frozen=True)
-class Opening:
-    """How a window's decode begins."""
+class DecoderPrompt:
+    """The prompt and the sampling rules with which one window is decoded."""
 
-    prompt_ids: tuple[int, ...]
-    """They end where the model says how likely it is that nobody speaks."""
+    token_ids: tuple[int, ...]
+    """The prompt, which ends at the position whose logits give the no-speech probability."""
     rules: tuple[TokenRule, ...]
+    """Rules that force the language and task tokens, and then suppress tokens in the text."""
     timestamps: TimestampRule | None
 
 
+@runtime_checkable
 class WindowProcessor(Protocol):
+    """The processor of a model that cross-attends to one window of audio at a time, as Whisper does."""
+
     sample_rate: int
     window_samples: int
-    rows: int
-    """The embeddings that the tower gives for one window. A timestamp counts in these."""
+    """The most samples in one window."""
+    num_encoder_tokens: int
+    """The number of embeddings that the tower returns for a window. Timestamps count in these."""
     settings: Mapping[str, Any]
-    first_control_token: int
-    """It ends a transcript, and no token from it on is text."""
-    first_timestamp: int
-    no_speech_token: int
+    """Everything that decides a window's features. Cache keys include it."""
+    eos_token_id: int
+    """The token that ends a transcript. No token from this id on is text."""
+    timestamp_begin: int
+    """The id of the timestamp token for 0 s. Every higher id is a later timestamp."""
+    no_speech_token_id: int
 
-    def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def window_item(self, samples: NDArray[np.float32], key: str) -> MediaItem:
+        """Returns the item, with the cache key `key`, for a window of at most `window_samples` samples."""
 
-    def language(self, asked: str, translate: bool) -> str:
-        """The code, or nothing if the model is to detect it. Refuses what the model cannot do."""
+    def resolve_language(self, requested: str, *, translate: bool) -> str:
+        """Returns a language's code, or "" if the model is to detect it. Refuses what the model cannot do."""
 
-    def language_among(self, token_ids: Sequence[int]) -> str: ...
+    def find_language(self, token_ids: Sequence[int]) -> str:
+        """Returns the code of the language token among `token_ids`, or "" if there is none."""
 
-    def opening(self, language: str, translate: bool, timed: bool, context: Sequence[int]) -> Opening:
-        """`context` is text that might come before."""
+    def decoder_prompt(
+        self, language: str, *, translate: bool, with_timestamps: bool, previous_token_ids: Sequence[int]
+    ) -> DecoderPrompt:
+        """Returns the prompt for a window, conditioned on `previous_token_ids` as the text before it."""
 
-    def alignment_opening(self, language: str, translate: bool) -> tuple[int, ...]:
-        """What comes before the text in the pass that times its words."""
+    def alignment_prefix(self, language: str, *, translate: bool) -> tuple[int, ...]:
+        """Returns the tokens that precede the text in the request that finds word timestamps."""
 
 
 @runtime_checkable
 class StreamProcessor(Protocol):
-    """Each position of the model adds the embedding of one step of audio to that of its token."""
+    """The processor of a model that adds one step of audio to each token's embedding, as Voxtral does."""
 
     sample_rate: int
     step_samples: int
-    margins: tuple[int, int]
-    """The samples before and after a step that its features depend on."""
-    prompt_ids: tuple[int, ...]
-    silent_steps: tuple[int, int]
-    """Steps of silence to put before and after the audio."""
+    """The number of samples in a step, which is the audio of one token."""
+    left_context_samples: int
+    """The number of samples before a step on which its features depend."""
+    right_context_samples: int
+    """The number of samples after a step on which its features depend."""
+    left_pad_steps: int
+    """The number of steps of silence to put before the audio."""
+    right_pad_steps: int
+    """The number of steps of silence to put after the audio."""
+    prompt_token_ids: tuple[int, ...]
 
-    def tile(self, step: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The features of one step, given with its margins."""
+    def step_features(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the features, [num_frames, num_mel_bins], of one step given with the context around it."""

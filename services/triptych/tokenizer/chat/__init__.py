@@ -1,1 +1,1 @@
-"""From a conversation to a prompt, and from an answer's text back to tool calls."""
+"""From a chat request to its prompt, sampling parameters and grammar."""

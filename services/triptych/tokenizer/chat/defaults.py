@@ -1,4 +1,4 @@
-"""Completes a request's sampling parameters from the generation config."""
+"""Fills in a request's sampling parameters from the generation config."""
 
 import json
 import secrets
@@ -12,7 +12,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.v1 import inference_pb2
 
-_NEUTRAL: dict[str, Any] = {
+_NEUTRAL_PARAMS: dict[str, Any] = {
     # As in vLLM and OpenAI's API, a checkpoint that says nothing is sampled at temperature 1.
     "temperature": 1.0,
     "top_p": 1.0,
@@ -22,29 +22,41 @@ _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
-_OVERRIDABLE = (*_NEUTRAL, "max_new_tokens", "do_sample", "eos_token_id")
-_CAP = "most_new_tokens"
+"""The value of each parameter that neither the request nor the generation config gives."""
+_OVERRIDABLE_FIELDS = (*_NEUTRAL_PARAMS, "max_new_tokens", "do_sample", "eos_token_id")
+_MAX_TOKENS_CAP_FIELD = "max_new_tokens_cap"
+"""The field added to a generation config for the operator's `max_new_tokens`, which no request may exceed."""
 
 
-def generation_config(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+def load_generation_config(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    """Returns the generation config, with --generation-config and --override-generation-config applied."""
     overrides = dict(settings.override_generation_config)
-    if unknown := [name for name in overrides if name not in _OVERRIDABLE]:
-        raise StartupError(
-            f"--override-generation-config: {unknown[0]} is not one of {', '.join(_OVERRIDABLE)}"
-        )
-    own, source = checkpoint.generation_config, settings.generation_config
-    # Without its end tokens a model would never stop.
-    base = own if source == "auto" else {name: own[name] for name in ("eos_token_id",) if name in own}
-    chosen = ({} if source in ("auto", "vllm") else _read_config(Path(source).expanduser())) | overrides
-    chosen = {name: value for name, value in chosen.items() if value is not None}
+    for name in overrides:
+        if name not in _OVERRIDABLE_FIELDS:
+            raise StartupError(
+                f"--override-generation-config: {name} is not one of {', '.join(_OVERRIDABLE_FIELDS)}"
+            )
+
+    config = dict(checkpoint.generation_config)
+    source = settings.generation_config
+    if source != "auto":
+        # Without its end-of-sequence tokens a model would never stop.
+        config = {name: value for name, value in config.items() if name == "eos_token_id"}
+
+    from_file = {} if source in ("auto", "vllm") else _read_config_file(Path(source).expanduser())
+    from_operator = {name: value for name, value in (from_file | overrides).items() if value is not None}
+    config |= from_operator
     if "temperature" in overrides:
-        chosen["do_sample"] = overrides.get("do_sample", True)
-    # As in vLLM, the operator's limit also binds requests that ask for more.
-    return base | chosen | ({_CAP: chosen["max_new_tokens"]} if "max_new_tokens" in chosen else {})
+        config["do_sample"] = overrides.get("do_sample", True)
+    if "max_new_tokens" in from_operator:
+        # As in vLLM, the operator's limit also binds requests that ask for more.
+        config[_MAX_TOKENS_CAP_FIELD] = from_operator["max_new_tokens"]
+    return config
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    path = path / "generation_config.json" if path.is_dir() else path
+def _read_config_file(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        path = path / "generation_config.json"
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
@@ -54,46 +66,61 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 class SamplingDefaults:
+    """A model's default sampling parameters, from its generation config.
+
+    `eos_token_id` is the tokenizer's, for a config that has none. `context` is the context length in tokens.
+    """
+
     def __init__(
-        self, config: Mapping[str, Any], tokenizer_eos: int | None, vocab_size: int, context: int
+        self, config: Mapping[str, Any], eos_token_id: int | None, vocab_size: int, context: int
     ) -> None:
-        self.vocab_size, self._context = vocab_size, context
-        self._max_tokens, self._cap = config.get("max_new_tokens", context), config.get(_CAP, context)
-        self._values = {name: config.get(name, neutral) for name, neutral in _NEUTRAL.items()}
+        self._vocab_size = vocab_size
+        self._context_length = context
+        self._default_max_tokens = config.get("max_new_tokens", context)
+        self._max_tokens_cap = config.get(_MAX_TOKENS_CAP_FIELD, context)
+        self._defaults = {name: config.get(name, neutral) for name, neutral in _NEUTRAL_PARAMS.items()}
         if config.get("do_sample") is False:
-            self._values["temperature"] = 0.0
-        ends = config.get("eos_token_id", tokenizer_eos)
+            self._defaults["temperature"] = 0.0
+        eos_token_ids = config.get("eos_token_id", eos_token_id)
+        if not isinstance(eos_token_ids, list):
+            eos_token_ids = [eos_token_ids]
         try:
-            self._end_tokens = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
-            inference_pb2.SamplingParams(max_tokens=self._max_tokens, **self._values)
-            self.complete(inference_pb2.SamplingParams(), 0)
+            self._eos_token_ids = frozenset(eos_token_ids) - {None}
+            # The message checks the values' types, and `complete` their ranges.
+            inference_pb2.SamplingParams(max_tokens=self._default_max_tokens, **self._defaults)
+            self.complete(inference_pb2.SamplingParams(), num_prompt_tokens=0)
         except (RequestError, TypeError, ValueError) as error:
             raise StartupError(f"the generation config is unusable: {error}") from None
 
-    def complete(self, asked: inference_pb2.SamplingParams, prompt_tokens: int) -> SamplingParams:
-        room = self._context - prompt_tokens
-        if asked.max_tokens > room:
+    def complete(self, requested: inference_pb2.SamplingParams, num_prompt_tokens: int) -> SamplingParams:
+        """Validates a request's parameters, and fills in each that it left out, including a random seed."""
+        num_free_tokens = self._context_length - num_prompt_tokens
+        if requested.max_tokens > num_free_tokens:
             raise invalid(
                 "max_tokens",
-                f"{asked.max_tokens} and the prompt's {prompt_tokens} exceed the context of {self._context}",
+                f"{requested.max_tokens} and the prompt's {num_prompt_tokens} "
+                f"exceed the context of {self._context_length}",
             )
         for name in ("logit_bias", "stop_token_ids"):
-            if len(getattr(asked, name)) > self.vocab_size:
+            if len(getattr(requested, name)) > self._vocab_size:
                 raise invalid(name, "it lists more tokens than the vocabulary has")
-        given = {field.name: value for field, value in asked.ListFields()}
-        values = {name: given.get(name, default) for name, default in self._values.items()}
+
+        given = {field.name: value for field, value in requested.ListFields()}
+        values = {name: given.get(name, default) for name, default in self._defaults.items()}
         if values["top_k"] == -1:
             values["top_k"] = 0
+        max_tokens = given.get("max_tokens", self._default_max_tokens)
+        stop_token_ids = frozenset(requested.stop_token_ids)
+        if not requested.ignore_eos:
+            stop_token_ids |= self._eos_token_ids
         sampling = SamplingParams(
-            max_tokens=min(given.get("max_tokens", self._max_tokens), room, self._cap),
+            max_tokens=min(max_tokens, num_free_tokens, self._max_tokens_cap),
             seed=given.get("seed", secrets.randbits(63)),
-            stop_token_ids=frozenset(asked.stop_token_ids).union(
-                () if asked.ignore_eos else self._end_tokens
-            ),
-            logit_bias=dict(asked.logit_bias),
-            min_tokens=asked.min_tokens,
+            stop_token_ids=stop_token_ids,
+            logit_bias=dict(requested.logit_bias),
+            min_tokens=requested.min_tokens,
             logprobs=given.get("logprobs"),
             **values,
         )
-        sampling.validate(self.vocab_size)
+        sampling.validate(self._vocab_size)
         return sampling

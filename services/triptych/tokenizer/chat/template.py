@@ -1,14 +1,16 @@
 """Renders a conversation with the checkpoint's chat template, so that all of it reaches the prompt.
 
-Templates silently drop roles, parts and calls that they do not know. So a stand-in, with a marker for each
-text, is rendered first, in ever plainer forms, and the first form that shows every marker is used.
+Templates silently drop roles, parts and tool calls that they do not know. So a probe conversation, with a
+marker in place of each text, is rendered first, in ever plainer formats. The real conversation is then
+rendered in the first format whose output has every marker and every media placeholder.
 """
 
 import inspect
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,191 +19,240 @@ import jinja2
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError, invalid
-from triptych.tokenizer.chat import turns as shapes
-from triptych.tokenizer.chat.call_parser import OPEN
-from triptych.tokenizer.chat.turns import Call, Part, Picture, Turn
-
-COMMON_VARIABLES = ("add_vision_id", "enable_thinking", "reasoning_effort", "thinking")
-"""Clients send these to every model. A template that does not read them is not changed by them."""
-_MARKER = re.compile(r"marker\d+x")
-_UNREAD_PARTS = "'type': 'text'"
-_HELLO = (
-    [{"role": "user", "content": "Hello"}],
-    [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
+from triptych.core.prompt import Modality
+from triptych.tokenizer.chat.conversation import (
+    MODALITY_NOUNS,
+    ROLES,
+    ChatMessage,
+    Conversation,
+    MediaPart,
+    Part,
+    ToolCall,
+    alternate_roles,
+    describe_tools_in_system_message,
+    flatten_to_user_message,
+    inline_tool_calls,
+    media_parts,
+    merge_system_messages,
+    merge_text_parts,
 )
+from triptych.tokenizer.tool_parser import TOOL_CALL_START
 
-Reshape = Callable[[Sequence[Turn]], Sequence[Turn]]
+_COMMON_KWARGS = ("add_vision_id", "enable_thinking", "reasoning_effort", "thinking")
+"""Template variables that clients send to every model. They are accepted even if unused."""
+_MARKER = re.compile(r"marker\d+x")
+_PROBE_TOOL_NAME = "marker0x"
+_PRINTED_PART_LIST = "'type': 'text'"
+"""What appears in the output when a template expects a string and prints a list of parts instead."""
+
+Rewrite = Callable[[Conversation], Conversation]
 
 
 @dataclass(frozen=True)
-class Rendering:
-    """What a template is told beside the turns. Its texts are escaped."""
+class TemplateOptions:
+    """The arguments of `apply_chat_template` besides the messages, with the user's texts escaped."""
 
     tools: Sequence[dict[str, Any]] = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 @dataclass(frozen=True)
-class _Form:
-    reshapes: tuple[Reshape, ...]
-    as_parts: Callable[[Turn], bool]
-    """Whether a turn without pictures is given as a list of parts, rather than as a string."""
+class _MessageFormat:
+    """One way to present a conversation to a template."""
 
-    def reshape(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        for reshape in self.reshapes:
-            turns = reshape(turns)
-        return turns
+    rewrites: tuple[Rewrite, ...]
+    list_content_roles: Collection[str]
+    """The roles whose text-only content is given as a list of parts, rather than as a string."""
+
+    def rewrite(self, conversation: Conversation) -> Conversation:
+        for rewrite in self.rewrites:
+            conversation = rewrite(conversation)
+        return conversation
+
+    def to_dict(self, message: ChatMessage) -> dict[str, Any]:
+        """Returns a message in the form that `apply_chat_template` takes."""
+        result: dict[str, Any] = {"role": message.role}
+        texts = [part for part in message.parts if isinstance(part, str)]
+        has_media = len(texts) < len(message.parts)
+        if has_media or message.role in self.list_content_roles:
+            result["content"] = [_part_to_dict(part) for part in message.parts or ("",)]
+        else:
+            result["content"] = "\n".join(texts)
+        if message.tool_calls:
+            result["tool_calls"] = [_tool_call_to_dict(call) for call in message.tool_calls]
+        if message.tool_call_id:
+            result["tool_call_id"] = message.tool_call_id
+        if message.name:
+            result["name"] = message.name
+        return result
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str | None, image_token: str | None) -> None:
-        """`source` replaces the tokenizer's own template."""
-        self._tokenizer, self._source, self._image_token = tokenizer, source, image_token
+    """A model's chat template, with what probing has shown it to support.
+
+    `source` replaces the tokenizer's own template. `placeholder_tokens` has the token that the template
+    writes for an attachment of each modality.
+    """
+
+    def __init__(
+        self, tokenizer: Any, source: str | None, placeholder_tokens: Mapping[Modality, str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._placeholder_tokens = placeholder_tokens
+        self._formats = _message_formats(prefer_lists=bool(placeholder_tokens))
+        self._identifiers = set(re.findall(r"\w+", str(source or tokenizer.chat_template)))
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved_names = {"messages", "self", *parameters}
         self.exists = bool(source or tokenizer.chat_template)
-        self._words = set(re.findall(r"\w+", str(source or tokenizer.chat_template)))
-        self._reserved = {"messages", "self", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._forms = list(_forms(sees=image_token is not None))
-        about_tools = self._probe_tools() if self.exists else ""
-        self.knows_tools = "marker0x" in about_tools
-        self.calls_like_hermes = not self.knows_tools or (
-            OPEN in about_tools and '"arguments"' in about_tools
-        )
+        """Whether the model has a chat template at all."""
 
-    def takes_variable(self, name: str) -> bool:
-        reserved = name in self._reserved or name.endswith(("_token", "_tokens"))
-        return name in COMMON_VARIABLES or (name in self._words and not reserved)
+        tools_prompt = self._render_probe_tool() if self.exists else ""
+        self._supports_tools = _PROBE_TOOL_NAME in tools_prompt
+        shows_hermes_format = TOOL_CALL_START in tools_prompt and '"arguments"' in tools_prompt
+        self.uses_hermes_tool_calls = shows_hermes_format or not self._supports_tools
+        """Whether the prompt asks for calls in Hermes' format, as when `render` describes the tools."""
 
-    def render(self, turns: Sequence[Turn], rendering: Rendering) -> tuple[str, list[Picture]]:
-        """A text for `Vocabulary.encode_rendered`, and the pictures in the order that it shows them."""
+    def accepts_kwarg(self, name: str) -> bool:
+        """Returns whether a request may set the template variable `name` through `chat_template_kwargs`."""
+        if name in _COMMON_KWARGS:
+            return True
+        is_reserved = name in self._reserved_names or name.endswith(("_token", "_tokens"))
+        return name in self._identifiers and not is_reserved
+
+    def render(self, conversation: Conversation, options: TemplateOptions) -> tuple[str, list[MediaPart]]:
+        """Returns the prompt text, for `Vocabulary.encode_rendered`, and the attachments in order."""
         if not self.exists:
             raise invalid("messages", "this checkpoint has no chat template; give one with --chat-template")
-        if rendering.tools and not self.knows_tools:
-            turns, rendering = (
-                shapes.with_tools_described(turns, rendering.tools),
-                replace(rendering, tools=()),
-            )
-        form = self._choose_form(turns, rendering)
-        turns = form.reshape(turns)
+        if options.tools and not self._supports_tools:
+            conversation = describe_tools_in_system_message(conversation, options.tools)
+            options = replace(options, tools=())
+        message_format = self._choose_format(conversation, options)
+        conversation = message_format.rewrite(conversation)
         try:
-            text = self._apply([_as_message(turn, form) for turn in turns], rendering)
+            text = self._apply(list(map(message_format.to_dict, conversation)), options)
         except Exception as error:  # A template may raise anything.
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
-        return text, _pictures(turns)
+        return text, media_parts(conversation)
 
-    def _choose_form(self, turns: Sequence[Turn], rendering: Rendering) -> _Form:
-        stand_in, markers = _stand_in(turns)
-        pictures, problems = len(_pictures(turns)), []
-        for form in self._forms:
+    def _choose_format(self, conversation: Conversation, options: TemplateOptions) -> _MessageFormat:
+        """Returns the first format in which the template renders all of the conversation."""
+        probe, markers = _make_probe(conversation)
+        # Counted by token, since two modalities may have the same placeholder.
+        num_placeholders = Counter(self._placeholder_tokens[part.modality] for part in media_parts(probe))
+        problems = []
+        for message_format in self._formats:
             try:
-                text = self._apply([_as_message(turn, form) for turn in form.reshape(stand_in)], rendering)
+                messages = list(map(message_format.to_dict, message_format.rewrite(probe)))
+                text = self._apply(messages, options)
             except Exception as error:
                 problems.append(f"refused them: {error}")
                 continue
-            shown = text.count(self._image_token) if self._image_token else 0
-            if shown == pictures and _UNREAD_PARTS not in text and markers <= set(_MARKER.findall(text)):
-                return form
-            problems.append(
-                "leaves out some of their pictures" if shown != pictures else "leaves out some text"
-            )
+            omission = self._find_omission(text, markers, num_placeholders)
+            if not omission:
+                return message_format
+            problems.append(omission)
         raise invalid("messages", f"the model's chat template {problems[0]}")
 
-    def _apply(self, messages: Sequence[Mapping[str, Any]], rendering: Rendering) -> str:
+    def _find_omission(self, text: str, markers: set[str], num_placeholders: Counter[str]) -> str | None:
+        """Says what a rendered probe lacks, or returns None if it is complete."""
+        for modality, token in self._placeholder_tokens.items():
+            if text.count(token) != num_placeholders[token]:
+                return f"leaves out some of their {MODALITY_NOUNS[modality]}"
+        if _PRINTED_PART_LIST in text or not markers.issubset(_MARKER.findall(text)):
+            return "leaves out some text"
+        return None
+
+    def _apply(self, messages: Sequence[Mapping[str, Any]], options: TemplateOptions) -> str:
         text: str = self._tokenizer.apply_chat_template(
             messages,
-            tools=list(rendering.tools) or None,
+            tools=list(options.tools) or None,
             chat_template=self._source,
-            add_generation_prompt=rendering.add_generation_prompt,
-            continue_final_message=rendering.continue_final_message,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
             tokenize=False,
-            **rendering.variables,
+            **options.template_kwargs,
         )
         return text
 
-    def _probe_tools(self) -> str:
-        function = {"name": "marker0x", "description": "", "parameters": {"type": "object", "properties": {}}}
-        shown = ""
-        for messages in _HELLO:
+    def _render_probe_tool(self) -> str:
+        """Renders a greeting with one tool, as a string and as a list of parts, and joins the outputs."""
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": _PROBE_TOOL_NAME, "description": "", "parameters": parameters}
+        options = TemplateOptions(tools=[{"type": "function", "function": function}])
+        text = ""
+        for content in ("Hello", [{"type": "text", "text": "Hello"}]):
             try:
-                shown += self._apply(messages, Rendering([{"type": "function", "function": function}]))
+                text += self._apply([{"role": "user", "content": content}], options)
             except jinja2.TemplateSyntaxError as error:
                 raise StartupError(f"the chat template is not valid: line {error.lineno}: {error}") from None
             except Exception:
                 continue
-        return shown
+        return text
 
 
-def template_source(checkpoint: Checkpoint, given: str | None) -> str | None:
-    """What replaces the tokenizer's own template: the operator's, or else the processor's."""
-    if given is None:
+def load_template_source(checkpoint: Checkpoint, flag_value: str | None) -> str | None:
+    """Returns the template that replaces the tokenizer's own: that of --chat-template, or the processor's."""
+    if flag_value is None:
         return checkpoint.read_json("chat_template.json").get("chat_template")
-    if "{{" in given or "{%" in given:
-        return given
+    if "{{" in flag_value or "{%" in flag_value:
+        return flag_value
     try:
-        data = Path(given).expanduser().read_bytes()
+        data = Path(flag_value).expanduser().read_bytes()
         text = data.decode(json.detect_encoding(data))
-        return str(json.loads(text)["chat_template"]) if given.lower().endswith(".json") else text
+        if flag_value.lower().endswith(".json"):
+            return str(json.loads(text)["chat_template"])
+        return text
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StartupError(
-            f"--chat-template: {given} is neither a template nor a file with one ({error})"
+            f"--chat-template: {flag_value} is neither a template nor a file with one ({error})"
         ) from None
 
 
-def _forms(sees: bool) -> Iterator[_Form]:
-    spellings: list[Callable[[Turn], bool]] = [
-        lambda _: False,
-        lambda turn: turn.role == "user",
-        lambda _: True,
-    ]
-    tool_shapes: list[tuple[Reshape, ...]] = [(), (shapes.with_calls_as_text,)]
-    turn_shapes: list[tuple[Reshape, ...]] = [
+def _message_formats(prefer_lists: bool) -> list[_MessageFormat]:
+    """Returns the formats to try, from the conversation as it was sent down to a single user message."""
+    tool_rewrites: list[tuple[Rewrite, ...]] = [(), (inline_tool_calls,)]
+    message_rewrites: list[tuple[Rewrite, ...]] = [
         (),
-        (shapes.with_texts_merged,),
-        (shapes.with_texts_merged, shapes.with_one_system_turn),
-        (shapes.alternating,),
+        (merge_text_parts,),
+        (merge_text_parts, merge_system_messages),
+        (alternate_roles,),
     ]
-    ladder = [tools + turns for tools, turns in itertools.product(tool_shapes, turn_shapes)]
-    for reshapes in (*ladder, (shapes.with_calls_as_text, shapes.as_one_turn)):
-        for as_parts in reversed(spellings) if sees else spellings:
-            yield _Form(reshapes, as_parts)
+    all_rewrites = [first + second for first, second in itertools.product(tool_rewrites, message_rewrites)]
+    all_rewrites.append((inline_tool_calls, flatten_to_user_message))
+    role_sets: list[set[str]] = [set(), {"user"}, set(ROLES.values())]
+    if prefer_lists:
+        role_sets.reverse()
+    return [_MessageFormat(rewrites, roles) for rewrites, roles in itertools.product(all_rewrites, role_sets)]
 
 
-def _as_message(turn: Turn, form: _Form) -> dict[str, Any]:
-    texts = [part for part in turn.parts if isinstance(part, str)]
-    content: Any = "\n".join(texts)
-    if len(texts) < len(turn.parts) or form.as_parts(turn):
-        content = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in turn.parts or ("",)
-        ]
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in turn.calls
-    ]
-    further = {"tool_calls": calls, "tool_call_id": turn.call_id, "name": turn.name}
-    return {"role": turn.role, "content": content} | {key: value for key, value in further.items() if value}
-
-
-def _stand_in(turns: Sequence[Turn]) -> tuple[list[Turn], set[str]]:
+def _make_probe(conversation: Conversation) -> tuple[Conversation, set[str]]:
+    """Returns the conversation with a unique marker in place of each text, and the set of those markers."""
     markers: set[str] = set()
 
-    def marker() -> str:
-        markers.add(new := f"marker{len(markers)}x")
-        return new
+    def new_marker() -> str:
+        marker = f"marker{len(markers)}x"
+        markers.add(marker)
+        return marker
 
-    def marked(part: Part) -> Part:
-        return marker() if isinstance(part, str) and part.strip() else part
-
-    return [
-        replace(
-            turn,
-            parts=tuple(map(marked, turn.parts)),
-            calls=tuple(Call(call.id, marker(), {"key": marker()}) for call in turn.calls),
-        )
-        for turn in turns
-    ], markers
+    probe = []
+    for message in conversation:
+        parts = [new_marker() if isinstance(part, str) and part.strip() else part for part in message.parts]
+        tool_calls = [
+            ToolCall(id=call.id, name=new_marker(), arguments={"key": new_marker()})
+            for call in message.tool_calls
+        ]
+        probe.append(replace(message, parts=tuple(parts), tool_calls=tuple(tool_calls)))
+    return probe, markers
 
 
-def _pictures(turns: Sequence[Turn]) -> list[Picture]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, Picture)]
+def _part_to_dict(part: Part) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": part.modality}
+
+
+def _tool_call_to_dict(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,1 +1,1 @@
-"""From what a request gives, bytes or a URL, to pixels and samples. Nothing here knows of models."""
+"""From the bytes or the URL that a request gives to pixels, samples and cache keys, for any model."""

@@ -1,88 +1,283 @@
-"""An audio file to mono samples at the model's rate, a block at a time, so that length costs no memory."""
+"""Decodes an audio file to mono samples a chunk at a time, so that memory does not grow with its length.
 
-from collections.abc import Iterator
+libsndfile reads what it can. FFmpeg reads the rest, and is given the file's bytes and nothing else.
+"""
+
+import io
+import math
+import os
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from itertools import chain
-from typing import IO
+from typing import IO, Any, NoReturn
 
+import av
 import numpy as np
 import soundfile
 
 from triptych.core.errors import invalid
-from triptych.tokenizer.media.containers import Container, Part, split_parts
-from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, mix
+from triptych.models.processing import AudioAttachment, ProcessorOptions
+from triptych.tokenizer.media.keys import MediaKeys
+from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
+from triptych.tokenizer.thread_pools import run_in_media_pool
 
-_BLOCK_SECONDS, _MAX_BLOCK_VALUES = 10, 1 << 21
-_RATES = range(1000, 768_001)
-_JOINABLE = (b"OggS", b"ID3", b"\xff")
-"""libsndfile stops without a word where such files were joined, or at its guess of an MP3's length."""
+_CHUNK_SECONDS = 10
+_MAX_VALUES_PER_READ = 1 << 21
+"""The most values, over all channels, to take from libsndfile at once."""
+_SAMPLE_RATES = range(1000, 768_001)
+_MAX_AMPLITUDE = 1e5
+_UNKNOWN_LENGTH = 2**40
+"""A sample count from libsndfile that is this large means that the header gives none."""
+_CONCATENABLE_SIGNATURES = (b"OggS", b"ID3", b"\xff")
+"""Ogg and MP3. libsndfile stops silently where such files were joined, or at its guess of an MP3's length."""
+
+_FFMPEG_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,matroska,mlp,mov,mp3,mpeg,mpegts,mxf,nut,ogg,rm,"
+    "truehd,tta,w64,wav,wv"
+)
+"""The containers that FFmpeg may open. None of them names other files, as a playlist does."""
+_FORMATS_WITH_UNRELIABLE_TIMESTAMPS = ("mpeg", "mpegts")
+# A jump in a track's timestamps is filled with silence if its length is between these two.
+_MIN_GAP_SECONDS = 0.2
+_MAX_GAP_SECONDS = 3600
+
+_ID3_HEADER_BYTES = 10
+_OGG_HEADER_BYTES = 27
+_OGG_MAX_LACING_VALUES = 255
+_OGG_BEGINS_STREAM_FLAG = 2
+_MAX_CONCATENATED_FILES = 10_000
 
 
-class AudioFile:
-    """Owns `file`. Like a player, it passes over damaged packets, and reads a file that is cut short."""
+class AudioFile(AudioAttachment):
+    """An audio file in a chat prompt, kept as its bytes until the encoder asks for its features."""
 
-    def __init__(self, file: IO[bytes], rate: int, max_seconds: float, param: str) -> None:
+    def __init__(self, data: bytes, param: str, keys: MediaKeys, max_seconds: float) -> None:
+        self._data = data
+        self._param = param
+        self._keys = keys
+        self._max_seconds = max_seconds
+
+    def cache_key(self, options: ProcessorOptions) -> str:
+        return self._keys.key(self._data, options)
+
+    def count_samples(self, sample_rate: int) -> int:
+        return sum(map(len, self._read_chunks(sample_rate)))
+
+    def decode(self, sample_rate: int) -> Samples:
+        return np.concatenate(list(self._read_chunks(sample_rate)))
+
+    def _read_chunks(self, sample_rate: int) -> Iterator[Samples]:
+        reader = AudioReader(io.BytesIO(self._data), sample_rate, self._max_seconds, self._param)
+        while len(chunk := reader.read()):
+            yield chunk
+
+
+class AudioReader:
+    """Reads `file`, which it owns, as mono samples at `sample_rate` Hz. Errors name the request's `param`.
+
+    Like a player, it skips damaged packets, and reads as much as there is of a truncated file.
+    """
+
+    def __init__(self, file: IO[bytes], sample_rate: int, max_seconds: float, param: str) -> None:
         self.expected_seconds = 0.0
-        """What the header says, if anything."""
-        self._max_seconds, self._param = max_seconds, param
-        self._blocks = self._resampled(file, rate)
-        self._first = next(self._blocks, None)
-        if self._first is None:
+        """The duration that the header gives, or 0 if it gives none."""
+        self._max_seconds = max_seconds
+        self._param = param
+        self._chunks = self._resampled_chunks(file, sample_rate)
+        # Reading ahead refuses a bad file now.
+        self._first_chunk = next(self._chunks, None)
+        if self._first_chunk is None:
             raise invalid(param, "the recording has no samples that can be read")
 
     def read(self) -> Samples:
-        """Empty at the end."""
-        first, self._first = self._first, None
-        return next(self._blocks, NO_SAMPLES) if first is None else first
+        """Returns the next chunk, of about ten seconds, or no samples at the end."""
+        if self._first_chunk is None:
+            return next(self._chunks, NO_SAMPLES)
+        chunk = self._first_chunk
+        self._first_chunk = None
+        return chunk
 
-    def beginning(self, seconds: int) -> Samples:
-        """At least so much, if there is."""
-        return np.concatenate([self.read() for _ in range(-(-seconds // _BLOCK_SECONDS))])
+    def read_seconds(self, seconds: int) -> Samples:
+        """Returns enough whole chunks to cover `seconds`, or all that is left."""
+        num_chunks = math.ceil(seconds / _CHUNK_SECONDS)
+        return np.concatenate([self.read() for _ in range(num_chunks)])
 
-    def _resampled(self, file: IO[bytes], rate: int) -> Iterator[Samples]:
-        resampler, seconds, held, held_seconds = Resampler(rate), 0.0, [], 0.0
+    async def chunks(self) -> AsyncIterator[Samples]:
+        """Yields the remaining chunks, each decoded on a media thread."""
+        while len(chunk := await run_in_media_pool(self.read)):
+            yield chunk
+
+    def _resampled_chunks(self, file: IO[bytes], sample_rate: int) -> Iterator[Samples]:
+        """Validates, downmixes and resamples the decoded audio, and gathers it into chunks."""
+        resampler = Resampler(sample_rate)
+        pending: list[Samples] = []
+        decoded_seconds = 0.0
+        yielded_seconds = 0.0
         with file:
-            for frames, source_rate in chain.from_iterable(map(self._decoded, split_parts(file))):
-                if source_rate not in _RATES:
-                    raise invalid(self._param, f"a sample rate of {source_rate} Hz is not one for speech")
-                if not np.isfinite(frames).all():
-                    raise invalid(self._param, "the recording has samples that are not finite numbers")
-                seconds += len(frames) / source_rate
-                self._require_length(seconds)
-                held.append(resampler.push(mix(frames.clip(-1e5, 1e5)), source_rate))
-                if seconds - held_seconds >= _BLOCK_SECONDS:
-                    yield np.concatenate(held)
-                    held, held_seconds = [], seconds
-        if len(rest := np.concatenate([*held, resampler.flush()])):
-            yield rest
+            for file_slice in _split_concatenated(file):
+                for samples, source_rate in self._decode(file_slice):
+                    if source_rate not in _SAMPLE_RATES:
+                        raise invalid(self._param, f"a sample rate of {source_rate} Hz is not one for speech")
+                    if not np.isfinite(samples).all():
+                        raise invalid(self._param, "the recording has samples that are not finite numbers")
+                    decoded_seconds += len(samples) / source_rate
+                    self._check_duration(decoded_seconds)
+                    mono = to_mono(samples.clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE))
+                    pending.append(resampler.push(mono, source_rate))
+                    if decoded_seconds - yielded_seconds >= _CHUNK_SECONDS:
+                        yield np.concatenate(pending)
+                        pending = []
+                        yielded_seconds = decoded_seconds
+        last_chunk = np.concatenate([*pending, resampler.flush()])
+        if len(last_chunk):
+            yield last_chunk
 
-    def _decoded(self, part: Part) -> Iterator[tuple[Samples, int]]:
-        """[frames, channels], and their rate. FFmpeg goes on from wherever libsndfile gives up."""
-        done, is_joinable = 0, part.read(4).startswith(_JOINABLE)
-        part.seek(0)
-        if not is_joinable:
-            with suppress(soundfile.LibsndfileError), soundfile.SoundFile(part) as sound:
-                if sound.frames < 2**40:
-                    self._expect(sound.frames / sound.samplerate)
-                count = min(sound.samplerate, _MAX_BLOCK_VALUES // sound.channels)
-                while len(frames := sound.read(count, dtype="float32", always_2d=True)):
-                    done += len(frames)
-                    yield frames, sound.samplerate
-                if done:
+    def _decode(self, file: "_FileSlice") -> Iterator[tuple[Samples, int]]:
+        """Yields [num_samples, num_channels] and their rate. FFmpeg resumes wherever libsndfile gives up."""
+        num_already_read = 0
+        is_concatenable = file.read(4).startswith(_CONCATENABLE_SIGNATURES)
+        file.seek(0)
+        if not is_concatenable:
+            with suppress(soundfile.LibsndfileError), soundfile.SoundFile(file) as sound:
+                if sound.frames < _UNKNOWN_LENGTH:
+                    self.expected_seconds = sound.frames / sound.samplerate
+                    self._check_duration(self.expected_seconds)
+                samples_per_read = min(sound.samplerate, _MAX_VALUES_PER_READ // sound.channels)
+                while len(samples := sound.read(samples_per_read, dtype="float32", always_2d=True)):
+                    num_already_read += len(samples)
+                    yield samples, sound.samplerate
+                if num_already_read:
                     return
-        container = Container(part, self._param)
-        self.expected_seconds = container.seconds
-        for frames, rate in container.frames():
-            if len(frames) > done:
-                yield frames[done:], rate
-            done = max(done - len(frames), 0)
+        decoder = _FFmpegDecoder(file, self._param)
+        self.expected_seconds = decoder.expected_seconds
+        num_to_skip = num_already_read
+        for samples, source_rate in decoder.decode():
+            if len(samples) > num_to_skip:
+                yield samples[num_to_skip:], source_rate
+            num_to_skip = max(num_to_skip - len(samples), 0)
 
-    def _expect(self, seconds: float) -> None:
-        self.expected_seconds = seconds
-        self._require_length(seconds)
-
-    def _require_length(self, seconds: float) -> None:
+    def _check_duration(self, seconds: float) -> None:
         if seconds > self._max_seconds + 1e-3:
             raise invalid(
                 self._param, f"the recording is longer than {self._max_seconds:g} s (--max-audio-seconds)"
             )
+
+
+class _FileSlice:
+    """A byte range of a file, as a read-only file. It has no name, so decoders go by its contents."""
+
+    def __init__(self, file: IO[bytes], start: int, end: int) -> None:
+        self._file = file
+        self._start = start
+        self._size = end - start
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._start + self._position)
+        num_bytes = max(min(size, self._size - self._position), 0)
+        data = self._file.read(num_bytes)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = min(max(origins[whence] + offset, 0), 2 * self._size)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+def _split_concatenated(file: IO[bytes]) -> list[_FileSlice]:
+    """Splits Ogg files that were joined, and skips an ID3 tag that was put before another container."""
+    size = file.seek(0, os.SEEK_END)
+    starts = [_container_start(file, size)]
+    position = 0
+    previous_begins_stream = True
+    while True:
+        page = _FileSlice(file, position, size).read(_OGG_HEADER_BYTES + _OGG_MAX_LACING_VALUES)
+        if not page.startswith(b"OggS") or len(page) <= _OGG_HEADER_BYTES:
+            break
+        # A file opens with the first page of each of its streams.
+        begins_stream = bool(page[5] & _OGG_BEGINS_STREAM_FLAG)
+        if begins_stream and not previous_begins_stream and len(starts) < _MAX_CONCATENATED_FILES:
+            starts.append(position)
+        previous_begins_stream = begins_stream
+        # The header ends with the number of lacing values, which add up to the length of the page's body.
+        num_lacing_values = page[_OGG_HEADER_BYTES - 1]
+        body_bytes = sum(page[_OGG_HEADER_BYTES : _OGG_HEADER_BYTES + num_lacing_values])
+        position += _OGG_HEADER_BYTES + num_lacing_values + body_bytes
+    ends = [*starts[1:], size]
+    return [_FileSlice(file, start, end) for start, end in zip(starts, ends, strict=True)]
+
+
+def _container_start(file: IO[bytes], size: int) -> int:
+    """Returns the offset after an ID3 tag that precedes a WAV, AIFF or Ogg file, or else 0."""
+    header = _FileSlice(file, 0, size).read(_ID3_HEADER_BYTES)
+    if not header.startswith(b"ID3"):
+        return 0
+    # The header's last four bytes give the tag's length, seven bits in each.
+    tag_bytes = sum(byte << 7 * index for index, byte in enumerate(reversed(header[6:])))
+    tag_end = _ID3_HEADER_BYTES + tag_bytes
+    signature = _FileSlice(file, tag_end, size).read(4)
+    return tag_end if signature in (b"RIFF", b"FORM", b"OggS") else 0
+
+
+class _FFmpegDecoder:
+    """Decodes the best audio track of a container through PyAV."""
+
+    def __init__(self, file: _FileSlice, param: str) -> None:
+        file.seek(0)
+        is_mp4 = file.read(8)[4:] == b"ftyp"
+        file.seek(0)
+        try:
+            self._container: Any = av.open(
+                file,
+                "r",
+                container_options={"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"},
+                metadata_errors="ignore",
+                io_open=_refuse_to_open,
+            )
+        except (av.FFmpegError, OSError, ValueError):
+            hint = "WAV, MP3, M4A and so on"
+            if is_mp4:
+                hint = "its index is missing, as when an MP4 is cut short"
+            raise invalid(param, f"cannot read this as a recording ({hint})") from None
+        self._stream = self._container.streams.best("audio")
+        if not self._stream or not self._stream.codec_context:
+            raise invalid(param, "the file has no sound track that can be read")
+        self.expected_seconds: float = max(self._container.duration or 0, 0) / av.time_base
+        """The container's duration, which is often only a guess from the bit rate."""
+
+    def decode(self) -> Iterator[tuple[Samples, int]]:
+        """Yields [num_samples, num_channels] and their rate, with silence for a late start or a dropout."""
+        fills_gaps = self._container.format.name not in _FORMATS_WITH_UNRELIABLE_TIMESTAMPS
+        expected_time = (self._container.start_time or 0) / av.time_base
+        to_float = av.AudioResampler()
+        previous_format = None
+        for frame in self._decode_frames():
+            gap_seconds = (frame.time or expected_time) - expected_time
+            if fills_gaps and _MIN_GAP_SECONDS < gap_seconds < _MAX_GAP_SECONDS:
+                for num_remaining in range(round(gap_seconds * frame.rate), 0, -frame.rate):
+                    yield np.zeros((min(num_remaining, frame.rate), 1), np.float32), frame.rate
+                expected_time += gap_seconds
+            expected_time += frame.samples / frame.rate
+
+            frame_format = (frame.format.name, frame.layout.name, frame.rate)
+            if frame_format != previous_format:
+                to_float = av.AudioResampler("flt")
+                previous_format = frame_format
+            with suppress(av.FFmpegError):
+                for converted in to_float.resample(frame):
+                    interleaved = np.asarray(converted.to_ndarray(), np.float32)
+                    yield interleaved.reshape(converted.samples, -1), frame.rate
+
+    def _decode_frames(self) -> Iterator[Any]:
+        """Yields the track's non-empty frames. It skips damaged packets, and stops where demuxing fails."""
+        with self._container, suppress(av.FFmpegError, OSError, IndexError):
+            for packet in self._container.demux(self._stream):
+                with suppress(av.FFmpegError):
+                    yield from (frame for frame in packet.decode() if frame.rate and frame.samples)
+
+
+def _refuse_to_open(*_: Any) -> NoReturn:
+    raise PermissionError("a recording may not name another file")

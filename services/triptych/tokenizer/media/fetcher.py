@@ -1,7 +1,7 @@
-"""Fetches a request's media from the web, within limits on address, time, size and redirects.
+"""Downloads a request's media URLs, within limits on address, time, size and redirects.
 
-A name is resolved once, and the connection is made to an address that was checked, so a name that changes
-its answer gains nothing. No cookies are kept, and the environment's proxy variables are not read.
+A host name is resolved once, and the connection goes to an address that was checked, so DNS rebinding gains
+nothing. No cookies are kept, and the environment's proxy variables are not read.
 """
 
 import asyncio
@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from importlib.metadata import version
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import Any
 
 import httpx
 
@@ -19,144 +21,190 @@ from triptych.core.ports import Resolver, system_resolver
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
 from triptych.telemetry.traces import span
-from triptych.tokenizer.media.addresses import AddressPolicy
-from triptych.tokenizer.media.sources import Source, is_on_web
+from triptych.tokenizer.media.sources import MediaSource, has_http_url
 
-MAX_CONNECTIONS = 64
-_NEXT_ADDRESS_SECONDS = 2
-_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_CONNECTIONS = 64
+_CONNECT_TIMEOUT_SECONDS = 2
+"""How long to wait for one of a host's addresses before trying the next. The last has no such limit."""
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_COMPRESSED_ENCODINGS = ("gzip", "deflate", "br", "zstd")
+
+_NAT64_NETWORK = ip_network("64:ff9b::/96")
+_GLOBAL_UNICAST_NETWORK = ip_network("2000::/3")
+_NON_PUBLIC_NETWORKS = (
+    ip_network("192.0.0.0/24"),
+    ip_network("192.88.99.0/24"),
+    ip_network("224.0.0.0/4"),
+    ip_network("168.63.129.16/32"),  # Azure's host agent.
+)
+"""Networks that are not public, though some or all versions of Python call them global."""
 
 
-class _Refusal(Exception):
-    """Its message says why, and never quotes a URL, which may hold a secret."""
+class AddressPolicy:
+    """Decides which hosts and IP addresses media may be fetched from."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._allowed_domains = set(settings.allowed_media_domains)
+        self._allowed_networks = list(map(ip_network, settings.allowed_media_networks))
+
+    def allows_host(self, host: str) -> bool:
+        """Returns whether --allowed-media-domains is empty or lists `host`."""
+        return not self._allowed_domains or host.lower().rstrip(".") in self._allowed_domains
+
+    def allows_address(self, text: str) -> bool:
+        """Returns whether an IP address is public or within --allowed-media-networks."""
+        address = _unwrap_ipv4(ip_address(text))
+        return _is_public(address) or any(address in network for network in self._allowed_networks)
+
+
+def _unwrap_ipv4(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """Returns the IPv4 address that an IPv6 address leads to, if any, or else the address itself."""
+    if isinstance(address, IPv4Address):
+        return address
+    if address in _NAT64_NETWORK:
+        return IPv4Address(address.packed[-4:])
+    return address.ipv4_mapped or address.sixtofour or address
+
+
+def _is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv6Address):
+        return address.is_global and address in _GLOBAL_UNICAST_NETWORK
+    return address.is_global and not any(address in network for network in _NON_PUBLIC_NETWORKS)
+
+
+class _FetchError(Exception):
+    """A download was refused or failed. The message never quotes the URL, which may hold a secret."""
 
 
 @dataclass
-class _Allowance:
-    """The bytes that one request's URLs may still bring."""
+class _ByteBudget:
+    """The limit on the bytes that all of one request's URLs may bring."""
 
     limit: int
     used: int = 0
 
-    def require(self, size: int, param: str) -> None:
-        if self.used + size > self.limit:
+    def check(self, num_bytes: int, param: str) -> None:
+        """Raises TooLarge if `num_bytes` more would exceed the limit."""
+        if self.used + num_bytes > self.limit:
             problem = f"the request's media is larger than {format_size(self.limit)} (--max-request-bytes)"
             raise TooLarge(f"{param}: {problem}", param)
 
 
-class Fetcher:
+class MediaFetcher:
+    """The HTTP client that downloads media for all of a tokenizer's requests."""
+
     def __init__(self, settings: Settings, resolve: Resolver = system_resolver) -> None:
-        self._settings, self._resolve, self._policy = settings, resolve, AddressPolicy(settings)
-        # Connections are pooled by address, and one that was kept could then serve another name.
+        self._settings = settings
+        self._resolve = resolve
+        self._policy = AddressPolicy(settings)
+        # Connections are pooled by address, so one that was kept alive could serve another host name.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(proxy=settings.media_proxy, limits=limits)
-        self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._connection_slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._headers = {
             "User-Agent": f"Triptych/{version('triptych')}",
             "Accept": "image/*, audio/*, */*;q=0.5",
             "Accept-Encoding": "identity",
         }
 
-    async def fill_in(self, sources: Mapping[str, Source]) -> None:
-        """Replaces each web address with the bytes that it leads to. The keys name the sources in errors."""
-        allowance = _Allowance(self._settings.max_request_bytes)
+    async def fetch_all(self, sources: Mapping[str, MediaSource]) -> None:
+        """Replaces each http(s) URL, in place, with the file's bytes. The keys name the sources in errors."""
+        budget = _ByteBudget(self._settings.max_request_bytes)
         try:
-            async with asyncio.TaskGroup() as fetches:
+            async with asyncio.TaskGroup() as tasks:
                 for param, source in sources.items():
-                    if is_on_web(source):
-                        fetches.create_task(self._fill_in(source, param, allowance))
+                    if has_http_url(source):
+                        tasks.create_task(self._fetch(source, param, budget))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _fill_in(self, source: Source, param: str, allowance: _Allowance) -> None:
-        seconds = self._settings.media_fetch_timeout
+    async def _fetch(self, source: MediaSource, param: str, budget: _ByteBudget) -> None:
+        """Downloads one source, and turns any failure into an error that names `param`."""
+        timeout = self._settings.media_fetch_timeout
         try:
             with span("fetch"):
-                async with (
-                    self._connections,
-                    asyncio.timeout(seconds),
-                    aclosing(await self._follow(httpx.URL(source.url.strip()))) as response,
-                ):
-                    source.data = await _read(response, param, allowance)
+                async with self._connection_slots, asyncio.timeout(timeout):
+                    response = await self._get_following_redirects(httpx.URL(source.url.strip()))
+                    async with aclosing(response):
+                        source.data = await _read_body(response, param, budget)
             return
-        except _Refusal as refusal:
-            problem = str(refusal)
+        except _FetchError as error:
+            problem = str(error)
         except TimeoutError:
-            problem = f"it took more than {seconds:g} s (--media-fetch-timeout)"
+            problem = f"it took more than {timeout:g} s (--media-fetch-timeout)"
         except (httpx.InvalidURL, ValueError, OverflowError):
             problem = "it is not a valid URL"
         except (httpx.HTTPError, OSError) as error:
-            untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
-            problem = (
-                "its certificate is not trusted"
-                if untrusted
-                else f"the connection failed ({type(error).__name__})"
-            )
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                problem = "its certificate is not trusted"
+            else:
+                problem = f"the connection failed ({type(error).__name__})"
         raise invalid(param, f"cannot fetch the URL: {problem}")
 
-    async def _follow(self, url: httpx.URL) -> httpx.Response:
-        for _ in range(self._settings.max_media_redirects + 1):
+    async def _get_following_redirects(self, url: httpx.URL) -> httpx.Response:
+        max_redirects = self._settings.max_media_redirects
+        for _ in range(max_redirects + 1):
             response = await self._get(url)
-            if response.status_code not in _REDIRECTS or "location" not in response.headers:
+            if response.status_code not in _REDIRECT_STATUSES or "location" not in response.headers:
                 return response
             await response.aclose()
             url = url.join(response.headers["location"])
-        raise _Refusal(
-            f"it redirects more than {self._settings.max_media_redirects} times (--max-media-redirects)"
-        )
+        raise _FetchError(f"it redirects more than {max_redirects} times (--max-media-redirects)")
 
     async def _get(self, url: httpx.URL) -> httpx.Response:
+        """Checks a URL against the policy, and sends a GET to the first of its addresses that connects."""
         host = url.raw_host.decode()
         if url.scheme not in ("http", "https") or not host or not 0 < (url.port or 1) < 2**16:
-            raise _Refusal("it does not lead to an http or https address")
+            raise _FetchError("it does not lead to an http or https address")
         if not self._policy.allows_host(host):
-            raise _Refusal(f"the host {host[:100]} is not among --allowed-media-domains")
-        headers = self._headers | {"Host": url.netloc.decode()}
-        if url.userinfo:
-            headers["Authorization"] = (
-                "Basic " + base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-            )
-        *others, last = await self._targets(host)
-
-        async def get(target: str, connect_seconds: float | None) -> httpx.Response:
-            extensions = {"timeout": {"connect": connect_seconds}} | (
-                {} if target == host else {"sni_hostname": host}
-            )
-            request = httpx.Request("GET", url.copy_with(host=target), headers=headers, extensions=extensions)
-            return await self._transport.handle_async_request(request)
-
-        for target in others:
+            raise _FetchError(f"the host {host[:100]} is not among --allowed-media-domains")
+        *targets, last_target = await self._resolve_targets(host)
+        for target in targets:
             try:
-                return await get(target, _NEXT_ADDRESS_SECONDS)
+                return await self._send(url, target, connect_timeout=_CONNECT_TIMEOUT_SECONDS)
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 continue
-        return await get(last, None)
+        return await self._send(url, last_target, connect_timeout=None)
 
-    async def _targets(self, host: str) -> list[str]:
-        """What to connect to. A proxy is given the name, which perhaps only it can resolve."""
+    async def _resolve_targets(self, host: str) -> list[str]:
+        """Returns the checked addresses to connect to. A proxy gets the name, which perhaps only it knows."""
         try:
             addresses = await self._resolve(host)
         except OSError:
             addresses = []
         if not all(map(self._policy.allows_address, addresses)):
-            raise _Refusal(f"{host[:100]} has a private or local address (see --allowed-media-networks)")
+            raise _FetchError(f"{host[:100]} has a private or local address (see --allowed-media-networks)")
         if self._settings.media_proxy:
             return [host]
         if not addresses:
-            raise _Refusal(f"the host {host[:100]} was not found")
+            raise _FetchError(f"the host {host[:100]} was not found")
         return addresses
 
+    async def _send(self, url: httpx.URL, target: str, connect_timeout: float | None) -> httpx.Response:
+        """Sends a GET for `url` to `target`, with the URL's own host in the Host header and for TLS."""
+        headers = self._headers | {"Host": url.netloc.decode()}
+        if url.userinfo:
+            credentials = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+            headers["Authorization"] = f"Basic {credentials}"
+        extensions: dict[str, Any] = {"timeout": {"connect": connect_timeout}}
+        host = url.raw_host.decode()
+        if target != host:
+            extensions["sni_hostname"] = host
+        request = httpx.Request("GET", url.copy_with(host=target), headers=headers, extensions=extensions)
+        return await self._transport.handle_async_request(request)
 
-async def _read(response: httpx.Response, param: str, allowance: _Allowance) -> bytes:
+
+async def _read_body(response: httpx.Response, param: str, budget: _ByteBudget) -> bytes:
+    """Reads a successful, uncompressed response, counting its bytes against the request's limits."""
     if response.status_code != 200:
-        raise _Refusal(f"its server answered with the status {response.status_code}")
-    if response.headers.get("content-encoding", "identity").lower() in ("gzip", "deflate", "br", "zstd"):
-        raise _Refusal("its server compressed the file, though it was asked not to")
-    allowance.require(int(response.headers.get("content-length", 0)), param)
-    pieces = []
-    async for piece in response.aiter_raw():
-        allowance.require(len(piece), param)
-        allowance.used += len(piece)
-        charge_bytes(len(piece))
-        pieces.append(piece)
-    return b"".join(pieces)
+        raise _FetchError(f"its server answered with the status {response.status_code}")
+    if response.headers.get("content-encoding", "identity").lower() in _COMPRESSED_ENCODINGS:
+        raise _FetchError("its server compressed the file, though it was asked not to")
+    budget.check(int(response.headers.get("content-length", 0)), param)
+    chunks = []
+    async for chunk in response.aiter_raw():
+        budget.check(len(chunk), param)
+        budget.used += len(chunk)
+        charge_bytes(len(chunk))
+        chunks.append(chunk)
+    return b"".join(chunks)

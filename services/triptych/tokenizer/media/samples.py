@@ -1,4 +1,4 @@
-"""Frames of any rate and layout, or bare live samples, to one channel at the model's rate."""
+"""Converts decoded or raw audio of any rate and channel count to mono samples at the model's rate."""
 
 import io
 
@@ -16,68 +16,90 @@ from triptych.v1.transcription_pb2 import (
 )
 
 Samples = NDArray[np.float32]
+"""Audio with a full scale of -1 to 1. The shape is [num_samples] unless a docstring gives another."""
 NO_SAMPLES: Samples = np.zeros(0, np.float32)
-_LIVE_RATES = range(8000, 192_001)
-_G711 = {
-    encoding: soundfile.read(
-        io.BytesIO(bytes(range(256))),
-        dtype="float32",
-        format="RAW",
-        subtype=name,
-        channels=1,
-        samplerate=8000,
-    )[0]
-    for encoding, name in ((SAMPLE_ENCODING_MULAW, "ULAW"), (SAMPLE_ENCODING_ALAW, "ALAW"))
-}
+
+_LIVE_SAMPLE_RATES = range(8000, 192_001)
 
 
-def mix(frames: Samples) -> Samples:
-    """[frames, channels] -> [frames]"""
-    if frames.shape[1] == 1:
-        return frames[:, 0]
-    mixed: Samples = frames.mean(axis=1)
-    energies = np.square(frames).sum(axis=0)
-    # A channel that is wired backwards cancels its neighbour.
-    cancels = np.square(mixed).sum() * frames.shape[1] ** 2 < 0.1 * energies.max()
-    return frames[:, energies.argmax()] if cancels else mixed
+def _g711_table(subtype: str) -> Samples:
+    """Returns the sample that each of the 256 bytes stands for in "ULAW" or "ALAW"."""
+    every_byte = io.BytesIO(bytes(range(256)))
+    table, _ = soundfile.read(
+        every_byte, dtype="float32", format="RAW", subtype=subtype, channels=1, samplerate=8000
+    )
+    return np.asarray(table)
+
+
+_G711_TABLES = {SAMPLE_ENCODING_MULAW: _g711_table("ULAW"), SAMPLE_ENCODING_ALAW: _g711_table("ALAW")}
+
+
+def to_mono(samples: Samples) -> Samples:
+    """Averages [num_samples, num_channels] to [num_samples], or takes the loudest channel if they cancel."""
+    num_channels = samples.shape[1]
+    if num_channels == 1:
+        return samples[:, 0]
+    mean: Samples = samples.mean(axis=1)
+    channel_energies = np.square(samples).sum(axis=0)
+    energy_of_sum = np.square(mean).sum() * num_channels**2
+    # A channel that is wired backwards cancels its neighbor.
+    if energy_of_sum < 0.1 * channel_energies.max():
+        return samples[:, channel_energies.argmax()]
+    return mean
 
 
 class Resampler:
-    """The incoming rate may change, as it does in files that were joined."""
+    """A streaming resampler to `target_rate` Hz. The source rate may change, as in concatenated files."""
 
-    def __init__(self, rate: int) -> None:
-        self._rate = self._source_rate = rate
+    def __init__(self, target_rate: int) -> None:
+        self._target_rate = target_rate
+        self._source_rate = target_rate
         self._stream: soxr.ResampleStream | None = None
 
-    def push(self, samples: Samples, rate: int) -> Samples:
-        rest = NO_SAMPLES if rate == self._source_rate else self.flush()
-        if rate != self._rate:
-            self._source_rate, self._stream = rate, self._stream or soxr.ResampleStream(rate, self._rate, 1)
+    def push(self, samples: Samples, source_rate: int) -> Samples:
+        """Adds samples at `source_rate` Hz, and returns the output that is ready."""
+        tail = NO_SAMPLES if source_rate == self._source_rate else self.flush()
+        if source_rate != self._target_rate:
+            self._source_rate = source_rate
+            if self._stream is None:
+                self._stream = soxr.ResampleStream(source_rate, self._target_rate, 1)
             samples = self._stream.resample_chunk(np.ascontiguousarray(samples))
-        return np.concatenate([rest, samples])
+        return np.concatenate([tail, samples])
 
     def flush(self) -> Samples:
-        stream, self._stream = self._stream, None
-        return stream.resample_chunk(NO_SAMPLES, last=True) if stream else NO_SAMPLES
+        """Returns the output that the filter still holds, and resets it."""
+        if self._stream is None:
+            return NO_SAMPLES
+        tail: Samples = self._stream.resample_chunk(NO_SAMPLES, last=True)
+        self._stream = None
+        return tail
 
 
-class LiveDecoder:
-    def __init__(self, live: LiveAudio, rate: int) -> None:
-        if live.sample_rate not in _LIVE_RATES:
-            raise invalid("sample_rate", f"must be from 8000 to 192000, not {live.sample_rate}")
-        if live.encoding not in SampleEncoding.values():
-            raise invalid("encoding", f"{live.encoding} is unknown")
-        self._table, self._rate = _G711.get(live.encoding), live.sample_rate
-        self._resampler, self._half_sample = Resampler(rate), b""
+class PcmDecoder:
+    """Decodes a live session's raw 16-bit PCM or G.711 bytes to samples at `target_rate` Hz."""
+
+    def __init__(self, config: LiveAudio, target_rate: int) -> None:
+        if config.sample_rate not in _LIVE_SAMPLE_RATES:
+            raise invalid("sample_rate", f"must be from 8000 to 192000, not {config.sample_rate}")
+        if config.encoding not in SampleEncoding.values():
+            raise invalid("encoding", f"{config.encoding} is unknown")
+        self._g711_table = _G711_TABLES.get(config.encoding)
+        self._source_rate = config.sample_rate
+        self._resampler = Resampler(target_rate)
+        self._leftover_byte = b""
 
     def push(self, data: bytes) -> Samples:
-        if self._table is not None:
-            return self._resampler.push(self._table[np.frombuffer(data, np.uint8)], self._rate)
-        data = self._half_sample + data
-        self._half_sample = data[len(data) & ~1 :]
-        samples = np.frombuffer(data, "<i2", len(data) // 2).astype(np.float32) / np.float32(32768)
-        return self._resampler.push(samples, self._rate)
+        """Adds bytes, which may end within a sample, and returns the samples that are ready."""
+        if self._g711_table is not None:
+            samples = self._g711_table[np.frombuffer(data, np.uint8)]
+        else:
+            data = self._leftover_byte + data
+            num_samples = len(data) // 2
+            self._leftover_byte = data[2 * num_samples :]
+            samples = np.frombuffer(data, "<i2", num_samples).astype(np.float32) / np.float32(32768)
+        return self._resampler.push(samples, self._source_rate)
 
     def flush(self) -> Samples:
-        self._half_sample = b""
+        """Returns the remaining samples, and drops any incomplete one."""
+        self._leftover_byte = b""
         return self._resampler.flush()

@@ -1,4 +1,4 @@
-"""The bytes that a picture or a recording carries, in any of the ways that clients spell a data URL."""
+"""Reads the file that a request carries, as bytes or in any of the ways that clients write a data URL."""
 
 import binascii
 import re
@@ -7,41 +7,47 @@ from urllib.parse import unquote_to_bytes
 from triptych.core.errors import invalid
 from triptych.v1.content_pb2 import Audio, Image
 
-Source = Image | Audio
-_WEB = re.compile(r"\s*https?://", re.IGNORECASE)
-_SCHEME = re.compile(rb"([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
+MediaSource = Image | Audio
+"""A request's message for one attachment, which has either `data` or a `url`."""
+
+_HTTP_URL = re.compile(r"\s*https?://", re.IGNORECASE)
+_URL_SCHEME = re.compile(rb"([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
 _BASE64_HEADER = re.compile(rb"(data:|image/|audio/).{0,1000}?base64\s*(;[^,]{0,100})?,\s*", re.IGNORECASE)
 _PLAIN_HEADER = re.compile(rb"data:[^,]{0,1000},", re.IGNORECASE)
-_BASE64 = re.compile(rb"[\w+/=-]+")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_PATH = re.compile(rb"[\w ./\\~-]{1,500}\.\w{2,5}")
+_BASE64_TEXT = re.compile(rb"[\w+/=-]+")
+_FILE_PATH = re.compile(rb"[\w ./\\~-]{1,500}\.\w{2,5}")
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
-def is_on_web(source: Source) -> bool:
-    return bool(_WEB.match(source.url))
+def has_http_url(source: MediaSource) -> bool:
+    """Returns whether the source must be downloaded before it can be read."""
+    return bool(_HTTP_URL.match(source.url))
 
 
-def file_bytes(source: Source, param: str) -> bytes:
-    """For a source that is not on the web."""
+def read_source(source: MediaSource, param: str) -> bytes:
+    """Returns the file in a source that has bytes or a data URL. Errors name the request's field `param`."""
     if not source.HasField("url"):
         return source.data
     url = source.url.encode().strip()
     if header := _BASE64_HEADER.match(url):
-        # A client that adds the header to a whole data URL has said the same twice.
+        # Some clients add the header to what is already a data URL.
         header = _BASE64_HEADER.match(url, header.end()) or header
-        return _from_base64(url[header.end() :], param)
+        return _decode_base64(url[header.end() :], param)
     if header := _PLAIN_HEADER.match(url):
         data = unquote_to_bytes(url[header.end() :])
-        # No file is all base64's letters, so the client has only forgotten to say so.
-        return _from_base64(data, param) if _BASE64.fullmatch(data[:64]) else data
-    if _SCHEME.match(url) or _PATH.fullmatch(url):
+        # No media file begins with base64's characters alone, so the client has only forgotten ";base64".
+        if _BASE64_TEXT.fullmatch(data[:64]):
+            return _decode_base64(data, param)
+        return data
+    if _URL_SCHEME.match(url) or _FILE_PATH.fullmatch(url):
         raise invalid(param, "give a data URL, or an http or https address; the server's files are not read")
-    return _from_base64(url, param)
+    return _decode_base64(url, param)
 
 
-def _from_base64(text: bytes, param: str) -> bytes:
+def _decode_base64(text: bytes, param: str) -> bytes:
+    """Decodes base64 of either alphabet, after undoing the damage that clients commonly do to it."""
     if text.startswith(b"b'") and text.endswith(b"'"):
-        # Python's bytes, put into a string without being decoded.
+        # The client has put Python bytes into a string without decoding them.
         text = text[2:-1]
     if b"%" in text:
         for character in b"+/=\r\n":
@@ -50,10 +56,11 @@ def _from_base64(text: bytes, param: str) -> bytes:
     if b"\\" in text:
         text = text.replace(b"\\n", b"").replace(b"\\r", b"").replace(b"\\/", b"/")
     if b"+" not in text and b"\n" not in text:
-        # What passing through a web form does.
+        # Passing through a web form turns plus signs into spaces.
         text = text.replace(b" ", b"+")
-    text = text.translate(_URL_SAFE, b" \t\r\n\f").rstrip(b"=")
+    text = text.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n\f").rstrip(b"=")
+    padding = b"=" * (-len(text) % 4)
     try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+        return binascii.a2b_base64(text + padding, strict_mode=True)
     except binascii.Error:
         raise invalid(param, "the data is not valid base64") from None

@@ -1,103 +1,275 @@
-"""A live call: one side takes in audio and tells of utterances, while the other transcribes them in turn."""
+"""Live transcription sessions, which divide incoming audio into utterances and transcribe each in turn."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+import numpy as np
 
 from triptych.core.errors import invalid
 from triptych.core.streams import merge
-from triptych.tokenizer.media.samples import NO_SAMPLES, LiveDecoder, Samples
-from triptych.tokenizer.speech.transcriber import Task, Transcriber, transcribe
-from triptych.tokenizer.speech.utterances import Begin, End, News, Utterances
+from triptych.tokenizer.media.samples import NO_SAMPLES, PcmDecoder, Samples
+from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest
+from triptych.tokenizer.speech.voice_activity import FRAME_SECONDS, FrameBuffer, StreamingVad
 from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.v1 import transcription_pb2 as wire
-from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse, TranscriptionConfig
+from triptych.v1.transcription_pb2 import (
+    UTTERANCE_ACTION_CLEAR,
+    UTTERANCE_ACTION_COMMIT,
+    UTTERANCE_EVENT_CLEARED,
+    UTTERANCE_EVENT_COMMITTED,
+    UTTERANCE_EVENT_SPEECH_STARTED,
+    UTTERANCE_EVENT_SPEECH_STOPPED,
+    PauseDetection,
+    TranscribeRequest,
+    TranscribeResponse,
+    TranscriptionConfig,
+    UtteranceEvent,
+)
 
-STALL_SECONDS = 10
-"""After so long without audio, a stream lets go of what it holds in the encoder and the decoder."""
-_PIECE_BYTES, _BACKLOG_PIECES = 4096, 1024
-"""Past that backlog, the caller's writes wait."""
+_STALL_SECONDS = 10
+"""After this long without audio, a session frees what it holds in the encoder and the decoder."""
+_CHUNK_BYTES = 4096
+_MAX_QUEUED_CHUNKS = 1024
+"""When this many chunks await transcription, the caller's writes wait."""
+_ONSET_FRAMES = 3
+"""The number of consecutive loud frames that begin an utterance."""
+_MAX_SKIPPED_FRAMES = round(30 / FRAME_SECONDS)
+"""A commit between utterances takes up to this many of the frames that pause detection has skipped."""
 
 
-class _Cleared(Exception):
-    pass
+@dataclass(frozen=True)
+class UtteranceStart:
+    """Marks the start of an utterance, whose samples follow."""
+
+    index: int
+    start_seconds: float
 
 
-class LiveCall:
+class UtteranceEnd(Enum):
+    """Marks the end of an utterance, and says whether its transcript is to be finished or dropped."""
+
+    COMMIT = 1
+    CLEAR = 2
+
+
+SplitterOutput = TranscribeResponse | UtteranceStart | Samples | UtteranceEnd
+"""An event for the caller, or the next marker or samples for the transcriber."""
+
+
+class _UtteranceCleared(Exception):
+    """Aborts the transcription of an utterance that the caller has cleared."""
+
+
+class LiveSession:
+    """One live Transcribe call. One task splits the incoming audio while another transcribes it."""
+
     def __init__(self, transcriber: Transcriber, pipeline: Pipeline, config: TranscriptionConfig) -> None:
-        self._transcriber, self._pipeline = transcriber, pipeline
-        self._utterances = Utterances(transcriber.sample_rate)
-        self._backlog: asyncio.Queue[tuple[Begin, Task] | Samples | End | None] = asyncio.Queue(
-            _BACKLOG_PIECES
-        )
+        self._transcriber = transcriber
+        self._pipeline = pipeline
+        self._splitter = UtteranceSplitter(transcriber.sample_rate)
+        # For each utterance: its start with the options then in force, its samples, its end. Finally, None.
+        self._queue: asyncio.Queue[
+            tuple[UtteranceStart, TranscriptionRequest] | Samples | UtteranceEnd | None
+        ] = asyncio.Queue(_MAX_QUEUED_CHUNKS)
         self._configure(config)
 
     def run(self, requests: AsyncIterator[TranscribeRequest]) -> AsyncGenerator[TranscribeResponse]:
-        return merge([self._listen(requests), self._write()])
+        """Yields utterance events and transcript deltas, until all the caller's audio is transcribed."""
+        return merge([self._receive(requests), self._transcribe_utterances()])
 
     def _configure(self, config: TranscriptionConfig) -> None:
+        """Applies the session's options, or new ones. An open utterance keeps its language and prompt."""
         live = config.live
-        self._task = self._transcriber.task(config)
-        self._decoder = LiveDecoder(live, self._transcriber.sample_rate)
-        self._utterances.detect_pauses(live.pause_detection if live.HasField("pause_detection") else None)
+        self._transcription = self._transcriber.parse_config(config)
+        self._pcm_decoder = PcmDecoder(live, self._transcriber.sample_rate)
+        self._splitter.set_pause_detection(live.pause_detection if live.HasField("pause_detection") else None)
 
-    async def _listen(self, requests: AsyncIterator[TranscribeRequest]) -> AsyncGenerator[TranscribeResponse]:
-        async for news in self._news(requests):
-            if isinstance(news, TranscribeResponse):
-                yield news
+    async def _receive(
+        self, requests: AsyncIterator[TranscribeRequest]
+    ) -> AsyncGenerator[TranscribeResponse]:
+        """Yields the utterance events at once, and queues the utterances for transcription."""
+        async for output in self._split(requests):
+            if isinstance(output, TranscribeResponse):
+                yield output
+            elif isinstance(output, UtteranceStart):
+                await self._queue.put((output, self._transcription))
             else:
-                await self._backlog.put((news, self._task) if isinstance(news, Begin) else news)
-        await self._backlog.put(None)
+                await self._queue.put(output)
+        await self._queue.put(None)
 
-    async def _news(self, requests: AsyncIterator[TranscribeRequest]) -> AsyncIterator[News]:
+    async def _split(self, requests: AsyncIterator[TranscribeRequest]) -> AsyncIterator[SplitterOutput]:
+        """Passes the caller's messages through the splitter, and commits an utterance that is left open."""
         async for request in requests:
-            for news in self._obey(request) if not request.HasField("audio") else ():
-                yield news
+            if not request.HasField("audio"):
+                for output in self._handle_command(request):
+                    yield output
+                continue
             data = request.audio
-            for start in range(0, len(data), _PIECE_BYTES):
-                for news in self._utterances.hear(self._decoder.push(data[start : start + _PIECE_BYTES])):
-                    yield news
+            for start in range(0, len(data), _CHUNK_BYTES):
+                samples = self._pcm_decoder.push(data[start : start + _CHUNK_BYTES])
+                for output in self._splitter.push(samples):
+                    yield output
                 # A long message must not keep other calls waiting.
                 await asyncio.sleep(0)
-        for news in self._finish():
-            yield news
+        for output in self._splitter.push(self._pcm_decoder.flush()):
+            yield output
+        if self._splitter.in_utterance:
+            for output in self._splitter.commit():
+                yield output
 
-    def _obey(self, request: TranscribeRequest) -> Iterator[News]:
-        yield from self._utterances.hear(self._decoder.flush())
+    def _handle_command(self, request: TranscribeRequest) -> Iterator[SplitterOutput]:
+        """Applies a new config, a commit or a clear, after all the audio that came before it."""
+        yield from self._splitter.push(self._pcm_decoder.flush())
         if request.HasField("config"):
             self._configure(request.config)
-        elif request.action == wire.UTTERANCE_ACTION_COMMIT:
-            yield from self._utterances.commit()
-        elif request.action == wire.UTTERANCE_ACTION_CLEAR:
-            yield from self._utterances.clear()
+        elif request.action == UTTERANCE_ACTION_COMMIT:
+            yield from self._splitter.commit()
+        elif request.action == UTTERANCE_ACTION_CLEAR:
+            yield from self._splitter.clear()
         else:
             raise invalid("request", "it needs a config, audio or a known action")
 
-    def _finish(self) -> Iterator[News]:
-        yield from self._utterances.hear(self._decoder.flush())
-        if self._utterances.is_open:
-            yield from self._utterances.commit()
+    async def _transcribe_utterances(self) -> AsyncGenerator[TranscribeResponse]:
+        """Yields the transcript deltas of the queued utterances, one utterance after another."""
+        while (entry := await self._queue.get()) is not None:
+            assert isinstance(entry, tuple)
+            utterance, transcription = entry
+            deltas = self._transcriber.transcribe(
+                self._pipeline, transcription, self._utterance_chunks(), utterance.start_seconds
+            )
+            with suppress(_UtteranceCleared):
+                async with aclosing(deltas):
+                    async for delta in deltas:
+                        delta.utterance = utterance.index
+                        yield delta
 
-    async def _write(self) -> AsyncGenerator[TranscribeResponse]:
-        while isinstance(opening := await self._backlog.get(), tuple):
-            begin, task = opening
-            pieces = transcribe(self._transcriber, self._pipeline, task, self._blocks(), begin.seconds)
-            with suppress(_Cleared):
-                async with aclosing(pieces):
-                    async for piece in pieces:
-                        piece.utterance = begin.utterance
-                        yield piece
-
-    async def _blocks(self) -> AsyncIterator[Samples]:
+    async def _utterance_chunks(self) -> AsyncIterator[Samples]:
+        """Yields the queued samples up to the utterance's end, and an empty chunk whenever they stall."""
         while True:
             try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    item = await self._backlog.get()
+                async with asyncio.timeout(_STALL_SECONDS):
+                    entry = await self._queue.get()
             except TimeoutError:
-                item = NO_SAMPLES
-            if item is End.CLEAR:
-                raise _Cleared
-            if item is End.COMMIT:
+                entry = NO_SAMPLES
+            if entry is UtteranceEnd.CLEAR:
+                raise _UtteranceCleared
+            if entry is UtteranceEnd.COMMIT:
                 return
-            assert item is not None and not isinstance(item, tuple)
-            yield item
+            assert isinstance(entry, np.ndarray)
+            yield entry
+
+
+class _PauseDetector:
+    """A caller's pause detection options, validated and converted to frames, and their VAD."""
+
+    def __init__(self, options: PauseDetection) -> None:
+        self.vad = StreamingVad(_read_option(options, "threshold", default=0.5, maximum=1))
+        prefix_ms = _read_option(options, "prefix_padding_ms", default=300, maximum=5000)
+        silence_ms = _read_option(options, "silence_duration_ms", default=500, maximum=60_000)
+        self.prefix_frames = round(prefix_ms / 1000 / FRAME_SECONDS) + _ONSET_FRAMES
+        """The number of past frames that an utterance includes when its onset is detected."""
+        self.pause_frames = max(round(silence_ms / 1000 / FRAME_SECONDS), 1)
+        """The number of consecutive quiet frames that end an utterance."""
+
+
+def _read_option(
+    options: PauseDetection,
+    name: Literal["threshold", "prefix_padding_ms", "silence_duration_ms"],
+    *,
+    default: float,
+    maximum: int,
+) -> float:
+    value: float = getattr(options, name) if options.HasField(name) else default
+    if not 0 <= value <= maximum:
+        raise invalid(name, f"must be from 0 to {maximum}, not {value}")
+    return value
+
+
+class UtteranceSplitter:
+    """Divides live audio into utterances, at the caller's commits or at pauses. It uses no clock or I/O."""
+
+    def __init__(self, sample_rate: int) -> None:
+        self.in_utterance = False
+        self._sample_rate = sample_rate
+        self._frame_buffer = FrameBuffer(sample_rate)
+        self._detector: _PauseDetector | None = None
+        # The latest frames since the last utterance, which the next one may include.
+        self._skipped_frames: deque[Samples] = deque(maxlen=_MAX_SKIPPED_FRAMES)
+        self._utterance_index = 0
+        self._num_samples = 0
+
+    def set_pause_detection(self, options: PauseDetection | None) -> None:
+        """Turns pause detection on, or off with None. Without it, only the caller ends an utterance."""
+        self._detector = None if options is None else _PauseDetector(options)
+
+    def push(self, samples: Samples) -> Iterator[SplitterOutput]:
+        """Adds audio, and yields the samples, markers and events that follow from it."""
+        detector = self._detector
+        if not detector:
+            yield from self._append(np.concatenate([self._frame_buffer.flush(), samples]))
+            return
+        for frame in self._frame_buffer.push(samples):
+            detector.vad.push(frame)
+            if self.in_utterance:
+                yield from self._append(frame)
+                if detector.vad.num_quiet_frames >= detector.pause_frames:
+                    yield self._event(UTTERANCE_EVENT_SPEECH_STOPPED)
+                    yield from self._end_utterance(UtteranceEnd.COMMIT)
+                continue
+            self._skipped_frames.append(frame)
+            self._num_samples += len(frame)
+            if detector.vad.num_loud_frames >= _ONSET_FRAMES:
+                while len(self._skipped_frames) > detector.prefix_frames:
+                    self._skipped_frames.popleft()
+                yield self._event(UTTERANCE_EVENT_SPEECH_STARTED, samples_ago=self._count_skipped_samples())
+                yield from self._start_utterance()
+
+    def commit(self) -> Iterator[SplitterOutput]:
+        """Ends the open utterance. If none is open, the skipped frames become one, even if there are none."""
+        yield from self._append(self._frame_buffer.flush())
+        yield from self._start_utterance()
+        yield from self._end_utterance(UtteranceEnd.COMMIT)
+
+    def clear(self) -> Iterator[SplitterOutput]:
+        """Drops all the audio since the last commit."""
+        self._num_samples += len(self._frame_buffer.flush())
+        self._skipped_frames.clear()
+        yield from self._end_utterance(UtteranceEnd.CLEAR)
+
+    def _append(self, samples: Samples) -> Iterator[SplitterOutput]:
+        """Adds samples to the open utterance, or starts one with them."""
+        if len(samples):
+            yield from self._start_utterance()
+            self._num_samples += len(samples)
+            yield samples
+
+    def _start_utterance(self) -> Iterator[SplitterOutput]:
+        """Starts an utterance with the skipped frames, unless one is open."""
+        if self.in_utterance:
+            return
+        self.in_utterance = True
+        start_sample = self._num_samples - self._count_skipped_samples()
+        yield UtteranceStart(self._utterance_index, start_seconds=start_sample / self._sample_rate)
+        while self._skipped_frames:
+            yield self._skipped_frames.popleft()
+
+    def _end_utterance(self, end: UtteranceEnd) -> Iterator[SplitterOutput]:
+        """Reports a commit or a clear to the caller, and ends the utterance if one is open."""
+        yield self._event(
+            UTTERANCE_EVENT_COMMITTED if end is UtteranceEnd.COMMIT else UTTERANCE_EVENT_CLEARED
+        )
+        if self.in_utterance:
+            self.in_utterance = False
+            self._utterance_index += 1
+            yield end
+
+    def _count_skipped_samples(self) -> int:
+        return sum(map(len, self._skipped_frames))
+
+    def _event(self, event: UtteranceEvent.ValueType, samples_ago: int = 0) -> TranscribeResponse:
+        seconds = (self._num_samples - samples_ago) / self._sample_rate
+        return TranscribeResponse(utterance=self._utterance_index, event=event, position_seconds=seconds)

@@ -1,17 +1,26 @@
-"""What both kinds of speech model offer, and the messages of one utterance."""
+"""The base class of the speech models' transcribers, and the options of one transcription."""
 
+import io
 import math
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import IO, ClassVar
 
 from triptych.core.errors import invalid
+from triptych.core.settings import Settings
+from triptych.core.streams import SharedConcurrencyLimit
+from triptych.internal.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateResponse
 from triptych.models.languages import LANGUAGES
-from triptych.tokenizer.job import Media, ProcessedRequest
+from triptych.models.processing import MediaItem
+from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.samples import Samples
+from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.stages.pipeline import Pipeline
+from triptych.tokenizer.thread_pools import run_in_media_pool
 from triptych.v1.transcription_pb2 import (
+    TIMESTAMPS_WORDS,
     Timestamps,
     TranscribeResponse,
     TranscriptionConfig,
@@ -20,66 +29,141 @@ from triptych.v1.transcription_pb2 import (
 
 
 @dataclass
-class Task:
+class TranscriptionRequest:
+    """The validated options of a transcription."""
+
     language: str = ""
-    """Set once it has been detected."""
+    """A language code. "" means that it is to be detected, and the transcriber then fills it in."""
     translate: bool = False
-    context: tuple[int, ...] = ()
+    previous_token_ids: tuple[int, ...] = ()
+    """The caller's prompt, which Whisper reads as the text before the audio."""
     timestamps: int = 0
+    """A `Timestamps` value. 0 asks for none."""
     temperature: float = 0.0
     seed: int = 0
 
     @classmethod
-    def of(cls, config: TranscriptionConfig, language: str, context: tuple[int, ...] = ()) -> "Task":
+    def from_config(
+        cls, config: TranscriptionConfig, language: str, previous_token_ids: tuple[int, ...] = ()
+    ) -> "TranscriptionRequest":
+        """Validates the options that do not depend on the model, and adds those that do."""
         if not 0 <= config.temperature < math.inf:
             raise invalid("temperature", f"must be 0 or more, not {config.temperature}")
         if config.timestamps not in Timestamps.values():
             raise invalid("timestamps", f"{config.timestamps} is unknown")
-        return cls(language, config.translate, context, config.timestamps, config.temperature, config.seed)
+        return cls(
+            language=language,
+            translate=config.translate,
+            previous_token_ids=previous_token_ids,
+            timestamps=config.timestamps,
+            temperature=config.temperature,
+            seed=config.seed,
+        )
+
+    @property
+    def word_timestamps(self) -> bool:
+        """Whether the caller wants each word's times, besides each phrase's."""
+        return self.timestamps == TIMESTAMPS_WORDS
 
 
-class Transcriber(Protocol):
-    sample_rate: int
-    is_streaming: bool
+class Transcriber(ABC):
+    """Transcribes audio of any length with one speech model, by sending parts of it through the pipeline."""
 
-    def task(self, config: TranscriptionConfig) -> Task:
-        """Refuses what the model cannot do."""
+    is_streaming: ClassVar[bool]
+    """Whether the model writes text while the audio is still arriving."""
 
-    def job(self, task: Task, samples: Samples) -> ProcessedRequest:
-        """For a short clip."""
+    def __init__(self, sample_rate: int, settings: Settings) -> None:
+        self.sample_rate = sample_rate
+        self._max_audio_seconds = settings.max_audio_seconds
+        # Bounds the windows or segments in flight, over all transcriptions.
+        self._concurrency_limit = SharedConcurrencyLimit(settings.max_parallel_windows)
 
-    def prompt_ids(self, task: Task) -> tuple[int, ...]: ...
+    @abstractmethod
+    def parse_config(self, config: TranscriptionConfig) -> TranscriptionRequest:
+        """Validates a caller's options, and refuses those that the model cannot honor."""
 
-    def media(self, samples: Samples) -> Media:
-        """What `Encode` gives the embeddings of."""
+    @abstractmethod
+    def prompt_token_ids(self, request: TranscriptionRequest) -> tuple[int, ...]:
+        """Returns the prompt that is reported in a transcription's usage."""
 
-    def pieces(
-        self, pipeline: Pipeline, task: Task, blocks: AsyncIterator[Samples], start: float
+    @abstractmethod
+    def clip_request(self, request: TranscriptionRequest, samples: Samples) -> ProcessedRequest:
+        """Returns the decoder request for a clip that is short enough to need no cutting."""
+
+    @abstractmethod
+    def clip_item(self, samples: Samples) -> MediaItem:
+        """Returns a clip's item for an Encode call, or refuses if the clip cannot be one item."""
+
+    @abstractmethod
+    def _transcribe_chunks(
+        self,
+        pipeline: Pipeline,
+        request: TranscriptionRequest,
+        chunks: AsyncIterator[Samples],
+        start_seconds: float,
     ) -> AsyncGenerator[TranscribeResponse]:
-        """An empty block says that the audio has stalled. Times count on from `start`."""
+        """Yields the deltas of `transcribe`. It may set `request.language`."""
 
+    def open_audio(self, file: IO[bytes], param: str) -> AudioReader:
+        """Opens a file for reading at the model's sample rate. Errors name the request's field `param`."""
+        return AudioReader(file, self.sample_rate, self._max_audio_seconds, param)
 
-async def transcribe(
-    transcriber: Transcriber, pipeline: Pipeline, task: Task, blocks: AsyncIterator[Samples], start: float = 0
-) -> AsyncGenerator[TranscribeResponse]:
-    task, samples, tokens, begun = replace(task), 0, 0, False
+    async def transcribe(
+        self,
+        pipeline: Pipeline,
+        request: TranscriptionRequest,
+        chunks: AsyncIterator[Samples],
+        start_seconds: float = 0,
+    ) -> AsyncGenerator[TranscribeResponse]:
+        """Yields the transcript of one file or utterance as deltas, and then its summary.
 
-    async def counted() -> AsyncIterator[Samples]:
-        nonlocal samples
-        async for block in blocks:
-            samples += len(block)
-            yield block
+        An empty chunk means that live audio has stalled. `start_seconds` is the time of the first sample.
+        """
+        # A copy, so that a detected language does not carry over to the next file or utterance.
+        request = replace(request)
+        num_samples = 0
+        num_tokens = 0
+        has_text = False
 
-    async with aclosing(transcriber.pieces(pipeline, task, counted(), start)) as pieces:
-        async for piece in pieces:
-            piece.text = piece.text if begun else piece.text.lstrip()
-            begun, tokens = begun or bool(piece.text), tokens + len(piece.token_ids)
-            yield piece
-    summary = TranscriptionSummary(
-        language=task.language,
-        language_name=LANGUAGES.get(task.language, task.language),
-        duration_seconds=samples / transcriber.sample_rate,
-        prompt_tokens=len(transcriber.prompt_ids(task)),
-        completion_tokens=tokens,
-    )
-    yield TranscribeResponse(summary=summary, position_seconds=start + summary.duration_seconds)
+        async def counted_chunks() -> AsyncIterator[Samples]:
+            nonlocal num_samples
+            async for chunk in chunks:
+                num_samples += len(chunk)
+                yield chunk
+
+        deltas = self._transcribe_chunks(pipeline, request, counted_chunks(), start_seconds)
+        async with aclosing(deltas):
+            async for delta in deltas:
+                if not has_text:
+                    delta.text = delta.text.lstrip()
+                    has_text = bool(delta.text)
+                num_tokens += len(delta.token_ids)
+                yield delta
+        summary = TranscriptionSummary(
+            language=request.language,
+            language_name=LANGUAGES.get(request.language, request.language),
+            duration_seconds=num_samples / self.sample_rate,
+            prompt_tokens=len(self.prompt_token_ids(request)),
+            completion_tokens=num_tokens,
+        )
+        yield TranscribeResponse(summary=summary, position_seconds=start_seconds + summary.duration_seconds)
+
+    async def generate(
+        self, pipeline: Pipeline, request: ProcessedRequest
+    ) -> AsyncGenerator[GenerateResponse]:
+        """Answers a chat request with the transcript of its `audio_files`, as a decoder's stream."""
+        sampling = request.sampling
+        transcription = self.parse_config(TranscriptionConfig(temperature=sampling.temperature))
+        transcription.seed = sampling.seed
+        num_tokens_left = sampling.max_tokens
+        for param, data in request.audio_files.items():
+            reader = await run_in_media_pool(self.open_audio, io.BytesIO(data), param)
+            async with aclosing(self.transcribe(pipeline, transcription, reader.chunks())) as deltas:
+                async for delta in deltas:
+                    if len(delta.token_ids) >= num_tokens_left:
+                        token_ids = delta.token_ids[:num_tokens_left]
+                        yield GenerateResponse(token_ids=token_ids, finish_reason=FINISH_REASON_LENGTH)
+                        return
+                    num_tokens_left -= len(delta.token_ids)
+                    yield GenerateResponse(token_ids=delta.token_ids)
+        yield GenerateResponse(finish_reason=FINISH_REASON_STOP)

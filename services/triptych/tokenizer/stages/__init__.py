@@ -1,1 +1,1 @@
-"""Calls to the encoders and decoders: which replica, and what to do when it is lost."""
+"""The tokenizer's calls to the encoders and decoders, with routing and failover."""

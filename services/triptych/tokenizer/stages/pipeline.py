@@ -1,7 +1,7 @@
-"""A job's way through a decoder and an encoder. Closing either generator ends the work there."""
+"""Runs a request on a decoder, and relays to it the embeddings that it asks for from the encoders."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -16,117 +16,152 @@ from triptych.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, 
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from triptych.internal.v1.encoder_pb2 import EncodeRequest, EncodeResponse, EncodeStreamRequest
 from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
+from triptych.models.processing import MediaInputs, MediaItem
 from triptych.rpc.channels import call_options, send
 from triptych.rpc.prompts import to_start
 from triptych.rpc.replicas import Replica
 from triptych.rpc.tensors import to_chunk, to_chunks
-from triptych.tokenizer.job import LiveMedia, Media, ProcessedRequest
-from triptych.tokenizer.stages.peers import Peers
-from triptych.tokenizer.stages.routing import PrefixAffinity, by_key, least_loaded
-from triptych.tokenizer.threads import run_in_media_pool
+from triptych.tokenizer.request import ProcessedRequest, StreamingFeatures
+from triptych.tokenizer.stages.replica_pool import ReplicaPool
+from triptych.tokenizer.stages.routing import PrefixAwareRouter, choose_by_key, choose_least_loaded
+from triptych.tokenizer.thread_pools import run_in_media_pool
 
 
 class Pipeline:
-    def __init__(self, encoders: Peers, decoders: Peers) -> None:
-        self.encoders, self.decoders, self._affinity = encoders, decoders, PrefixAffinity()
+    """The client of the encoders and decoders. Closing a stream that it returns aborts the work there."""
 
-    def generate(self, job: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
-        """Yields a decoder's tokens. If it is lost, another is given the tokens so far, and goes on."""
-        output: list[int] = []
+    def __init__(self, encoders: ReplicaPool, decoders: ReplicaPool) -> None:
+        self.encoders = encoders
+        self.decoders = decoders
+        self._decoder_router = PrefixAwareRouter()
+
+    def generate(self, request: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
+        """Streams a request's tokens. If the decoder is lost, another resumes from the tokens so far."""
+        output_token_ids: list[int] = []
 
         async def attempt(decoders: list[Replica]) -> AsyncGenerator[GenerateResponse]:
-            prompt, decoder = (
-                replace(job.prompt, resumed_token_ids=tuple(output)),
-                self._affinity.choose(decoders, job.prompt),
-            )
+            prompt = replace(request.prompt, resumed_token_ids=tuple(output_token_ids))
+            decoder = self._decoder_router.choose(decoders, request.prompt)
             call = DecoderServiceStub(decoder.channel).Generate(**call_options())
-            with renaming_params(job.field_names), decoder.track_call(call):
-                await send(call, GenerateRequest(start=to_start(prompt, job.sampling)))
-                length = len(prompt.token_ids) + len(output)
-                updates = self._follow(call, job.live, length) if job.live else self._serve(call, job)
-                async with aclosing(updates):
-                    async for update in updates:
-                        output.extend(update.token_ids)
-                        yield update
-                        if update.finish_reason:
+            with renaming_params(request.param_names), decoder.track_call(call):
+                await send(call, GenerateRequest(start=to_start(prompt, request.sampling)))
+                if request.streaming_features:
+                    num_tokens = len(prompt.token_ids) + len(output_token_ids)
+                    outputs = self._read_streaming_outputs(call, request.streaming_features, num_tokens)
+                else:
+                    outputs = self._read_outputs(call, request)
+                async with aclosing(outputs):
+                    async for output in outputs:
+                        output_token_ids.extend(output.token_ids)
+                        yield output
+                        if output.finish_reason:
                             return
 
-        return self.decoders.persist(attempt)
+        return self.decoders.with_failover(attempt)
 
-    def encode(self, media: Media) -> AsyncGenerator[EncodeResponse]:
-        """Yields the embeddings' chunks. The media is preprocessed only if the encoder asks."""
-        given = 0
+    def encode(self, item: MediaItem) -> AsyncGenerator[EncodeResponse]:
+        """Streams the chunks of an item's embeddings. The item is preprocessed only on a cache miss."""
+        num_yielded = 0
 
         async def attempt(encoders: list[Replica]) -> AsyncGenerator[EncodeResponse]:
-            nonlocal given
-            encoder, come = by_key(encoders, media.key.encode()), 0
-            with encoder.track_call(EncoderServiceStub(encoder.channel).Encode(**call_options())) as call:
-                await send(call, EncodeRequest(key=media.key))
+            nonlocal num_yielded
+            num_received = 0
+            encoder = choose_by_key(encoders, item.key.encode())
+            call = EncoderServiceStub(encoder.channel).Encode(**call_options())
+            with encoder.track_call(call):
+                await send(call, EncodeRequest(key=item.key, modality=item.modality))
                 async for response in call:
                     if response.input_wanted:
-                        for chunk in to_chunks(_raw(await run_in_media_pool("preprocess", media.preprocess))):
-                            await send(call, EncodeRequest(input=chunk))
-                    elif (come := come + 1) > given:
-                        given = come
+                        await _send_inputs(call, item)
+                        continue
+                    num_received += 1
+                    # After a failover, the new encoder sends the chunks from the first again.
+                    if num_received > num_yielded:
+                        num_yielded = num_received
                         yield response
 
-        return self.encoders.persist(attempt)
+        return self.encoders.with_failover(attempt)
 
-    async def _serve(self, call: Any, job: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
-        """Fetches embeddings whenever the decoder asks."""
-        async for response in call:
+    async def _read_outputs(
+        self, decoder_call: Any, request: ProcessedRequest
+    ) -> AsyncGenerator[GenerateResponse]:
+        """Yields the decoder's tokens, and sends it the embeddings of any spans that it asks for."""
+        async for response in decoder_call:
             if response.token_ids:
                 yield response
             if response.wanted_spans:
-                # The decoder has nothing more for this request until they have come.
-                await self._supply(call, {index: job.media[index] for index in response.wanted_spans})
+                # The decoder sends nothing more for this request until the embeddings have come.
+                items = {index: request.media[index] for index in response.wanted_spans}
+                await self._relay_embeddings(decoder_call, items)
 
-    async def _supply(self, call: Any, wanted: dict[int, Media]) -> None:
-        one_write = asyncio.Lock()
+    async def _relay_embeddings(self, decoder_call: Any, items: dict[int, MediaItem]) -> None:
+        """Encodes items, given by span index, concurrently, and forwards their chunks unparsed."""
+        # A gRPC call allows one write at a time.
+        write_lock = asyncio.Lock()
 
-        async def relay(index: int, media: Media) -> None:
-            async with aclosing(self.encode(media)) as responses:
+        async def relay(span_index: int, item: MediaItem) -> None:
+            async with aclosing(self.encode(item)) as responses:
                 async for response in responses:
-                    async with one_write:
-                        await send(
-                            call, GenerateRequest(span=SpanChunk(index=index, chunk=response.embeddings))
-                        )
+                    async with write_lock:
+                        chunk = SpanChunk(index=span_index, chunk=response.embeddings)
+                        await send(decoder_call, GenerateRequest(span=chunk))
 
         try:
-            async with asyncio.TaskGroup() as relays:
-                for index, media in wanted.items():
-                    relays.create_task(relay(index, media))
+            async with asyncio.TaskGroup() as tasks:
+                for span_index, item in items.items():
+                    tasks.create_task(relay(span_index, item))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _follow(self, call: Any, live: LiveMedia, length: int) -> AsyncGenerator[GenerateResponse]:
-        """Relays embeddings as the audio comes, until the last has given its token.
+    async def _read_streaming_outputs(
+        self, decoder_call: Any, features: StreamingFeatures, num_tokens: int
+    ) -> AsyncGenerator[GenerateResponse]:
+        """Relays embeddings as the audio comes, and yields tokens until the last step has given its token.
 
-        A stream's state is lost with its encoder, so the decoder's call then starts again too.
+        `num_tokens` counts the prompt and any resumed output. A stream's state is lost with its encoder, so
+        that loss restarts the decoder's call too.
         """
-        responses = aiter(call)
+        decoder_responses = aiter(decoder_call)
 
         async def relay() -> AsyncGenerator[GenerateResponse]:
-            encoder = least_loaded(await self.encoders.usable())
-            with encoder.track_call(
-                EncoderServiceStub(encoder.channel).EncodeStream(**call_options())
-            ) as stream:
-                answers = aiter(stream)
-                async for tiles in live.pieces():
-                    await send(stream, EncodeStreamRequest(input=to_chunk(_raw(tiles))))
-                    await send(call, GenerateRequest(span=SpanChunk(chunk=(await anext(answers)).embeddings)))
+            encoder = choose_least_loaded(await self.encoders.wait_for_replicas())
+            encoder_call = EncoderServiceStub(encoder.channel).EncodeStream(**call_options())
+            with encoder.track_call(encoder_call):
+                encoder_responses = aiter(encoder_call)
+                async for chunk in features.chunks():
+                    await send(encoder_call, EncodeStreamRequest(input=to_chunk(_to_raw_tensor(chunk))))
+                    response = await anext(encoder_responses)
+                    await send(decoder_call, GenerateRequest(span=SpanChunk(chunk=response.embeddings)))
+            # The last token may have come already, so wake the loop below to check for the end.
             yield GenerateResponse()
 
-        # The decoder asks once it has room for the whole span.
-        await anext(responses)
-        async with aclosing(merge([relay(), (each async for each in responses)])) as updates:
-            async for update in updates:
-                if update.token_ids:
-                    length += len(update.token_ids)
-                    yield update
-                if live.is_complete and length > len(live.tiles):
+        # The decoder's first message asks for the span, once it has room for all of it.
+        await anext(decoder_responses)
+        decoder_outputs = (response async for response in decoder_responses)
+        async with aclosing(merge([relay(), decoder_outputs])) as outputs:
+            async for output in outputs:
+                if output.token_ids:
+                    num_tokens += len(output.token_ids)
+                    yield output
+                if features.is_complete and num_tokens > len(features.steps):
                     return
 
 
-def _raw(tiles: NDArray[np.float32]) -> RawTensor:
-    return RawTensor(tiles.shape, tiles.dtype.name, tiles.reshape(-1).view("u1").data)
+async def _send_inputs(encoder_call: Any, item: MediaItem) -> None:
+    """Preprocesses an item and sends its tensors to the encoder. The tensors are freed on return."""
+    inputs = await run_in_media_pool(item.preprocess, span_name="preprocess")
+    for request in _input_requests(inputs):
+        await send(encoder_call, request)
+
+
+def _input_requests(inputs: MediaInputs) -> Iterator[EncodeRequest]:
+    """Yields each tensor's chunks in turn. A tensor's first chunk names it and says if another follows."""
+    for index, (name, array) in enumerate(inputs.items()):
+        chunks = iter(to_chunks(_to_raw_tensor(array)))
+        yield EncodeRequest(input=next(chunks), input_name=name, has_next_input=index + 1 < len(inputs))
+        for chunk in chunks:
+            yield EncodeRequest(input=chunk)
+
+
+def _to_raw_tensor(array: NDArray[np.float32]) -> RawTensor:
+    return RawTensor(shape=array.shape, dtype=array.dtype.name, data=array.reshape(-1).view("u1").data)

@@ -1,4 +1,4 @@
-"""Chooses the replica whose caches are likeliest to help."""
+"""Routing policies, which choose the replica whose caches are most likely to help."""
 
 import hashlib
 from array import array
@@ -8,58 +8,81 @@ from typing import Protocol, TypeVar
 
 from triptych.core.prompt import Prompt
 
-_SHORTEST_PREFIX, _REMEMBERED_PREFIXES = 64, 65_536
-_LOAD_RATIO, _LOAD_SLACK = 1.25, 2
+_MIN_PREFIX_TOKENS = 64
+_MAX_REMEMBERED_PREFIXES = 65_536
+# A replica keeps its prompts while its load is at most `ratio * the lowest load + slack`.
+_LOAD_RATIO = 1.25
+_LOAD_SLACK = 2
 
 
-class Candidate(Protocol):
+class Routable(Protocol):
+    """What routing needs to know of a replica."""
+
     address: str
 
     @property
-    def load(self) -> int: ...
+    def load(self) -> int:
+        """The number of calls in flight on the replica."""
 
 
-Choice = TypeVar("Choice", bound=Candidate)
+ReplicaT = TypeVar("ReplicaT", bound=Routable)
 
 
-def by_key(replicas: Sequence[Choice], key: bytes) -> Choice:
-    """Rendezvous hashing: every tokenizer agrees, and a new replica takes only its own share of the keys."""
-    return max(replicas, key=lambda each: hashlib.sha256(key + each.address.encode()).digest())
+def choose_by_key(replicas: Sequence[ReplicaT], key: bytes) -> ReplicaT:
+    """Chooses by rendezvous hashing: all tokenizers agree, and a new replica moves only the keys it takes."""
+    return max(replicas, key=lambda replica: hashlib.sha256(key + replica.address.encode()).digest())
 
 
-def least_loaded(replicas: Sequence[Choice]) -> Choice:
-    return min(replicas, key=lambda each: each.load)
+def choose_least_loaded(replicas: Sequence[ReplicaT]) -> ReplicaT:
+    return min(replicas, key=lambda replica: replica.load)
 
 
-class PrefixAffinity:
-    """Prefers where the longest beginning of a prompt last went, unless that replica is much busier."""
+class PrefixAwareRouter:
+    """Sends a prompt to the decoder that last got its longest prefix, unless that decoder is much busier."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[bytes, str] = OrderedDict()
+        # In order from the least recently used.
+        self._address_by_prefix: OrderedDict[bytes, str] = OrderedDict()
 
-    def choose(self, replicas: Sequence[Choice], prompt: Prompt) -> Choice:
-        chosen = least_loaded(replicas)
-        if len(replicas) == 1 or not (prefixes := _prefixes(prompt)):
-            return chosen
-        by_address = {each.address: each for each in replicas}
-        homes = (by_address.get(self._homes.get(prefix, "")) for prefix in reversed(prefixes))
-        home = next(filter(None, homes), None) or by_key(replicas, prefixes[0])
-        if home.load <= _LOAD_RATIO * chosen.load + _LOAD_SLACK:
-            chosen = home
-        for prefix in prefixes:
-            self._homes[prefix] = chosen.address
-            self._homes.move_to_end(prefix)
-        while len(self._homes) > _REMEMBERED_PREFIXES:
-            self._homes.popitem(last=False)
+    def choose(self, replicas: Sequence[ReplicaT], prompt: Prompt) -> ReplicaT:
+        """Returns the replica for `prompt`, and remembers it for the prompt's prefixes."""
+        if len(replicas) == 1:
+            return replicas[0]
+        least_loaded = choose_least_loaded(replicas)
+        prefix_hashes = _hash_prefixes(prompt)
+        if not prefix_hashes:
+            return least_loaded
+        chosen = self._preferred_replica(replicas, prefix_hashes)
+        if chosen.load > _LOAD_RATIO * least_loaded.load + _LOAD_SLACK:
+            chosen = least_loaded
+        for prefix_hash in prefix_hashes:
+            self._address_by_prefix[prefix_hash] = chosen.address
+            self._address_by_prefix.move_to_end(prefix_hash)
+        while len(self._address_by_prefix) > _MAX_REMEMBERED_PREFIXES:
+            self._address_by_prefix.popitem(last=False)
         return chosen
 
+    def _preferred_replica(self, replicas: Sequence[ReplicaT], prefix_hashes: list[bytes]) -> ReplicaT:
+        """Returns the replica that last got the longest known prefix, or else chooses by the shortest."""
+        by_address = {replica.address: replica for replica in replicas}
+        for prefix_hash in reversed(prefix_hashes):
+            address = self._address_by_prefix.get(prefix_hash)
+            if address in by_address:
+                return by_address[address]
+        return choose_by_key(replicas, prefix_hashes[0])
 
-def _prefixes(prompt: Prompt) -> list[bytes]:
-    """Hashes of ever longer beginnings, each a quarter longer than the last."""
-    digest, hashes, start, end = hashlib.sha256(prompt.cache_salt.encode()), [], 0, _SHORTEST_PREFIX
+
+def _hash_prefixes(prompt: Prompt) -> list[bytes]:
+    """Hashes ever longer prefixes of a prompt with their media keys, each at least a quarter longer."""
+    digest = hashlib.sha256(prompt.cache_salt.encode())
+    hashes = []
+    start = 0
+    end = _MIN_PREFIX_TOKENS
     while end <= len(prompt.token_ids):
+        media_keys = "".join(span.key for span in prompt.spans if start <= span.start < end)
         digest.update(array("q", prompt.token_ids[start:end]))
-        digest.update("".join(span.key for span in prompt.spans if start <= span.start < end).encode())
+        digest.update(media_keys.encode())
         hashes.append(digest.digest()[:16])
-        start, end = end, end + max(end // 4, _SHORTEST_PREFIX)
+        start = end
+        end += max(end // 4, _MIN_PREFIX_TOKENS)
     return hashes

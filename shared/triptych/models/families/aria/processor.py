@@ -1,58 +1,78 @@
-"""Fits a picture, or each crop of it, into a square of 490 or 980 pixels."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Aria's image processor, which fits an image, or each crop of it, into a square of 490 or 980 pixels."""
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 from transformers.models.aria.image_processing_pil_aria import AriaImageProcessorPil
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.aria import queries_by_patches
-from triptych.models.processing import ImageLayout
+from triptych.models.processing import (
+    ImageAttachment,
+    MediaInputs,
+    MediaItem,
+    MediaLayout,
+    MediaProcessor,
+    ProcessorOptions,
+)
 
-_SAVED = ("image_mean", "image_std", "max_image_size", "min_image_size", "split_image", "split_resolutions")
-_EDGES = (490, 980)
+_CONFIG_FIELDS = (
+    "image_mean",
+    "image_std",
+    "max_image_size",
+    "min_image_size",
+    "split_image",
+    "split_resolutions",
+)
+_CROP_SIZES = (490, 980)
+"""The sides, in pixels, of the squares that the model was trained on."""
 
 
-class AriaProcessor:
-    image_token = "<|img|>"
+class AriaProcessor(MediaProcessor[ImageAttachment]):
+    """Makes one item of an image, with a fixed number of tokens for each crop."""
+
+    placeholder_token = "<|img|>"
+    embed_token = "<|img|>"
+    override_names = ("max_image_size", "split_image")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.image_processor_config
-        self._processor = AriaImageProcessorPil(**{name: saved[name] for name in _SAVED if name in saved})
-        self.settings: Mapping[str, Any] = self._processor.to_dict()
-        patch, counts = (
-            checkpoint.config["vision_config"].get("patch_size", 14),
-            queries_by_patches(checkpoint),
-        )
-        self._rows = {edge: counts[(edge // patch) ** 2] for edge in _EDGES}
+        config = checkpoint.image_processor_config
+        fields = {name: config[name] for name in _CONFIG_FIELDS if name in config}
+        self._image_processor = AriaImageProcessorPil(**fields)
+        self.settings = self._image_processor.to_dict()
+        patch_size = checkpoint.config["vision_config"].get("patch_size", 14)
+        num_queries = queries_by_patches(checkpoint)
+        self._tokens_by_crop_size = {size: num_queries[(size // patch_size) ** 2] for size in _CROP_SIZES}
 
-    def options(self, overrides: Mapping[str, Any], low_detail: bool, pictures: int) -> Mapping[str, Any]:
+    def resolve_options(
+        self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
+    ) -> ProcessorOptions:
         for name, value in overrides.items():
             match name, value:
                 case ("max_image_size", int(490 | 980)) | ("split_image", bool()):
                     pass
                 case _:
-                    takes = "max_image_size (490 or 980) and split_image"
-                    raise ValueError(f"cannot use {name[:40]}={value!r:.80}; this model takes {takes}")
+                    allowed = "max_image_size (490 or 980) and split_image"
+                    raise ValueError(f"cannot use {name[:40]}={value!r:.80}; this model takes {allowed}")
         if low_detail:
-            return {"max_image_size": _EDGES[0], "split_image": False}
-        return {
-            name: overrides.get(name, getattr(self._processor, name))
-            for name in ("max_image_size", "split_image")
-        }
+            return {"max_image_size": min(_CROP_SIZES), "split_image": False}
+        defaults = {name: getattr(self._image_processor, name) for name in self.override_names}
+        return {**defaults, **overrides}
 
-    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout:
-        rows = (
-            self._processor.get_number_of_image_patches(height, width, dict(options))
-            * self._rows[options["max_image_size"]]
+    def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
+        num_crops = self._image_processor.get_number_of_image_patches(
+            image.height, image.width, dict(options)
         )
-        return ImageLayout(self.image_token * rows, rows)
+        num_tokens = num_crops * self._tokens_by_crop_size[options["max_image_size"]]
+        item = MediaItem(
+            modality="image",
+            key=image.cache_key(options),
+            num_tokens=num_tokens,
+            preprocess=lambda: self._preprocess(image.decode(), options),
+        )
+        return MediaLayout(text=self.embed_token * num_tokens, items=(item,))
 
-    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]:
-        output = self._processor([image], **options)
-        return np.concatenate(
-            [output["pixel_values"], output["pixel_mask"][:, None]], axis=1, dtype=np.float32
-        )
+    def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
+        """Returns `pixel_values` of shape [num_crops, 4, size, size]. The last channel is the pixel mask."""
+        output = self._image_processor([image], **options)
+        channels = [output["pixel_values"], output["pixel_mask"][:, None]]
+        return {"pixel_values": np.concatenate(channels, axis=1, dtype=np.float32)}

@@ -1,67 +1,100 @@
-"""Pads a picture to the grid of tiles that keeps most of it, and adds a view of the whole."""
+"""DeepSeek-VL2's image processor, which pads an image to a grid of crops and adds a global view."""
 
-from collections.abc import Mapping
-from typing import Any
+import math
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image as Pillow
-from PIL.Image import Image
+import PIL.Image
+from PIL.Image import Image, Resampling
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.deepseek_vl2 import vision_config
 from triptych.models.families.deepseek_vl2.tower import MERGE
-from triptych.models.pixels import normalised
-from triptych.models.processing import ImageLayout
+from triptych.models.pixels import normalize_image
+from triptych.models.processing import (
+    ImageAttachment,
+    MediaInputs,
+    MediaItem,
+    MediaLayout,
+    MediaProcessor,
+    ProcessorOptions,
+)
 
-_GREY, _MOST_TILED_PICTURES = (127, 127, 127), 2
+_PADDING_COLOR = (127, 127, 127)
+_MAX_CROPPED_IMAGES = 2
+"""In a prompt with more images than this, each image gets a single crop."""
 
 
-class DeepseekProcessor:
-    image_token = "<image>"
+class DeepseekProcessor(MediaProcessor[ImageAttachment]):
+    """Makes one item of an image: the global view, then the crops at the resolution that loses least."""
+
+    placeholder_token = "<image>"
+    embed_token = "<image>"
+    override_names = ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = vision_config(checkpoint)
-        self._edge = int(config["image_size"])
-        self._side = -(-(self._edge // int(config["patch_size"])) // MERGE)
-        self._sizes = [
-            tuple(each) for each in checkpoint.config.get("candidate_resolutions") or [[self._edge] * 2]
-        ]
-        self.settings: Mapping[str, Any] = {
-            "image_mean": [0.5] * 3,
-            "image_std": [0.5] * 3,
-            "sizes": self._sizes,
-        }
+        self._crop_size = int(config["image_size"])
+        patches_per_side = self._crop_size // int(config["patch_size"])
+        self._tokens_per_side = math.ceil(patches_per_side / MERGE)
+        resolutions = checkpoint.config.get("candidate_resolutions") or [(self._crop_size, self._crop_size)]
+        self._resolutions: list[tuple[int, int]] = [(width, height) for width, height in resolutions]
+        self.settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "sizes": self._resolutions}
 
-    def options(self, overrides: Mapping[str, Any], low_detail: bool, pictures: int) -> Mapping[str, Any]:
-        for name in overrides:
+    def resolve_options(
+        self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
+    ) -> ProcessorOptions:
+        if overrides:
+            name = next(iter(overrides))
             raise ValueError(f"cannot use {name[:40]}; this model takes no settings")
-        return {"is_tiled": not low_detail and pictures <= _MOST_TILED_PICTURES}
+        # The option's name is hashed into cache keys.
+        return {"is_tiled": not low_detail and num_attachments <= _MAX_CROPPED_IMAGES}
 
-    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout:
-        across, down = (side // self._edge * self._side for side in self._size(width, height, options))
-        rows = self._side * (self._side + 1) + 1 + down * (across + 1)
-        return ImageLayout(self.image_token * rows, rows)
+    def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
+        width, height = self._select_resolution(image.width, image.height, options)
+        num_columns = width // self._crop_size * self._tokens_per_side
+        num_rows = height // self._crop_size * self._tokens_per_side
+        # Each row of tokens ends with a newline embedding, and a separator comes between the two views.
+        num_global_tokens = self._tokens_per_side * (self._tokens_per_side + 1)
+        num_tokens = num_global_tokens + 1 + num_rows * (num_columns + 1)
+        item = MediaItem(
+            modality="image",
+            key=image.cache_key(options),
+            num_tokens=num_tokens,
+            preprocess=lambda: self._preprocess(image.decode(), options),
+        )
+        return MediaLayout(text=self.embed_token * num_tokens, items=(item,))
 
-    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]:
-        width, height = self._size(*image.size, options)
-        sheet = Pillow.new("RGB", (width, self._edge + height), _GREY)
-        _fit(image, sheet, 0, self._edge, self._edge)
-        _fit(image, sheet, self._edge, width, height)
-        return normalised(sheet, self.settings)[None]
+    def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
+        """Returns `pixel_values` of shape [1, 3, crop_size + height, width], with the global view on top."""
+        width, height = self._select_resolution(image.width, image.height, options)
+        canvas = PIL.Image.new("RGB", (width, self._crop_size + height), _PADDING_COLOR)
+        _paste_centered(image, canvas, top=0, width=self._crop_size, height=self._crop_size)
+        _paste_centered(image, canvas, top=self._crop_size, width=width, height=height)
+        pixel_values = normalize_image(canvas, self.settings["image_mean"], self.settings["image_std"])
+        return {"pixel_values": pixel_values[None]}
 
-    def _size(self, width: int, height: int, options: Mapping[str, Any]) -> tuple[int, ...]:
-        def merit(size: tuple[int, ...]) -> tuple[int, int]:
-            scale = min(size[0] / width, size[1] / height)
-            return min(int(width * scale) * int(height * scale), width * height), -size[0] * size[1]
+    def _select_resolution(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
+        """Returns the smallest candidate (width, height) among those that keep the most pixels."""
+        if not options["is_tiled"]:
+            return self._crop_size, self._crop_size
 
-        return max(self._sizes, key=merit) if options["is_tiled"] else (self._edge, self._edge)
+        def score(resolution: tuple[int, int]) -> tuple[int, int]:
+            target_width, target_height = resolution
+            scale = min(target_width / width, target_height / height)
+            kept_pixels = min(int(width * scale) * int(height * scale), width * height)
+            return kept_pixels, -target_width * target_height
+
+        return max(self._resolutions, key=score)
 
 
-def _fit(image: Image, sheet: Image, top: int, width: int, height: int) -> None:
-    """As ImageOps.pad, which fails on a picture that shrinks to less than a pixel."""
+def _paste_centered(image: Image, canvas: Image, *, top: int, width: int, height: int) -> None:
+    """Resizes `image` to fit a box at the left edge of `canvas`, and pastes it in the box's center.
+
+    ImageOps.pad does the same, but fails on an image that shrinks to less than a pixel.
+    """
     scale = min(width / image.width, height / image.height)
-    fitted = image.resize(
-        (max(round(image.width * scale), 1), max(round(image.height * scale), 1)), Pillow.Resampling.BICUBIC
-    )
-    sheet.paste(fitted, (round((width - fitted.width) / 2), top + round((height - fitted.height) / 2)))
+    new_width = max(round(image.width * scale), 1)
+    new_height = max(round(image.height * scale), 1)
+    resized = image.resize((new_width, new_height), Resampling.BICUBIC)
+    x = round((width - new_width) / 2)
+    y = top + round((height - new_height) / 2)
+    canvas.paste(resized, (x, y))

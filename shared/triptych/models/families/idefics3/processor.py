@@ -1,11 +1,9 @@
-"""Cuts a picture into tiles, and spells out their places in the prompt."""
+"""Idefics3's image processor, which splits an image into square crops and labels each in the prompt."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import (
     Idefics3ImageProcessorPil,
@@ -13,68 +11,101 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
 )
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.processing import ImageLayout
+from triptych.models.processing import (
+    ImageAttachment,
+    MediaInputs,
+    MediaItem,
+    MediaLayout,
+    MediaProcessor,
+    ProcessorOptions,
+)
 
-_BORDER, _WHOLE_PICTURE = "<fake_token_around_image>", "<global-img>"
-_OVERRIDABLE = ("size", "do_image_splitting")
-_LONGEST_EDGE = 4096
+_FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
+_GLOBAL_IMAGE_TOKEN = "<global-img>"
+_MAX_LONGEST_EDGE = 4096
 
 
-class Idefics3Processor:
-    image_token = "<image>"
+class Idefics3Processor(MediaProcessor[ImageAttachment]):
+    """Makes one item of an image: its crops in reading order, then the whole image as one more crop."""
+
+    image_processor_class: ClassVar[Any] = Idefics3ImageProcessorPil
+    """The transformers class that makes the pixels. A family with the same prompt format overrides it."""
+    placeholder_token = "<image>"
+    embed_token = "<image>"
+    override_names = ("size", "do_image_splitting")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder, local_files_only=True)
-        self.settings: Mapping[str, Any] = self._processor.to_dict()
-        self._tile = self.settings["max_image_size"]["longest_edge"]
-        self._tile_rows = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
+        self._image_processor = self.image_processor_class.from_pretrained(
+            checkpoint.folder, local_files_only=True
+        )
+        self.settings = self._image_processor.to_dict()
+        self._crop_size = self.settings["max_image_size"]["longest_edge"]
+        self._tokens_per_crop = checkpoint.read_json("processor_config.json").get("image_seq_len", 169)
 
-    def options(self, overrides: Mapping[str, Any], low_detail: bool, pictures: int) -> Mapping[str, Any]:
-        _check(overrides)
+    def resolve_options(
+        self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
+    ) -> ProcessorOptions:
+        _check_overrides(overrides)
         if low_detail:
-            return {"size": {"longest_edge": self._tile}, "do_image_splitting": True}
-        return {name: overrides.get(name, self.settings[name]) for name in _OVERRIDABLE}
+            return {"size": {"longest_edge": self._crop_size}, "do_image_splitting": True}
+        return {name: overrides.get(name, self.settings[name]) for name in self.override_names}
 
-    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout:
-        rows, columns = self._grid(width, height, options)
-        tile = self.image_token * self._tile_rows
-        whole = f"{_BORDER}{_WHOLE_PICTURE}{tile}{_BORDER}"
-        if rows * columns == 1:
-            return ImageLayout(whole, self._tile_rows)
-        lines = [
-            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
-            for row in range(rows)
-        ]
-        return ImageLayout("\n".join([*lines, "", whole]), (rows * columns + 1) * self._tile_rows)
+    def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
+        num_rows, num_columns = self._crop_grid(image.width, image.height, options)
+        crop_text = self.embed_token * self._tokens_per_crop
+        text = ""
+        num_crops = 1
+        if num_rows * num_columns > 1:
+            for row in range(1, num_rows + 1):
+                for column in range(1, num_columns + 1):
+                    text += f"{_FAKE_IMAGE_TOKEN}<row_{row}_col_{column}>{crop_text}"
+                text += "\n"
+            text += "\n"
+            num_crops += num_rows * num_columns
+        text += f"{_FAKE_IMAGE_TOKEN}{_GLOBAL_IMAGE_TOKEN}{crop_text}{_FAKE_IMAGE_TOKEN}"
+        item = MediaItem(
+            modality="image",
+            key=image.cache_key(options),
+            num_tokens=num_crops * self._tokens_per_crop,
+            preprocess=lambda: self._preprocess(image.decode(), options),
+        )
+        return MediaLayout(text=text, items=(item,))
 
-    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]:
-        output = self._processor([image], do_pad=False, **options)
-        return np.stack(output["pixel_values"][0], dtype=np.float32)
+    def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
+        """Returns `pixel_values` of shape [num_crops, 3, crop_size, crop_size]."""
+        output = self._image_processor([image], do_pad=False, **options)
+        return {"pixel_values": np.stack(output["pixel_values"][0], dtype=np.float32)}
 
-    def _grid(self, width: int, height: int, options: Mapping[str, Any]) -> tuple[int, int]:
-        """The processor's tiling, from the size alone, so that a cached picture is never resized."""
+    def _crop_grid(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
+        """Returns the (rows, columns) of crops that the image processor makes of an image of this size."""
         if not options["do_image_splitting"]:
             return 1, 1
         if self.settings["do_resize"]:
             no_pixels = np.empty((0, height, width))
             height, width = get_resize_output_image_size(no_pixels, options["size"]["longest_edge"])
-        aspect = width / height
-        along = math.ceil(max(width, height) / self._tile)
-        short_edge = along * self._tile / aspect if width >= height else along * self._tile * aspect
-        across = max(math.ceil(int(short_edge) / self._tile), 1)
-        return (across, along) if width >= height else (along, across)
+        aspect_ratio = width / height
+        if width >= height:
+            num_columns = math.ceil(width / self._crop_size)
+            new_height = int(num_columns * self._crop_size / aspect_ratio)
+            num_rows = max(math.ceil(new_height / self._crop_size), 1)
+        else:
+            num_rows = math.ceil(height / self._crop_size)
+            new_width = int(num_rows * self._crop_size * aspect_ratio)
+            num_columns = max(math.ceil(new_width / self._crop_size), 1)
+        return num_rows, num_columns
 
 
-def _check(overrides: Mapping[str, Any]) -> None:
+def _check_overrides(overrides: ProcessorOptions) -> None:
+    """Raises ValueError for an override that is unknown or out of range."""
     for name, value in overrides.items():
         match name, value:
             case "do_image_splitting", bool():
                 pass
-            case "size", {"longest_edge": int(edge), **others} if 1 < edge <= _LONGEST_EDGE and not others:
+            case "size", {"longest_edge": int(edge)} if 1 < edge <= _MAX_LONGEST_EDGE and len(value) == 1:
                 pass
             case _:
                 raise ValueError(
                     f"cannot use {name[:40]}={value!r:.80}; this model takes "
-                    f'{{"size": {{"longest_edge": 2 to {_LONGEST_EDGE}}}}} and '
+                    f'{{"size": {{"longest_edge": 2 to {_MAX_LONGEST_EDGE}}}}} and '
                     '{"do_image_splitting": true or false}'
                 )

@@ -1,68 +1,101 @@
-"""Resizes a picture to whole tokens, within a range of areas."""
+"""Qwen-VL's image processor, which resizes an image to a whole number of tokens within a range of areas."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.qwen_vl import MAX_TOKENS, vision_config
-from triptych.models.pixels import normalised
-from triptych.models.processing import ImageLayout
+from triptych.models.pixels import normalize_image
+from triptych.models.processing import (
+    ImageAttachment,
+    MediaInputs,
+    MediaItem,
+    MediaLayout,
+    MediaProcessor,
+    ProcessorOptions,
+)
 
-_DEFAULTS = {
+_DEFAULT_SETTINGS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
-_SIZE_NAMES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
-_LOW_DETAIL_TOKENS, _LONGEST_ASPECT = 256, 200
+_SIZE_ALIASES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+"""The keys of a `size` setting, which hold areas in this family, and the options that they stand for."""
+_LOW_DETAIL_TOKENS = 256
+_MAX_ASPECT_RATIO = 200
 
 
-class QwenProcessor:
-    image_token = "<|image_pad|>"
+class QwenProcessor(MediaProcessor[ImageAttachment]):
+    """Makes one item of an image, whose tokens form a grid for M-RoPE."""
+
+    placeholder_token = "<|image_pad|>"
+    embed_token = "<|image_pad|>"
+    override_names = ("size", "min_pixels", "max_pixels")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, saved = vision_config(checkpoint), checkpoint.image_processor_config
-        self._edge = int(config["patch_size"] * config["spatial_merge_size"])
-        areas = _areas({name: saved[name] for name in ("size", *_SIZE_NAMES.values()) if saved.get(name)})
-        self._areas = {"min_pixels": 4 * self._edge**2, "max_pixels": 1280 * self._edge**2} | areas
-        self.settings: Mapping[str, Any] = {
-            name: saved.get(name, default) for name, default in _DEFAULTS.items()
-        }
+        config = vision_config(checkpoint)
+        saved = checkpoint.image_processor_config
+        # One token covers a square with this many pixels to a side.
+        self._token_size = int(config["patch_size"] * config["spatial_merge_size"])
+        self._token_area = self._token_size**2
+        saved_limits = {name: saved[name] for name in self.override_names if saved.get(name)}
+        self._default_limits = {"min_pixels": 4 * self._token_area, "max_pixels": 1280 * self._token_area}
+        self._default_limits |= _flatten_size(saved_limits)
+        self.settings = {name: saved.get(name, default) for name, default in _DEFAULT_SETTINGS.items()}
 
-    def options(self, overrides: Mapping[str, Any], low_detail: bool, pictures: int) -> Mapping[str, Any]:
-        areas, most = _areas(overrides), MAX_TOKENS * self._edge**2
-        for name, value in areas.items():
-            if name not in self._areas or type(value) is not int or not 0 < value <= most:
+    def resolve_options(
+        self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
+    ) -> ProcessorOptions:
+        requested = _flatten_size(overrides)
+        max_area = MAX_TOKENS * self._token_area
+        for name, value in requested.items():
+            if name not in self._default_limits or type(value) is not int or not 0 < value <= max_area:
                 raise ValueError(
                     f"cannot use {name[:40]}={value!r:.80}; "
-                    f"this model takes min_pixels and max_pixels, up to {most}"
+                    f"this model takes min_pixels and max_pixels, up to {max_area}"
                 )
-        areas = self._areas | areas
-        largest = min(areas["max_pixels"], _LOW_DETAIL_TOKENS * self._edge**2 if low_detail else most)
-        return {"min_pixels": min(areas["min_pixels"], largest), "max_pixels": largest}
+        if low_detail:
+            max_area = _LOW_DETAIL_TOKENS * self._token_area
+        limits = self._default_limits | requested
+        max_pixels = min(limits["max_pixels"], max_area)
+        return {"min_pixels": min(limits["min_pixels"], max_pixels), "max_pixels": max_pixels}
 
-    def layout(self, width: int, height: int, options: Mapping[str, Any]) -> ImageLayout:
-        columns, rows = (side // self._edge for side in self._size(width, height, options))
-        return ImageLayout(self.image_token * (rows * columns), rows * columns, columns)
+    def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
+        width, height = self._target_size(image.width, image.height, options)
+        grid_width = width // self._token_size
+        grid_height = height // self._token_size
+        item = MediaItem(
+            modality="image",
+            key=image.cache_key(options),
+            num_tokens=grid_width * grid_height,
+            preprocess=lambda: self._preprocess(image.decode(), options),
+            grid_width=grid_width,
+        )
+        return MediaLayout(text=self.embed_token * item.num_tokens, items=(item,))
 
-    def tiles(self, image: Image, options: Mapping[str, Any]) -> NDArray[np.float32]:
-        return normalised(image.resize(self._size(*image.size, options), Resampling.BICUBIC), self.settings)[
-            None
-        ]
+    def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
+        """Returns `pixel_values` of shape [1, 3, height, width]. The tower splits them into patches."""
+        resized = image.resize(self._target_size(image.width, image.height, options), Resampling.BICUBIC)
+        pixel_values = normalize_image(resized, self.settings["image_mean"], self.settings["image_std"])
+        return {"pixel_values": pixel_values[None]}
 
-    def _size(self, width: int, height: int, options: Mapping[str, Any]) -> tuple[int, int]:
-        # The authors refuse a thinner picture. Here it is stretched.
-        least = -(-max(width, height) // _LONGEST_ASPECT)
-        height, width = smart_resize(max(height, least), max(width, least), self._edge, **options)
+    def _target_size(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
+        """Returns the (width, height) to resize to, each a multiple of a token's side."""
+        # The authors refuse a thinner image. Here it is stretched.
+        min_side = math.ceil(max(width, height) / _MAX_ASPECT_RATIO)
+        height, width = smart_resize(max(height, min_side), max(width, min_side), self._token_size, **options)
         return width, height
 
 
-def _areas(given: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(size := given.get("size"), dict):
-        return dict(given)
-    others = {name: value for name, value in given.items() if name != "size"}
-    return {str(_SIZE_NAMES.get(name, name)): value for name, value in size.items()} | others
+def _flatten_size(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrites a nested `size` as `min_pixels` and `max_pixels`, unless those are given too."""
+    size = settings.get("size")
+    if not isinstance(size, dict):
+        return dict(settings)
+    from_size = {str(_SIZE_ALIASES.get(name, name)): value for name, value in size.items()}
+    others = {name: value for name, value in settings.items() if name != "size"}
+    return from_size | others

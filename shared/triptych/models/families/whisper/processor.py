@@ -1,7 +1,6 @@
-"""Log-mel features, and the tokens and rules that make Whisper transcribe."""
+"""Whisper's audio processor: log-mel features, and the prompt and sampling rules for a window."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,85 +8,128 @@ from transformers.models.whisper.feature_extraction_whisper import WhisperFeatur
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError, invalid
+from triptych.core.prompt import SpanUse
 from triptych.core.sampling import TimestampRule, TokenRule
 from triptych.models.languages import language_code
-from triptych.models.speech import Opening
+from triptych.models.processing import MediaInputs, MediaItem
+from triptych.models.speech import DecoderPrompt, WindowProcessor
+
+_COMPUTED_PADDING_FRAMES = 6
+"""Frames of padding after these are all alike, so they are copied rather than computed."""
 
 
-class WhisperProcessor:
+class WhisperProcessor(WindowProcessor):
+    """Reads the special tokens from the generation config, and wraps transformers' feature extractor."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder, local_files_only=True)
-        self.settings: Mapping[str, Any] = self._extractor.to_dict()
-        self.sample_rate: int = self._extractor.sampling_rate
-        self.window_samples: int = self._extractor.n_samples
-        self.rows: int = checkpoint.config["max_source_positions"]
+        self.settings = self._extractor.to_dict()
+        self.sample_rate = self._extractor.sampling_rate
+        self.window_samples = self._extractor.n_samples
+        self.num_encoder_tokens = checkpoint.config["max_source_positions"]
         self._context_length = checkpoint.config["max_target_positions"]
 
-        self._generation = generation = checkpoint.generation_config
-        self._languages = {
-            name.strip("<|>"): token for name, token in generation.get("lang_to_id", {}).items()
+        config = checkpoint.generation_config
+        self._generation_config = config
+        # An English-only model has neither language nor task tokens.
+        self._language_token_ids: dict[str, int] = {
+            token.strip("<|>"): token_id for token, token_id in config.get("lang_to_id", {}).items()
         }
         try:
-            self.first_control_token: int = int(np.min(generation["eos_token_id"]))
-            self._start, self._untimed = (
-                generation["decoder_start_token_id"],
-                generation["no_timestamps_token_id"],
-            )
-            self._tasks = generation["task_to_id"] if self._languages else {}
+            self.eos_token_id = int(np.min(config["eos_token_id"]))
+            self._decoder_start_token_id = config["decoder_start_token_id"]
+            self._no_timestamps_token_id = config["no_timestamps_token_id"]
+            self._task_token_ids = config["task_to_id"] if self._language_token_ids else {}
         except KeyError as error:
-            raise StartupError(
-                f"{checkpoint.folder / 'generation_config.json'} lacks the field {error}"
-            ) from None
-        # Every Whisper vocabulary has these around the token that turns timestamps off.
-        self._context_token = self._untimed - 2
-        self.no_speech_token: int = self._untimed - 1
-        self.first_timestamp: int = self._untimed + 1
+            path = checkpoint.folder / "generation_config.json"
+            raise StartupError(f"{path} lacks the field {error}") from None
+        # Every Whisper vocabulary has these around <|notimestamps|>.
+        self._start_of_previous_token_id = self._no_timestamps_token_id - 2
+        self.no_speech_token_id = self._no_timestamps_token_id - 1
+        self.timestamp_begin = self._no_timestamps_token_id + 1
 
-    def tiles(self, window: NDArray[np.float32]) -> NDArray[np.float32]:
-        # Frames of the padding are all alike, so only the first few are computed.
-        hop = self._extractor.hop_length
-        length = min((len(window) // hop + 6) * hop, self.window_samples)
-        features = self._extractor(window, sampling_rate=self.sample_rate, max_length=length)[
-            "input_features"
-        ]
-        padding = (self.window_samples - length) // hop
-        return np.pad(np.asarray(features, np.float32), ((0, 0), (0, 0), (0, padding)), "edge")
+    def window_item(self, samples: NDArray[np.float32], key: str) -> MediaItem:
+        return MediaItem(
+            modality="audio",
+            key=key,
+            num_tokens=self.num_encoder_tokens,
+            preprocess=lambda: self._preprocess(samples),
+            use=SpanUse.CROSS_ATTEND,
+        )
 
-    def language(self, asked: str, translate: bool) -> str:
-        if translate and not self._languages:
+    def resolve_language(self, requested: str, *, translate: bool) -> str:
+        if translate and not self._language_token_ids:
             raise invalid("model", "it knows only English, so it cannot translate")
-        if not (code := language_code(asked)):
-            return "" if self._languages else "en"
-        if code not in (known := self._languages or ["en"]):
+        code = language_code(requested)
+        if not code:
+            return "" if self._language_token_ids else "en"
+        known = list(self._language_token_ids) or ["en"]
+        if code not in known:
             raise invalid(
                 "language", f"{code[:40]!r} is not one of this model's languages: {', '.join(known)}"
             )
         return code
 
-    def language_among(self, token_ids: Sequence[int]) -> str:
-        return next((code for code, token in self._languages.items() if token in token_ids), "")
+    def find_language(self, token_ids: Sequence[int]) -> str:
+        for code, token_id in self._language_token_ids.items():
+            if token_id in token_ids:
+                return code
+        return ""
 
-    def opening(self, language: str, translate: bool, timed: bool, context: Sequence[int]) -> Opening:
-        choices = self._choices(language, translate) + ([] if timed else [(self._untimed,)])
-        text, generation = len(choices), self._generation
-        rules = (
-            *(TokenRule(index, index + 1, tokens, pick_best=True) for index, tokens in enumerate(choices)),
-            TokenRule(text, text + 1, tuple(generation.get("begin_suppress_tokens", ()))),
-            TokenRule(text, self._context_length, (*generation.get("suppress_tokens", ()), self._untimed)),
-        )
-        max_initial_timestamp_index = generation.get("max_initial_timestamp_index", 50)
-        timestamps = TimestampRule(
-            text, self.first_control_token, self.first_timestamp, max_initial_timestamp_index
-        )
-        before = (self._context_token, *context[1 - self._context_length // 2 :]) if context else ()
-        return Opening((*before, self._start), rules, timestamps if timed else None)
+    def decoder_prompt(
+        self, language: str, *, translate: bool, with_timestamps: bool, previous_token_ids: Sequence[int]
+    ) -> DecoderPrompt:
+        forced = self._language_and_task_candidates(language, translate)
+        if not with_timestamps:
+            forced.append((self._no_timestamps_token_id,))
+        rules = [
+            TokenRule(start=index, end=index + 1, token_ids=candidates, pick_best=True)
+            for index, candidates in enumerate(forced)
+        ]
 
-    def alignment_opening(self, language: str, translate: bool) -> tuple[int, ...]:
-        return self._start, *(token for [token] in self._choices(language, translate)), self._untimed
+        config = self._generation_config
+        text_start = len(forced)
+        suppressed_first = tuple(config.get("begin_suppress_tokens", ()))
+        suppressed = (*config.get("suppress_tokens", ()), self._no_timestamps_token_id)
+        rules.append(TokenRule(start=text_start, end=text_start + 1, token_ids=suppressed_first))
+        rules.append(TokenRule(start=text_start, end=self._context_length, token_ids=suppressed))
 
-    def _choices(self, language: str, translate: bool) -> list[tuple[int, ...]]:
-        """The output opens with one token from each."""
-        if not self._languages:
+        timestamps = None
+        if with_timestamps:
+            timestamps = TimestampRule(
+                start=text_start,
+                eos_token_id=self.eos_token_id,
+                timestamp_begin=self.timestamp_begin,
+                max_initial_timestamp_index=config.get("max_initial_timestamp_index", 50),
+            )
+
+        token_ids = []
+        if previous_token_ids:
+            max_previous_tokens = self._context_length // 2 - 1
+            token_ids = [self._start_of_previous_token_id, *previous_token_ids[-max_previous_tokens:]]
+        token_ids.append(self._decoder_start_token_id)
+        return DecoderPrompt(token_ids=tuple(token_ids), rules=tuple(rules), timestamps=timestamps)
+
+    def alignment_prefix(self, language: str, *, translate: bool) -> tuple[int, ...]:
+        # The language is known by now, so each position has one candidate.
+        forced = [token_id for [token_id] in self._language_and_task_candidates(language, translate)]
+        return self._decoder_start_token_id, *forced, self._no_timestamps_token_id
+
+    def _language_and_task_candidates(self, language: str, translate: bool) -> list[tuple[int, ...]]:
+        """Returns the token ids allowed at each of the output's first positions: language, then task."""
+        if not self._language_token_ids:
             return []
-        languages = (self._languages[language],) if language else tuple(self._languages.values())
-        return [languages, (self._tasks["translate" if translate else "transcribe"],)]
+        task_token_id = self._task_token_ids["translate" if translate else "transcribe"]
+        if language:
+            return [(self._language_token_ids[language],), (task_token_id,)]
+        return [tuple(self._language_token_ids.values()), (task_token_id,)]
+
+    def _preprocess(self, samples: NDArray[np.float32]) -> MediaInputs:
+        """Returns `input_features` of shape [1, num_mel_bins, num_frames], padded to a whole window."""
+        hop_length = self._extractor.hop_length
+        num_frames = len(samples) // hop_length + _COMPUTED_PADDING_FRAMES
+        num_samples = min(num_frames * hop_length, self.window_samples)
+        output = self._extractor(samples, sampling_rate=self.sample_rate, max_length=num_samples)
+        features = np.asarray(output["input_features"], np.float32)
+        num_copied_frames = (self.window_samples - num_samples) // hop_length
+        return {"input_features": np.pad(features, ((0, 0), (0, 0), (0, num_copied_frames)), "edge")}

@@ -1,4 +1,4 @@
-"""Reading recordings and live samples."""
+"""Audio files and raw live samples decode to mono at the model's rate, or are refused."""
 
 import io
 import tracemalloc
@@ -10,25 +10,26 @@ import pytest
 from support import recordings
 from support.recordings import RATE, encoded, saved, tone
 from triptych.core.errors import InvalidRequest
-from triptych.tokenizer.media.audio import AudioFile
-from triptych.tokenizer.media.samples import LiveDecoder
-from triptych.v1 import transcription_pb2 as wire
+from triptych.tokenizer.media.audio import AudioReader
+from triptych.tokenizer.media.samples import PcmDecoder
+from triptych.v1.transcription_pb2 import SAMPLE_ENCODING_ALAW, SAMPLE_ENCODING_MULAW, LiveAudio
 
 
-def blocks(data, max_seconds=10_800):
-    recording = AudioFile(io.BytesIO(data), RATE, max_seconds, "file")
-    while len(block := recording.read()):
-        yield block
+def read_chunks(data, max_seconds=10_800):
+    reader = AudioReader(io.BytesIO(data), RATE, max_seconds, "file")
+    while len(chunk := reader.read()):
+        yield chunk
 
 
 def read(data, **options):
-    return np.concatenate(list(blocks(data, **options)))
+    return np.concatenate(list(read_chunks(data, **options)))
 
 
 def assert_tone(samples, seconds=2, slack=0.0):
     assert samples.dtype == np.float32
     assert len(samples) == pytest.approx(seconds * RATE, abs=slack * RATE)
-    assert np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples) == pytest.approx(440, abs=1)
+    pitch = np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples)
+    assert pitch == pytest.approx(440, abs=1)
     assert 0.1 < samples.std() < 0.25
 
 
@@ -47,7 +48,8 @@ def assert_tone(samples, seconds=2, slack=0.0):
     ],
 )
 def test_a_tone_keeps_its_pitch_and_length(rate, channels, format, subtype):
-    assert_tone(read(saved(np.stack([tone(440, 2, rate)] * channels, axis=1), rate, format, subtype=subtype)))
+    samples = np.stack([tone(440, 2, rate)] * channels, axis=1)
+    assert_tone(read(saved(samples, rate, format, subtype=subtype)))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_memory_does_not_grow_with_length():
     hour = saved(np.zeros(3600 * 8000, np.int16), 8000, "FLAC")
     tracemalloc.start()
     try:
-        assert sum(map(len, blocks(hour))) == 3600 * RATE
+        assert sum(map(len, read_chunks(hour))) == 3600 * RATE
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
@@ -112,7 +114,7 @@ def test_memory_does_not_grow_with_length():
     ],
     ids=["nothing", "text", "empty", "nan", "long", "long-ogg"],
 )
-def test_a_bad_recording_is_refused(data, problem):
+def test_a_bad_file_is_refused(data, problem):
     with pytest.raises(InvalidRequest, match=f"^file: .*{problem}"):
         read(data, max_seconds=60)
 
@@ -135,35 +137,42 @@ def test_a_file_named_inside_another_is_not_opened(playlist, tmp_path, monkeypat
     ("encoding", "subtype", "rate"),
     [
         (0, "PCM_16", 24_000),
-        (wire.SAMPLE_ENCODING_MULAW, "ULAW", 8000),
-        (wire.SAMPLE_ENCODING_ALAW, "ALAW", 8000),
+        (SAMPLE_ENCODING_MULAW, "ULAW", 8000),
+        (SAMPLE_ENCODING_ALAW, "ALAW", 8000),
     ],
 )
-def test_live_samples_are_the_same_however_they_are_sliced(encoding, subtype, rate):
+def test_live_samples_are_the_same_at_any_chunk_size(encoding, subtype, rate):
     data = saved(tone(440, 2, rate), rate, "RAW", subtype=subtype)
 
-    def decode(step):
-        decoder = LiveDecoder(wire.LiveAudio(encoding=encoding, sample_rate=rate), RATE)
-        return np.concatenate(
-            [*(decoder.push(data[at : at + step]) for at in range(0, len(data), step)), decoder.flush()]
-        )
+    def decode(chunk_size):
+        decoder = PcmDecoder(LiveAudio(encoding=encoding, sample_rate=rate), RATE)
+        chunks = [decoder.push(data[start : start + chunk_size]) for start in range(0, len(data), chunk_size)]
+        return np.concatenate([*chunks, decoder.flush()])
 
     assert_tone(decode(333))
     assert np.array_equal(decode(333), decode(len(data)))
 
 
-def test_joined_ogg_files_may_differ_and_a_tag_may_come_before_a_wav():
+def test_joined_ogg_files_may_have_different_codecs():
     joined = saved(tone(440, 2), format="OGG") + encoded(tone(440, 2), "ogg", "libopus", "stereo")
     assert len(read(joined)) == pytest.approx(4 * RATE, abs=0.1 * RATE)
+
+
+def test_an_id3_tag_may_come_before_a_wav():
     assert_tone(read(b"ID3\3\0\0\0\0\1\2" + bytes(130) + saved(tone(440, 2))))
 
 
 def test_a_dropout_keeps_its_length():
-    source, file = io.BytesIO(encoded(tone(440, 2), "webm", "libopus")), io.BytesIO()
+    source = io.BytesIO(encoded(tone(440, 2), "webm", "libopus"))
+    file = io.BytesIO()
     with av.open(source) as whole, av.open(file, "w", "webm") as gapped:
         stream = gapped.add_stream_from_template(whole.streams.audio[0])
-        for packet in (each for each in whole.demux() if each.size):
-            packet.stream, packet.pts = stream, packet.pts + 20_000 * (packet.pts > 1000)
+        for packet in whole.demux():
+            if not packet.size:
+                continue
+            packet.stream = stream
+            if packet.pts > 1000:
+                packet.pts += 20_000
             packet.dts = packet.pts
             gapped.mux(packet)
     samples = read(file.getvalue())

@@ -1,1 +1,0 @@
-"""From a decoder's tokens to the pieces of an answer."""

@@ -1,0 +1,209 @@
+"""A conversation with its texts escaped, and the rewrites that fit it to a limited chat template."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from triptych.core.errors import invalid
+from triptych.core.json_text import read_json_object
+from triptych.core.prompt import Modality
+from triptych.tokenizer.media.sources import MediaSource
+from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START
+from triptych.tokenizer.vocabulary import Vocabulary
+from triptych.v1.content_pb2 import Message
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+"""Maps each role that a request may use to the role that the template is given."""
+MODALITY_NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings"}
+"""What error messages call the attachments of each modality."""
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    """A content part that holds an attachment."""
+
+    modality: Modality
+    param: str
+    """The part's path in the request, such as `messages[0].content[1]`, for error messages."""
+    source: MediaSource
+
+
+Part = str | MediaPart
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that an assistant's message made, with its arguments parsed."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    """One message of a conversation, in which every text from the user has been escaped."""
+
+    role: str
+    parts: tuple[Part, ...]
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+
+Conversation = Sequence[ChatMessage]
+
+
+def parse_messages(messages: Sequence[Message], vocabulary: Vocabulary, max_json_depth: int) -> Conversation:
+    """Converts a request's messages, escaping the special tokens in all their texts."""
+    return [
+        _parse_message(message, f"messages[{index}]", vocabulary, max_json_depth)
+        for index, message in enumerate(messages)
+    ]
+
+
+def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json_depth: int) -> ChatMessage:
+    if message.tool_calls and message.role != "assistant":
+        raise invalid(f"{path}.tool_calls", "only an assistant's turn may have them")
+    parts: list[Part] = []
+    for index, part in enumerate(message.content):
+        kind = part.WhichOneof("part")
+        if kind is None or kind == "text":
+            parts.append(vocabulary.escape(part.text))
+        else:
+            # Each media field of ContentPart is named after its modality.
+            parts.append(
+                MediaPart(modality=kind, param=f"{path}.content[{index}]", source=getattr(part, kind))
+            )
+    tool_calls = []
+    for index, call in enumerate(message.tool_calls):
+        arguments = read_json_object(call.arguments, f"{path}.tool_calls[{index}]", max_json_depth)
+        tool_call = ToolCall(
+            id=vocabulary.escape(call.id),
+            name=vocabulary.escape(call.name),
+            arguments=vocabulary.escape_json(arguments),
+        )
+        tool_calls.append(tool_call)
+    return ChatMessage(
+        role=ROLES[message.role],
+        parts=tuple(parts),
+        tool_calls=tuple(tool_calls),
+        tool_call_id=vocabulary.escape(message.tool_call_id),
+        name=vocabulary.escape(message.name),
+    )
+
+
+def media_parts(conversation: Conversation) -> list[MediaPart]:
+    """Returns the conversation's attachments in order."""
+    return [part for message in conversation for part in message.parts if isinstance(part, MediaPart)]
+
+
+def describe_tools_in_system_message(
+    conversation: Conversation, tools: Sequence[dict[str, Any]]
+) -> Conversation:
+    """Lists the tools and the Hermes call format in the system message, for a template that ignores tools."""
+    example = ToolCall(id="", name="its name", arguments={"an argument": "its value"})
+    lines = [
+        "You can call these functions:",
+        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        "To call one, write:",
+        _format_tool_call(example),
+    ]
+    description = ChatMessage("system", ("\n".join(lines),))
+    first, *rest = conversation
+    if first.role == "system":
+        return [_join_messages([first, description]), *rest]
+    return [description, *conversation]
+
+
+def inline_tool_calls(conversation: Conversation) -> Conversation:
+    """Rewrites tool calls as the assistant's text, and each run of tool results as one user message."""
+    rewritten = []
+    for is_tool_role, messages in itertools.groupby(conversation, lambda message: message.role == "tool"):
+        if is_tool_role:
+            results = [_tool_result_as_user_message(message) for message in messages]
+            rewritten.append(_join_messages(results, separator="\n"))
+        else:
+            rewritten.extend(map(_append_tool_calls_as_text, messages))
+    return rewritten
+
+
+def merge_text_parts(conversation: Conversation) -> Conversation:
+    """Joins the adjacent text parts of each message with newlines."""
+    return [replace(message, parts=_join_texts(message.parts, separator="\n")) for message in conversation]
+
+
+def merge_system_messages(conversation: Conversation) -> Conversation:
+    """Joins all system messages into one, which comes first."""
+    system_messages = [message for message in conversation if message.role == "system"]
+    if not system_messages:
+        return conversation
+    others = [message for message in conversation if message.role != "system"]
+    return [_join_messages(system_messages), *others]
+
+
+def alternate_roles(conversation: Conversation) -> Conversation:
+    """Gives system messages to the user, and joins adjacent messages of one role, except for tool results."""
+    without_system = [
+        replace(message, role="user") if message.role == "system" else message for message in conversation
+    ]
+    rewritten: list[ChatMessage] = []
+    for role, messages in itertools.groupby(without_system, lambda message: message.role):
+        if role == "tool":
+            rewritten.extend(messages)
+        else:
+            rewritten.append(_join_messages(list(messages)))
+    return rewritten
+
+
+def flatten_to_user_message(conversation: Conversation) -> Conversation:
+    """Rewrites the whole conversation as one user message, in which each text is labeled with its role."""
+    labeled = []
+    for message in conversation:
+        label = f"{message.role.capitalize()}: "
+        labeled.append(ChatMessage("user", _join_texts((label, *message.parts))))
+    return [_join_messages(labeled)]
+
+
+def _tool_result_as_user_message(message: ChatMessage) -> ChatMessage:
+    return ChatMessage("user", _join_texts(("<tool_response>\n", *message.parts, "\n</tool_response>")))
+
+
+def _append_tool_calls_as_text(message: ChatMessage) -> ChatMessage:
+    if not message.tool_calls:
+        return message
+    calls_as_messages = [ChatMessage(message.role, (_format_tool_call(call),)) for call in message.tool_calls]
+    joined = _join_messages([message, *calls_as_messages], separator="\n")
+    return replace(joined, tool_calls=())
+
+
+def _format_tool_call(call: ToolCall) -> str:
+    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    return f"{TOOL_CALL_START}\n{body}\n{TOOL_CALL_END}"
+
+
+def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessage:
+    """Returns the first message with the tool calls of all, and their contents joined by `separator`."""
+    parts: list[Part] = []
+    tool_calls: list[ToolCall] = []
+    for message in messages:
+        tool_calls.extend(message.tool_calls)
+        if not any(message.parts):
+            continue
+        if parts:
+            parts.append(separator)
+        parts.extend(_join_texts(message.parts, separator="\n"))
+    return replace(messages[0], parts=_join_texts(parts), tool_calls=tuple(tool_calls))
+
+
+def _join_texts(parts: Sequence[Part], separator: str = "") -> tuple[Part, ...]:
+    """Joins each run of adjacent texts into one, and leaves attachments where they are."""
+    joined: list[Part] = []
+    for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            joined.append(separator.join(map(str, run)))
+        else:
+            joined.extend(run)
+    return tuple(joined)

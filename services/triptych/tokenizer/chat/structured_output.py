@@ -1,0 +1,181 @@
+"""Resolves a request's tool choice, and writes the llguidance grammar for its tools and structured output."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import grammar_from
+
+from triptych.core.errors import invalid
+from triptych.core.json_text import read_json_object
+from triptych.core.limits import MAX_JSON_FIELD_LENGTH
+from triptych.core.settings import Settings
+from triptych.tokenizer.chat.template import ChatTemplate
+from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START, ToolCallRules
+from triptych.tokenizer.vocabulary import Vocabulary
+from triptych.v1.content_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, ChatOptions, Tool, ToolChoice
+from triptych.v1.inference_pb2 import StructuredOutput
+
+Grammar = dict[str, Any]
+"""One entry of llguidance's list of grammars. The first entry may refer to the others by `@name`."""
+
+_PARAM = "structured_output"
+_AUTO_ALTERNATIVES = "give 'required', 'none' or a tool's name"
+_ONE_LINE_JSON = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+"""llguidance options that fix the whitespace. Where any is allowed, a small model writes it endlessly."""
+
+
+@dataclass(frozen=True)
+class ResolvedToolChoice:
+    """The tools that a request's output may call, and the form that the calls take."""
+
+    tools: list[Tool]
+    rules: ToolCallRules
+
+
+def resolve_tool_choice(
+    options: ChatOptions, template: ChatTemplate, settings: Settings
+) -> ResolvedToolChoice | None:
+    """Validates a request's tools and `tool_choice` for this model. Returns None if no tool may be called."""
+    tools = list(options.tools)
+    is_required = options.tool_choice == TOOL_CHOICE_REQUIRED
+    if options.tool_choice not in ToolChoice.values():
+        raise invalid("tool_choice", f"{options.tool_choice} is unknown")
+    if len({tool.name for tool in tools}) < len(tools):
+        raise invalid("tools", "two have the same name")
+    if options.tool_name:
+        if not is_required:
+            raise invalid("tool_name", "it goes with TOOL_CHOICE_REQUIRED")
+        tools = [tool for tool in tools if tool.name == options.tool_name]
+        if not tools:
+            raise invalid("tool_choice", f"{options.tool_name[:128]!r} is not among the tools")
+    if is_required and not tools:
+        raise invalid("tool_choice", "a call is required, but there are no tools")
+    if not tools or options.tool_choice == TOOL_CHOICE_NONE:
+        return None
+
+    uses_tags = template.uses_hermes_tool_calls or settings.tool_call_parser == "hermes"
+    if not is_required and not settings.enable_auto_tool_choice:
+        raise invalid("tool_choice", f"'auto' is turned off here; {_AUTO_ALTERNATIVES}")
+    if not is_required and not uses_tags:
+        raise invalid(
+            "tool_choice",
+            f"'auto' needs a model that writes calls as Hermes and Qwen do; {_AUTO_ALTERNATIVES}",
+        )
+    allows_parallel = options.parallel_tool_calls or not options.HasField("parallel_tool_calls")
+    rules = ToolCallRules(
+        uses_tags=uses_tags,
+        is_required=is_required,
+        allows_parallel=allows_parallel and not options.tool_name,
+    )
+    return ResolvedToolChoice(tools, rules)
+
+
+def build_grammar(
+    structured_output: StructuredOutput,
+    tool_choice: ResolvedToolChoice | None,
+    vocabulary: Vocabulary,
+    max_json_depth: int,
+) -> str:
+    """Returns the request's grammar as llguidance's JSON, or "" if its output is unconstrained."""
+    content = _content_grammar(structured_output, max_json_depth)
+    if tool_choice and (
+        tool_choice.rules.is_required or content or any(tool.strict for tool in tool_choice.tools)
+    ):
+        lark = _tool_calls_lark(tool_choice, vocabulary, has_content_grammar=bool(content))
+        grammars = [{"lark_grammar": lark}]
+        for index, tool in enumerate(tool_choice.tools):
+            grammars.append(_arguments_grammar(tool, max_json_depth) | {"name": f"tool{index}"})
+        if content:
+            grammars.append(content | {"name": "answer"})
+        return json.dumps({"grammars": grammars})
+    if content:
+        return json.dumps({"grammars": [content]})
+    return ""
+
+
+def _content_grammar(structured_output: StructuredOutput, max_json_depth: int) -> Grammar | None:
+    """Returns the grammar of a JSON schema, a regex or a choice of texts, or None if the request has none."""
+    form = structured_output.WhichOneof("form")
+    if form is None:
+        return None
+    if form == "json_schema":
+        return _json_grammar(read_json_object(structured_output.json_schema, _PARAM, max_json_depth))
+    if structured_output.ByteSize() > MAX_JSON_FIELD_LENGTH:
+        raise invalid(_PARAM, f"it is longer than the limit of {MAX_JSON_FIELD_LENGTH} characters")
+    if form == "regex":
+        grammars = json.loads(grammar_from("regex", structured_output.regex))["grammars"]
+        return dict(grammars[0])
+    if not structured_output.choice.texts:
+        raise invalid(_PARAM, "there must be a text to choose")
+    # The choices make one terminal, since the parser takes no more than 2,000 alternatives in a rule.
+    alternatives = " | ".join(map(_lark_literal, structured_output.choice.texts))
+    return {"lark_grammar": f"start: CHOICE\nCHOICE: {alternatives}"}
+
+
+def _json_grammar(schema: dict[str, Any], **options: bool) -> Grammar:
+    return {"json_schema": schema | {"x-guidance": _ONE_LINE_JSON | options}}
+
+
+def _arguments_grammar(tool: Tool, max_json_depth: int) -> Grammar:
+    """Returns the grammar of a tool's arguments. Only a strict tool's schema must be fully supported."""
+    schema = read_json_object(tool.parameters, "tools", max_json_depth)
+    lists_its_arguments = "properties" in schema or schema.keys() <= {"type", "title", "description"}
+    if lists_its_arguments and (tool.strict or "patternProperties" not in schema):
+        # A function takes the arguments that it lists, though JSON Schema would allow others.
+        schema.setdefault("additionalProperties", False)
+    return _json_grammar(schema | {"type": "object"}, lenient=not tool.strict, coerce_one_of=not tool.strict)
+
+
+def _tool_calls_lark(
+    tool_choice: ResolvedToolChoice, vocabulary: Vocabulary, has_content_grammar: bool
+) -> str:
+    """Returns the Lark grammar of an output with tool calls. It refers to `@tool0`... and to `@answer`."""
+    rules = tool_choice.rules
+    start_tag = _lark_tag(TOOL_CALL_START, vocabulary)
+    end_tag = _lark_tag(TOOL_CALL_END, vocabulary)
+
+    alternatives = []
+    for index, tool in enumerate(tool_choice.tools):
+        header = _lark_literal(f'{{"name": "{tool.name}", "arguments": ')
+        alternatives.append(f"{header} @tool{index}")
+    call_lines = [f'body: ({" | ".join(alternatives)}) "}}"']
+    if rules.uses_tags:
+        call_lines.append(f'rest: "\\n" body "\\n" {end_tag}')
+        call_lines.append(f"call: {start_tag} rest")
+    else:
+        call_lines.append("call: body")
+
+    more_calls = ' ("\\n" call)*' if rules.allows_parallel else ""
+    free_text = "TEXT: /(?s:.*)/"
+    if rules.is_required:
+        lines = [f"start: call{more_calls}", *call_lines]
+    elif has_content_grammar:
+        lines = [f"start: call{more_calls} | @answer", *call_lines]
+    elif vocabulary.is_added(TOOL_CALL_START):
+        lines = [f"start: TEXT (call{more_calls})?", *call_lines, free_text]
+    else:
+        # The tag is ordinary text, so a lazy rule ends the free text at its first occurrence.
+        lines = [
+            f"start: TEXT | opening rest{more_calls}",
+            f"opening[lazy]: TEXT {start_tag}",
+            *call_lines,
+            free_text,
+        ]
+    return "\n".join(lines)
+
+
+def _lark_tag(tag: str, vocabulary: Vocabulary) -> str:
+    """Returns a tag in Lark syntax: as a token id if it is an added token, or else as a string."""
+    if vocabulary.is_added(tag):
+        return f"<[{vocabulary.token_id(tag)}]>"
+    return _lark_literal(tag)
+
+
+def _lark_literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

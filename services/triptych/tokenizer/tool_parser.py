@@ -1,0 +1,185 @@
+"""Extracts tool calls from streamed text, in the format of Hermes and Qwen:
+
+<tool_call>
+{"name": "add", "arguments": {"a": 1, "b": 2}}
+</tool_call>
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from triptych.v1.inference_pb2 import ToolCallDelta
+
+TOOL_CALL_START = "<tool_call>"
+TOOL_CALL_END = "</tool_call>"
+_CALL_HEADER = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+"""Matches a call's JSON up to the brace that opens its arguments, and captures the tool's name."""
+
+
+@dataclass(frozen=True)
+class ToolCallRules:
+    """The form that tool calls take in one request's output."""
+
+    uses_tags: bool = True
+    """Whether calls are wrapped in <tool_call> tags. If not, the output is their JSON, one to a line."""
+    is_required: bool = False
+    """Whether the output must consist of calls, with no text."""
+    allows_parallel: bool = True
+    """Whether the output may hold more than one call."""
+
+
+class ToolParser:
+    """A state machine that splits one choice's text into content and tool call deltas as it arrives.
+
+    Each `_parse_*` method is a state. It consumes what it can of the buffer, and returns whether it has
+    moved to another state.
+    """
+
+    def __init__(self, rules: ToolCallRules) -> None:
+        self.num_calls = 0
+        self.has_started = rules.is_required
+        """Whether the content before the first call has ended."""
+        self.is_done = False
+        """Whether the only call that the rules allow is complete."""
+        self._rules = rules
+        self._state_between_calls = self._parse_content if rules.uses_tags else self._parse_header
+        self._state: Callable[[], bool] = self._state_between_calls
+        self._buffer = ""
+        # The start tag and the whitespace before it, which become content again if no call follows.
+        self._call_prefix = ""
+        # What the next `push` returns.
+        self._content = ""
+        self._deltas: list[ToolCallDelta] = []
+        # The position within the arguments' JSON.
+        self._depth = 0
+        self._in_string = False
+        self._after_backslash = False
+
+    def push(self, text: str, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """Adds text, and returns the content and the deltas that no later text can change."""
+        self._buffer += text
+        while not self.is_done and self._state():
+            pass
+        if is_last and not self.is_done:
+            if self._state == self._parse_header:
+                self._add_whole_call(self._buffer, end_tag="")
+            elif self._state == self._parse_content and (self._buffer.strip() or not self.num_calls):
+                self._content += self._buffer
+        content = "" if self._rules.is_required else self._content
+        deltas = self._deltas
+        self._content = ""
+        self._deltas = []
+        return content, deltas
+
+    def _parse_content(self) -> bool:
+        """Consumes plain text up to the next start tag."""
+        before, tag, after = self._buffer.partition(TOOL_CALL_START)
+        if not tag:
+            before = _strip_partial_start_tag(before)
+        # Whitespace before a call is not part of the content.
+        content = before.rstrip()
+        self._content += content
+        if not tag:
+            self._buffer = self._buffer[len(content) :]
+            return False
+        self._call_prefix = before[len(content) :] + tag
+        self._buffer = after
+        self._state = self._parse_header
+        self.has_started = True
+        return True
+
+    def _parse_header(self) -> bool:
+        """Consumes a call up to its arguments, or all of a call that does not begin in the usual way."""
+        if header := _CALL_HEADER.match(self._buffer):
+            self._start_call(name=header[1])
+            self._buffer = self._buffer[header.end() :]
+            self._state = self._parse_arguments
+            self._depth = 0
+            self._in_string = False
+            return True
+        body, tag, after = self._buffer.partition(TOOL_CALL_END)
+        if not tag:
+            return False
+        self._add_whole_call(body, end_tag=tag)
+        self._buffer = after
+        self._state = self._parse_content
+        return True
+
+    def _parse_arguments(self) -> bool:
+        """Streams a call's arguments out until their JSON object closes."""
+        end = self._scan_arguments()
+        self._add_arguments(self._buffer[:end])
+        if end is None:
+            self._buffer = ""
+            return False
+        self._buffer = self._buffer[end:]
+        self._state = self._parse_call_end
+        self.is_done = not self._rules.allows_parallel
+        return True
+
+    def _parse_call_end(self) -> bool:
+        """Discards what follows a call's arguments, up to the call's end."""
+        _, end, after = self._buffer.partition(TOOL_CALL_END if self._rules.uses_tags else "}")
+        if not end:
+            return False
+        self._buffer = after
+        self._state = self._state_between_calls
+        return True
+
+    def _scan_arguments(self) -> int | None:
+        """Tracks JSON nesting through the buffer. Returns where the arguments end, or None if they go on."""
+        for index, character in enumerate(self._buffer):
+            if self._after_backslash:
+                self._after_backslash = False
+            elif self._in_string:
+                self._in_string = character != '"'
+                self._after_backslash = character == "\\"
+            elif character == "<":
+                # The end tag has come before the last brace.
+                return index
+            elif character == '"':
+                self._in_string = True
+            elif character in "{[":
+                self._depth += 1
+            elif character in "}]":
+                self._depth -= 1
+                if not self._depth:
+                    return index + 1
+        return None
+
+    def _add_whole_call(self, body: str, end_tag: str) -> None:
+        """Emits a call whose keys are reordered or that has no arguments. Anything else becomes content."""
+        try:
+            call = json.loads(body)
+            name = call["name"]
+            arguments = call.get("arguments", call.get("parameters")) or {}
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            # Raises if the name is not a string, or if either holds a lone surrogate, which protobuf refuses.
+            (name + arguments).encode()
+        except (ValueError, LookupError, TypeError, RecursionError):
+            self._content += self._call_prefix + body + end_tag
+            return
+        self._start_call(name)
+        self._add_arguments(arguments)
+        self.is_done = not self._rules.allows_parallel
+
+    def _start_call(self, name: str) -> None:
+        call_id = f"call_{secrets.token_hex(12)}"
+        self._deltas.append(ToolCallDelta(index=self.num_calls, id=call_id, name=name))
+        self.num_calls += 1
+
+    def _add_arguments(self, arguments: str) -> None:
+        if arguments:
+            self._deltas.append(ToolCallDelta(index=self.num_calls - 1, arguments=arguments))
+
+
+def _strip_partial_start_tag(text: str) -> str:
+    """Removes an ending of `text` that more text could complete to a start tag."""
+    for length in range(len(TOOL_CALL_START), 0, -1):
+        if text.endswith(TOOL_CALL_START[:length]):
+            return text[:-length]
+    return text

@@ -1,0 +1,45 @@
+"""A data URL is read however a client writes it, and a local file never is."""
+
+import base64
+from urllib.parse import quote
+
+import pytest
+
+from support import pictures
+from triptych.core.errors import InvalidRequest
+from triptych.tokenizer.media.sources import read_source
+from triptych.v1.content_pb2 import Image
+
+FILE = pictures.noise(0, (9, 9)) + b"\xfb\xff"
+BASE64 = base64.b64encode(FILE).decode()
+HEADER = "data:image/png;base64,"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        HEADER + BASE64.rstrip("="),
+        HEADER + base64.encodebytes(FILE).decode().replace("\n", "\r\n"),
+        HEADER + base64.urlsafe_b64encode(FILE).decode(),
+        HEADER + quote(BASE64, safe=""),
+        HEADER + str(BASE64.encode()),
+        HEADER + HEADER + BASE64,
+        f' DATA:image/jpg;charset=utf-8;name="a,b.png";BASE64, {BASE64}\n',
+        "data:;base64," + BASE64,
+        "data:image/png," + BASE64,
+        "data:image/png;name=a,b.png;base64," + BASE64,
+        "image/png;base64," + BASE64,
+        HEADER + BASE64.replace("+", " "),
+        "data:image/png," + quote(FILE),
+        BASE64,
+    ],
+    ids=range(14),
+)
+def test_spellings_of_a_data_url(url):
+    assert read_source(Image(url=url), "part") == FILE
+
+
+@pytest.mark.parametrize("url", ["file:///tmp/a.png", "/tmp/a.png", "C:\\a.png", "ftp://host/a.png"])
+def test_no_local_file_is_read(url):
+    with pytest.raises(InvalidRequest, match="files are not read"):
+        read_source(Image(url=url), "part")
