@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from triptych.models.family import StreamingTowerSpec
-from triptych.models.towers.interface import TowerStreamState
+from triptych.models.towers.interface import TowerStreamState, count_seqs, run_to_completion, slice_seqs
 
 
 class InProcessEncoder:
@@ -17,17 +17,22 @@ class InProcessEncoder:
 
     def encode(self, inputs):
         """The [num_tokens, hidden_size] embeddings of one item, given as named numpy arrays."""
-        [array] = inputs.values()
-        batches = torch.from_numpy(array).split(self.tower.max_tiles)
-        return torch.cat([self.tower.encode(each) for each in batches]).flatten(0, 1)
+        inputs = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        self.tower.check_inputs(inputs)
+        batch_size = self.tower.max_num_seqs
+        outputs = []
+        for start in range(0, count_seqs(inputs), batch_size):
+            outputs += run_to_completion(self.tower.encode([slice_seqs(inputs, start, batch_size)]))
+        return torch.cat(outputs)
 
     def open_streams(self, count):
         """Starts this many new audio streams, numbered from 0."""
-        self._streams = [TowerStreamState(slot) for slot in range(count)]
+        self._streams = [TowerStreamState(index) for index in range(count)]
 
     def encode_streams(self, features_by_stream):
         """Encodes the next steps of several streams in one batch. Takes and returns a dict by stream."""
-        owners = [index for index, steps in features_by_stream.items() for _ in steps]
-        features = np.stack([step for steps in features_by_stream.values() for step in steps])
-        output = self.tower.encode(torch.from_numpy(features), [self._streams[index] for index in owners])
-        return {index: output[torch.tensor(owners) == index, 0] for index in features_by_stream}
+        indices = [index for index, steps in features_by_stream.items() if len(steps)]
+        items = [{"input_features": torch.from_numpy(np.stack(features_by_stream[each]))} for each in indices]
+        outputs = self.tower.encode(items, [self._streams[index] for index in indices])
+        no_embeddings = dict.fromkeys(features_by_stream, outputs[0][:0])
+        return no_embeddings | dict(zip(indices, outputs, strict=True))

@@ -1,3 +1,5 @@
+"""The encoder's disk cache."""
+
 import shutil
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from triptych.encoder.disk import DiskCache
+from triptych.encoder.disk_cache import DiskCache
 from triptych.kernels.raw import from_torch, to_torch
 from triptych.tokenizer.media.keys import MediaKeys
 
@@ -21,7 +23,7 @@ async def store(folder, *keys, max_bytes=10**6, values=VALUES):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-async def test_embeddings_outlast_their_cache(tmp_path, dtype):
+async def test_embeddings_are_read_by_a_new_cache_of_the_same_dtype(tmp_path, dtype):
     await store(tmp_path / "new", "../key", values=VALUES.to(dtype))
     name = str(dtype).removeprefix("torch.")
     found = await DiskCache(str(tmp_path / "new"), 10**6, name).get("../key")
@@ -47,25 +49,30 @@ async def test_a_folder_of_the_first_format_is_read(tmp_path):
         lambda _, other: other,
         lambda *_: safetensors.torch.save({"weight": VALUES}),
     ],
-    ids=["torn", "empty", "zeroed", "reshaped", "another's", "foreign"],
+    ids=["truncated", "empty", "zeroed", "reshaped", "another's", "foreign"],
 )
 async def test_a_bad_file_is_a_miss_and_is_replaced(tmp_path, damage):
     cache = await store(tmp_path, "key")
     [file] = tmp_path.iterdir()
     await store(tmp_path / "other", "other")
-    file.write_bytes(damage(file.read_bytes(), next((tmp_path / "other").iterdir()).read_bytes()))
+    [other_file] = (tmp_path / "other").iterdir()
+    file.write_bytes(damage(file.read_bytes(), other_file.read_bytes()))
     assert await cache.get("key") is None
-    assert await (await store(tmp_path, "key")).get("key")
+    cache = await store(tmp_path, "key")
+    assert await cache.get("key")
 
 
 async def test_a_folder_that_cannot_be_written_is_only_a_miss(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert await (await store(tmp_path / "file/below", "a", "b")).get("a") is None
+    cache = await store(tmp_path / "file/below", "a", "b")
+    assert await cache.get("a") is None
     assert caplog.text.count("cannot write") == 1
 
 
-async def test_the_budget_holds_and_only_our_own_files_go(tmp_path):
+async def test_the_budget_holds_and_only_the_caches_own_files_are_evicted(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(bytes(50_000))
     cache = await store(tmp_path, *map(str, range(30)), max_bytes=50_000)
-    assert 35_000 < sum(file.stat().st_size for file in tmp_path.iterdir()) - 50_000 <= 50_000
-    assert (await cache.get("0"), bool(await cache.get("29"))) == (None, True)
+    cache_bytes = sum(file.stat().st_size for file in tmp_path.iterdir()) - 50_000
+    assert 35_000 < cache_bytes <= 50_000
+    assert await cache.get("0") is None
+    assert await cache.get("29")

@@ -1,1 +1,4 @@
-"""The encoder service: `server` speaks gRPC, `cache` remembers and `batcher` feeds the tower."""
+"""The encoder service, which turns preprocessed images and audio into embeddings.
+
+`servicer` takes the gRPC calls, `cache` answers those that it can, and `batcher` runs the rest on a tower.
+"""

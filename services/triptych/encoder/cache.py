@@ -1,93 +1,146 @@
-"""Embeddings by key, bounded in bytes. Equal requests in flight share one computation."""
+"""The encoder cache: the embeddings of recent items (images, audio windows), so that each is encoded once.
+
+A request names its item by a key, which the tokenizer hashes from the media and the processor's settings.
+`EncoderCache.get_or_compute` looks for that key in this order:
+
+1. In memory, in an LRU cache that is bounded in bytes.
+2. Among the items that are being encoded right now. The request then waits for the same result.
+3. On disk, if `--encoder-cache-dir` is set.
+
+Only if all three fail is the request asked for its inputs (pixels or audio features), which are then encoded
+and stored. So on a hit the tokenizer never preprocesses the media.
+
+Everything here runs on the event loop's thread.
+"""
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from triptych.core.raw_tensor import RawTensor
-from triptych.encoder.disk import DiskCache
+from triptych.encoder.disk_cache import DiskCache
 
-MAX_INPUTS = 8
-"""Inputs held at once. Further callers wait, and are not yet asked to preprocess."""
+MAX_ITEMS_WITH_INPUTS = 8
+"""The most items whose inputs are in memory at once. Further requests wait to be asked for theirs."""
 
-FetchInput = Callable[[], Awaitable[RawTensor]]
+FetchInputs = Callable[[], Awaitable[Mapping[str, RawTensor]]]
+"""A function that asks a request's client for the item's input tensors, and returns them by name."""
+
+Encode = Callable[[Mapping[str, RawTensor]], Awaitable[RawTensor]]
+"""A function that runs a tower on an item's input tensors, and returns [num_tokens, width] embeddings."""
 
 
 @dataclass
-class _Flight:
-    callers: int = 0
-    fetching: asyncio.Lock = field(default_factory=asyncio.Lock)
-    computation: asyncio.Task[RawTensor] | None = None
+class _InFlightItem:
+    """An item that is not in the memory cache, and that at least one request is waiting for."""
+
+    num_requests: int = 0
+    """The number of requests that are waiting for the item."""
+    fetch_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held by the one request that is reading the item from disk or fetching its inputs."""
+    encode_task: asyncio.Task[RawTensor] | None = None
+    """The task that encodes the item for all its requests. None until the inputs have arrived."""
 
 
 class EncoderCache:
-    def __init__(
-        self,
-        max_bytes: int,
-        compute: Callable[[RawTensor], Awaitable[RawTensor]],
-        disk: DiskCache | None = None,
-    ) -> None:
-        self._max_bytes, self._compute, self._disk = max_bytes, compute, disk
-        self._entries: OrderedDict[str, RawTensor] = OrderedDict()
-        self._flights: dict[str, _Flight] = {}
-        self._input_slots = asyncio.Semaphore(MAX_INPUTS)
-        self._bytes = self._hits = self._disk_hits = self._misses = 0
+    """An LRU cache of embeddings by key, in which concurrent requests for one key share one computation."""
 
-    async def get_or_compute(self, key: str, fetch_input: FetchInput) -> tuple[RawTensor, bool]:
-        """The embeddings, and whether they were cached. The work stops when its last caller leaves."""
-        if key in self._entries:
-            self._hits += 1
-            self._entries.move_to_end(key)
-            return self._entries[key], True
-        flight = self._flights.setdefault(key, _Flight())
-        flight.callers += 1
+    def __init__(self, max_bytes: int, disk_cache: DiskCache | None = None) -> None:
+        self._max_bytes = max_bytes
+        self._disk_cache = disk_cache
+        # Ordered from the least to the most recently used.
+        self._embeddings: OrderedDict[str, RawTensor] = OrderedDict()
+        self._num_bytes = 0
+        self._in_flight: dict[str, _InFlightItem] = {}
+        self._inputs_semaphore = asyncio.Semaphore(MAX_ITEMS_WITH_INPUTS)
+        self._num_memory_hits = 0
+        self._num_disk_hits = 0
+        self._num_misses = 0
+
+    async def get_or_compute(
+        self, key: str, fetch_inputs: FetchInputs, encode: Encode
+    ) -> tuple[RawTensor, bool]:
+        """Returns an item's [num_tokens, width] embeddings, and whether they came from memory or disk.
+
+        Cancelling this call stops the item's encoding only if no other request is waiting for it.
+        """
+        if key in self._embeddings:
+            self._num_memory_hits += 1
+            self._embeddings.move_to_end(key)
+            return self._embeddings[key], True
+
+        item = self._in_flight.setdefault(key, _InFlightItem())
+        item.num_requests += 1
         try:
-            # One caller brings the input. If it leaves before it has, the next is asked.
-            async with flight.fetching:
-                if not flight.computation and self._disk and (stored := await self._disk.get(key)):
-                    self._disk_hits += 1
-                    self._keep(key, stored)
-                    return stored, True
-                self._misses += 1
-                flight.computation = flight.computation or await self._start(key, fetch_input)
-            return await asyncio.shield(flight.computation), False
+            # If the request that holds the lock fails or is cancelled, the next is asked for the inputs.
+            async with item.fetch_lock:
+                if item.encode_task is None:
+                    embeddings = await self._load_from_disk(key)
+                    if embeddings is not None:
+                        self._num_disk_hits += 1
+                        return embeddings, True
+                self._num_misses += 1
+                if item.encode_task is None:
+                    item.encode_task = await self._start_encoding(key, fetch_inputs, encode)
+            # Without the shield, cancelling this request would cancel the task for the others too.
+            return await asyncio.shield(item.encode_task), False
         finally:
-            flight.callers -= 1
-            if not flight.callers:
-                del self._flights[key]
-                if flight.computation:
-                    flight.computation.cancel()
+            item.num_requests -= 1
+            if item.num_requests == 0:
+                del self._in_flight[key]
+                if item.encode_task is not None:
+                    item.encode_task.cancel()
 
     def counters(self) -> dict[str, int]:
+        """The cache's status counters. A request that shares another's computation counts as a miss."""
         return {
-            "cache_bytes": self._bytes,
-            "cache_hits": self._hits,
-            "disk_hits": self._disk_hits,
-            "misses": self._misses,
-            "items_in_flight": len(self._flights),
+            "cache_bytes": self._num_bytes,
+            "cache_hits": self._num_memory_hits,
+            "disk_hits": self._num_disk_hits,
+            "misses": self._num_misses,
+            "items_in_flight": len(self._in_flight),
         }
 
-    async def _start(self, key: str, fetch_input: FetchInput) -> asyncio.Task[RawTensor]:
-        await self._input_slots.acquire()
-        try:
-            computation = asyncio.create_task(self._compute_and_keep(key, await fetch_input()))
-        except BaseException:
-            self._input_slots.release()
-            raise
-        computation.add_done_callback(lambda _: self._input_slots.release())
-        return computation
-
-    async def _compute_and_keep(self, key: str, tiles: RawTensor) -> RawTensor:
-        embeddings = await self._compute(tiles)
-        self._keep(key, embeddings)
-        if self._disk:
-            self._disk.put(key, embeddings)
+    async def _load_from_disk(self, key: str) -> RawTensor | None:
+        """Returns an item's embeddings if the disk cache has them, and also stores them in memory."""
+        if self._disk_cache is None:
+            return None
+        embeddings = await self._disk_cache.get(key)
+        if embeddings is not None:
+            self._store_in_memory(key, embeddings)
         return embeddings
 
-    def _keep(self, key: str, embeddings: RawTensor) -> None:
-        if len(embeddings.data) <= self._max_bytes and key not in self._entries:
-            self._entries[key] = embeddings
-            self._bytes += len(embeddings.data)
-            while self._bytes > self._max_bytes:
-                self._bytes -= len(self._entries.popitem(last=False)[1].data)
+    async def _start_encoding(
+        self, key: str, fetch_inputs: FetchInputs, encode: Encode
+    ) -> asyncio.Task[RawTensor]:
+        """Waits for room for an item's inputs, fetches them, and starts the task that encodes them."""
+        await self._inputs_semaphore.acquire()
+        try:
+            inputs = await fetch_inputs()
+        except BaseException:
+            self._inputs_semaphore.release()
+            raise
+        task = asyncio.create_task(self._encode_and_store(key, inputs, encode))
+        # A callback runs even if the task is cancelled before it starts, which a `finally` in it would not.
+        task.add_done_callback(lambda _: self._inputs_semaphore.release())
+        return task
+
+    async def _encode_and_store(self, key: str, inputs: Mapping[str, RawTensor], encode: Encode) -> RawTensor:
+        """Encodes an item, and stores its embeddings in memory and on disk. A failure stores nothing."""
+        embeddings = await encode(inputs)
+        self._store_in_memory(key, embeddings)
+        if self._disk_cache is not None:
+            self._disk_cache.put(key, embeddings)
+        return embeddings
+
+    def _store_in_memory(self, key: str, embeddings: RawTensor) -> None:
+        """Adds embeddings to the LRU cache, and evicts the least recently used until all fit in it."""
+        num_bytes = len(embeddings.data)
+        if num_bytes > self._max_bytes or key in self._embeddings:
+            return
+        self._embeddings[key] = embeddings
+        self._num_bytes += num_bytes
+        while self._num_bytes > self._max_bytes:
+            _, evicted = self._embeddings.popitem(last=False)
+            self._num_bytes -= len(evicted.data)

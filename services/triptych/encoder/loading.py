@@ -1,8 +1,7 @@
-"""From a checkpoint to a tower that has run a batch."""
+"""Loads a model's towers, warms them up and, on a GPU, profiles their memory."""
 
-import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,46 +11,65 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
-from triptych.models.family import Family, StreamingTowerSpec
-from triptych.models.towers.interface import StreamingTower, Tower, TowerStreamState
+from triptych.models.family import Family, StreamingTowerSpec, TowerSpec
+from triptych.models.towers.interface import (
+    StreamingTower,
+    Tower,
+    TowerInputs,
+    TowerStreamState,
+    run_to_completion,
+)
 
 logger = logging.getLogger(__name__)
 
 
 @reporting_out_of_memory("encoder")
-def load_tower(family: Family, settings: Settings) -> Tower | StreamingTower:
+def load_towers(family: Family, settings: Settings) -> dict[str, Tower | StreamingTower]:
+    """Returns a warmed-up tower for each modality. A tower that two modalities share is loaded once."""
     if not family.modalities:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
-    kernels, rows = load_kernels(settings, family.dtype(settings)), settings.max_num_encoder_tokens
+    dtype = family.dtype(settings)
+    kernels = load_kernels(settings, dtype)
     budget = GpuMemoryBudget.of(settings)
+
     logger.info("loading the tower for the kernels: %s", kernels.name)
-    tower: Tower | StreamingTower
-    encode: Callable[[Tensor], Tensor]
-    if isinstance(family.towers[0], StreamingTowerSpec):
-        tower = family.load_streaming_tower(family.towers[0], kernels, rows, settings.max_encoder_streams)
-        encode = functools.partial(_as_one_stream, tower)
-    else:
-        tower = family.load_tower(family.towers[0], kernels, rows)
-        encode = tower.encode
+    max_tokens = settings.max_num_encoder_tokens
+    towers: dict[TowerSpec, Tower | StreamingTower] = {}
+    for spec in family.towers:
+        if isinstance(spec, StreamingTowerSpec):
+            towers[spec] = family.load_streaming_tower(
+                spec, kernels, max_tokens, settings.max_encoder_streams
+            )
+        else:
+            towers[spec] = family.load_tower(spec, kernels, max_tokens)
+
     logger.info("warming up")
-    if not encode(torch.zeros(1, *tower.tile_shape)).isfinite().all():
-        raise StartupError(
-            f"the encoder's warm-up failed: the embeddings are not finite in {family.dtype(settings)}"
-        )
+    for tower in towers.values():
+        smallest = {name: torch.zeros(1, *each.min_shape) for name, each in tower.input_specs.items()}
+        if not _dummy_run(tower, smallest).isfinite().all():
+            raise StartupError(f"the encoder's warm-up failed: the embeddings are not finite in {dtype}")
     if budget:
-        _profile(budget, lambda: encode(torch.ones(tower.max_tiles, *tower.largest_shape)))
-    return tower
+        _profile_run(towers.values(), budget)
+    return {modality: towers[each.tower] for modality, each in family.modalities.items()}
 
 
-def _as_one_stream(tower: StreamingTower, tiles: Tensor) -> Tensor:
-    return tower.encode(tiles, [TowerStreamState(0)] * len(tiles))
+def _dummy_run(tower: Tower | StreamingTower, inputs: TowerInputs) -> Tensor:
+    """Returns the embeddings of one made-up item."""
+    if isinstance(tower, StreamingTower):
+        [embeddings] = tower.encode([inputs], [TowerStreamState(cache_index=0)])
+    else:
+        [embeddings] = run_to_completion(tower.encode([inputs]))
+    return embeddings
 
 
-def _profile(budget: GpuMemoryBudget, encode_largest: Callable[[], object]) -> None:
-    """torch keeps the memory of this peak, so a neighbour cannot take it later."""
+def _profile_run(towers: Iterable[Tower | StreamingTower], budget: GpuMemoryBudget) -> None:
+    """Runs each tower's largest batch. torch keeps that memory, so no other process can take it later."""
     budget.reset_peak()
     try:
-        encode_largest()
+        for tower in towers:
+            specs = tower.input_specs
+            largest = {name: torch.ones(tower.max_num_seqs, *each.max_shape) for name, each in specs.items()}
+            _dummy_run(tower, largest)
     except torch.OutOfMemoryError:
         logger.warning("the largest inputs will fail: they need more than %s", format_size(budget.limit))
     else:

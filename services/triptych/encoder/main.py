@@ -1,17 +1,18 @@
-"""Starts an encoder."""
+"""Starts an encoder: `load` runs before the event loop exists, and `serve` runs in it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from triptych.core.settings import ENCODER, Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
-from triptych.encoder.disk import DiskCache
-from triptych.encoder.loading import load_tower
+from triptych.encoder.disk_cache import DiskCache
+from triptych.encoder.loading import load_towers
 from triptych.encoder.servicer import EncoderServicer
-from triptych.encoder.streams import StreamSlots
+from triptych.encoder.streams import StreamPool
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
-from triptych.models.family import Family, StreamingTowerSpec
+from triptych.models.family import Family
 from triptych.models.planning.inspection import open_and_check
 from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.rpc.server import Server, require_free_port
@@ -19,43 +20,68 @@ from triptych.rpc.stage import StageServicer
 from triptych.telemetry import metrics
 
 
-def load(settings: Settings) -> tuple[Family, Settings, Tower | StreamingTower]:
+@dataclass(frozen=True)
+class LoadedModel:
+    """What `load` hands to `serve`."""
+
+    family: Family
+    settings: Settings
+    """The encoder's settings, with its device and its share of a GPU decided."""
+    towers: dict[str, Tower | StreamingTower]
+    """The tower of each modality."""
+
+
+def load(settings: Settings) -> LoadedModel:
+    """Checks the ports and the checkpoint, and then loads the towers."""
     require_free_port(settings)
     family, settings = open_and_check(settings, ENCODER)
-    return family, settings, load_tower(family, settings)
+    return LoadedModel(family, settings, load_towers(family, settings))
 
 
-async def serve(_: Settings, loaded: tuple[Family, Settings, Tower | StreamingTower]) -> None:
-    family, settings, tower = loaded
-    server, folder = Server(settings), settings.encoder_cache_dir
-    batcher = Batcher(tower, server.watchdog, SharedCores(settings.shared_cores_file))
-    disk = DiskCache(folder, settings.encoder_cache_dir_bytes, family.dtype(settings)) if folder else None
-    cache = EncoderCache(settings.encoder_cache_bytes, batcher.encode, disk)
-    slots = (
-        StreamSlots(settings.max_encoder_streams)
-        if isinstance(family.towers[0], StreamingTowerSpec)
-        else None
-    )
+async def serve(_: Settings, model: LoadedModel) -> None:
+    """Serves the towers over gRPC until the server is stopped."""
+    settings = model.settings
+    server = Server(settings)
+    batcher = Batcher(server.watchdog, SharedCores(settings.shared_cores_file))
+    disk_cache = None
+    if settings.encoder_cache_dir:
+        dtype = model.family.dtype(settings)
+        disk_cache = DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_bytes, dtype)
+    cache = EncoderCache(settings.encoder_cache_bytes, disk_cache)
+    # EncodeStream names no modality, so it serves the first streaming tower.
+    streaming_towers = [tower for tower in model.towers.values() if isinstance(tower, StreamingTower)]
+    stream_pool = StreamPool(streaming_towers[0], settings.max_encoder_streams) if streaming_towers else None
 
     def counters() -> dict[str, int]:
-        return cache.counters() | batcher.counters() | (slots.counters() if slots else {})
+        stream_counters = stream_pool.counters() if stream_pool else {}
+        return cache.counters() | batcher.counters() | stream_counters
 
-    encoder_pb2_grpc.add_EncoderServiceServicer_to_server(EncoderServicer(cache, batcher, slots), server.grpc)
-    StageServicer(server, ENCODER, family.fingerprint, settings, counters).add_to_server()
+    servicer = EncoderServicer(model.towers, cache, batcher, stream_pool)
+    encoder_pb2_grpc.add_EncoderServiceServicer_to_server(servicer, server.grpc)
+    StageServicer(server, ENCODER, model.family.fingerprint, settings, counters).add_to_server()
     _publish_metrics(counters)
     await server.run([encoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)
-    if disk:
-        await disk.flush()
+    if disk_cache:
+        await disk_cache.flush()
 
 
 def _publish_metrics(counters: Callable[[], dict[str, int]]) -> None:
-    def total(*names: str) -> Callable[[], int]:
+    """Registers the encoder's Prometheus metrics, which read the status counters at each scrape."""
+
+    def sum_of(*names: str) -> Callable[[], int]:
         return lambda: sum(counters().get(name, 0) for name in names)
 
-    help = "Items being fetched, queued or encoded, and streams that wait for a place."
-    metrics.gauge("triptych_encoder_backlog", help, total("items_in_flight", "waiting_streams"))
-    metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", total("cache_bytes"))
-    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", total("encoded_sequences"))
-    help = "Requests for embeddings, by where they were found."
-    for result, name in (("memory", "cache_hits"), ("disk", "disk_hits"), ("miss", "misses")):
-        metrics.counter("triptych_encoder_cache_lookups", help, total(name), result=result)
+    metrics.gauge(
+        "triptych_encoder_backlog",
+        "Items being fetched, queued or encoded, and streams that wait for a place.",
+        sum_of("items_in_flight", "waiting_streams"),
+    )
+    metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", sum_of("cache_bytes"))
+    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", sum_of("encoded_sequences"))
+    for result, counter_name in {"memory": "cache_hits", "disk": "disk_hits", "miss": "misses"}.items():
+        metrics.counter(
+            "triptych_encoder_cache_lookups",
+            "Requests for embeddings, by where they were found.",
+            sum_of(counter_name),
+            result=result,
+        )

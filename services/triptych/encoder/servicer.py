@@ -1,7 +1,8 @@
-"""EncoderService: a key in, embeddings out, and the input asked for only on a miss. Or a stream."""
+"""The gRPC EncoderService, which receives items from tokenizers and sends back their embeddings."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -11,7 +12,7 @@ from triptych.core.limits import MAX_TOWER_INPUT_BYTES
 from triptych.core.raw_tensor import RawTensor
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
-from triptych.encoder.streams import StreamSlots
+from triptych.encoder.streams import StreamPool
 from triptych.internal.v1 import encoder_pb2_grpc
 from triptych.internal.v1.encoder_pb2 import (
     EncodeRequest,
@@ -19,53 +20,111 @@ from triptych.internal.v1.encoder_pb2 import (
     EncodeStreamRequest,
     EncodeStreamResponse,
 )
+from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.rpc.tensors import CHUNK_BYTES, TensorAssembler, to_chunk, to_chunks
 
-INPUT_SECONDS = 120
-"""A caller that never sends its input must not keep one of the few slots for ever."""
+INPUT_TIMEOUT_SECONDS = 120
+"""The time allowed for an item's inputs to arrive. Only a few items can be asked for theirs at once."""
 
 
 class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
-    def __init__(self, cache: EncoderCache, batcher: Batcher, slots: StreamSlots | None) -> None:
-        self._cache, self._batcher, self._slots = cache, batcher, slots
+    """Serves `Encode` through the cache, and `EncodeStream` straight from the batcher."""
 
-    async def EncodeStream(
-        self, request_iterator: AsyncIterator[EncodeStreamRequest], context: Any
-    ) -> AsyncIterator[EncodeStreamResponse]:
-        if not self._slots:
-            raise invalid("input", "this tower hears no streams")
-        async with self._slots.open() as stream:
-            async for request in request_iterator:
-                if not (tiles := TensorAssembler(CHUNK_BYTES).add(request.input)):
-                    raise invalid("input", "each message must hold whole tiles")
-                yield EncodeStreamResponse(embeddings=to_chunk(await self._batcher.encode(tiles, stream)))
+    def __init__(
+        self,
+        towers: Mapping[str, Tower | StreamingTower],
+        cache: EncoderCache,
+        batcher: Batcher,
+        stream_pool: StreamPool | None,
+    ) -> None:
+        """`towers` is by modality, in the model's order. `stream_pool` is that of the streaming tower."""
+        self._towers = towers
+        self._cache = cache
+        self._batcher = batcher
+        self._stream_pool = stream_pool
 
     async def Encode(
         self, request_iterator: AsyncIterator[EncodeRequest], context: Any
     ) -> AsyncIterator[EncodeResponse]:
-        if self._slots:
-            raise invalid("input", "this tower hears only streams")
+        """Reads an item's key, asks for its inputs only on a cache miss, and sends its embeddings."""
         requests = aiter(request_iterator)
-        key = (await anext(requests, EncodeRequest())).key
-        if not key:
+        first_request = await anext(requests, EncodeRequest())
+        tower = self._get_tower(first_request.modality)
+        if not first_request.key:
             raise invalid("key", "the first message must have it")
 
-        async def fetch_input() -> RawTensor:
+        async def fetch_inputs() -> dict[str, RawTensor]:
             await context.write(EncodeResponse(input_wanted=True))
             try:
-                return await asyncio.wait_for(_receive(requests), INPUT_SECONDS)
+                async with asyncio.timeout(INPUT_TIMEOUT_SECONDS):
+                    return await _receive_inputs(requests, list(tower.input_specs))
             except TimeoutError:
-                raise DeadlineExceeded(f"the encoder's input did not come within {INPUT_SECONDS} s") from None
+                message = f"the encoder's input did not come within {INPUT_TIMEOUT_SECONDS} s"
+                raise DeadlineExceeded(message) from None
 
-        embeddings, hit = await self._cache.get_or_compute(key, fetch_input)
-        trace.get_current_span().set_attribute("triptych.encoder.cache_hit", hit)
+        encode = functools.partial(self._batcher.encode, tower)
+        embeddings, cache_hit = await self._cache.get_or_compute(first_request.key, fetch_inputs, encode)
+        trace.get_current_span().set_attribute("triptych.encoder.cache_hit", cache_hit)
         for chunk in to_chunks(embeddings):
-            yield EncodeResponse(embeddings=chunk, cache_hit=hit)
+            yield EncodeResponse(embeddings=chunk, cache_hit=cache_hit)
+
+    async def EncodeStream(
+        self, request_iterator: AsyncIterator[EncodeStreamRequest], context: Any
+    ) -> AsyncIterator[EncodeStreamResponse]:
+        """Answers each message, which holds the next steps of one audio stream, with their embeddings."""
+        if self._stream_pool is None:
+            raise invalid("input", "this model has no streaming tower")
+        tower = self._stream_pool.tower
+        [input_name] = tower.input_specs
+        async with self._stream_pool.open_stream() as stream:
+            async for request in request_iterator:
+                features = TensorAssembler(CHUNK_BYTES).add(request.input)
+                if features is None:
+                    raise invalid("input", "each message must hold a whole tensor")
+                embeddings = await self._batcher.encode(tower, {input_name: features}, stream)
+                yield EncodeStreamResponse(embeddings=to_chunk(embeddings))
+
+    def _get_tower(self, modality: str) -> Tower:
+        """Returns the tower of a modality. An older tokenizer names none, and gets the first one's."""
+        modality = modality or next(iter(self._towers))
+        if modality not in self._towers:
+            raise invalid("modality", f"this model takes {list(self._towers)}, not {modality[:40]!r}")
+        tower = self._towers[modality]
+        if isinstance(tower, StreamingTower):
+            raise invalid("input", f"the {modality} tower takes only streams")
+        return tower
 
 
-async def _receive(requests: AsyncIterator[EncodeRequest]) -> RawTensor:
-    assembler = TensorAssembler(MAX_TOWER_INPUT_BYTES)
-    async for request in requests:
-        if tensor := assembler.add(request.input):
-            return tensor
-    raise invalid("input", "the stream ended before the input was complete")
+async def _receive_inputs(
+    requests: AsyncIterator[EncodeRequest], input_names: Sequence[str]
+) -> dict[str, RawTensor]:
+    """Assembles an item's tensors, which arrive one after another, in chunks, and share one size limit."""
+    inputs: dict[str, RawTensor] = {}
+    num_free_bytes = MAX_TOWER_INPUT_BYTES
+    has_next_input = True
+    while has_next_input:
+        request = await _next_request(requests)
+        has_next_input = request.has_next_input
+        # An older tokenizer sends one tensor, without a name.
+        name = request.input_name or input_names[0]
+        if name not in input_names:
+            raise invalid("input_name", f"the tower takes {list(input_names)}, not {name[:40]!r}")
+        if name in inputs:
+            raise invalid("input_name", f"{name} was sent twice")
+
+        assembler = TensorAssembler(num_free_bytes)
+        tensor = assembler.add(request.input)
+        while tensor is None:
+            request = await _next_request(requests)
+            tensor = assembler.add(request.input)
+        inputs[name] = tensor
+        num_free_bytes -= len(tensor.data)
+    return inputs
+
+
+async def _next_request(requests: AsyncIterator[EncodeRequest]) -> EncodeRequest:
+    """Returns the next message of an item's inputs, which must exist."""
+    request = await anext(requests, None)
+    if request is None:
+        raise invalid("input", "the stream ended before the input was complete")
+    return request

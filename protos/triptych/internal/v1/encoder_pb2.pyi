@@ -19,14 +19,14 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class EncodeStreamRequest(_message.Message):
-    """From the tokenizer."""
+    """The next part of an audio stream, from the tokenizer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     INPUT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def input(self) -> _tensor_pb2.TensorChunk:
-        """The next tiles, whole."""
+        """The features of the stream's next steps, [num_steps, ...], as a whole tensor in one chunk."""
 
     def __init__(
         self,
@@ -43,14 +43,14 @@ Global___EncodeStreamRequest: _TypeAlias = EncodeStreamRequest  # noqa: Y015
 
 @_typing.final
 class EncodeStreamResponse(_message.Message):
-    """From the encoder."""
+    """The encoder's answer to one EncodeStreamRequest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def embeddings(self) -> _tensor_pb2.TensorChunk:
-        """Their embeddings, whole."""
+        """The embeddings of the request's steps, [num_tokens, width], as a whole tensor in one chunk."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ Global___EncodeStreamResponse: _TypeAlias = EncodeStreamResponse  # noqa: Y015
 
 @_typing.final
 class EncodeRequest(_message.Message):
-    """From the tokenizer."""
+    """An item's key or a chunk of its inputs, from the tokenizer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -77,7 +77,7 @@ class EncodeRequest(_message.Message):
     INPUT_NAME_FIELD_NUMBER: _builtins.int
     HAS_NEXT_INPUT_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Names the embeddings."""
+    """The item's cache key, a hash of the media and of all that decides its embeddings."""
     modality: _builtins.str
     """With the key: "image", "video" or "audio". Empty means the model's first modality."""
     input_name: _builtins.str
@@ -86,7 +86,9 @@ class EncodeRequest(_message.Message):
     """With a tensor's first chunk: whether another tensor follows this one."""
     @_builtins.property
     def input(self) -> _tensor_pb2.TensorChunk:
-        """A chunk of one of the item's preprocessed tensors, which are sent one after another."""
+        """A chunk of one of the item's preprocessed tensors, which are sent one after another.
+        Their first axes are equal, and count the item's crops or audio windows.
+        """
 
     def __init__(
         self,
@@ -109,7 +111,7 @@ Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):
-    """From the encoder."""
+    """A request for an item's inputs or a chunk of its embeddings, from the encoder."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -117,12 +119,12 @@ class EncodeResponse(_message.Message):
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     CACHE_HIT_FIELD_NUMBER: _builtins.int
     input_wanted: _builtins.bool
-    """The embeddings are not cached, and nobody else is bringing the input."""
+    """Asks for the inputs: the embeddings are not cached, and no other caller is sending the same item."""
     cache_hit: _builtins.bool
-    """Whether the embeddings were in the cache already."""
+    """With the embeddings: whether they came from the memory or disk cache."""
     @_builtins.property
     def embeddings(self) -> _tensor_pb2.TensorChunk:
-        """A piece of the embeddings."""
+        """A chunk of the item's [num_tokens, width] embeddings."""
 
     def __init__(
         self,

@@ -52,14 +52,14 @@ class EncoderServiceServicer:
     """
 
     def Encode(self, request_iterator, context):
-        """The caller sends a key, and the input only if it is then asked for.
+        """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def EncodeStream(self, request_iterator, context):
-        """For a tower that keeps state: each piece of input is answered with its embeddings. Nothing is cached.
+        """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

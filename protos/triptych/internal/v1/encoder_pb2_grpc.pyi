@@ -34,9 +34,9 @@ class EncoderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
     Encode: _grpc.StreamStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
-    """The caller sends a key, and the input only if it is then asked for."""
+    """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _grpc.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]
-    """For a tower that keeps state: each piece of input is answered with its embeddings. Nothing is cached."""
+    """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
@@ -44,9 +44,9 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Encode: _aio.StreamStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
-    """The caller sends a key, and the input only if it is then asked for."""
+    """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _aio.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]  # type: ignore[assignment]
-    """For a tower that keeps state: each piece of input is answered with its embeddings. Nothing is cached."""
+    """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Turns preprocessed media into embeddings, and caches them."""
@@ -57,7 +57,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_encoder_pb2.EncodeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.EncodeResponse], _abc.AsyncIterator[_encoder_pb2.EncodeResponse]]:
-        """The caller sends a key, and the input only if it is then asked for."""
+        """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
 
     @_abc_1.abstractmethod
     def EncodeStream(
@@ -65,6 +65,6 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_encoder_pb2.EncodeStreamRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.EncodeStreamResponse], _abc.AsyncIterator[_encoder_pb2.EncodeStreamResponse]]:
-        """For a tower that keeps state: each piece of input is answered with its embeddings. Nothing is cached."""
+        """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,4 +1,9 @@
-"""SigLIP over each tile, squares of patches joined and projected, and the tiles stitched into lines."""
+"""DeepSeek-VL2's tower: SigLIP and an MLP projector over each view, then the views joined as one grid.
+
+An image has a global view, which is the whole image at the size of a crop, and a grid of local views (crops).
+"""
+
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,80 +13,107 @@ from triptych.kernels.interface import Activation
 from triptych.models.families.deepseek_vl2 import vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
-from triptych.models.towers.legacy import Shape
-from triptych.models.towers.picture_layers import (
-    apply,
-    block_norm,
-    load_block,
-    load_patch_embedding,
-    patches_of,
-)
-from triptych.models.towers.tile_stack import TileStack
+from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
+from triptych.models.towers.transformer import FixedLengthTransformer, apply_layers
+from triptych.models.towers.vit import TIMM_NORM_EPS, load_patch_embedding, patchify, timm_layer, vit_mlp
 
 MERGE = 2
+"""The side, in patches, of the square that the projector merges into one token."""
 
 
-class DeepseekTower:
-    """Its input is one sheet: a band that begins with the whole view, and below it the tiles."""
+class DeepseekTower(Tower):
+    """Encodes "pixel_values" of [1, 3, (1 + rows) * image_size, columns * image_size].
 
-    max_tiles = 1
+    The tensor is a grid of views. Its first row begins with the global view, and the rest are the crops.
+    """
 
-    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
-        config, vision, width = (
-            vision_config(root.checkpoint),
-            root.child("vision"),
-            family.language_model.hidden_size,
+    max_num_seqs = 1
+
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        config = vision_config(loader.checkpoint)
+        hidden_size = config["width"]
+        patch_size = config["patch_size"]
+        patches_per_view = (config["image_size"] // patch_size) ** 2
+        self._kernels = loader.kernels
+        self._view_size = int(config["image_size"])
+        self._patch_size = int(patch_size)
+        pixel_values = InputSpec(
+            min_shape=(3, 2 * self._view_size, self._view_size),
+            max_shape=(3, 4 * self._view_size, 3 * self._view_size),
+            size_multiple=self._view_size,
         )
-        hidden, heads, patch = config["width"], config["heads"], config["patch_size"]
-        self._kernels, self._edge, self._patch = root.kernels, int(config["image_size"]), int(patch)
-        self.tile_shape: tuple[int, ...] = (3, 2 * self._edge, self._edge)
-        self.largest_shape: tuple[int, ...] = (3, 4 * self._edge, 3 * self._edge)
-        self._embedding = load_patch_embedding(vision.child("patch_embed.proj"), hidden, patch)
-        self._positions = vision.parameter("pos_embed", 1, (config["image_size"] // patch) ** 2, hidden)[0]
-        shape, activation = (
-            Shape.split(hidden, int(hidden * config["mlp_ratio"]), heads),
-            Activation.GELU_TANH,
+        self.input_specs = {"pixel_values": pixel_values}
+
+        vision = loader.child("vision")
+        self._patch_embedding = load_patch_embedding(
+            vision.child("patch_embed.proj"), hidden_size, patch_size
         )
-        layers = [
-            load_block(vision.child(f"blocks.{index}"), shape, activation)
-            for index in range(config["layers"])
-        ]
-        final_norm = block_norm(vision, activation)("norm", hidden)
-        self._stack = TileStack(root.kernels, shape, layers, final_norm, len(self._positions), max_rows)
+        self._positions = vision.parameter("pos_embed", 1, patches_per_view, hidden_size)[0]
+        mlp = vit_mlp(int(hidden_size * config["mlp_ratio"]), "gelu_pytorch_tanh")
+        self._transformer = FixedLengthTransformer(
+            vision.child("blocks"),
+            timm_layer(hidden_size, config["heads"], mlp),
+            num_layers=config["layers"],
+            hidden_size=hidden_size,
+            final_norm=vision.layer_norm("norm", hidden_size, TIMM_NORM_EPS),
+            seq_len=patches_per_view,
+            max_tokens=max_tokens,
+        )
+
+        text_size = family.language_model.hidden_size
         self._projector = (
-            root.linear({"projector.layers.0": width}, hidden * MERGE**2, Activation.GELU),
-            root.linear({"projector.layers.2": width}, width),
+            loader.linear({"projector.layers.0": text_size}, hidden_size * MERGE**2, Activation.GELU),
+            loader.linear({"projector.layers.2": text_size}, text_size),
         )
-        self._newline, self._separator = (
-            root.parameter("image_newline", width),
-            root.parameter("view_seperator", width),
-        )
+        self._image_newline = loader.parameter("image_newline", text_size)
+        self._view_separator = loader.parameter("view_seperator", text_size)
 
-    def encode(self, tiles: Tensor) -> Tensor:
-        edge = self._edge
-        sheet = (
-            tiles[0]
-            .to(self._kernels.device, self._kernels.dtype)
-            .unfold(1, edge, edge)
-            .unfold(2, edge, edge)
-            .movedim(0, 2)
-        )
-        views = torch.cat([sheet[0, :1], sheet[1:].flatten(0, 1)])
-        grids = torch.cat([self._encode_views(batch) for batch in views.split(self._stack.max_tiles)])
-        stitched = grids[1:].unflatten(0, sheet[1:].shape[:2]).transpose(1, 2).flatten(0, 1).flatten(1, 2)
-        return torch.cat([self._lines(grids[0]), self._separator[None], self._lines(stitched)])[None]
+    def seq_len(self, inputs: TowerInputs) -> int:
+        """The number of patches in all the views of an image."""
+        height, width = inputs["pixel_values"].shape[-2:]
+        num_crops = (height // self._view_size - 1) * (width // self._view_size)
+        return (1 + num_crops) * self._transformer.seq_len
 
-    def _encode_views(self, views: Tensor) -> Tensor:
-        """[views, rows, columns, width]"""
-        patches, hidden = patches_of(views, self._patch), self._stack.start_from(self._positions, len(views))
-        self._kernels.linear(patches.flatten(0, 2), self._embedding, hidden, add=True)
-        self._stack.run(len(views))
+    def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
+        [item] = items
+        [pixels] = item["pixel_values"]
+        pixels = pixels.to(self._kernels.device, self._kernels.dtype)
+        size = self._view_size
+        view_grid = pixels.unfold(1, size, size).unfold(2, size, size).movedim(0, 2)
+        global_view = view_grid[0, :1]
+        crop_grid = view_grid[1:]
+        views = torch.cat([global_view, crop_grid.flatten(0, 1)])
+
+        outputs = []
+        for batch in views.split(self._transformer.max_num_seqs):
+            output = yield from self._encode_views(batch)
+            outputs.append(output)
+        tokens_by_view = torch.cat(outputs)
+
+        # The crops' tokens are laid side by side, as [token rows, token columns, text_size] of the image.
+        crop_tokens = tokens_by_view[1:].unflatten(0, crop_grid.shape[:2])
+        local_tokens = crop_tokens.transpose(1, 2).flatten(0, 1).flatten(1, 2)
+        parts = [
+            self._flatten_with_newlines(tokens_by_view[0]),
+            self._view_separator[None],
+            self._flatten_with_newlines(local_tokens),
+        ]
+        return [torch.cat(parts)]
+
+    def _encode_views(self, views: Tensor) -> Generator[None, None, Tensor]:
+        """Encodes [num_views, 3, size, size] pixels as [num_views, token rows, token columns, text_size]."""
+        patches = patchify(views, self._patch_size)
+        hidden_states = self._positions.repeat(len(views), 1)
+        self._kernels.linear(patches.flatten(0, 2), self._patch_embedding, hidden_states, add=True)
+        yield from self._transformer.forward(hidden_states)
+
+        feature_maps = hidden_states.unflatten(0, patches.shape[:3]).movedim(3, 1)
         padding = -patches.shape[1] % MERGE
-        squares = patches_of(
-            functional.pad(hidden.unflatten(0, patches.shape[:3]).movedim(3, 1), (0, padding, 0, padding)),
-            MERGE,
-        )
-        return apply(self._kernels, squares.flatten(0, 2), *self._projector).view(*squares.shape[:3], -1)
+        merged = patchify(functional.pad(feature_maps, (0, padding, 0, padding)), MERGE)
+        embeddings = apply_layers(self._kernels, merged.flatten(0, 2), *self._projector)
+        return embeddings.view(*merged.shape[:3], -1)
 
-    def _lines(self, grid: Tensor) -> Tensor:
-        return torch.cat([grid, self._newline.expand(len(grid), 1, -1)], dim=1).flatten(0, 1)
+    def _flatten_with_newlines(self, grid: Tensor) -> Tensor:
+        """Flattens [rows, columns, text_size] tokens, with the newline embedding after each row."""
+        newlines = self._image_newline.expand(len(grid), 1, -1)
+        return torch.cat([grid, newlines], dim=1).flatten(0, 1)

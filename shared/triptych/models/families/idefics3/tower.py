@@ -1,35 +1,47 @@
-"""SigLIP over a tile's patches; then squares of neighbouring patches are joined and projected."""
+"""Idefics3's tower: SigLIP over each crop, a pixel shuffle and a linear projector."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
-from triptych.models.towers.picture_layers import Siglip, apply, patches_of
-from triptych.models.towers.tile_stack import TileStack
+from triptych.models.towers.interface import Tower, TowerInputs, TowerPass, split_by_item
+from triptych.models.towers.siglip import IDEFICS3_VISION_DEFAULTS, SiglipVisionModel
+from triptych.models.towers.transformer import apply_layers
 
 
-class Idefics3Tower:
-    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
-        vision = root.child("model.vision_model")
-        self._kernels, self._siglip = root.kernels, (siglip := Siglip(vision))
-        self._merge = root.checkpoint.config_section("", {"scale_factor": 2})["scale_factor"]
-        self.tile_shape: tuple[int, ...] = (3, siglip.edge, siglip.edge)
-        self.largest_shape = self.tile_shape
-        self._positions = siglip.positions(siglip.side, siglip.side)
-        final_norm = vision.layer_norm("post_layernorm", siglip.shape.hidden, siglip.epsilon)
-        self._stack = TileStack(
-            root.kernels, siglip.shape, siglip.layers, final_norm, siglip.side**2, max_rows
+class Idefics3Tower(Tower):
+    """Encodes "pixel_values" of [num_crops, 3, image_size, image_size]."""
+
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        config = loader.checkpoint.config_section("vision_config", IDEFICS3_VISION_DEFAULTS)
+        self._kernels = loader.kernels
+        self._siglip = SiglipVisionModel(
+            loader.child("model.vision_model"), config, max_tokens, bucketize_positions=True
         )
-        self.max_tiles = self._stack.max_tiles
-        outputs = {"model.connector.modality_projection.proj": family.language_model.hidden_size}
-        self._projection = root.linear(outputs, siglip.shape.hidden * self._merge**2)
+        self._scale_factor = loader.checkpoint.config_section("", {"scale_factor": 2})["scale_factor"]
+        self._projector = loader.linear(
+            {"model.connector.modality_projection.proj": family.language_model.hidden_size},
+            config["hidden_size"] * self._scale_factor**2,
+        )
+        self.input_specs = self._siglip.input_specs
+        self.max_num_seqs = self._siglip.max_num_seqs
 
-    def encode(self, tiles: Tensor) -> Tensor:
-        count, siglip, merge = len(tiles), self._siglip, self._merge
-        patches = patches_of(tiles.to(self._kernels.device, self._kernels.dtype), siglip.patch).flatten(0, 2)
-        hidden = self._stack.start_from(self._positions, count)
-        self._kernels.linear(patches, siglip.embedding, hidden, add=True)
-        self._stack.run(count)
-        squares = hidden.unflatten(0, (-1, merge, siglip.side // merge, merge)).transpose(1, 2)
-        out = apply(self._kernels, squares.reshape(-1, self._projection.in_features), self._projection)
-        return out.view(count, -1, out.shape[1])
+    def seq_len(self, inputs: TowerInputs) -> int:
+        return self._siglip.num_patches
+
+    def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
+        features = yield from self._siglip.forward(items)
+        embeddings = apply_layers(self._kernels, self._pixel_shuffle(features), self._projector)
+        return split_by_item(embeddings.view(len(features), -1, embeddings.shape[1]), items)
+
+    def _pixel_shuffle(self, features: Tensor) -> Tensor:
+        """Concatenates each square of `scale_factor` patches a side into one token.
+
+        Takes [num_crops, rows, columns, hidden_size], and returns [num_tokens, hidden_size * scale ** 2].
+        """
+        scale = int(self._scale_factor)
+        _, _, num_columns, hidden_size = features.shape
+        squares = features.view(-1, scale, num_columns // scale, scale, hidden_size).transpose(1, 2)
+        return squares.reshape(-1, hidden_size * scale**2)

@@ -1,4 +1,10 @@
-"""A whole picture's patches, turned by their rows and columns. In Qwen2.5-VL most layers see a window."""
+"""Qwen-VL's tower: a ViT with 2D RoPE over a whole image of any size, then an MLP that merges patches.
+
+In Qwen2.5-VL most layers use window attention, in which a patch attends only within a square of the image.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -6,82 +12,117 @@ from torch import Tensor
 from triptych.kernels.interface import Activation
 from triptych.models.families.qwen_vl import vision_config
 from triptych.models.family import Family
-from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.rotary import inverse_frequencies
 from triptych.models.llama import rope_parameters
-from triptych.models.towers.free_stack import run_freely
-from triptych.models.towers.legacy import Shape
-from triptych.models.towers.picture_layers import apply, block_norm, load_block, patches_of
+from triptych.models.specs import MLPSpec, RopeSpec
+from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
+from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers
+from triptych.models.towers.vit import patchify, timm_layer, vit_mlp
+
+# The attention groups of the layers.
+_FULL_ATTENTION = 0
+_WINDOW_ATTENTION = 1
 
 
-class QwenTower:
-    max_tiles = 1
+class QwenTower(Tower):
+    """Encodes "pixel_values" of [1, 3, height, width]. A square of patches makes one output token."""
 
-    def __init__(self, root: WeightLoader, family: Family, max_rows: int) -> None:
-        config, visual = vision_config(root.checkpoint), root.child("visual")
-        hidden, heads, patch, merge = (
-            config[name] for name in ("hidden_size", "num_heads", "patch_size", "spatial_merge_size")
-        )
-        self._shape = Shape.split(hidden, config["intermediate_size"], heads)
-        self._kernels, self._patch, self._merge = root.kernels, int(patch), int(merge)
-        self._window, self._whole_layers = (
-            config["window_size"] // patch // merge,
-            config["fullatt_block_indexes"],
-        )
-        self.tile_shape: tuple[int, ...] = (3, self._patch * self._merge, self._patch * self._merge)
-        tokens_across = max(
-            round(family.modalities["image"].tower.max_sequence_length ** 0.5) // self._merge, 2
-        )
-        self.largest_shape: tuple[int, ...] = (3, *[tokens_across * self.tile_shape[1]] * 2)
-        self._frequencies = inverse_frequencies(
-            {"rope_theta": rope_parameters(config)["rope_theta"]}, hidden // heads // 2
-        )
+    max_num_seqs = 1
 
-        frames = visual.tensor(
-            "patch_embed.proj.weight", hidden, 3, config["temporal_patch_size"], patch, patch
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        config = vision_config(loader.checkpoint)
+        hidden_size = config["hidden_size"]
+        patch_size = config["patch_size"]
+        merge_size = config["spatial_merge_size"]
+        loader = loader.child("visual")
+        self._kernels = loader.kernels
+        self._patch_size = int(patch_size)
+        self._merge_size = int(merge_size)
+        # The side of an output token in pixels, and the side of an attention window in output tokens.
+        token_size = self._patch_size * self._merge_size
+        self._window_size = int(config["window_size"]) // token_size
+
+        max_patches = family.modalities["image"].tower.max_sequence_length
+        max_size = max(round(max_patches**0.5) // self._merge_size, 2) * token_size
+        pixel_values = InputSpec(
+            min_shape=(3, token_size, token_size), max_shape=(3, max_size, max_size), size_multiple=token_size
         )
-        # A picture is a film of equal frames.
-        self._embedding = visual.unquantized.pack([frames.float().sum(dim=2).flatten(1)])
-        name = config.get("hidden_act", "silu")
-        activation = Activation.SWIGLU if name == "silu" else get_activation(name)
-        self._layers = [
-            load_block(visual.child(f"blocks.{index}"), self._shape, activation)
+        self.input_specs = {"pixel_values": pixel_values}
+
+        # The model takes an image as a video of equal frames, so the frames' weights can be summed.
+        conv3d_weight = loader.tensor(
+            "patch_embed.proj.weight", hidden_size, 3, config["temporal_patch_size"], patch_size, patch_size
+        )
+        self._patch_embedding = loader.unquantized.pack([conv3d_weight.float().sum(dim=2).flatten(1)])
+
+        # Qwen2.5-VL has a gated MLP and RMSNorm, and Qwen2-VL a plain MLP and LayerNorm.
+        activation = config.get("hidden_act", "silu")
+        is_gated = activation == "silu"
+        intermediate_size = config["intermediate_size"]
+        mlp = MLPSpec(intermediate_size) if is_gated else vit_mlp(intermediate_size, activation)
+        layer = timm_layer(hidden_size, config["num_heads"], mlp, is_layer_norm=not is_gated)
+        head_dim = hidden_size // config["num_heads"]
+        rope = RopeSpec(head_dim, {"rope_theta": rope_parameters(config)["rope_theta"]})
+        # Half of a head's angles follow the patch's row, and half its column.
+        self._inv_freq = inverse_frequencies(rope.parameters, head_dim // 2)
+        groups = [
+            _FULL_ATTENTION if index in config["fullatt_block_indexes"] else _WINDOW_ATTENTION
             for index in range(config["depth"])
         ]
-        merger, merged = visual.child("merger"), hidden * merge**2
-        self._final_norm = block_norm(merger, activation)("ln_q", hidden)
-        self._merger = (
-            merger.linear({"mlp.0": merged}, merged, Activation.GELU),
-            merger.linear({"mlp.2": family.language_model.hidden_size}, merged),
+        self._has_window_attention = _WINDOW_ATTENTION in groups
+        self._transformer = VariableLengthTransformer(
+            loader.child("blocks"), replace(layer, rope=rope), hidden_size=hidden_size, groups=groups
         )
 
-    def encode(self, tiles: Tensor) -> Tensor:
-        kernels, patches = (
-            self._kernels,
-            patches_of(tiles[0].to(self._kernels.device, self._kernels.dtype), self._patch),
+        merger = loader.child("merger")
+        merged_size = hidden_size * merge_size**2
+        self._merger_norm = merger.norm(replace(layer.mlp_norm, name="ln_q"), hidden_size)
+        self._merger_mlp = (
+            merger.linear({"mlp.0": merged_size}, merged_size, Activation.GELU),
+            merger.linear({"mlp.2": family.language_model.hidden_size}, merged_size),
         )
-        height, width = patches.shape[:2]
-        # For each token, the numbers of its patches; and then the tokens window by window.
-        squares = patches_of(torch.arange(height * width).view(1, height, width), self._merge)
-        tokens = torch.arange(squares[..., 0].numel()).view(squares.shape[:2])
-        windows = [
-            window.flatten()
-            for band in tokens.split(self._window)
-            for window in band.split(self._window, dim=1)
-        ]
-        order = torch.cat(windows)
-        places = squares.flatten(0, 1)[order].flatten()
 
-        angles = torch.cat(
-            [torch.outer(each.float(), self._frequencies) for each in (places // width, places % width)],
-            dim=1,
-        )
-        rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, kernels.dtype)
-        hidden = apply(kernels, patches.flatten(0, 1)[places], self._embedding)
-        lengths = tuple(len(window) * self._merge**2 for window in windows)
-        runs = [
-            (len(hidden),) if index in self._whole_layers else lengths for index in range(len(self._layers))
-        ]
-        run_freely(kernels, self._shape, self._layers, hidden, runs, rotary)
-        merged = apply(kernels, hidden, self._final_norm).view(len(order), -1)
-        return apply(kernels, merged, *self._merger)[order.argsort()][None]
+    def seq_len(self, inputs: TowerInputs) -> int:
+        height, width = inputs["pixel_values"].shape[-2:]
+        return height * width // self._patch_size**2
+
+    def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
+        kernels = self._kernels
+        [item] = items
+        [pixels] = item["pixel_values"]
+        patches = patchify(pixels.to(kernels.device, kernels.dtype), self._patch_size)
+        num_rows, num_columns, _ = patches.shape
+
+        # The patches are reordered so that those of a window, and within it those of a token, are adjacent.
+        patch_indices = torch.arange(num_rows * num_columns).view(1, num_rows, num_columns)
+        patches_by_token = patchify(patch_indices, self._merge_size)
+        windows = self._tokens_by_window(*patches_by_token.shape[:2])
+        token_order = torch.cat(windows)
+        patch_order = patches_by_token.flatten(0, 1)[token_order].flatten()
+
+        hidden_states = apply_layers(kernels, patches.flatten(0, 1)[patch_order], self._patch_embedding)
+        seq_lens_by_group = [[len(hidden_states)]]
+        if self._has_window_attention:
+            seq_lens_by_group.append([len(window) * self._merge_size**2 for window in windows])
+        rope_table = self._rope_table(rows=patch_order // num_columns, columns=patch_order % num_columns)
+        yield from self._transformer.forward(hidden_states, seq_lens_by_group, rope_table)
+
+        merged = apply_layers(kernels, hidden_states, self._merger_norm).view(len(token_order), -1)
+        embeddings = apply_layers(kernels, merged, *self._merger_mlp)
+        return [embeddings[token_order.argsort()]]
+
+    def _tokens_by_window(self, num_rows: int, num_columns: int) -> list[Tensor]:
+        """For each attention window of a grid of output tokens, returns its tokens' row-major indices."""
+        token_indices = torch.arange(num_rows * num_columns).view(num_rows, num_columns)
+        windows = []
+        for rows in token_indices.split(self._window_size):
+            windows += [window.flatten() for window in rows.split(self._window_size, dim=1)]
+        return windows
+
+    def _rope_table(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Returns the [num_patches, head_dim] cosines and sines of patches at these grid positions."""
+        row_angles = torch.outer(rows.float(), self._inv_freq)
+        column_angles = torch.outer(columns.float(), self._inv_freq)
+        angles = torch.cat([row_angles, column_angles], dim=1)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).to(self._kernels.device, self._kernels.dtype)

@@ -1,7 +1,7 @@
-"""Two causal convolutions, a windowed stack and a projector. A tile is the mel frames of one step."""
+"""Voxtral Realtime's tower: two causal convolutions, a sliding-window transformer and an MLP projector."""
 
-import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,74 +9,104 @@ from torch import Tensor
 from triptych.models.families.voxtral_realtime import MAX_TOWER_TOKENS, audio_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader, get_activation
-from triptych.models.towers.convolution import load_convolution, neighbourhoods
-from triptych.models.towers.interface import TowerStreamState
-from triptych.models.towers.legacy import Attention, Layer, Shape, load_mlp
-from triptych.models.towers.stream_stack import StreamStack
+from triptych.models.llama import rope_parameters
+from triptych.models.specs import AttentionSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
+from triptych.models.towers.convolution import Conv1dGelu
+from triptych.models.towers.interface import (
+    InputSpec,
+    StreamingTower,
+    TowerInputs,
+    TowerStreamState,
+    count_seqs,
+)
+from triptych.models.towers.streaming import StreamingTransformer
+from triptych.models.towers.transformer import apply_layers
 
 
-class VoxtralTower:
-    def __init__(self, root: WeightLoader, family: Family, max_rows: int, streams: int) -> None:
-        checkpoint, kernels, config = root.checkpoint, root.kernels, audio_config(root.checkpoint)
-        tower, projector = root.child("audio_tower"), root.child("multi_modal_projector")
-        hidden, heads, epsilon = config["hidden_size"], config["num_attention_heads"], config["rms_norm_eps"]
-        shape = Shape(hidden, config["intermediate_size"], heads, heads, config["head_dim"])
-        self._kernels, self._step_rows = kernels, checkpoint.config.get("downsample_factor", 4)
-        self.tile_shape: tuple[int, ...] = (2 * self._step_rows, config["num_mel_bins"])
-        self.largest_shape = self.tile_shape
-        self.max_tiles: int = max(min(max_rows, MAX_TOWER_TOKENS) // self._step_rows, 1)
+class VoxtralTower(StreamingTower):
+    """Encodes "input_features" of [num_steps, frames_per_step, num_mel_bins] into an embedding for each step.
 
-        self._first = load_convolution(tower.child("embedder.conv1"), config["num_mel_bins"], hidden)
-        self._second = load_convolution(tower.child("embedder.conv2"), hidden, hidden)
-        layers = [
-            _layer(tower.child(f"layers.{index}"), shape, epsilon)
-            for index in range(config["num_hidden_layers"])
-        ]
-        final_norm, rows = tower.rms_norm("norm", hidden, epsilon), self.max_tiles * self._step_rows
-        self._stack = StreamStack(kernels, shape, layers, final_norm, config, rows, streams)
-        width = family.language_model.hidden_size
-        activation = get_activation(checkpoint.config.get("projector_hidden_act", "gelu"))
-        self._widen = projector.linear({"linear_1": width}, hidden * self._step_rows, activation)
-        self._project = projector.linear({"linear_2": width}, width)
+    Two frames make one token of the transformer, and the projector concatenates the tokens of a step.
+    """
 
-    def encode(self, tiles: Tensor, streams: Sequence[TowerStreamState]) -> Tensor:
-        tiles, hidden = (
-            tiles.to(self._kernels.device, self._kernels.dtype),
-            self._stack.hidden[: len(tiles) * self._step_rows],
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int, max_streams: int) -> None:
+        model_config = loader.checkpoint.config
+        config = audio_config(loader.checkpoint)
+        hidden_size = config["hidden_size"]
+        num_mel_bins = config["num_mel_bins"]
+        self._kernels = loader.kernels
+        self._tokens_per_step: int = model_config.get("downsample_factor", 4)
+        self.input_specs = {"input_features": InputSpec.fixed(2 * self._tokens_per_step, num_mel_bins)}
+        self.max_num_seqs = max(min(max_tokens, MAX_TOWER_TOKENS) // self._tokens_per_step, 1)
+
+        tower = loader.child("audio_tower")
+        self._conv1 = Conv1dGelu(tower.child("embedder.conv1"), num_mel_bins, hidden_size, stride=1)
+        self._conv2 = Conv1dGelu(tower.child("embedder.conv2"), hidden_size, hidden_size, stride=2)
+        self._transformer = StreamingTransformer(
+            tower.child("layers"),
+            _audio_layer(config),
+            num_layers=config["num_hidden_layers"],
+            hidden_size=hidden_size,
+            final_norm=tower.rms_norm("norm", hidden_size, config["rms_norm_eps"]),
+            max_tokens=self.max_num_seqs * self._tokens_per_step,
+            max_streams=max_streams,
         )
-        counts = {stream: len(list(run)) for stream, run in itertools.groupby(streams)}
-        owned_tiles = tiles.split_with_sizes(list(counts.values()))
-        owned_rows = hidden.split_with_sizes([count * self._step_rows for count in counts.values()])
-        tails = list(map(self._convolve, counts, owned_tiles, owned_rows))
-        self._stack.run(
-            [
-                (stream.slot, range(stream.rows, stream.rows + len(rows)))
-                for stream, rows in zip(counts, owned_rows, strict=True)
-            ]
+
+        projector = loader.child("multi_modal_projector")
+        text_size = family.language_model.hidden_size
+        activation = get_activation(model_config.get("projector_hidden_act", "gelu"))
+        self._projector = (
+            projector.linear({"linear_1": text_size}, hidden_size * self._tokens_per_step, activation),
+            projector.linear({"linear_2": text_size}, text_size),
         )
-        middle, embeddings = tiles.new_empty(2, len(tiles), self._project.out_features).unbind()
-        self._kernels.linear(hidden.reshape(len(tiles), -1), self._widen, middle)
-        self._kernels.linear(middle, self._project, embeddings)
-        for stream, rows, tail in zip(counts, owned_rows, tails, strict=True):
-            stream.rows, stream.tails = stream.rows + len(rows), tail
-        return embeddings[:, None]
 
-    def _convolve(self, stream: TowerStreamState, tiles: Tensor, out: Tensor) -> tuple[Tensor, ...]:
-        """Returns the frames that the stream's next convolutions will reach back to."""
-        tails = stream.tails or (tiles.new_zeros(2, tiles.shape[2]), tiles.new_zeros(1, out.shape[1]))
-        frames = torch.cat([tails[0], tiles.flatten(0, 1)])
-        middle = torch.cat([tails[1], tiles.new_empty(len(frames) - 2, out.shape[1])])
-        self._kernels.linear(neighbourhoods(frames, stride=1), self._first, middle[1:])
-        self._kernels.linear(neighbourhoods(middle, stride=2), self._second, out)
-        return frames[-2:], middle[-1:]
+    def seq_len(self, inputs: TowerInputs) -> int:
+        return self._tokens_per_step
+
+    def encode(self, items: Sequence[TowerInputs], streams: Sequence[TowerStreamState]) -> list[Tensor]:
+        num_steps = [count_seqs(item) for item in items]
+        num_tokens = [count * self._tokens_per_step for count in num_steps]
+        hidden_states = self._transformer.hidden_states(sum(num_tokens))
+        conv_states = []
+        for item, stream, out in zip(items, streams, hidden_states.split_with_sizes(num_tokens), strict=True):
+            conv_states.append(self._convolve(item["input_features"], stream, out))
+        self._transformer.forward(streams, num_tokens)
+        embeddings = apply_layers(self._kernels, hidden_states.reshape(sum(num_steps), -1), *self._projector)
+
+        # The streams advance last, so that a batch that fails can be retried.
+        for stream, count, states in zip(streams, num_tokens, conv_states, strict=True):
+            stream.num_computed_tokens += count
+            stream.conv_states = states
+        return list(embeddings.split_with_sizes(num_steps))
+
+    def _convolve(self, features: Tensor, stream: TowerStreamState, out: Tensor) -> tuple[Tensor, Tensor]:
+        """Convolves a stream's new steps into [num_tokens, hidden_size], and returns its next conv states."""
+        frames = features.to(self._kernels.device, self._kernels.dtype).flatten(0, 1)
+        hidden_size = out.shape[1]
+        if stream.conv_states:
+            conv1_state, conv2_state = stream.conv_states
+        else:
+            conv1_state = frames.new_zeros(2, frames.shape[1])
+            conv2_state = frames.new_zeros(1, hidden_size)
+        conv1_input = torch.cat([conv1_state, frames])
+        conv2_input = torch.cat([conv2_state, frames.new_empty(len(frames), hidden_size)])
+        self._conv1.forward(conv1_input, conv2_input[1:])
+        self._conv2.forward(conv2_input, out)
+        return conv1_input[-2:], conv2_input[-1:]
 
 
-def _layer(layer: WeightLoader, shape: Shape, epsilon: float) -> Layer:
-    attention, hidden, width = layer.child("self_attn"), shape.hidden, shape.heads * shape.head_size
-    return Layer(
-        layer.rms_norm("self_attn_layer_norm", hidden, epsilon),
-        Attention(attention.linear({"q_proj": width, "k_proj": width, "v_proj": width}, hidden), width),
-        attention.linear({"o_proj": hidden}, width),
-        layer.rms_norm("final_layer_norm", hidden, epsilon),
-        *load_mlp(layer.child("mlp"), hidden, shape.intermediate),
+def _audio_layer(config: dict[str, Any]) -> LayerSpec:
+    """Describes one layer of the audio transformer."""
+    attention = AttentionSpec(
+        num_heads=config["num_attention_heads"],
+        num_kv_heads=config["num_attention_heads"],
+        head_dim=config["head_dim"],
+        sliding_window=config["sliding_window"],
+    )
+    return LayerSpec(
+        mixer_norm=NormSpec("self_attn_layer_norm", config["rms_norm_eps"]),
+        mixer=attention,
+        mlp_norm=NormSpec("final_layer_norm", config["rms_norm_eps"]),
+        mlp=MLPSpec(config["intermediate_size"]),
+        rope=RopeSpec(attention.head_dim, rope_parameters(config)),
     )
