@@ -1,4 +1,4 @@
-"""These tests run twice: on a pretend GPU with Triton's interpreter, and under `make test-gpu` on a real one.
+"""These tests run twice: on a fake GPU with Triton's interpreter, and under `make test-gpu` on a real one.
 
 They need no network, and of the libraries only torch, Triton and transformers.
 """
@@ -8,27 +8,31 @@ import sys
 import pytest
 import torch
 
-from support.triton_mode import IS_REAL
+from support.triton_mode import IS_REAL_GPU
+
+# Triton's interpreter has no bfloat16.
+DTYPES = ["float32", "float16", "bfloat16"] if IS_REAL_GPU else ["float32", "float16"]
 
 
 @pytest.fixture
 def pretend(monkeypatch):
-    from support.pretend_gpu import pretending
+    """An active FakeGpu, with flash-attn hidden."""
+    from support.fake_gpu import use_fake_gpu
 
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     torch.manual_seed(0)
-    with pretending() as gpu:
+    with use_fake_gpu() as gpu:
         yield gpu
 
 
 @pytest.fixture(
-    params=[pytest.param("pretend", marks=pytest.mark.triton), pytest.param("real", marks=pytest.mark.gpu)]
+    params=[pytest.param("fake", marks=pytest.mark.triton), pytest.param("real", marks=pytest.mark.gpu)]
 )
 def gpu(request):
-    """The pretend one, or None."""
-    if request.param == "pretend":
+    """Runs a test on the FakeGpu, which it returns, and on a real GPU, for which it returns None."""
+    if request.param == "fake":
         return request.getfixturevalue("pretend")
-    if not IS_REAL:
+    if not IS_REAL_GPU:
         pytest.skip("needs a GPU: make test-gpu")
     torch.manual_seed(0)
     return None
@@ -36,19 +40,18 @@ def gpu(request):
 
 @pytest.fixture(params=["triton", "flash"])
 def attention(request, gpu, monkeypatch):
-    """With flash-attn hidden, and with it there."""
+    """Runs a test with flash-attn hidden ("triton") and with flash-attn available ("flash")."""
     if request.param == "triton":
         monkeypatch.setitem(sys.modules, "flash_attn", None)
     elif gpu:
-        from support import pretend_flash
+        from support import fake_flash_attn
 
-        gpu.flash_calls = pretend_flash.install(gpu, monkeypatch)
+        gpu.flash_calls = fake_flash_attn.install(gpu, monkeypatch)
     else:
         pytest.importorskip("flash_attn")
     return request.param
 
 
-@pytest.fixture(params=["float32", "float16", *["bfloat16"] * IS_REAL])
+@pytest.fixture(params=DTYPES)
 def dtype(request):
-    """The interpreter has no bfloat16."""
     return getattr(torch, request.param)

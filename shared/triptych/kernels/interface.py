@@ -1,7 +1,7 @@
-"""What a back end must provide.
+"""The operations that every back end provides, and the types of their operands.
 
-Activations are matrices with one row for each token of a packed batch; their rows may be strided.
-Every operation writes into a buffer that the caller owns, so a pass can be captured and replayed.
+Activations are [num_tokens, width] matrices over a packed batch, and their rows may be strided.
+Every operation writes into a buffer that the caller owns, so a forward pass can be captured and replayed.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,14 +16,16 @@ from triptych.kernels.quantization import Weight
 
 
 class Activation(IntEnum):
+    """An activation function that is fused into a linear layer."""
+
     NONE = 0
     GELU = 1
     GELU_TANH = 2
     SWIGLU = 3
-    """The weight holds the gate's rows, then as many value rows: silu(gate) * value."""
+    """silu(gate) * up. The weight stacks the gate projection on top of the up projection."""
     QUICK_GELU = 4
     GEGLU_TANH = 5
-    """Gated like SWIGLU: gelu_tanh(gate) * up."""
+    """gelu_tanh(gate) * up, with the weight stacked as for SWIGLU."""
 
     @property
     def is_gated(self) -> bool:
@@ -33,18 +35,22 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Linear:
-    """A layer made by `Kernels.pack`. Only the back end that packed the tensors can read them."""
+    """A linear layer made by `Kernels.pack`. Only the back end that packed its tensors can read them."""
 
     weight: Tensor
     bias: Tensor | None
     activation: Activation
     in_features: int
     out_features: int
+    """The width of the output, which for a gated activation is half the number of the weight's rows."""
 
 
 @dataclass(frozen=True)
 class Norm:
-    """Layer normalisation, or RMS normalisation where there is no bias. A wider row is several heads."""
+    """A LayerNorm, or an RMSNorm if `bias` is None.
+
+    An input that is several times as wide as `weight` is normalized one head at a time.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -53,7 +59,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class LayerKVCache:
-    """One layer's blocks. Both start with the axes [block, KV head]; the back end lays out the rest."""
+    """One layer's paged KV cache.
+
+    `keys` and `values` start with the axes [num_blocks, num_kv_heads]. The back end lays out the rest.
+    """
 
     keys: Tensor
     values: Tensor
@@ -62,20 +71,24 @@ class LayerKVCache:
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Which cached positions each row attends to. The tensors are int64; a sequence's rows are adjacent."""
+    """The cached positions that each token of a batch attends to.
+
+    All tensors are int64, and a sequence's tokens are adjacent. Positions count from the start of the
+    sequence's block table.
+    """
 
     seq_indices: Tensor
-    """[rows] The row's line in `block_tables`."""
+    """[num_tokens] The index of each token's sequence in `block_tables`."""
     kv_lens: Tensor
-    """[rows] The row sees this many positions, from the first."""
+    """[num_tokens] Token i attends to positions below kv_lens[i]."""
     block_tables: Tensor
-    """[sequences, blocks]"""
+    """[num_seqs, max_num_blocks] The block ids of each sequence, in order."""
     sliding_window: int = 0
-    """Unless 0, the row sees only the last so many of its positions."""
+    """A token attends only to this many positions, the last ones below its kv_len. 0 is no limit."""
     is_causal: bool = True
-    """A row sees one more position than the row before it in its sequence. Otherwise they see the same."""
+    """True if `kv_lens` grows by one with each token of a sequence, and False if it is constant."""
     max_query_len: int = 0
-    """Unless 0, no sequence has more rows."""
+    """An upper bound on the number of tokens that one sequence has in the batch, or 0 if unknown."""
     kv_starts: Tensor | None = None
     """[num_tokens] When set, token i attends to exactly the positions kv_starts[i] <= p < kv_lens[i].
 
@@ -84,14 +97,18 @@ class AttentionMetadata:
 
 
 class Kernels(Protocol):
+    """A back end: the operations that models are built from, on one device."""
+
     name: str
+    """A description of the back end for the log."""
     device: device
-    """Where every operand must be."""
+    """The device that every operand must be on."""
     dtype: dtype
-    """The type of activations and of the cache."""
+    """The type of activations, and of a KV cache that is not FP8."""
     block_size: int
+    """The number of tokens in a KV cache block."""
     graph_batch_sizes: tuple[int, ...]
-    """The batch sizes that are worth capturing as graphs, if any."""
+    """The batch sizes, in tokens, that are worth capturing as CUDA graphs. Empty if there are no graphs."""
 
     def pack(
         self,
@@ -101,48 +118,58 @@ class Kernels(Protocol):
         *,
         small_batch: bool = False,
     ) -> Linear:
-        """Copies an [outputs, inputs] weight, quantised or of any floating type, into the back end's layout.
+        """Copies an [out_features, in_features] weight, quantized or not, into the back end's layout.
 
-        `small_batch` says that most calls will have few, as a language model's do and a tower's do not.
+        `small_batch` says that most calls will have few tokens, as in a language model and unlike a tower.
         """
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
-        """Layers of one shape, made ready for `grouped_linear`."""
+        """Prepares packed layers of one shape, one for each expert, for `grouped_linear`."""
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
-        """The size of one cache block, over all layers."""
+        """Returns the size in bytes of one KV cache block, summed over the layers of `spec`."""
 
-    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
-        """Reserves the cache without touching its pages."""
+    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
+        """Reserves a KV cache for each layer of `spec`, without touching its memory pages."""
 
-    def allocate_activations(self, rows: int, width: int) -> Tensor:
-        """A matrix for activations, which lasts as long as the back end."""
+    def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
+        """Returns an uninitialized [num_tokens, width] buffer, which may last as long as the back end."""
 
     def halve_threads(self, halved: bool) -> None:
-        """From now on, leaves half the cores to other processes, or takes them back."""
+        """Makes later calls leave half the CPU cores to other processes, or use them all again."""
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        """Writes activation(x @ weight.T + bias) to `out`, or adds it to `out`."""
+        """Writes activation(x @ weight.T + bias) to `out`, or with `add` adds it to `out`."""
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        """Each layer takes the next so many rows. In a captured pass, it belongs within `call`."""
+        """Runs a grouped GEMM over tokens sorted by expert: `layers[i]` takes the next `counts[i]` tokens.
+
+        In a captured forward pass, this call must be made within `call_eagerly`.
+        """
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
-        """Writes the normalized `x` to `out`, or adds it to `out`."""
+        """Writes the normalized `x` to `out`, or with `add` adds it to `out`."""
 
-    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+    def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        """Writes x[indices] to `out`."""
 
-    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
-        """Rotary embedding, in place. A line of `table` holds a position's cosines, then its sines."""
+    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+        """Applies NeoX-style rotary embedding in place to `x`, which is [num_tokens, num_heads * head_size].
 
-    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
-        """Stores row i at `slots[i]`, which is block * block_size + offset. A latent has no values.
+        `cos_sin_cache` is [num_positions, head_size]: each position's cosines, followed by its sines.
+        """
 
-        In a graph, a row that is only padding has the slot -1.
+    def write_kv_cache(
+        self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache
+    ) -> None:
+        """Stores token i's key and value in slot `slot_mapping[i]`, which is block * block_size + offset.
+
+        `keys` and `values` are [num_tokens, num_kv_heads * head_size], and `values` is None for MLA.
+        In a CUDA graph, a padding token has the slot -1 and is not stored.
         """
 
     def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
-        """For the layers of one pass, which can then share what is worked out from it."""
+        """Returns metadata for one forward pass, whose layers then share what is derived from it."""
 
     def attention(
         self,
@@ -152,14 +179,21 @@ class Kernels(Protocol):
         out: Tensor,
         scale: float | None = None,
     ) -> None:
-        """Scaled dot-product attention. Adjacent query heads share a KV head."""
+        """Writes the paged attention of `queries`, [num_tokens, num_heads * head_size], to `out`.
+
+        Adjacent query heads share a KV head. With MLA, a head of `out` is `latent_size` wide.
+        `scale` defaults to head_size ** -0.5.
+        """
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
-        """Does other work between two kernels, in a captured pass too."""
+        """Calls `work` between two kernels. A captured forward pass calls it again at every replay.
+
+        A CUDA graph instead replays the device operations that `work` made.
+        """
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
-        """Returns a function that repeats the kernel calls of `launch` on the buffers' contents by then.
+        """Returns a function that replays the kernel calls of `launch` on the buffers' current contents.
 
-        `launch` may slice tensors but must compute through this interface alone. To make a graph,
-        it is also run now.
+        `launch` may slice tensors, but must compute only through this interface. With `as_graph`, a GPU
+        back end records a CUDA graph, which also runs `launch` now.
         """

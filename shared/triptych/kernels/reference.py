@@ -1,4 +1,4 @@
-"""The plain torch back end: short enough to check by eye, and the standard for the others."""
+"""The plain torch back end. It is short enough to check by eye, and the others are tested against it."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,18 +7,31 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
-from triptych.kernels.groups import one_by_one
-from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
+from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
 
 
+def loop_over_experts(
+    kernels: Kernels, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor
+) -> None:
+    """Implements `grouped_linear` as one `linear` call an expert, for back ends whose calls are cheap."""
+    start = 0
+    for layer, count in zip(layers, counts.tolist(), strict=True):
+        if count:
+            kernels.linear(x[start : start + count], layer, out[start : start + count])
+            start += count
+
+
 class ReferenceKernels:
+    """The `Kernels` interface in plain torch. A token's bits may depend on the batch that it is in."""
+
     name = "reference"
     graph_batch_sizes: tuple[int, ...] = ()
     block_size = 16
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
-        self.dtype, self.device = dtype, torch.get_default_device()
+        self.dtype = dtype
+        self.device = torch.get_default_device()
 
     def pack(
         self,
@@ -28,34 +41,38 @@ class ReferenceKernels:
         *,
         small_batch: bool = False,
     ) -> Linear:
-        weight = weight if isinstance(weight, Tensor) else weight.float()
-        outputs = len(weight) // 2 if activation.is_gated else len(weight)
-        bias = None if bias is None else bias.to(self.dtype, copy=True)
-        return Linear(weight.to(self.dtype, copy=True), bias, activation, weight.shape[1], outputs)
+        if not isinstance(weight, Tensor):
+            weight = weight.float()
+        return Linear(
+            weight=weight.to(self.dtype, copy=True),
+            bias=None if bias is None else bias.to(self.dtype, copy=True),
+            activation=activation,
+            in_features=weight.shape[1],
+            out_features=len(weight) // 2 if activation.is_gated else len(weight),
+        )
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         return layers
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
-        return spec.values_per_token * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
+        element_size = 1 if spec.is_fp8 else self.dtype.itemsize
+        return spec.values_per_token * self.block_size * element_size
 
-    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
-        shape = (
-            spec.num_layers,
-            1 if spec.latent_size else 2,
-            blocks,
-            spec.num_kv_heads,
-            self.block_size,
-            spec.head_size,
-        )
+    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
+        # With MLA only keys are stored, and the values are a view of the start of each key.
+        num_tensors = 1 if spec.latent_size else 2
+        value_size = spec.latent_size or spec.head_size
+        shape = (spec.num_layers, num_tensors, num_blocks, spec.num_kv_heads, self.block_size, spec.head_size)
         layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype)
-        return [LayerKVCache(each[0], each[-1, ..., : spec.latent_size or None], spec) for each in layers]
+        return [
+            LayerKVCache(keys=layer[0], values=layer[-1, ..., :value_size], spec=spec) for layer in layers
+        ]
 
-    def allocate_activations(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=self.dtype)
+    def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
+        return torch.empty(num_tokens, width, dtype=self.dtype)
 
     def halve_threads(self, halved: bool) -> None:
-        """torch's threads belong to the process, and are left as they are."""
+        """Does nothing, because torch's thread count belongs to the whole process."""
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         y = functional.linear(x, layer.weight, layer.bias)
@@ -67,38 +84,44 @@ class ReferenceKernels:
             case Activation.QUICK_GELU:
                 y = y * torch.sigmoid(1.702 * y)
             case Activation.SWIGLU:
-                gate, value = y.chunk(2, dim=1)
-                y = functional.silu(gate) * value
+                gate, up = y.chunk(2, dim=1)
+                y = functional.silu(gate) * up
             case Activation.GEGLU_TANH:
-                gate, value = y.chunk(2, dim=1)
-                y = functional.gelu(gate, approximate="tanh") * value
+                gate, up = y.chunk(2, dim=1)
+                y = functional.gelu(gate, approximate="tanh") * up
         out.copy_(out + y if add else y)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        one_by_one(self, x, layers, counts, out)
+        loop_over_experts(self, x, layers, counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
-        heads, shape = x.unflatten(1, (-1, len(layer.weight))), layer.weight.shape
+        heads = x.unflatten(1, (-1, len(layer.weight)))
         if layer.bias is None:
-            y = functional.rms_norm(heads, shape, layer.weight, layer.eps).flatten(1)
+            heads = functional.rms_norm(heads, layer.weight.shape, layer.weight, layer.eps)
         else:
-            y = functional.layer_norm(heads, shape, layer.weight, layer.bias, layer.eps).flatten(1)
+            heads = functional.layer_norm(heads, layer.weight.shape, layer.weight, layer.bias, layer.eps)
+        y = heads.flatten(1)
         out.copy_(out + y if add else y)
 
-    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        out.copy_(x[rows])
+    def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        out.copy_(x[indices])
 
-    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
-        cos, sin = table[positions, None].chunk(2, dim=2)
-        first, second = heads.unflatten(1, (-1, table.shape[1])).chunk(2, dim=2)
-        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1))
+    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+        head_size = cos_sin_cache.shape[1]
+        cos, sin = cos_sin_cache[positions, None].chunk(2, dim=2)
+        x1, x2 = x.unflatten(1, (-1, head_size)).chunk(2, dim=2)
+        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=2)
+        x.copy_(rotated.flatten(1))
 
-    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
-        blocks, offsets = slots // self.block_size, slots % self.block_size
-        for rows, store in ((keys, cache.keys), (values, cache.values)):
-            if rows is not None:
-                stored = cast_to_fp8(rows) if cache.spec.is_fp8 else rows
-                store[blocks, :, offsets] = stored.unflatten(1, (store.shape[1], -1))
+    def write_kv_cache(
+        self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache
+    ) -> None:
+        block_ids = slot_mapping // self.block_size
+        block_offsets = slot_mapping % self.block_size
+        for new, cached in ((keys, cache.keys), (values, cache.values)):
+            if new is not None:
+                stored = cast_to_fp8(new) if cache.spec.is_fp8 else new
+                cached[block_ids, :, block_offsets] = stored.unflatten(1, (cached.shape[1], -1))
 
     def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
         return attn_metadata
@@ -111,30 +134,35 @@ class ReferenceKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
-        for sequence in attn_metadata.seq_indices.unique():
-            rows = attn_metadata.seq_indices == sequence
-            lengths = attn_metadata.kv_lens[rows]
-            longest = int(lengths.max())
-            blocks = attn_metadata.block_tables[sequence, : cdiv(longest, self.block_size)]
-            keys, values = (
-                store[blocks].transpose(0, 1).flatten(1, 2)[None, :, :longest]
-                for store in (cache.keys, cache.values)
-            )
-            if cache.spec.is_fp8:
-                keys, values = keys.view(FP8).to(self.dtype), values.view(FP8).to(self.dtype)
-            heads = queries[rows].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
-            mask = torch.arange(longest) < lengths[:, None]
+        for seq_index in attn_metadata.seq_indices.unique():
+            in_sequence = attn_metadata.seq_indices == seq_index
+            kv_lens = attn_metadata.kv_lens[in_sequence, None]
+            max_kv_len = int(kv_lens.max())
+            block_table = attn_metadata.block_tables[seq_index]
+            keys = self._gather(cache.keys, block_table, max_kv_len, cache.spec.is_fp8)
+            values = self._gather(cache.values, block_table, max_kv_len, cache.spec.is_fp8)
+
+            positions = torch.arange(max_kv_len)
+            mask = positions < kv_lens
             if attn_metadata.kv_starts is not None:
-                mask &= torch.arange(longest) >= attn_metadata.kv_starts[rows, None]
+                mask &= positions >= attn_metadata.kv_starts[in_sequence, None]
             elif attn_metadata.sliding_window:
-                mask &= torch.arange(longest) >= lengths[:, None] - attn_metadata.sliding_window
-            attended = functional.scaled_dot_product_attention(
+                mask &= positions >= kv_lens - attn_metadata.sliding_window
+
+            heads = queries[in_sequence].unflatten(1, (-1, keys.shape[-1])).transpose(0, 1)[None]
+            output = functional.scaled_dot_product_attention(
                 heads, keys, values, mask, scale=scale, enable_gqa=True
             )
-            out[rows] = attended[0].transpose(0, 1).flatten(1)
+            out[in_sequence] = output[0].transpose(0, 1).flatten(1)
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
         work()
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
         return launch
+
+    def _gather(self, cached: Tensor, block_table: Tensor, kv_len: int, is_fp8: bool) -> Tensor:
+        """Returns one sequence's cached keys or values as [1, num_kv_heads, kv_len, head_size]."""
+        blocks = cached[block_table[: cdiv(kv_len, self.block_size)]]
+        gathered = blocks.transpose(0, 1).flatten(1, 2)[None, :, :kv_len]
+        return gathered.view(FP8).to(self.dtype) if is_fp8 else gathered

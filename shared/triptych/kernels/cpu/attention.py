@@ -1,286 +1,400 @@
-"""Paged attention that reads blocks in place.
+"""Paged attention that reads the KV cache's blocks in place, and the kernel that writes them.
 
-A block holds PANEL positions. Its keys are stored [head_size, position] and its values
-[slice of the head, position, PANEL], so both are panels for the same tile that weights go through.
-Strides are in bytes. A task is one KV head over a few adjacent rows.
+A block holds NR positions. For one KV head, its keys are stored as [head_size, position], and its values as
+[slice, position, NR], where a *slice* is NR of the head's dimensions. The keys and each slice of the values
+are thus panels, which go through the same microkernel as weights do.
+
+A task is one KV head over a few adjacent tokens. A *query* is one query head of one token.
 """
 
 import math
 from typing import NamedTuple
 
-from triptych.kernels.cpu.codes import load_fp8, store_fp8
-from triptych.kernels.cpu.functions import exp
-from triptych.kernels.cpu.jit import Bytes, Floats, Ints, as_bytes, as_floats, at, inlined, kernel, reader
-from triptych.kernels.cpu.rowwise import copy_scaled
-from triptych.kernels.cpu.target import LANES, PANEL, TILE_ROWS
-from triptych.kernels.cpu.tile import CACHE_LINE, multiply_float32
+from triptych.kernels.cpu.activations import exp
+from triptych.kernels.cpu.fp8 import load_fp8, store_fp8
+from triptych.kernels.cpu.jit import (
+    BytePtr,
+    FloatPtr,
+    IntPtr,
+    advance,
+    as_bytes,
+    as_floats,
+    ceil_div,
+    inlined,
+    kernel,
+    operands_reader,
+)
+from triptych.kernels.cpu.microkernel import microkernel_float32
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR
 from triptych.kernels.cpu.vectors import (
+    copy_scaled,
     first_lane,
     keep_first,
     load,
-    max_lanes,
     maximum,
+    reduce_max,
+    reduce_sum,
     splat,
     store,
-    sum_lanes,
     zero_first,
 )
 
-QUERIES_PER_TASK = 8 * TILE_ROWS
-"""Enough to pay for fetching a block, and few enough that their scores stay in the core's own cache."""
-_LINE_FLOATS = CACHE_LINE // 4
-_RUN_LINES = 64
-"""Over fewer positions, a tile spends much of its time loading and storing its sums."""
-_RUN_BLOCKS = _RUN_LINES // PANEL
-_WORTH_JOINING = 4 * TILE_ROWS
-"""The queries that repay copying small blocks' values together."""
+BLOCK_SIZE = NR
+MAX_QUERIES_PER_TASK = 8 * MR
+"""Enough queries to pay for fetching a block, and few enough that their scores stay in the core's cache."""
+_CACHE_LINE_FLOATS = CACHE_LINE_BYTES // 4
+_CONCAT_POSITIONS = 64
+"""The number of positions whose values are copied into one panel, if blocks are smaller than that.
+
+Over fewer positions, the microkernel spends much of its time loading and storing its accumulators.
+"""
+_CONCAT_BLOCKS = _CONCAT_POSITIONS // BLOCK_SIZE
+_MIN_QUERIES_TO_CONCAT = 4 * MR
+"""The number of queries from which concatenating small blocks' values pays for the copy."""
 
 
-class CacheWrite(NamedTuple):
-    new_keys: Floats
+class KVCacheWrite(NamedTuple):
+    """The operands of `Kernels.write_kv_cache`. The strides of `keys` and `values` count floats."""
+
+    keys: FloatPtr
     key_stride: int
-    new_values: Floats
+    values: FloatPtr
     value_stride: int
-    slots: Ints
-    rows: int
-    task_rows: int
-    kv_heads: int
+    slot_mapping: IntPtr
+    num_tokens: int
+    tokens_per_task: int
     head_size: int
-    keys: Bytes
-    values: Bytes
-    block_stride: int
-    head_stride: int
-    value_bytes: int
+    key_cache: BytePtr
+    value_cache: BytePtr
+    block_stride_bytes: int
+    head_stride_bytes: int
+    element_size: int
+    """The size in bytes of a cached number: 4 for float32, or 1 for FP8."""
     latent_size: int
 
 
 class Attention(NamedTuple):
-    queries: Floats
+    """The operands of `Kernels.attention`. Strides count elements unless their names say bytes."""
+
+    queries: FloatPtr
     query_stride: int
-    rows: int
-    task_rows: int
-    group: int
+    num_tokens: int
+    tokens_per_task: int
+    num_queries_per_kv: int
     head_size: int
-    keys: Bytes
-    values: Bytes
-    block_stride: int
-    head_stride: int
-    value_bytes: int
+    key_cache: BytePtr
+    value_cache: BytePtr
+    """The cached values, or with MLA the cached keys again."""
+    block_stride_bytes: int
+    head_stride_bytes: int
+    element_size: int
+    """The size in bytes of a cached number: 4 for float32, or 1 for FP8."""
     latent_size: int
-    sequences: Ints
-    lengths: Ints
-    kv_starts: Ints
+    seq_indices: IntPtr
+    kv_lens: IntPtr
+    kv_starts: IntPtr
     has_kv_starts: int
-    window: int
-    scale: Floats
-    block_tables: Ints
-    table_stride: int
-    out: Floats
+    sliding_window: int
+    scale: FloatPtr
+    """A pointer to the scale, since operands can only be integers and pointers."""
+    block_tables: IntPtr
+    block_table_stride: int
+    out: FloatPtr
     out_stride: int
 
 
-_read_write, _read_attention = reader(CacheWrite), reader(Attention)
+_read_kv_cache_write = operands_reader(KVCacheWrite)
+_read_attention = operands_reader(Attention)
 
 
-def scratch_floats(queries: int, head_size: int, blocks: int) -> int:
-    """Room for the queries, their results, their sums of weights, their scores, and copied blocks."""
-    copied_lines = _RUN_LINES + head_size + 2 * PANEL
-    return queries * (2 * (head_size + PANEL) + blocks * PANEL + 2 * _LINE_FLOATS) + copied_lines * PANEL
+def scratch_floats(num_queries: int, head_size: int, num_blocks: int) -> int:
+    """Returns the number of floats of scratch memory that a thread needs for one attention task."""
+    # Each query has a scaled copy, an accumulator, its scores and its softmax denominator.
+    floats_per_query = 2 * (head_size + NR) + num_blocks * BLOCK_SIZE + 2 * _CACHE_LINE_FLOATS
+    copied_panel_rows = _CONCAT_POSITIONS + head_size + 2 * NR
+    return num_queries * floats_per_query + copied_panel_rows * NR
 
 
 @inlined
-def _task_rows(task: int, rows: int, task_rows: int) -> tuple[int, int, int]:
-    """A task's KV head and its range of rows. Neighbouring tasks share a head, and so its blocks."""
-    head, part = divmod(task, -(-rows // task_rows))
-    return head, part * task_rows, min((part + 1) * task_rows, rows)
+def _locate_task(task: int, num_tokens: int, tokens_per_task: int) -> tuple[int, int, int]:
+    """Returns a task's KV head, its first token, and the token after its last.
+
+    Consecutive tasks have the same head, so that a thread reads the same blocks again.
+    """
+    kv_head, index = divmod(task, ceil_div(num_tokens, tokens_per_task))
+    return kv_head, index * tokens_per_task, min((index + 1) * tokens_per_task, num_tokens)
 
 
 @kernel
-def run_cache_write(operands: Ints, task: int) -> None:
-    op = _read_write(operands)
-    head, start, end = _task_rows(task, op.rows, op.task_rows)
-    for row in range(start, end):
-        block, offset = divmod(op.slots[row], PANEL)
-        place = block * op.block_stride + head * op.head_stride
-        key = at(op.new_keys, row * op.key_stride + head * op.head_size)
-        value = at(op.new_values, row * op.value_stride + head * op.head_size)
-        valued = 0 if op.latent_size else op.head_size
-        if op.value_bytes == 1:
-            for index in range(op.head_size):
-                store_fp8(at(op.keys, place + index * PANEL + offset), key[index])
-            for index in range(valued):
-                part, column = divmod(index, PANEL)
-                store_fp8(at(op.values, place + (part * PANEL + offset) * PANEL + column), value[index])
-            continue
-        keys, values = as_floats(at(op.keys, place)), as_floats(at(op.values, place))
-        for index in range(op.head_size):
-            keys[index * PANEL + offset] = key[index]
-        for index in range(0, valued, PANEL):
-            target = at(values, (index + offset) * PANEL)
-            copy_scaled(at(value, index), target, min(PANEL, op.head_size - index), 1.0)
+def run_kv_cache_write(operands: IntPtr, task: int) -> None:
+    """Computes one task of a `KVCacheWrite`."""
+    op = _read_kv_cache_write(operands)
+    kv_head, start, end = _locate_task(task, op.num_tokens, op.tokens_per_task)
+    value_size = 0 if op.latent_size else op.head_size
+    for token in range(start, end):
+        block_id, position = divmod(op.slot_mapping[token], BLOCK_SIZE)
+        block_offset = block_id * op.block_stride_bytes + kv_head * op.head_stride_bytes
+        key_block = advance(op.key_cache, block_offset)
+        value_block = advance(op.value_cache, block_offset)
+        key = advance(op.keys, token * op.key_stride + kv_head * op.head_size)
+        value = advance(op.values, token * op.value_stride + kv_head * op.head_size)
+        if op.element_size == 1:
+            for dim in range(op.head_size):
+                store_fp8(advance(key_block, dim * BLOCK_SIZE + position), key[dim])
+            for dim in range(value_size):
+                slice_index, column = divmod(dim, NR)
+                offset = (slice_index * BLOCK_SIZE + position) * NR + column
+                store_fp8(advance(value_block, offset), value[dim])
+        else:
+            key_floats = as_floats(key_block)
+            for dim in range(op.head_size):
+                key_floats[dim * BLOCK_SIZE + position] = key[dim]
+            for dim in range(0, value_size, NR):
+                target = advance(as_floats(value_block), dim * BLOCK_SIZE + position * NR)
+                copy_scaled(advance(value, dim), target, min(NR, op.head_size - dim), scale=1.0)
 
 
 @inlined
-def _lines(op: Attention, stored: Bytes, lines: int, spare: Floats) -> Floats:
-    """In place, unless they must be widened."""
-    if op.value_bytes == 4:
-        return as_floats(stored)
-    for index in range(0, lines * PANEL, LANES):
-        store(spare, index, load_fp8(at(stored, index)))
-    return spare
+def _block(op: Attention, cache: BytePtr, block_table: IntPtr, index: int) -> BytePtr:
+    """Returns `cache`, which points into block 0, advanced to the same place in block_table[index]."""
+    return advance(cache, block_table[index] * op.block_stride_bytes)
 
 
 @inlined
-def _values(op: Attention, stored: Bytes, columns: int, spare: Floats) -> Floats:
-    """One slice of a block's values. Those of a latent are its keys, turned."""
+def _float32_panel(op: Attention, cached: BytePtr, num_rows: int, buffer: FloatPtr) -> FloatPtr:
+    """Returns a cached panel as float32: in place, or upcast from FP8 into `buffer`."""
+    if op.element_size == 4:
+        return as_floats(cached)
+    for index in range(0, num_rows * NR, LANES):
+        store(buffer, index, load_fp8(advance(cached, index)))
+    return buffer
+
+
+@inlined
+def _value_panel(op: Attention, cached: BytePtr, num_columns: int, buffer: FloatPtr) -> FloatPtr:
+    """Returns one slice of a block's values as a float32 panel. With MLA, it transposes the keys."""
     if not op.latent_size:
-        return _lines(op, stored, PANEL, spare)
-    keys = _lines(op, stored, columns, at(spare, PANEL * PANEL))
-    for column in range(columns):
-        for position in range(PANEL):
-            spare[position * PANEL + column] = keys[column * PANEL + position]
-    return spare
+        return _float32_panel(op, cached, BLOCK_SIZE, buffer)
+    keys = _float32_panel(op, cached, num_columns, advance(buffer, BLOCK_SIZE * NR))
+    for column in range(num_columns):
+        for position in range(BLOCK_SIZE):
+            buffer[position * NR + column] = keys[column * BLOCK_SIZE + position]
+    return buffer
 
 
 @inlined
-def _join_values(
-    op: Attention, part: Bytes, table: Ints, blocks: int, columns: int, spare: Floats, joined: Floats
+def _concat_value_panels(
+    op: Attention,
+    value_slice: BytePtr,
+    block_table: IntPtr,
+    num_blocks: int,
+    num_columns: int,
+    buffer: FloatPtr,
+    out: FloatPtr,
 ) -> None:
-    """The same slice of several blocks, as one panel."""
-    for block in range(blocks):
-        panel = _values(op, at(part, table[block] * op.block_stride), columns, spare)
-        for index in range(0, PANEL * PANEL, LANES):
-            store(joined, block * PANEL * PANEL + index, load(panel, index))
+    """Copies the same slice of several blocks' values into the single panel `out`."""
+    for block in range(num_blocks):
+        panel = _value_panel(op, _block(op, value_slice, block_table, block), num_columns, buffer)
+        for index in range(0, BLOCK_SIZE * NR, LANES):
+            store(out, block * BLOCK_SIZE * NR + index, load(panel, index))
 
 
 @inlined
 def _kv_start(op: Attention, token: int) -> int:
     """Returns the first position that a token attends to."""
+    start = 0
     if op.has_kv_starts:
-        return max(op.kv_starts[token], 0)  # type: ignore[no-any-return]
-    return max(op.lengths[token] - op.window, 0) if op.window else 0
+        start = op.kv_starts[token]
+    elif op.sliding_window:
+        start = op.kv_lens[token] - op.sliding_window
+    return max(start, 0)
 
 
 @inlined
-def _weigh(scores: Floats, start: int, length: int, longest: int) -> float:
-    """Turns scores into softmax's numerators, zero outside `start` to `length`, and returns their sum."""
-    first = start - start % LANES
-    whole = length - length % LANES
-    for index in range(first, start):
+def _softmax_numerators(scores: FloatPtr, start: int, end: int, length: int) -> float:
+    """Replaces scores[start:end] with exp(score - max) and the rest of scores[:length] with zeros.
+
+    Returns the sum, which is softmax's denominator. Masked positions add exactly zero to it, and the others
+    keep their lanes when whole blocks are dropped, so its bits depend only on the scores in the range.
+    """
+    first_vector = start - start % LANES
+    partial_vector = end - end % LANES
+
+    for index in range(first_vector, start):
         scores[index] = -math.inf
-    top = keep_first(load(scores, whole), length - whole, -math.inf)
-    for index in range(first, whole, LANES):
-        top = maximum(top, load(scores, index))
-    top = max_lanes(top)
-    for index in range(0, first, LANES):
+    max_score = keep_first(load(scores, partial_vector), end - partial_vector, -math.inf)
+    for index in range(first_vector, partial_vector, LANES):
+        max_score = maximum(max_score, load(scores, index))
+    max_score = reduce_max(max_score)
+
+    for index in range(0, first_vector, LANES):
         store(scores, index, splat(0.0))
-    # Our exponential never quite reaches zero.
-    total = zero_first(keep_first(exp(load(scores, first) - top), length - first, 0.0), start - first)
-    store(scores, first, total)
-    for index in range(first + LANES, whole, LANES):
-        weights = exp(load(scores, index) - top)
-        store(scores, index, weights)
-        total = total + weights
-    for index in range(max(whole, first + LANES), longest, LANES):
-        weights = keep_first(exp(load(scores, index) - top), length - index, 0.0)
-        store(scores, index, weights)
-        total = total + weights
-    return first_lane(sum_lanes(total))  # type: ignore[no-any-return]
+    # `exp` never quite reaches zero, so the vectors at both ends of the range are masked after it.
+    numerators = keep_first(exp(load(scores, first_vector) - max_score), end - first_vector, 0.0)
+    numerators = zero_first(numerators, start - first_vector)
+    store(scores, first_vector, numerators)
+    total = numerators
+    for index in range(first_vector + LANES, partial_vector, LANES):
+        numerators = exp(load(scores, index) - max_score)
+        store(scores, index, numerators)
+        total = total + numerators
+    for index in range(max(partial_vector, first_vector + LANES), length, LANES):
+        numerators = keep_first(exp(load(scores, index) - max_score), end - index, 0.0)
+        store(scores, index, numerators)
+        total = total + numerators
+    return first_lane(reduce_sum(total))  # type: ignore[no-any-return]
 
 
 @inlined
-def _multiply_block(
-    count: int,
-    x: Floats,
-    x_stride: int,
-    panel: Floats,
-    depth: int,
-    out: Floats,
-    out_stride: int,
-    resume: bool,
-    coming: Bytes,
+def _multiply_panel(
+    m: int,
+    k: int,
+    a: FloatPtr,
+    a_stride: int,
+    panel: FloatPtr,
+    c: FloatPtr,
+    c_stride: int,
+    accumulate: bool,
+    next_panel: BytePtr,
 ) -> None:
-    tiles = -(-count // TILE_ROWS)
-    pace = -(-4 * PANEL // tiles)
-    for tile in range(tiles):
-        row = tile * TILE_ROWS
-        rows, ahead = min(TILE_ROWS, count - row), at(coming, tile * pace * depth)
-        source, target = at(x, row * x_stride), at(out, row * out_stride)
-        multiply_float32(
-            rows, source, x_stride, as_bytes(panel), depth, target, out_stride, resume, ahead, pace
+    """Runs the microkernel over any number `m` of rows. Each tile prefetches a part of `next_panel`."""
+    num_tiles = ceil_div(m, MR)
+    prefetch_stride = ceil_div(4 * NR, num_tiles)
+    for tile in range(num_tiles):
+        row = tile * MR
+        microkernel_float32(
+            m=min(MR, m - row),
+            k=k,
+            a=advance(a, row * a_stride),
+            a_stride=a_stride,
+            panel=as_bytes(panel),
+            c=advance(c, row * c_stride),
+            c_stride=c_stride,
+            accumulate=accumulate,
+            prefetch_ptr=advance(next_panel, tile * prefetch_stride * k),
+            prefetch_stride=prefetch_stride,
         )
 
 
 @inlined
-def _attend_sequence(op: Attention, head: int, start: int, end: int, scratch: Floats) -> None:
-    count = (end - start) * op.group
-    longest = 0
-    earliest = _kv_start(op, start)
-    for row in range(start, end):
-        longest = max(longest, op.lengths[row])
-        earliest = min(earliest, _kv_start(op, row))
-    # Whole blocks before every token's range are never read.
-    skipped = earliest - earliest % PANEL
-    longest -= skipped
-    blocks = -(-longest // PANEL)
-    table = at(op.block_tables, op.sequences[start] * op.table_stride + skipped // PANEL)
-    keys, values = at(op.keys, head * op.head_stride), at(op.values, head * op.head_stride)
+def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scratch: FloatPtr) -> None:
+    """Computes attention for one KV head and the tokens `start` to `end`, which are of one sequence."""
+    min_kv_start = _kv_start(op, start)
+    max_kv_len = 0
+    for token in range(start, end):
+        min_kv_start = min(min_kv_start, _kv_start(op, token))
+        max_kv_len = max(max_kv_len, op.kv_lens[token])
+    # Whole blocks before every token's range are skipped, and positions below count from the next one.
+    num_skipped_blocks = min_kv_start // BLOCK_SIZE
+    first_position = num_skipped_blocks * BLOCK_SIZE
+    num_positions = max_kv_len - first_position
+    num_blocks = ceil_div(num_positions, BLOCK_SIZE)
+    block_table = advance(op.block_tables, op.seq_indices[start] * op.block_table_stride + num_skipped_blocks)
+    key_cache = advance(op.key_cache, kv_head * op.head_stride_bytes)
+    value_cache = advance(op.value_cache, kv_head * op.head_stride_bytes)
 
-    width = -(-op.head_size // PANEL) * PANEL
-    # The extra line keeps rows of scores from all falling into the same cache sets.
-    stride = blocks * PANEL + _LINE_FLOATS
-    joined, spare = scratch, at(scratch, _RUN_LINES * PANEL)
-    queries = at(spare, (op.head_size + 2 * PANEL) * PANEL)
-    results, value_size = at(queries, count * width), op.latent_size or op.head_size
-    scores = at(results, count * width)
-    totals = at(scores, count * stride)
+    num_queries = (end - start) * op.num_queries_per_kv
+    first_head = kv_head * op.num_queries_per_kv
+    value_size = op.latent_size or op.head_size
+    padded_head_size = ceil_div(op.head_size, NR) * NR
+    # The extra cache line keeps the rows of scores from all falling into the same cache sets.
+    scores_stride = num_blocks * BLOCK_SIZE + _CACHE_LINE_FLOATS
 
-    for query in range(count):
-        row, member = divmod(query, op.group)
-        source = at(op.queries, (start + row) * op.query_stride + (head * op.group + member) * op.head_size)
-        copy_scaled(source, at(queries, query * width), op.head_size, op.scale[0])
-    for block in range(blocks):
-        panel = _lines(op, at(keys, table[block] * op.block_stride), op.head_size, spare)
-        last = block + 1 == blocks
-        coming = (
-            at(values, table[0] * op.block_stride) if last else at(keys, table[block + 1] * op.block_stride)
+    concatenated_values = scratch
+    panel_buffer = advance(concatenated_values, _CONCAT_POSITIONS * NR)
+    queries = advance(panel_buffer, (op.head_size + 2 * NR) * NR)
+    acc = advance(queries, num_queries * padded_head_size)
+    scores = advance(acc, num_queries * padded_head_size)
+    denominators = advance(scores, num_queries * scores_stride)
+
+    # queries = Q * scale
+    for query in range(num_queries):
+        token, head = divmod(query, op.num_queries_per_kv)
+        source = advance(op.queries, (start + token) * op.query_stride + (first_head + head) * op.head_size)
+        copy_scaled(source, advance(queries, query * padded_head_size), op.head_size, op.scale[0])
+
+    # scores = queries @ K.T
+    for block in range(num_blocks):
+        panel = _float32_panel(op, _block(op, key_cache, block_table, block), op.head_size, panel_buffer)
+        if block + 1 == num_blocks:
+            next_panel = _block(op, value_cache, block_table, 0)
+        else:
+            next_panel = _block(op, key_cache, block_table, block + 1)
+        _multiply_panel(
+            m=num_queries,
+            k=op.head_size,
+            a=queries,
+            a_stride=padded_head_size,
+            panel=panel,
+            c=advance(scores, block * BLOCK_SIZE),
+            c_stride=scores_stride,
+            accumulate=False,
+            next_panel=next_panel,
         )
-        target = at(scores, block * PANEL)
-        _multiply_block(count, queries, width, panel, op.head_size, target, stride, False, coming)
-    for query in range(count):
-        token = start + query // op.group
-        own = at(scores, query * stride)
-        totals[query] = _weigh(own, _kv_start(op, token) - skipped, op.lengths[token] - skipped, longest)
-    run = _RUN_BLOCKS if count >= _WORTH_JOINING else 1
-    for first in range(0, blocks, run):
-        weights, depth = at(scores, first * PANEL), min(run * PANEL, longest - first * PANEL)
-        for column in range(0, value_size, PANEL):
-            part, columns = at(values, column * PANEL * op.value_bytes), min(PANEL, value_size - column)
-            if run == 1:
-                panel = _values(op, at(part, table[first] * op.block_stride), columns, spare)
-                coming = at(part, table[min(first + 1, blocks - 1)] * op.block_stride)
+
+    # scores = exp(scores - max), masked
+    for query in range(num_queries):
+        token = start + query // op.num_queries_per_kv
+        denominators[query] = _softmax_numerators(
+            advance(scores, query * scores_stride),
+            start=_kv_start(op, token) - first_position,
+            end=op.kv_lens[token] - first_position,
+            length=num_positions,
+        )
+
+    # acc = scores @ V
+    blocks_per_panel = _CONCAT_BLOCKS if num_queries >= _MIN_QUERIES_TO_CONCAT else 1
+    for block in range(0, num_blocks, blocks_per_panel):
+        k = min(blocks_per_panel * BLOCK_SIZE, num_positions - block * BLOCK_SIZE)
+        for dim in range(0, value_size, NR):
+            value_slice = advance(value_cache, dim * BLOCK_SIZE * op.element_size)
+            num_columns = min(NR, value_size - dim)
+            if blocks_per_panel == 1:
+                panel = _value_panel(
+                    op, _block(op, value_slice, block_table, block), num_columns, panel_buffer
+                )
+                next_panel = _block(op, value_slice, block_table, min(block + 1, num_blocks - 1))
             else:
-                panel = joined
-                _join_values(op, part, at(table, first), min(run, blocks - first), columns, spare, joined)
-                # Each slice's turn fetches one whole block of the next run.
-                following = min(first + run + column // PANEL % run, blocks - 1)
-                coming = at(values, table[following] * op.block_stride)
-            _multiply_block(
-                count, weights, stride, panel, depth, at(results, column), width, first > 0, coming
+                panel = concatenated_values
+                _concat_value_panels(
+                    op,
+                    value_slice,
+                    block_table=advance(block_table, block),
+                    num_blocks=min(blocks_per_panel, num_blocks - block),
+                    num_columns=num_columns,
+                    buffer=panel_buffer,
+                    out=panel,
+                )
+                # Each slice prefetches one whole block of those that are concatenated next.
+                next_block = block + blocks_per_panel + dim // NR % blocks_per_panel
+                next_panel = _block(op, value_cache, block_table, min(next_block, num_blocks - 1))
+            _multiply_panel(
+                m=num_queries,
+                k=k,
+                a=advance(scores, block * BLOCK_SIZE),
+                a_stride=scores_stride,
+                panel=panel,
+                c=advance(acc, dim),
+                c_stride=padded_head_size,
+                accumulate=block > 0,
+                next_panel=next_panel,
             )
-    for query in range(count):
-        row, member = divmod(query, op.group)
-        target = at(op.out, (start + row) * op.out_stride + (head * op.group + member) * value_size)
-        copy_scaled(at(results, query * width), target, value_size, 1 / totals[query])
+
+    # out = acc / denominators
+    for query in range(num_queries):
+        token, head = divmod(query, op.num_queries_per_kv)
+        target = advance(op.out, (start + token) * op.out_stride + (first_head + head) * value_size)
+        copy_scaled(advance(acc, query * padded_head_size), target, value_size, 1 / denominators[query])
 
 
 @kernel
-def run_attention(operands: Ints, task: int, scratch: Floats) -> None:
+def run_attention(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
+    """Computes one task of an `Attention`, a sequence at a time."""
     op = _read_attention(operands)
-    head, start, end = _task_rows(task, op.rows, op.task_rows)
-    while start < end:
-        stop = start + 1
-        while stop < end and op.sequences[stop] == op.sequences[start]:
-            stop += 1
-        _attend_sequence(op, head, start, stop, scratch)
-        start = stop
+    kv_head, start, task_end = _locate_task(task, op.num_tokens, op.tokens_per_task)
+    while start < task_end:
+        end = start + 1
+        while end < task_end and op.seq_indices[end] == op.seq_indices[start]:
+            end += 1
+        _sequence_attention(op, kv_head, start, end, scratch)
+        start = end

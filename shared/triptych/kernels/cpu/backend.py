@@ -1,4 +1,4 @@
-"""Turns calls on tensors into lines of a program. Kernels trust their operands, so this checks them."""
+"""The kernel interface on a CPU. Compiled kernels trust their operands, so their shapes are checked here."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,68 +9,83 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
-from triptych.kernels.cpu import attention, linear, packing, rowwise
+from triptych.kernels.cpu import attention, gemm, packing, per_token
+from triptych.kernels.cpu.attention import BLOCK_SIZE
+from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.memory import Arena, reserve
-from triptych.kernels.cpu.pool import Pool
-from triptych.kernels.cpu.program import Operation, Program
-from triptych.kernels.cpu.target import CPU_NAME, LANES, PANEL, TILE_ROWS
-from triptych.kernels.groups import one_by_one
+from triptych.kernels.cpu.target import CPU_NAME, LANES, MR, NR
+from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import Weight
+from triptych.kernels.reference import loop_over_experts
 
-_NO_BIAS = torch.zeros(PANEL)
-_ROW_BLOCK_BYTES = 384 * KIB
-"""A block of input rows stays in the core's own cache while the panels pass by."""
-
-
-def _matrix(x: Tensor, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> tuple[int, int]:
-    """The address and the row stride."""
-    if x.shape != (rows, columns) or x.dtype != dtype or (columns > 1 and x.stride(1) != 1):
-        raise ValueError(f"expected {rows} rows of {columns} {dtype}, got {tuple(x.shape)} of {x.dtype}")
-    return x.data_ptr(), x.stride(0)
+_ZEROS = torch.zeros(NR)
+"""The stand-in for a GEMM operand that a layer does not have, such as a bias."""
+_MAX_INPUT_BYTES_PER_TASK = 384 * KIB
+"""The size of a GEMM task's input rows, which stay in the core's own cache from one panel to the next."""
+_MIN_ATTENTION_TASKS_PER_THREAD = 4
+"""Attention tasks grow only while there are still this many, enough to balance the threads' loads."""
 
 
-def _vector(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
+def _matrix_ptr(x: Tensor, num_rows: int, num_columns: int, dtype: torch.dtype = torch.float32) -> int:
+    """Returns a matrix's address, after checking its shape, its type and that each row is contiguous."""
+    if x.shape != (num_rows, num_columns) or x.dtype != dtype or (num_columns > 1 and x.stride(1) != 1):
+        raise ValueError(
+            f"expected {num_rows} rows of {num_columns} {dtype}, got {tuple(x.shape)} of {x.dtype}"
+        )
+    return x.data_ptr()
+
+
+def _array_ptr(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
+    """Returns a one-dimensional tensor's address, after checking its length, its type and contiguity."""
     if x.shape != (length,) or x.dtype != dtype or not x.is_contiguous():
         raise ValueError(f"expected {length} of {dtype}, got {tuple(x.shape)} of {x.dtype}")
     return x.data_ptr()
 
 
-def _blocks(cache: LayerKVCache) -> tuple[int, int, int, int, int, int]:
-    keys, size = cache.keys, cache.keys.element_size()
-    values = keys if cache.spec.latent_size else cache.values
-    return (
-        keys.data_ptr(),
-        values.data_ptr(),
-        keys.stride(0) * size,
-        keys.stride(1) * size,
-        size,
-        cache.spec.latent_size,
-    )
-
-
-def _head_values(spec: KVCacheSpec) -> tuple[int, int]:
-    """The size of one head's keys, and of its values, in a block."""
-    return spec.head_size * PANEL, 0 if spec.latent_size else cdiv(spec.head_size, PANEL) * PANEL * PANEL
-
-
 @functools.cache
-def _constant(value: float) -> Tensor:
+def _scalar(value: float) -> Tensor:
+    """Returns a float32 tensor that holds `value` and is never freed, so that operands can point at it."""
     return torch.tensor([value])
 
 
+def _kv_cache_operands(cache: LayerKVCache) -> dict[str, int]:
+    """Returns the fields that describe a cache, which `KVCacheWrite` and `Attention` have in common."""
+    keys = cache.keys
+    values = keys if cache.spec.latent_size else cache.values
+    element_size = keys.element_size()
+    return {
+        "key_cache": keys.data_ptr(),
+        "value_cache": values.data_ptr(),
+        "block_stride_bytes": keys.stride(0) * element_size,
+        "head_stride_bytes": keys.stride(1) * element_size,
+        "element_size": element_size,
+        "latent_size": cache.spec.latent_size,
+    }
+
+
+def _block_numel_per_head(spec: KVCacheSpec) -> tuple[int, int]:
+    """Returns the number of elements that one KV head's keys, and its values, take in a block."""
+    padded_value_size = 0 if spec.latent_size else cdiv(spec.head_size, NR) * NR
+    return spec.head_size * BLOCK_SIZE, padded_value_size * BLOCK_SIZE
+
+
 class CpuKernels:
+    """The `Kernels` interface in Numba, with float32 arithmetic whose bits do not depend on the batch."""
+
     dtype = torch.float32
     device = torch.device("cpu")
     graph_batch_sizes: tuple[int, ...] = ()
-    block_size = PANEL
+    block_size = BLOCK_SIZE
 
     def __init__(self, threads: int) -> None:
         self.name = f"cpu ({CPU_NAME}, {32 * LANES}-bit vectors, {threads} threads)"
-        self._pool, self._half_pool, self._halved = Pool(threads), Pool(max(threads // 2, 1)), False
+        self._full_pool = ThreadPool(threads)
+        self._half_pool = ThreadPool(max(threads // 2, 1))
+        self._active_pool = self._full_pool
         self._arena = Arena()
-        self._recording: list[Any] | None = None
-        """Programs, with other work between them."""
+        self._captured: list[Any] | None = None
+        """During `capture`, the command buffers so far, with the `call_eagerly` functions between them."""
 
     def pack(
         self,
@@ -80,112 +95,146 @@ class CpuKernels:
         *,
         small_batch: bool = False,
     ) -> Linear:
-        return packing.pack(weight, bias, activation, small_batch, self._arena)
+        return packing.pack(weight, bias, activation, small_batch=small_batch, arena=self._arena)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         return layers
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
-        return (1 if spec.is_fp8 else 4) * spec.num_layers * spec.num_kv_heads * sum(_head_values(spec))
+        element_size = 1 if spec.is_fp8 else self.dtype.itemsize
+        return element_size * spec.num_layers * spec.num_kv_heads * sum(_block_numel_per_head(spec))
 
-    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
-        # A block's layers lie together, so that the pages in use are as few as the blocks in use.
-        memory = reserve(blocks * self.block_bytes(spec)).view(torch.uint8 if spec.is_fp8 else self.dtype)
-        keys, values = memory.view(blocks, spec.num_layers, spec.num_kv_heads, -1).split_with_sizes(
-            _head_values(spec), 3
-        )
-        keys = keys.unflatten(3, (spec.head_size, PANEL))
+    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
+        memory = reserve(num_blocks * self.block_bytes(spec)).view(torch.uint8 if spec.is_fp8 else self.dtype)
+        # A block's layers lie together, so that few blocks in use touch few memory pages.
+        blocks = memory.view(num_blocks, spec.num_layers, spec.num_kv_heads, -1)
+        keys, values = blocks.split_with_sizes(_block_numel_per_head(spec), dim=3)
+        keys = keys.unflatten(3, (spec.head_size, BLOCK_SIZE))
         return [LayerKVCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.num_layers)]
 
-    def allocate_activations(self, rows: int, width: int) -> Tensor:
-        # Rows lie a little apart, or at widths like 1024 a column would fall into one set of the CPU cache.
+    def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
+        # The stride is an odd number of cache lines. Otherwise, at widths like 1024, a whole column would
+        # fall into one set of the CPU cache.
         stride = (cdiv(width, 16) | 1) * 16
-        return self._arena.take(rows * stride, self.dtype).view(rows, stride)[:, :width]
+        return self._arena.allocate(num_tokens * stride, self.dtype).view(num_tokens, stride)[:, :width]
 
     def halve_threads(self, halved: bool) -> None:
-        self._halved = halved
+        self._active_pool = self._half_pool if halved else self._full_pool
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         assert isinstance(layer, packing.PackedLinear)
-        rows, panels = x.shape[0], layer.offsets.shape[0] - 1
-        most_tiles = max(_ROW_BLOCK_BYTES // (4 * layer.in_features * TILE_ROWS), 4)
-        tiles = cdiv(max(rows, 1), TILE_ROWS)
-        block_rows = cdiv(tiles, cdiv(tiles, most_tiles)) * TILE_ROWS
-        product = linear.Product(
-            *_matrix(x, rows, layer.in_features),
-            rows,
-            block_rows,
-            layer.in_features,
-            layer.weight.data_ptr(),
-            layer.weight_type,
-            layer.floor,
-            layer.offsets.data_ptr(),
-            panels,
-            *((_NO_BIAS.data_ptr(), 0) if layer.bias is None else (layer.bias.data_ptr(), PANEL)),
-            layer.activation,
-            *_matrix(out, rows, layer.out_features),
-            layer.out_features,
-            add,
-            (_NO_BIAS if layer.table is None else layer.table).data_ptr(),
-            layer.group,
-            layer.has_offsets,
-            _NO_BIAS.data_ptr(),
+        num_tokens = x.shape[0]
+        num_panels = layer.panel_offsets.shape[0] - 1
+        # The tiles are spread evenly over as few row blocks as fit the cache.
+        num_tiles = cdiv(max(num_tokens, 1), MR)
+        max_tiles_per_task = max(_MAX_INPUT_BYTES_PER_TASK // (4 * layer.in_features * MR), 4)
+        num_row_blocks = cdiv(num_tiles, max_tiles_per_task)
+        mc = cdiv(num_tiles, num_row_blocks) * MR
+        bias = _ZEROS if layer.bias is None else layer.bias
+        table = _ZEROS if layer.table is None else layer.table
+        operation = gemm.Gemm(
+            m=num_tokens,
+            n=layer.out_features,
+            k=layer.in_features,
+            mc=mc,
+            x=_matrix_ptr(x, num_tokens, layer.in_features),
+            x_stride=x.stride(0),
+            weight=layer.weight.data_ptr(),
+            weight_format=layer.weight_format,
+            panel_offsets=layer.panel_offsets.data_ptr(),
+            num_panels=num_panels,
+            bias=bias.data_ptr(),
+            bias_stride=0 if layer.bias is None else NR,
+            activation=layer.activation,
+            out=_matrix_ptr(out, num_tokens, layer.out_features),
+            out_stride=out.stride(0),
+            add=add,
+            base_exponent=layer.base_exponent,
+            table=table.data_ptr(),
+            group_size=layer.group_size,
+            has_offsets=layer.has_offsets,
+            zeros=_ZEROS.data_ptr(),
         )
         self._launch(
-            product,
-            cdiv(rows, block_rows) * panels,
-            (x, layer, out),
-            linear.scratch_floats(layer.in_features, block_rows),
+            operation,
+            num_tasks=cdiv(num_tokens, mc) * num_panels,
+            keep_alive=(x, layer, out),
+            scratch_floats=gemm.scratch_floats(layer.in_features, mc),
         )
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        one_by_one(self, x, layers, counts, out)
+        loop_over_experts(self, x, layers, counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
-        rows, size = len(x), len(layer.weight)
-        width = x.shape[1] // size * size
-        operation = rowwise.Normalisation(
-            *_matrix(x, rows, width),
-            rows,
-            width // size,
-            size,
-            _vector(layer.weight, size, self.dtype),
-            0 if layer.bias is None else _vector(layer.bias, size, self.dtype),
-            layer.bias is not None,
-            _constant(layer.eps).data_ptr(),
-            add,
-            *_matrix(out, rows, width),
+        num_tokens = x.shape[0]
+        head_size = layer.weight.shape[0]
+        num_heads = x.shape[1] // head_size
+        operation = per_token.Normalization(
+            x=_matrix_ptr(x, num_tokens, num_heads * head_size),
+            x_stride=x.stride(0),
+            num_tokens=num_tokens,
+            num_heads=num_heads,
+            head_size=head_size,
+            weight=_array_ptr(layer.weight, head_size, self.dtype),
+            bias=0 if layer.bias is None else _array_ptr(layer.bias, head_size, self.dtype),
+            is_layer_norm=layer.bias is not None,
+            eps=_scalar(layer.eps).data_ptr(),
+            add=add,
+            out=_matrix_ptr(out, num_tokens, num_heads * head_size),
+            out_stride=out.stride(0),
         )
-        self._launch(operation, cdiv(rows, rowwise.ROWS_PER_TASK), (x, layer, out))
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(x, layer, out))
 
-    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        count, width = out.shape
-        operation = rowwise.Selection(
-            *_matrix(x, x.shape[0], width), _vector(rows, count), count, width, *_matrix(out, count, width)
+    def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        num_tokens, width = out.shape
+        operation = per_token.IndexSelect(
+            x=_matrix_ptr(x, x.shape[0], width),
+            x_stride=x.stride(0),
+            indices=_array_ptr(indices, num_tokens),
+            num_tokens=num_tokens,
+            width=width,
+            out=_matrix_ptr(out, num_tokens, width),
+            out_stride=out.stride(0),
         )
-        self._launch(operation, cdiv(count, rowwise.ROWS_PER_TASK), (x, rows, out))
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(x, indices, out))
 
-    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
-        (rows, width), head_size = heads.shape, table.shape[1]
-        angles = _vector(table.view(-1), table.numel(), self.dtype)
-        operation = rowwise.Rotation(
-            *_matrix(heads, rows, width), rows, width, _vector(positions, rows), angles, head_size
+    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+        num_tokens, width = x.shape
+        operation = per_token.RotaryEmbedding(
+            x=_matrix_ptr(x, num_tokens, width),
+            x_stride=x.stride(0),
+            num_tokens=num_tokens,
+            width=width,
+            positions=_array_ptr(positions, num_tokens),
+            cos_sin_cache=_array_ptr(cos_sin_cache.view(-1), cos_sin_cache.numel(), self.dtype),
+            head_size=cos_sin_cache.shape[1],
         )
-        self._launch(operation, cdiv(rows, rowwise.ROWS_PER_TASK), (heads, positions, table))
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(x, positions, cos_sin_cache))
 
-    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
-        rows, (_, kv_heads, head_size, _) = keys.shape[0], cache.keys.shape
-        operation = attention.CacheWrite(
-            *_matrix(keys, rows, kv_heads * head_size),
-            *_matrix(keys if values is None else values, rows, kv_heads * head_size),
-            _vector(slots, rows),
-            rows,
-            PANEL,
-            kv_heads,
-            head_size,
-            *_blocks(cache),
+    def write_kv_cache(
+        self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache
+    ) -> None:
+        num_tokens = keys.shape[0]
+        _, num_kv_heads, head_size, _ = cache.keys.shape
+        if values is None:
+            # MLA has no values, and the kernel does not read this operand.
+            values = keys
+        operation = attention.KVCacheWrite(
+            keys=_matrix_ptr(keys, num_tokens, num_kv_heads * head_size),
+            key_stride=keys.stride(0),
+            values=_matrix_ptr(values, num_tokens, num_kv_heads * head_size),
+            value_stride=values.stride(0),
+            slot_mapping=_array_ptr(slot_mapping, num_tokens),
+            num_tokens=num_tokens,
+            tokens_per_task=BLOCK_SIZE,
+            head_size=head_size,
+            **_kv_cache_operands(cache),
         )
-        self._launch(operation, kv_heads * cdiv(rows, PANEL), (keys, values, slots, cache))
+        num_tasks = num_kv_heads * cdiv(num_tokens, BLOCK_SIZE)
+        self._launch(operation, num_tasks, keep_alive=(keys, values, slot_mapping, cache))
 
     def prepare_attention(self, attn_metadata: AttentionMetadata) -> AttentionMetadata:
         return attn_metadata
@@ -198,63 +247,77 @@ class CpuKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
-        rows, (_, kv_heads, head_size, _) = queries.shape[0], cache.keys.shape
-        group = queries.shape[1] // (kv_heads * head_size)
-        width = group * kv_heads * head_size
-        # Tasks grow only while there are still enough of them to even out the threads' shares.
-        task_rows = max(
-            min(attention.QUERIES_PER_TASK // group, rows * kv_heads // (4 * self._pool.threads)), 1
-        )
-        sequences, blocks = attn_metadata.block_tables.shape
+        num_tokens = queries.shape[0]
+        _, num_kv_heads, head_size, _ = cache.keys.shape
+        value_size = cache.spec.latent_size or head_size
+        num_queries_per_kv = queries.shape[1] // (num_kv_heads * head_size)
+        num_heads = num_queries_per_kv * num_kv_heads
+        kv_starts = attn_metadata.kv_starts
+        block_tables = attn_metadata.block_tables
+        num_seqs, max_num_blocks = block_tables.shape
+
+        min_num_tasks = _MIN_ATTENTION_TASKS_PER_THREAD * self._full_pool.num_threads
+        max_tokens_per_task = attention.MAX_QUERIES_PER_TASK // num_queries_per_kv
+        tokens_per_task = max(min(max_tokens_per_task, num_tokens * num_kv_heads // min_num_tasks), 1)
         operation = attention.Attention(
-            *_matrix(queries, rows, width),
-            rows,
-            task_rows,
-            group,
-            head_size,
-            *_blocks(cache),
-            _vector(attn_metadata.seq_indices, rows),
-            _vector(attn_metadata.kv_lens, rows),
-            0 if attn_metadata.kv_starts is None else _vector(attn_metadata.kv_starts, rows),
-            attn_metadata.kv_starts is not None,
-            attn_metadata.sliding_window,
-            _constant(scale or head_size**-0.5).data_ptr(),
-            *_matrix(attn_metadata.block_tables, sequences, blocks, torch.int64),
-            *_matrix(out, rows, group * kv_heads * (cache.spec.latent_size or head_size)),
+            queries=_matrix_ptr(queries, num_tokens, num_heads * head_size),
+            query_stride=queries.stride(0),
+            num_tokens=num_tokens,
+            tokens_per_task=tokens_per_task,
+            num_queries_per_kv=num_queries_per_kv,
+            head_size=head_size,
+            **_kv_cache_operands(cache),
+            seq_indices=_array_ptr(attn_metadata.seq_indices, num_tokens),
+            kv_lens=_array_ptr(attn_metadata.kv_lens, num_tokens),
+            kv_starts=0 if kv_starts is None else _array_ptr(kv_starts, num_tokens),
+            has_kv_starts=kv_starts is not None,
+            sliding_window=attn_metadata.sliding_window,
+            scale=_scalar(scale or head_size**-0.5).data_ptr(),
+            block_tables=_matrix_ptr(block_tables, num_seqs, max_num_blocks, torch.int64),
+            block_table_stride=block_tables.stride(0),
+            out=_matrix_ptr(out, num_tokens, num_heads * value_size),
+            out_stride=out.stride(0),
         )
-        scratch = attention.scratch_floats(task_rows * group, head_size, blocks)
+        queries_per_task = tokens_per_task * num_queries_per_kv
         self._launch(
-            operation, kv_heads * cdiv(rows, task_rows), (queries, cache, attn_metadata, out), scratch
+            operation,
+            num_tasks=num_kv_heads * cdiv(num_tokens, tokens_per_task),
+            keep_alive=(queries, cache, attn_metadata, out),
+            scratch_floats=attention.scratch_floats(queries_per_task, head_size, max_num_blocks),
         )
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
-        if self._recording is None:
+        if self._captured is None:
             work()
         else:
-            self._recording += [work, Program()]
+            self._captured += [work, CommandBuffer()]
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
-        recorded = self._recording = [Program()]
+        captured: list[Any] = [CommandBuffer()]
+        self._captured = captured
         try:
             launch()
         finally:
-            self._recording = None
-        steps = [
-            functools.partial(self._run, each, each.seal()) if isinstance(each, Program) else each
-            for each in recorded
-        ]
+            self._captured = None
+        for step in captured:
+            if isinstance(step, CommandBuffer):
+                step.finalize()
 
         def replay() -> None:
-            for step in steps:
-                step()
+            for step in captured:
+                if isinstance(step, CommandBuffer):
+                    self._active_pool.run(step)
+                else:
+                    step()
 
         return replay
 
-    def _launch(self, operation: Operation, tasks: int, owners: Any, scratch_floats: int = 0) -> None:
-        program = self._recording[-1] if self._recording else Program()
-        program.append(operation, tasks, owners, scratch_floats)
-        if not self._recording:
-            self._run(program, program.seal())
-
-    def _run(self, program: Program, first_line: int) -> None:
-        (self._half_pool if self._halved else self._pool).run(program, first_line)
+    def _launch(self, operation: Operation, num_tasks: int, keep_alive: Any, scratch_floats: int = 0) -> None:
+        """Runs an operation now, or records it during `capture`."""
+        if self._captured is not None:
+            self._captured[-1].append(operation, num_tasks, keep_alive, scratch_floats)
+            return
+        commands = CommandBuffer()
+        commands.append(operation, num_tasks, keep_alive, scratch_floats)
+        commands.finalize()
+        self._active_pool.run(commands)

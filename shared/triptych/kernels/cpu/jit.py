@@ -1,4 +1,7 @@
-"""Numba, set up for kernels: typed decorators, raw pointers, operand records and the code cache."""
+"""Numba, set up for kernels: typed decorators, raw pointers, operand structs and the compilation cache.
+
+Throughout the package, a function that takes a `builder` runs at compile time and emits LLVM IR.
+"""
 
 import contextlib
 import fcntl
@@ -22,131 +25,174 @@ logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operands = TypeVar("Operands")
 
-# Addresses in Python, and pointers inside kernels.
-Floats = Annotated[Any, types.CPointer(types.float32)]
-Ints = Annotated[Any, types.CPointer(types.int64)]
-Bytes = Annotated[Any, types.CPointer(types.uint8)]
+# These are integer addresses in Python, and typed pointers inside kernels.
+FloatPtr = Annotated[Any, types.CPointer(types.float32)]
+IntPtr = Annotated[Any, types.CPointer(types.int64)]
+BytePtr = Annotated[Any, types.CPointer(types.uint8)]
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+I8 = ir.IntType(8)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+
+_SCALAR_TYPES = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
+_NUMBA_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def numba_type(annotation: Any) -> Any:
+def _numba_type(annotation: Any) -> Any:
     if hasattr(annotation, "__metadata__"):
         return annotation.__metadata__[0]
-    return {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}[annotation]
+    return _SCALAR_TYPES[annotation]
 
 
-def _signature(function: Callable[..., Any], skip: int = 0) -> Any:
+def _numba_signature(function: Callable[..., Any], skip: int = 0) -> Any:
+    """Builds a Numba signature from a function's annotations, leaving out its first `skip` parameters."""
     declared = inspect.signature(function)
     parameters = list(declared.parameters.values())[skip:]
-    return numba_type(declared.return_annotation)(*(numba_type(each.annotation) for each in parameters))
+    parameter_types = [_numba_type(parameter.annotation) for parameter in parameters]
+    return_type = _numba_type(declared.return_annotation)
+    return return_type(*parameter_types)
 
 
 def kernel(function: Function) -> Function:
-    """Compiles a function that only other kernels call, once one of them needs it."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """Marks a function that only compiled code calls. Numba compiles it along with its first caller."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_NUMBA_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
-    """A kernel for inner loops."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    """Marks a function like `kernel` does, and has it inlined into every caller."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_NUMBA_OPTIONS)(function))
 
 
 def entry_point(function: Function) -> Function:
     """Compiles a function that Python calls, with all that it uses, or loads it from the cache."""
-    folder = _cache_folder()
+    signature = _numba_signature(function)
+    cache_dir = _cache_dir()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        turn = (folder / "lock").open("w")
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        lock_file = (cache_dir / "lock").open("w")
     except OSError as error:
         logger.warning("compiling the CPU kernels, as at every start while they cannot be cached: %s", error)
-        return cast(Function, numba.njit(_signature(function), **_OPTIONS)(function))
-    with turn:
-        # Of the stages that start together, one compiles and the others load its work.
+        return cast(Function, numba.njit(signature, **_NUMBA_OPTIONS)(function))
+    with lock_file:
+        # Of the stages that start together, one compiles and the others load its result.
         with contextlib.suppress(OSError):
-            fcntl.flock(turn, fcntl.LOCK_EX)
-        if not any(folder.glob("*/*.nbc")):
+            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        if not any(cache_dir.glob("*/*.nbc")):
             logger.info("compiling the CPU kernels, once for this kind of processor")
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        previous_cache_dir = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(cache_dir)
         try:
-            return cast(Function, numba.njit(_signature(function), cache=True, **_OPTIONS)(function))
+            return cast(Function, numba.njit(signature, cache=True, **_NUMBA_OPTIONS)(function))
         finally:
-            numba.config.CACHE_DIR = previous
+            numba.config.CACHE_DIR = previous_cache_dir
 
 
-def _cache_folder() -> Path:
-    # Numba notices edits only to the entry point's own file, so the folder is named after all of them.
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.with_name("interface.py")]
+def _cache_dir() -> Path:
+    """Returns the folder for compiled code, which is named after the CPU and a hash of the sources."""
+    # Numba notices edits only to the entry point's own file, so the hash covers all the others.
+    package = Path(__file__).parent
+    sources = [*sorted(package.glob("*.py")), package.with_name("interface.py")]
     digest = hashlib.sha256(FEATURES.encode() + b"".join(path.read_bytes() for path in sources))
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     return root / "triptych" / "kernels" / f"{CPU_NAME}-{digest.hexdigest()[:16]}"
 
 
-def native(emit: Callable[..., Any]) -> Any:
-    """Makes a primitive from `emit(builder, *values)`, which writes LLVM IR. Annotations give the types."""
-    signature = _signature(emit, skip=1)
+def llvm_intrinsic(emit: Callable[..., Any]) -> Any:
+    """Makes a Numba intrinsic from `emit(builder, *args)`, which emits LLVM IR.
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        result = emit(builder, *values)
+    The annotations of `emit` give the types, and kernels call the result without the `builder`.
+    """
+    signature = _numba_signature(emit, skip=1)
+
+    def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        result = emit(builder, *args)
         return context.get_dummy_value() if result is None else result
 
-    def typing(*_: Any) -> Any:
-        return signature, generate
+    def typer(*_: Any) -> Any:
+        return signature, codegen
 
-    # Numba matches a call's arguments against the typing function's parameters.
-    typing.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-    typing.__name__ = emit.__name__
-    return intrinsic(typing)
-
-
-def call(builder: Any, name: str, returns: Any, *values: Any) -> Any:
-    """Emits a call to one of LLVM's or the C library's functions."""
-    declared = builder.module.globals.get(name) or ir.Function(
-        builder.module, ir.FunctionType(returns, [value.type for value in values]), name
-    )
-    return builder.call(declared, values)
+    # Numba matches a call's arguments against the typer's parameters.
+    typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+    typer.__name__ = emit.__name__
+    return intrinsic(typer)
 
 
-def _offset(_: Any, pointer: Any, count: Any) -> Any:
-    return pointer(pointer, types.int64), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
+def emit_call(builder: Any, name: str, return_type: Any, *args: Any) -> Any:
+    """Emits a call to a function of LLVM or of the C library, declaring it if need be."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        function_type = ir.FunctionType(return_type, [arg.type for arg in args])
+        function = ir.Function(builder.module, function_type, name)
+    return builder.call(function, args)
 
 
-at: Any = intrinsic(_offset)
-"""at(pointer, count) is the pointer, `count` elements further on."""
+def emit_prefetch(builder: Any, pointer: Any, locality: int = 2) -> None:
+    """Emits a prefetch of a cache line for reading. `locality` runs from 0 (read once) to 3 (keep)."""
+    is_write = I32(0)
+    is_data = I32(1)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, is_write, I32(locality), is_data)
 
 
-@native
-def ints_at(builder: Any, address: int) -> Ints:
+@llvm_intrinsic
+def prefetch(builder: Any, pointer: BytePtr) -> None:
+    """Starts loading the cache line at `pointer`, which need not be a valid address."""
+    emit_prefetch(builder, pointer)
+
+
+def _type_advance(_context: Any, pointer: Any, count: Any) -> Any:
+    def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return pointer(pointer, types.int64), codegen
+
+
+advance: Any = intrinsic(_type_advance)
+"""advance(pointer, count) is C's `pointer + count`, for a pointer of any type."""
+
+
+@llvm_intrinsic
+def int_ptr(builder: Any, address: int) -> IntPtr:
     return builder.inttoptr(address, I64.as_pointer())
 
 
-@native
-def floats_at(builder: Any, address: int) -> Floats:
-    return builder.inttoptr(address, ir.FloatType().as_pointer())
+@llvm_intrinsic
+def float_ptr(builder: Any, address: int) -> FloatPtr:
+    return builder.inttoptr(address, F32.as_pointer())
 
 
-@native
-def as_bytes(builder: Any, pointer: Floats) -> Bytes:
-    return builder.bitcast(pointer, ir.IntType(8).as_pointer())
+@llvm_intrinsic
+def as_bytes(builder: Any, pointer: FloatPtr) -> BytePtr:
+    return builder.bitcast(pointer, I8.as_pointer())
 
 
-@native
-def as_floats(builder: Any, pointer: Bytes) -> Floats:
-    return builder.bitcast(pointer, ir.FloatType().as_pointer())
+@llvm_intrinsic
+def as_floats(builder: Any, pointer: BytePtr) -> FloatPtr:
+    return builder.bitcast(pointer, F32.as_pointer())
 
 
-def reader(operands: type[Operands]) -> Callable[[Ints], Operands]:
-    """Makes a primitive that reads a NamedTuple of ints and pointers from consecutive 64-bit words."""
-    fields = [numba_type(hint) for hint in get_type_hints(operands, include_extras=True).values()]
-    record = types.NamedTuple(fields, operands)
+@inlined
+def ceil_div(numerator: int, denominator: int) -> int:
+    """Divides and rounds up. This is `cdiv` for compiled code."""
+    return -(-numerator // denominator)
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        words = [builder.load(builder.gep(values[0], [I64(index)])) for index in range(len(fields))]
-        members = [
-            word if field == types.int64 else builder.inttoptr(word, context.get_value_type(field))
-            for word, field in zip(words, fields, strict=True)
-        ]
-        return context.make_tuple(builder, record, members)
 
-    return cast(Callable[[Ints], Operands], intrinsic(lambda _, words: (record(words), generate)))
+def operands_reader(operands_class: type[Operands]) -> Callable[[IntPtr], Operands]:
+    """Makes an intrinsic that reads a NamedTuple of ints and pointers from consecutive int64 words."""
+    hints = get_type_hints(operands_class, include_extras=True)
+    field_types = [_numba_type(hint) for hint in hints.values()]
+    tuple_type = types.NamedTuple(field_types, operands_class)
+
+    def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        fields = []
+        for index, field_type in enumerate(field_types):
+            field = builder.load(builder.gep(args[0], [I64(index)]))
+            if field_type != types.int64:
+                field = builder.inttoptr(field, context.get_value_type(field_type))
+            fields.append(field)
+        return context.make_tuple(builder, tuple_type, fields)
+
+    def typer(_context: Any, words: Any) -> Any:
+        return tuple_type(words), codegen
+
+    return cast(Callable[[IntPtr], Operands], intrinsic(typer))

@@ -1,4 +1,4 @@
-"""Large buffers: zeroed, untouched until used, and on huge pages where the system offers them."""
+"""Large buffers that are zeroed, take no memory until used, and lie on huge pages where possible."""
 
 import contextlib
 import mmap
@@ -6,31 +6,37 @@ import mmap
 import torch
 from torch import Tensor
 
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.sizes import MIB
 
-_HUGE_PAGE = 2 * MIB
+_HUGE_PAGE_BYTES = 2 * MIB
+_ARENA_REGION_BYTES = 64 * MIB
+_ARENA_ALIGNMENT_BYTES = 64
 
 
-def reserve(size: int) -> Tensor:
-    """`size` bytes, aligned to a huge page."""
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= _HUGE_PAGE:
+def reserve(num_bytes: int) -> Tensor:
+    """Maps `num_bytes` of zeroed memory, aligned to a huge page, and returns it as uint8."""
+    mapping = mmap.mmap(-1, num_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if num_bytes >= _HUGE_PAGE_BYTES:
         with contextlib.suppress(AttributeError, OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
-    whole = torch.frombuffer(region, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
-    return whole[start : start + size]
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE_BYTES
+    return memory[start : start + num_bytes]
 
 
 class Arena:
-    """Hands out neighbouring pieces, so that small weights share huge pages too."""
+    """A bump allocator, which puts tensors side by side so that small weights lie on huge pages too."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        size = count * dtype.itemsize
-        if size > len(self._free):
-            self._free = reserve(max(size, 64 * MIB))
-        piece, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
-        return piece.view(dtype)
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Returns a flat tensor of `numel` zeros that starts at a cache line."""
+        num_bytes = numel * dtype.itemsize
+        if num_bytes > len(self._free):
+            self._free = reserve(max(num_bytes, _ARENA_REGION_BYTES))
+        allocated = self._free[:num_bytes]
+        padded_bytes = cdiv(num_bytes, _ARENA_ALIGNMENT_BYTES) * _ARENA_ALIGNMENT_BYTES
+        self._free = self._free[padded_bytes:]
+        return allocated.view(dtype)

@@ -1,119 +1,186 @@
-"""Lays a weight out as the panels that `tile` reads, a few at a time, so that loading takes little room."""
+"""Packing of weights into the panels that `gemm` reads, a few at a time to keep peak memory low."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.kernels.cpu import compact
-from triptych.kernels.cpu.linear import BFLOAT16, COMPACT, FLOAT16, FLOAT32, FOUR_BITS, FP8_CODES
+from triptych.core.kv_cache_spec import cdiv
+from triptych.kernels.cpu import compression, gemm
 from triptych.kernels.cpu.memory import Arena
-from triptych.kernels.cpu.target import COMPACTS, LANES, PANEL, WIDENS_FLOAT16
+from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, LANES, NR
 from triptych.kernels.interface import Activation, Linear
 from triptych.kernels.quantization import QuantizedWeight, Weight
 
-_WEIGHT_TYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-_WORTH_COMPACTING = 0.85
-"""The largest share of the plain size that repays the work of expanding."""
-_PANELS_AT_ONCE = 4
-"""So few stay in the processor's cache through all the passes."""
+_WEIGHT_FORMATS = {torch.float32: gemm.FLOAT32, torch.bfloat16: gemm.BFLOAT16, torch.float16: gemm.FLOAT16}
+_MAX_COMPRESSED_FRACTION = 0.85
+"""The largest fraction of the uncompressed size at which compression pays for decompressing."""
+_PANELS_PER_CHUNK = 4
+"""The number of panels packed at a time, few enough to stay in the CPU cache through all the steps."""
 
 
 @dataclass(frozen=True)
 class PackedLinear(Linear):
-    weight_type: int
-    offsets: Tensor
-    """Of each panel, in bytes, and then of the end."""
-    floor: int = 0
-    """Of compact panels."""
+    """A linear layer whose `weight` holds consecutive panels, and whose `bias` is [num_panels, NR]."""
+
+    weight_format: int
+    """One of the formats in `gemm`."""
+    panel_offsets: Tensor
+    """int64 [num_panels + 1] The byte offset of each panel, followed by that of the end."""
+    base_exponent: int = 0
+    """The base exponent of compressed panels."""
     table: Tensor | None = None
-    group: int = 0
+    """float32 [16] The values of 4-bit codes."""
+    group_size: int = 0
+    """The number of inputs that share a scale, in quantized panels."""
     has_offsets: bool = False
-    """Like the two before, of quantised panels."""
+    """Whether quantized panels hold offsets as well as scales."""
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, activation: Activation, small_batch: bool, arena: Arena
+    weight: Weight, bias: Tensor | None, activation: Activation, *, small_batch: bool, arena: Arena
 ) -> PackedLinear:
-    (rows, inputs), parts = weight.shape, 2 if activation.is_gated else 1
-    bias = None if bias is None else torch.cat(list(_by_panel(bias.float(), parts)))
-    layer, count = (bias, activation, inputs, rows // parts), -(-rows // PANEL)
+    """Packs an [out_features, in_features] weight into `arena`, in the smallest format that is exact."""
+    num_rows, in_features = weight.shape
+    num_panels = cdiv(num_rows, NR)
+    num_projections = 2 if activation.is_gated else 1
+    if bias is not None:
+        bias = torch.cat(list(_split_into_panels(bias.float(), num_projections)))
+    make_layer = partial(
+        PackedLinear,
+        bias=bias,
+        activation=activation,
+        in_features=in_features,
+        out_features=num_rows // num_projections,
+    )
+
     if isinstance(weight, QuantizedWeight):
-        stored, offsets = _store_even(_quantised_panels(weight, parts), count, arena)
-        kind, has_offsets = FP8_CODES if weight.table is None else FOUR_BITS, weight.offsets is not None
-        table = None if weight.table is None else weight.table.clone()
-        return PackedLinear(stored, *layer, kind, offsets, 0, table, weight.group, has_offsets)
-
-    dtype = _narrowest_exact(weight)
-    if COMPACTS and small_batch and dtype == torch.bfloat16 and inputs % compact.GROUP_LINES == 0:
-        floor = compact.choose_floor(_halves(weight[:: rows // 64 + 1].to(dtype)))
-        streams, sizes = zip(
-            *(compact.compress(_halves(each), floor) for each in _plain_panels(weight, parts, dtype)),
-            strict=True,
+        panels, panel_offsets = _store_panels(_quantized_panels(weight, num_projections), num_panels, arena)
+        return make_layer(
+            weight=panels,
+            weight_format=gemm.QUANTIZED_FP8 if weight.table is None else gemm.QUANTIZED_4BIT,
+            panel_offsets=panel_offsets,
+            table=None if weight.table is None else weight.table.clone(),
+            group_size=weight.group,
+            has_offsets=weight.offsets is not None,
         )
-        if (
-            size := sum(stream.nbytes for stream in streams)
-        ) <= _WORTH_COMPACTING * count * PANEL * inputs * 2:
-            stored = arena.take(size // 2, torch.uint16)
-            np.concatenate(streams, out=stored.numpy())
-            return PackedLinear(
-                stored, *layer, COMPACT, torch.from_numpy(np.concatenate([[0], *sizes]).cumsum()), floor
+
+    dtype = _smallest_exact_dtype(weight)
+    can_compress = (
+        COMPRESSES_BFLOAT16 and dtype == torch.bfloat16 and in_features % compression.QUAD_ROWS == 0
+    )
+    if small_batch and can_compress:
+        sample = weight[:: num_rows // 64 + 1].to(dtype)
+        base_exponent = compression.choose_base_exponent(_bfloat16_bits(sample))
+        chunks = _float_panels(weight, num_projections, dtype)
+        max_bytes = _MAX_COMPRESSED_FRACTION * num_panels * NR * in_features * dtype.itemsize
+        compressed = _store_compressed_panels(chunks, base_exponent, max_bytes, arena)
+        if compressed is not None:
+            panels, panel_offsets = compressed
+            return make_layer(
+                weight=panels,
+                weight_format=gemm.COMPRESSED_BFLOAT16,
+                panel_offsets=panel_offsets,
+                base_exponent=base_exponent,
             )
-    stored, offsets = _store_even(_plain_panels(weight, parts, dtype), count, arena)
-    return PackedLinear(stored, *layer, _WEIGHT_TYPES[dtype], offsets)
+
+    panels, panel_offsets = _store_panels(_float_panels(weight, num_projections, dtype), num_panels, arena)
+    return make_layer(weight=panels, weight_format=_WEIGHT_FORMATS[dtype], panel_offsets=panel_offsets)
 
 
-def _store_even(runs: Iterable[Tensor], count: int, arena: Arena) -> tuple[Tensor, Tensor]:
-    """Panels of one size, and their offsets."""
-    stored, done = torch.empty(0), 0
-    for run in runs:
-        stored = stored if done else arena.take(count * run[0].numel(), run.dtype).view(count, *run.shape[1:])
-        stored[done : done + len(run)] = run
-        done += len(run)
-    return stored, torch.arange(count + 1) * stored[0].nbytes
+def _store_panels(chunks: Iterable[Tensor], num_panels: int, arena: Arena) -> tuple[Tensor, Tensor]:
+    """Copies chunks of equally sized panels into `arena`. Returns the panels and their byte offsets."""
+    panels = torch.empty(0)
+    num_stored = 0
+    for chunk in chunks:
+        if num_stored == 0:
+            memory = arena.allocate(num_panels * chunk[0].numel(), chunk.dtype)
+            panels = memory.view(num_panels, *chunk.shape[1:])
+        panels[num_stored : num_stored + len(chunk)] = chunk
+        num_stored += len(chunk)
+    return panels, torch.arange(num_panels + 1) * panels[0].nbytes
 
 
-def _plain_panels(weight: Tensor, parts: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    for panels in _by_panel(weight, parts):
-        lines = panels.to(dtype).transpose(1, 2)
-        yield (
-            lines.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
-            if dtype == torch.bfloat16
-            else lines
-        )
+def _store_compressed_panels(
+    chunks: Iterable[Tensor], base_exponent: int, max_bytes: float, arena: Arena
+) -> tuple[Tensor, Tensor] | None:
+    """Compresses chunks of bfloat16 panels into `arena`.
+
+    Returns the panels and their byte offsets, or None if they would take more than `max_bytes`.
+    """
+    compressed_chunks = []
+    panel_sizes = []
+    for chunk in chunks:
+        compressed, sizes = compression.compress(_bfloat16_bits(chunk), base_exponent)
+        compressed_chunks.append(compressed)
+        panel_sizes.append(sizes)
+    num_bytes = sum(compressed.nbytes for compressed in compressed_chunks)
+    if num_bytes > max_bytes:
+        return None
+    panels = arena.allocate(num_bytes // 2, torch.uint16)
+    np.concatenate(compressed_chunks, out=panels.numpy())
+    panel_offsets = np.concatenate([[0], *panel_sizes]).cumsum()
+    return panels, torch.from_numpy(panel_offsets)
 
 
-def _quantised_panels(weight: QuantizedWeight, parts: int) -> Iterator[Tensor]:
-    tensors = [each for each in (weight.scales, weight.offsets, weight.codes) if each is not None]
-    for run in zip(*(_by_panel(each, parts) for each in tensors), strict=True):
-        *factors, codes = (each.transpose(1, 2) for each in run)
+def _float_panels(weight: Tensor, num_projections: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yields a plain weight as chunks of [num_panels, in_features, NR], in the layout of `microkernel`."""
+    for chunk in _split_into_panels(weight, num_projections):
+        panels = chunk.to(dtype).transpose(1, 2)
+        if dtype == torch.bfloat16:
+            # Pair each column with the one LANES further on.
+            panels = panels.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
+        yield panels
+
+
+def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator[Tensor]:
+    """Yields a quantized weight as uint8 chunks of [num_panels, panel_bytes], laid out for `dequantize`."""
+    tensors = [tensor for tensor in (weight.scales, weight.offsets, weight.codes) if tensor is not None]
+    chunk_iterators = [_split_into_panels(tensor, num_projections) for tensor in tensors]
+    for chunks in zip(*chunk_iterators, strict=True):
+        *scales_and_offsets, codes = [chunk.transpose(1, 2) for chunk in chunks]
         if weight.table is not None:
             low, high = codes.unflatten(2, (-1, 2, LANES)).unbind(3)
             codes = low | high << 4
-        yield torch.cat([each.contiguous().flatten(1).view(torch.uint8) for each in (*factors, codes)], dim=1)
+        sections = [
+            tensor.contiguous().flatten(1).view(torch.uint8) for tensor in (*scales_and_offsets, codes)
+        ]
+        yield torch.cat(sections, dim=1)
 
 
-def _halves(values: Tensor) -> compact.Halves:
+def _bfloat16_bits(values: Tensor) -> compression.Bfloat16Bits:
     return values.contiguous().view(torch.uint16).numpy()
 
 
-def _narrowest_exact(weight: Tensor) -> torch.dtype:
-    """Many float32 checkpoints, Whisper's among them, hold 16-bit values. Half the bytes is twice as fast."""
-    for dtype in (torch.bfloat16, torch.float16) if WIDENS_FLOAT16 else (torch.bfloat16,):
+def _smallest_exact_dtype(weight: Tensor) -> torch.dtype:
+    """Returns a 16-bit type that holds every value of `weight` exactly, or else float32.
+
+    Many float32 checkpoints, Whisper's among them, hold 16-bit values, and half the bytes is twice as fast.
+    """
+    candidates = (torch.bfloat16, torch.float16) if CAN_UPCAST_FLOAT16 else (torch.bfloat16,)
+    for dtype in candidates:
         if weight.dtype == dtype:
             return dtype
-        if weight.dtype == torch.float32 and all(
-            torch.equal(part.to(dtype).float(), part) for part in weight.split(256)
-        ):
+        if weight.dtype == torch.float32 and _fits_exactly(weight, dtype):
             return dtype
     return torch.float32
 
 
-def _by_panel(rows: Tensor, parts: int) -> Iterator[Tensor]:
-    """[outputs, ...] as runs of [panel, PANEL, ...], padded with zeros. Each part fills its share of one."""
-    width = PANEL // parts
-    for run in zip(*(part.split(_PANELS_AT_ONCE * width) for part in rows.chunk(parts)), strict=True):
-        padding = rows.new_zeros(-len(run[0]) % width, *rows.shape[1:])
-        yield torch.cat([torch.cat([piece, padding]).unflatten(0, (-1, width)) for piece in run], dim=1)
+def _fits_exactly(weight: Tensor, dtype: torch.dtype) -> bool:
+    return all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256))
+
+
+def _split_into_panels(tensor: Tensor, num_projections: int) -> Iterator[Tensor]:
+    """Yields an [out_features, ...] tensor as chunks of [num_panels, NR, ...], padded with zeros.
+
+    With two stacked projections (gate and up), each fills half of every panel.
+    """
+    width = NR // num_projections
+    split_projections = [rows.split(_PANELS_PER_CHUNK * width) for rows in tensor.chunk(num_projections)]
+    for projections in zip(*split_projections, strict=True):
+        padding = tensor.new_zeros(-len(projections[0]) % width, *tensor.shape[1:])
+        padded = [torch.cat([rows, padding]).unflatten(0, (-1, width)) for rows in projections]
+        yield torch.cat(padded, dim=1)

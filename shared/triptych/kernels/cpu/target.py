@@ -1,4 +1,4 @@
-"""The vector and tile shapes for the processor that Numba compiles for."""
+"""The vector width and tile shape for the CPU that Numba compiles for."""
 
 import platform
 
@@ -9,22 +9,33 @@ CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES: str = (
     binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 )
+"""LLVM's feature string, such as "+avx2,+fma,-avx512f"."""
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+IS_ZEN = CPU_NAME.startswith("znver")
 
 
-def _has(feature: str) -> bool:
+def _has_feature(feature: str) -> bool:
     return f"+{feature}" in FEATURES.split(",")
 
 
-# A tile's sums must stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16. LLVM splits the
-# narrower shape into whatever vectors another processor has.
-LANES, TILE_VECTORS = (16, 4) if _has("avx512f") else (8, 2)
-TILE_ROWS = 6
-PANEL = LANES * TILE_VECTORS
-"""The columns of a tile, and so of a panel of weights and of a cache block."""
+_HAS_AVX512 = _has_feature("avx512f")
 
-COMPACTS = LANES == 16
-"""With narrower vectors, expanding compact weights takes longer than reading plain ones."""
-WIDENING_DELAYS = IS_X86 and not CPU_NAME.startswith("znver")
-"""On Intel's cores, widening a value takes the place of a multiplication."""
-WIDENS_FLOAT16 = _has("f16c") or platform.machine().lower() in ("aarch64", "arm64")
+# A tile's accumulators must stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16. On any other CPU,
+# LLVM splits the AVX2 shape into whatever vectors there are.
+LANES = 16 if _HAS_AVX512 else 8
+"""The number of float32 values in a SIMD vector."""
+NR_VECTORS = 4 if _HAS_AVX512 else 2
+"""The number of vectors in one row of a tile."""
+MR = 6
+"""The number of rows in a tile."""
+NR = LANES * NR_VECTORS
+"""The number of columns in a tile, and so in a panel."""
+CACHE_LINE_BYTES = 64
+
+COMPRESSES_BFLOAT16 = _HAS_AVX512
+"""Whether to compress weights. With narrower vectors, decompressing takes longer than the reads it saves."""
+UPCAST_COMPETES_WITH_FMA = IS_X86 and not IS_ZEN
+"""Whether upcasting a weight to float32 takes the issue slot of a multiplication, as on Intel's cores."""
+CAN_UPCAST_FLOAT16 = _has_feature("f16c") or _IS_ARM
+"""Whether the CPU has an instruction that converts float16 to float32."""

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: cuBLAS for plain products, flash-attn where it can, and Triton for the rest."""
+"""The back end for NVIDIA GPUs: cuBLAS for plain GEMMs, flash-attn where it applies, Triton for the rest."""

@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU. No call waits for the device."""
+"""The kernel interface on a GPU. No operation waits for the device."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,26 +8,37 @@ import torch
 from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec
-from triptych.kernels.cuda import attention, flash, packing, products, rowwise
-from triptych.kernels.cuda.graphs import GRAPH_ROWS, Graphs
-from triptych.kernels.cuda.packing import DeviceLinear
-from triptych.kernels.cuda.runs import Runs
+from triptych.kernels.cuda import flash_attention, gemm, packing, per_token, triton_attention
+from triptych.kernels.cuda.attention_metadata import CudaAttentionMetadata
+from triptych.kernels.cuda.graphs import GRAPH_BATCH_SIZES, CudaGraphPool
+from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import Weight
 
 logger = logging.getLogger(__name__)
 
-_TRITON_PAGE = 16
-
 
 class CudaKernels:
-    def __init__(self, dtype: torch.dtype, spec: KVCacheSpec | None = None, *, graphs: bool = True) -> None:
-        """On the current card. `spec` is that of a language model's cache, whose pages are better small."""
-        self.device, self.dtype = torch.device("cuda", torch.cuda.current_device()), dtype
+    """The `Kernels` interface on the current CUDA device.
+
+    `spec` describes a language model's KV cache. If flash-attn cannot read that cache, the back end uses
+    Triton's small blocks, which waste less memory than the large ones that flash-attn requires.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype, spec: KVCacheSpec | None = None, *, enforce_eager: bool = False
+    ) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.dtype = dtype
         self.name = f"cuda ({torch.cuda.get_device_name()}, {str(dtype).removeprefix('torch.')})"
-        self._flash, self._graphs, self._has_told = flash.Flash(dtype), Graphs(), False
-        self.block_size = _TRITON_PAGE if self._flash.problem(spec) else flash.PAGE
-        self.graph_batch_sizes: tuple[int, ...] = GRAPH_ROWS if graphs else ()
+        self.graph_batch_sizes: tuple[int, ...] = () if enforce_eager else GRAPH_BATCH_SIZES
+        self._flash = flash_attention.FlashAttention(dtype)
+        self._graph_pool = CudaGraphPool()
+        self._has_logged_attention = False
+        if self._flash.unsupported_reason(spec):
+            self.block_size = triton_attention.BLOCK_SIZE
+        else:
+            self.block_size = flash_attention.BLOCK_SIZE
 
     def pack(
         self,
@@ -40,52 +51,54 @@ class CudaKernels:
         return packing.pack(weight, bias, activation, self.device, self.dtype)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
-        return packing.adjoin(cast(Sequence[DeviceLinear], layers))
+        return packing.stack_experts(cast(Sequence[CudaLinear], layers))
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
-        return spec.values_per_token * self.block_size * (1 if spec.is_fp8 else self.dtype.itemsize)
+        element_size = 1 if spec.is_fp8 else self.dtype.itemsize
+        return spec.values_per_token * self.block_size * element_size
 
-    def allocate_kv_cache(self, spec: KVCacheSpec, blocks: int) -> list[LayerKVCache]:
-        if not self._has_told:
-            problem, self._has_told = self._flash.problem(spec), True
-            logger.info("attention: %s", f"Triton, since {problem}" if problem else "flash-attn")
-        shape = (
-            spec.num_layers,
-            1 if spec.latent_size else 2,
-            blocks,
-            self.block_size,
-            spec.num_kv_heads,
-            spec.head_size,
-        )
+    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
+        if not self._has_logged_attention:
+            self._has_logged_attention = True
+            reason = self._flash.unsupported_reason(spec)
+            logger.info("attention: %s", f"Triton, since {reason}" if reason else "flash-attn")
+        # Memory has flash-attn's layout, and the transposed view has the axes that the interface promises.
+        # With MLA only keys are stored.
+        num_tensors = 1 if spec.latent_size else 2
+        shape = (spec.num_layers, num_tensors, num_blocks, self.block_size, spec.num_kv_heads, spec.head_size)
         layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype, device=self.device)
-        return [LayerKVCache(each[0], each[-1], spec) for each in layers.transpose(3, 4)]
+        return [LayerKVCache(keys=layer[0], values=layer[-1], spec=spec) for layer in layers.transpose(3, 4)]
 
-    def allocate_activations(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=self.dtype, device=self.device)
+    def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
+        return torch.empty(num_tokens, width, dtype=self.dtype, device=self.device)
 
     def halve_threads(self, halved: bool) -> None:
-        """A GPU has none to give."""
+        """Does nothing, because this back end has no CPU threads."""
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
-        products.multiply(x, cast(DeviceLinear, layer), out, add)
+        gemm.linear(x, cast(CudaLinear, layer), out, add=add)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        products.multiply(x, cast(DeviceLinear, layers[0]), out, False, counts)
+        gemm.grouped_linear(x, cast(CudaLinear, layers[0]), counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
-        rowwise.norm(x, layer, out, add)
+        per_token.norm(x, layer, out, add=add)
 
-    def index_select(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        out.copy_(x.index_select(0, rows))
+    def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        out.copy_(x.index_select(0, indices))
 
-    def rotary_embedding(self, heads: Tensor, positions: Tensor, table: Tensor) -> None:
-        rowwise.rotate(heads, positions, table)
+    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+        per_token.rotary_embedding(x, positions, cos_sin_cache)
 
-    def write_kv_cache(self, keys: Tensor, values: Tensor | None, slots: Tensor, cache: LayerKVCache) -> None:
-        rowwise.write_kv_cache(keys, values, slots, cache)
+    def write_kv_cache(
+        self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache
+    ) -> None:
+        per_token.write_kv_cache(keys, values, slot_mapping, cache)
 
-    def prepare_attention(self, attn_metadata: AttentionMetadata) -> Runs:
-        return attn_metadata if isinstance(attn_metadata, Runs) else Runs(**vars(attn_metadata))
+    def prepare_attention(self, attn_metadata: AttentionMetadata) -> CudaAttentionMetadata:
+        if isinstance(attn_metadata, CudaAttentionMetadata):
+            return attn_metadata
+        return CudaAttentionMetadata(**vars(attn_metadata))
 
     def attention(
         self,
@@ -95,14 +108,20 @@ class CudaKernels:
         out: Tensor,
         scale: float | None = None,
     ) -> None:
-        suits_flash = self.block_size == flash.PAGE and not self._flash.problem(cache.spec)
-        attend = self._flash.attend if suits_flash and attn_metadata.kv_starts is None else attention.attend
-        attend(
-            queries, cache, self.prepare_attention(attn_metadata), out, scale or cache.spec.head_size**-0.5
+        prepared = self.prepare_attention(attn_metadata)
+        scale = scale or cache.spec.head_size**-0.5
+        can_use_flash = (
+            self.block_size == flash_attention.BLOCK_SIZE
+            and not self._flash.unsupported_reason(cache.spec)
+            and attn_metadata.kv_starts is None
         )
+        if can_use_flash:
+            self._flash.attention(queries, cache, prepared, out, scale)
+        else:
+            triton_attention.attention(queries, cache, prepared, out, scale)
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
         work()
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
-        return self._graphs.record(launch) if as_graph else launch
+        return self._graph_pool.capture(launch) if as_graph else launch

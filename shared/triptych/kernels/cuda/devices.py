@@ -1,4 +1,4 @@
-"""The machine's GPUs, as seen by a process of its own, so that the caller holds no CUDA context."""
+"""Discovery of the machine's GPUs. It runs in a subprocess, so that the caller creates no CUDA context."""
 
 import ctypes
 import functools
@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from triptych.core.sizes import MIB
 
 CONTEXT_BYTES = 768 * MIB
-"""A process's allowance for what torch cannot see: the CUDA context, loaded kernels and NCCL."""
+"""The GPU memory allowed to each process for what torch cannot see: the CUDA context, kernels and NCCL."""
 NO_DRIVER = "there is no NVIDIA driver"
-_OLDEST = (8, 0)
+_MIN_COMPUTE_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
 class Device:
+    """A usable GPU, with its free and total memory in bytes."""
+
     name: str
     free: int
     total: int
@@ -24,35 +26,42 @@ class Device:
 
 @functools.cache
 def find_devices() -> tuple[list[Device], str]:
-    """The usable ones or, if there are none, why."""
+    """Returns the usable GPUs and an empty string, or no GPUs and the reason why there are none."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return [], NO_DRIVER
-    survey = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
-    if survey.returncode:
-        return [], survey.stderr.strip().rpartition("\n")[2]
-    return [Device(*each) for each in json.loads(survey.stdout.splitlines()[-1])], ""
+    result = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
+    if result.returncode:
+        last_error_line = result.stderr.strip().rpartition("\n")[2]
+        return [], last_error_line
+    devices = json.loads(result.stdout.splitlines()[-1])
+    return [Device(name, free, total) for name, free, total in devices], ""
 
 
-def _survey() -> list[tuple[str, int, int]]:
+def _query_devices() -> list[tuple[str, int, int]]:
+    """Returns the name, free bytes and total bytes of each usable GPU, or exits with the reason for none."""
     import torch
 
     if not torch.version.cuda:
         sys.exit("this torch was built without CUDA")
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU")
-    cards = []
+    devices = []
     for index in range(torch.cuda.device_count()):
         try:
-            if torch.cuda.get_device_capability(index) < _OLDEST:
+            if torch.cuda.get_device_capability(index) < _MIN_COMPUTE_CAPABILITY:
                 raise RuntimeError("it is older than Ampere")
-            cards.append((torch.cuda.get_device_name(index), *torch.cuda.mem_get_info(index)))
+            name = torch.cuda.get_device_name(index)
+            free, total = torch.cuda.mem_get_info(index)
+            devices.append((name, free, total))
         except RuntimeError as error:
-            # The cards before it are still of use.
-            return cards or sys.exit(f"the first GPU cannot be used: {str(error).splitlines()[0]}")
-    return cards
+            if not devices:
+                sys.exit(f"the first GPU cannot be used: {str(error).splitlines()[0]}")
+            # The GPUs before this one can still be used.
+            break
+    return devices
 
 
 if __name__ == "__main__":
-    print(json.dumps(_survey()))
+    print(json.dumps(_query_devices()))

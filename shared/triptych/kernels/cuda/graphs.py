@@ -1,24 +1,27 @@
-"""Passes as CUDA graphs."""
+"""Capture and replay of forward passes as CUDA graphs."""
 
 from collections.abc import Callable
 from weakref import WeakSet
 
 import torch
 
-GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-class Graph:
+class CudaGraph:
+    """The GPU work of `launch`, captured on `stream`. Calling the object replays it."""
+
     def __init__(
-        self, launch: Callable[[], None], stream: torch.cuda.Stream, sibling: "Graph | None"
+        self, launch: Callable[[], None], stream: torch.cuda.Stream, share_memory_with: "CudaGraph | None"
     ) -> None:
-        # The graph holds only addresses, and `launch` the tensors that are there.
-        self._launch, self._graph = launch, torch.cuda.CUDAGraph()
+        # The graph holds only addresses, so `launch` is kept for the tensors that it refers to.
+        self._launch = launch
+        self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            # Compiling, and making buffers that last, cannot be part of a graph.
+            # A warm-up run, since compiling kernels and allocating lasting buffers cannot be captured.
             launch()
-        pool = sibling._graph.pool() if sibling else None
+        pool = share_memory_with._graph.pool() if share_memory_with else None
         with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
             launch()
 
@@ -26,12 +29,16 @@ class Graph:
         self._graph.replay()
 
 
-class Graphs:
-    """They run one at a time, so they share their scratch memory."""
+class CudaGraphPool:
+    """A set of CUDA graphs that run one at a time, and so can use one memory pool for their temporaries."""
 
     def __init__(self) -> None:
-        self._stream, self._alive = torch.cuda.Stream(), WeakSet[Graph]()
+        self._stream = torch.cuda.Stream()
+        self._graphs = WeakSet[CudaGraph]()
 
-    def record(self, launch: Callable[[], None]) -> Graph:
-        self._alive.add(graph := Graph(launch, self._stream, next(iter(self._alive), None)))
+    def capture(self, launch: Callable[[], None]) -> CudaGraph:
+        """Runs `launch` once to warm up, then captures it."""
+        any_live_graph = next(iter(self._graphs), None)
+        graph = CudaGraph(launch, self._stream, share_memory_with=any_live_graph)
+        self._graphs.add(graph)
         return graph

@@ -1,0 +1,84 @@
+"""A recorded list of kernel calls, which the thread pool runs without returning to Python.
+
+Each command is COMMAND_WORDS int64 words: [opcode, num_tasks, operands...]. A command with no tasks marks
+the end of the buffer.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attention, run_kv_cache_write
+from triptych.kernels.cpu.gemm import Gemm, run_gemm
+from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
+from triptych.kernels.cpu.per_token import (
+    IndexSelect,
+    Normalization,
+    RotaryEmbedding,
+    run_index_select,
+    run_normalization,
+    run_rotary_embedding,
+)
+
+Operation = Gemm | Attention | KVCacheWrite | Normalization | RotaryEmbedding | IndexSelect
+_OPERATIONS = (Gemm, Attention, KVCacheWrite, Normalization, RotaryEmbedding, IndexSelect)
+"""The operations, indexed by opcode."""
+_GEMM = _OPERATIONS.index(Gemm)
+_ATTENTION = _OPERATIONS.index(Attention)
+_KV_CACHE_WRITE = _OPERATIONS.index(KVCacheWrite)
+_NORMALIZATION = _OPERATIONS.index(Normalization)
+_ROTARY_EMBEDDING = _OPERATIONS.index(RotaryEmbedding)
+_INDEX_SELECT = _OPERATIONS.index(IndexSelect)
+
+# The indices of a command's words.
+_OPCODE = 0
+NUM_TASKS = 1
+_OPERANDS = 2
+COMMAND_WORDS = _OPERANDS + max(len(operation._fields) for operation in _OPERATIONS)
+
+
+class CommandBuffer:
+    """A list of commands, which is filled with `append` and closed with `finalize` before it runs."""
+
+    def __init__(self) -> None:
+        self.scratch_floats = 0
+        """The number of floats of scratch memory that each thread needs to run the buffer."""
+        self.address = 0
+        """The address of the first command, once the buffer is finalized."""
+        self._words: list[int] = []
+        self._keep_alive: list[Any] = []
+
+    def append(self, operation: Operation, num_tasks: int, keep_alive: Any, scratch_floats: int = 0) -> None:
+        """Adds a command. `keep_alive` holds the tensors that the operation's pointers point into."""
+        if not num_tasks:
+            return
+        command = [_OPERATIONS.index(type(operation)), num_tasks, *operation]
+        self._words += command + [0] * (COMMAND_WORDS - len(command))
+        self._keep_alive.append(keep_alive)
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    def finalize(self) -> None:
+        """Adds the end marker, and moves the commands into native memory at `address`."""
+        commands = np.array(self._words + [0] * COMMAND_WORDS, np.int64)
+        self._keep_alive.append(commands)
+        self._words.clear()
+        self.address = commands.ctypes.data
+
+
+@kernel
+def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
+    """Computes one task of a command, with the calling thread's scratch memory."""
+    opcode = command[_OPCODE]
+    operands = advance(command, _OPERANDS)
+    if opcode == _GEMM:
+        run_gemm(operands, task, scratch)
+    elif opcode == _ATTENTION:
+        run_attention(operands, task, scratch)
+    elif opcode == _KV_CACHE_WRITE:
+        run_kv_cache_write(operands, task)
+    elif opcode == _NORMALIZATION:
+        run_normalization(operands, task)
+    elif opcode == _ROTARY_EMBEDDING:
+        run_rotary_embedding(operands, task)
+    elif opcode == _INDEX_SELECT:
+        run_index_select(operands, task)

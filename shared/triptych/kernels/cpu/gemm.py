@@ -1,0 +1,282 @@
+"""GEMM with a fused epilogue of bias, activation and residual. A task is `mc` rows times one panel."""
+
+from typing import NamedTuple
+
+from triptych.kernels.cpu.activations import gelu, gelu_tanh, quick_gelu, silu
+from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, decompress, read_flags
+from triptych.kernels.cpu.dequantize import dequantize_rows
+from triptych.kernels.cpu.jit import (
+    BytePtr,
+    FloatPtr,
+    IntPtr,
+    advance,
+    as_bytes,
+    as_floats,
+    ceil_div,
+    inlined,
+    kernel,
+    operands_reader,
+    prefetch,
+)
+from triptych.kernels.cpu.microkernel import (
+    microkernel_bfloat16,
+    microkernel_float16,
+    microkernel_float32,
+    upcast_bfloat16,
+    upcast_float16,
+)
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR, UPCAST_COMPETES_WITH_FMA
+from triptych.kernels.cpu.vectors import load, masked_load, masked_store
+from triptych.kernels.interface import Activation
+
+# The formats of packed weights. The quantized ones come last.
+FLOAT32 = 0
+BFLOAT16 = 1
+FLOAT16 = 2
+COMPRESSED_BFLOAT16 = 3
+QUANTIZED_4BIT = 4
+QUANTIZED_FP8 = 5
+
+_GELU = int(Activation.GELU)
+_GELU_TANH = int(Activation.GELU_TANH)
+_QUICK_GELU = int(Activation.QUICK_GELU)
+_SWIGLU = int(Activation.SWIGLU)
+_GEGLU_TANH = int(Activation.GEGLU_TANH)
+
+_TILE_FLOATS = MR * NR
+_PREFETCH_DISTANCE_BYTES = 4096
+_MANY_TILES = 8
+"""The number of tiles in a task from which it pays to upcast a panel once and store the result."""
+# The number of panel rows converted at a time. A small kc keeps reads from memory flowing, and a large one
+# saves storing and reloading the accumulators.
+_KC_ONE_TILE = 32
+_KC_FEW_TILES = 128
+_KC_MANY_TILES = 512
+
+
+class Gemm(NamedTuple):
+    """The operands of out[m, n] = activation(x[m, k] @ weight[k, n] + bias). Strides count floats."""
+
+    m: int
+    n: int
+    k: int
+    mc: int
+    """The number of rows in a task, a multiple of MR."""
+    x: FloatPtr
+    x_stride: int
+    weight: BytePtr
+    weight_format: int
+    panel_offsets: IntPtr
+    """[num_panels + 1] The byte offset of each panel in `weight`, followed by that of the end."""
+    num_panels: int
+    bias: FloatPtr
+    bias_stride: int
+    """The distance between two panels' biases: NR, or 0 if `bias` points at NR zeros."""
+    activation: int
+    out: FloatPtr
+    out_stride: int
+    add: int
+    base_exponent: int
+    """The base exponent of compressed panels."""
+    table: FloatPtr
+    """[16] The values of 4-bit codes."""
+    group_size: int
+    has_offsets: int
+    zeros: FloatPtr
+    """[NR] Zeros, which stand in for the offsets of a quantized weight that has none."""
+
+
+_read_gemm = operands_reader(Gemm)
+
+
+def scratch_floats(k: int, mc: int) -> int:
+    """Returns the number of floats of scratch memory that a thread needs for one task."""
+    # One tile of accumulators, a decompressed panel and its flags.
+    for_compressed = _TILE_FLOATS + k * NR + k + QUAD_BYTES
+    # kc rows of a float32 panel, and accumulators for all the task's rows.
+    for_converted = (_KC_MANY_TILES + mc) * NR
+    return max(for_compressed, for_converted)
+
+
+@inlined
+def _outputs_per_panel(op: Gemm) -> int:
+    """Returns NR, or half of it for a gated layer, whose panels hold gate columns and then up columns."""
+    return NR // 2 if op.activation in (_SWIGLU, _GEGLU_TANH) else NR
+
+
+@inlined
+def _prefetch_outputs(op: Gemm, first_row: int, num_rows: int, panel_index: int) -> None:
+    """Prefetches a tile of `out`. A tower's outputs outgrow the core's cache and would stall the epilogue."""
+    width = _outputs_per_panel(op)
+    for row in range(first_row, first_row + num_rows):
+        out = as_bytes(advance(op.out, row * op.out_stride + panel_index * width))
+        for offset in range(0, 4 * width, CACHE_LINE_BYTES):
+            prefetch(advance(out, offset))
+
+
+@inlined
+def _epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_index: int) -> None:
+    """Applies the bias and the activation to the tile `acc`, and writes or adds the result to `out`."""
+    width = _outputs_per_panel(op)
+    bias = advance(op.bias, panel_index * op.bias_stride)
+    num_columns = min(width, op.n - panel_index * width)
+    for row in range(num_rows):
+        out = advance(op.out, (first_row + row) * op.out_stride + panel_index * width)
+        for column in range(0, num_columns, LANES):
+            y = load(acc, row * NR + column) + load(bias, column)
+            if op.activation == _SWIGLU:
+                up = load(acc, row * NR + width + column) + load(bias, width + column)
+                y = silu(y) * up
+            elif op.activation == _GEGLU_TANH:
+                up = load(acc, row * NR + width + column) + load(bias, width + column)
+                y = gelu_tanh(y) * up
+            elif op.activation == _GELU_TANH:
+                y = gelu_tanh(y)
+            elif op.activation == _GELU:
+                y = gelu(y)
+            elif op.activation == _QUICK_GELU:
+                y = quick_gelu(y)
+            if op.add:
+                y = y + masked_load(out, column, num_columns)
+            masked_store(out, column, num_columns, y)
+
+
+@kernel
+def _convert_to_float32(op: Gemm, panel: BytePtr, k_start: int, k_end: int, out: FloatPtr) -> None:
+    """Upcasts or dequantizes the rows `k_start` to `k_end` of a panel, and writes them to `out`."""
+    if op.weight_format == BFLOAT16:
+        upcast_bfloat16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
+        return
+    if op.weight_format == FLOAT16:
+        upcast_float16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
+        return
+    num_scales = ceil_div(op.k, op.group_size) * NR
+    codes = advance(panel, 4 * num_scales * (1 + op.has_offsets))
+    row = k_start
+    while row < k_end:
+        group = row // op.group_size
+        num_rows = min((group + 1) * op.group_size, k_end) - row
+        scales = advance(as_floats(panel), group * NR)
+        offsets = advance(scales, num_scales) if op.has_offsets else op.zeros
+        target = advance(out, (row - k_start) * NR)
+        if op.weight_format == QUANTIZED_4BIT:
+            source = advance(codes, row * NR // 2)
+            dequantize_rows(source, num_rows, op.table, scales, offsets, target, is_4bit=True)
+        else:
+            source = advance(codes, row * NR)
+            dequantize_rows(source, num_rows, op.table, scales, offsets, target, is_4bit=False)
+        row += num_rows
+
+
+@kernel
+def _convert_and_multiply(
+    op: Gemm,
+    panel: BytePtr,
+    panel_index: int,
+    first_row: int,
+    num_rows: int,
+    scratch: FloatPtr,
+    prefetch_ptr: BytePtr,
+    prefetch_stride: int,
+) -> None:
+    """Runs a task by converting kc rows of its panel to float32 at a time, once for all its tiles."""
+    num_tiles = ceil_div(num_rows, MR)
+    if num_tiles == 1:
+        kc = _KC_ONE_TILE
+    elif num_tiles < _MANY_TILES:
+        kc = _KC_FEW_TILES
+    else:
+        kc = _KC_MANY_TILES
+    for k_start in range(0, op.k, kc):
+        k = min(kc, op.k - k_start)
+        is_last = k_start + kc >= op.k
+        _convert_to_float32(op, panel, k_start, k_start + k, scratch)
+        for row in range(0, num_rows, MR):
+            m = min(MR, num_rows - row)
+            acc = advance(scratch, (_KC_MANY_TILES + row) * NR)
+            if is_last:
+                _prefetch_outputs(op, first_row + row, m, panel_index)
+            microkernel_float32(
+                m=m,
+                k=k,
+                a=advance(op.x, (first_row + row) * op.x_stride + k_start),
+                a_stride=op.x_stride,
+                panel=as_bytes(scratch),
+                c=acc,
+                c_stride=NR,
+                accumulate=k_start > 0,
+                prefetch_ptr=prefetch_ptr,
+                prefetch_stride=prefetch_stride,
+            )
+            prefetch_ptr = advance(prefetch_ptr, prefetch_stride * k)
+            if is_last:
+                _epilogue(op, acc, first_row + row, m, panel_index)
+
+
+@kernel
+def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
+    """Computes one task of a `Gemm`."""
+    op = _read_gemm(operands)
+    row_block, panel_index = divmod(task, op.num_panels)
+    row = row_block * op.mc
+    end_row = min(row + op.mc, op.m)
+    panel = advance(op.weight, op.panel_offsets[panel_index])
+    panel_bytes = op.panel_offsets[panel_index + 1] - op.panel_offsets[panel_index]
+
+    # A single tile is bound by memory, and prefetches just ahead of itself. Several tiles each prefetch
+    # a part of the next panel, which then arrives while they compute.
+    num_tiles = ceil_div(end_row - row, MR)
+    prefetch_stride = ceil_div(panel_bytes, op.k * num_tiles)
+    prefetch_ptr = advance(panel, _PREFETCH_DISTANCE_BYTES if num_tiles == 1 else panel_bytes)
+
+    is_16bit = op.weight_format in (BFLOAT16, FLOAT16)
+    upcasts_once = UPCAST_COMPETES_WITH_FMA and num_tiles >= _MANY_TILES and is_16bit
+    if upcasts_once or op.weight_format >= QUANTIZED_4BIT:
+        _convert_and_multiply(
+            op, panel, panel_index, row, end_row - row, scratch, prefetch_ptr, prefetch_stride
+        )
+        return
+
+    acc = scratch
+    if op.weight_format == COMPRESSED_BFLOAT16:
+        decompressed = as_bytes(advance(scratch, _TILE_FLOATS))
+        flags = advance(decompressed, 2 * NR * op.k)
+        quads = read_flags(panel, op.k, flags, prefetch=num_tiles == 1)
+        if num_tiles == 1:
+            # Decompress a few rows at a time, so that reading from memory never pauses for long.
+            for k_start in range(0, op.k, _KC_ONE_TILE):
+                k = min(_KC_ONE_TILE, op.k - k_start)
+                next_flags = advance(flags, k_start // QUAD_ROWS)
+                quads = decompress(next_flags, quads, k, op.base_exponent, decompressed, prefetch=True)
+                microkernel_bfloat16(
+                    m=end_row - row,
+                    k=k,
+                    a=advance(op.x, row * op.x_stride + k_start),
+                    a_stride=op.x_stride,
+                    panel=decompressed,
+                    c=acc,
+                    c_stride=NR,
+                    accumulate=k_start > 0,
+                    prefetch_ptr=decompressed,
+                    prefetch_stride=0,
+                )
+            _epilogue(op, acc, row, end_row - row, panel_index)
+            return
+        decompress(flags, quads, op.k, op.base_exponent, decompressed, prefetch=False)
+        panel = decompressed
+
+    accumulate = False
+    for num_tiles_left in range(num_tiles, 0, -1):
+        # The rows are spread evenly over the tiles.
+        m = ceil_div(end_row - row, num_tiles_left)
+        a = advance(op.x, row * op.x_stride)
+        arguments = (m, op.k, a, op.x_stride, panel, acc, NR, accumulate, prefetch_ptr, prefetch_stride)
+        if op.weight_format == FLOAT32:
+            microkernel_float32(*arguments)
+        elif op.weight_format == FLOAT16:
+            microkernel_float16(*arguments)
+        else:
+            microkernel_bfloat16(*arguments)
+        _epilogue(op, acc, row, m, panel_index)
+        row += m
+        prefetch_ptr = advance(prefetch_ptr, prefetch_stride * op.k)

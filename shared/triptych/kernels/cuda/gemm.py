@@ -1,0 +1,314 @@
+"""Linear layers on a GPU: cuBLAS for plain weights, and a Triton GEMM for quantized weights and experts.
+
+Both end in one epilogue, which applies the bias, the activation and the residual. M counts tokens, K input
+features and N the weight's rows, of which a gated layer has two for each output.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from triptych.kernels.cuda.packing import CudaLinear
+from triptych.kernels.cuda.triton_utils import (
+    Pointer,
+    Scalar,
+    find_tile,
+    fp8_to_float32,
+    max_num_tiles,
+    pad_num_segments,
+)
+from triptych.kernels.interface import Activation
+
+_GELU = tl.constexpr(int(Activation.GELU))
+_GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
+_QUICK_GELU = tl.constexpr(int(Activation.QUICK_GELU))
+_SWIGLU = tl.constexpr(int(Activation.SWIGLU))
+_GEGLU_TANH = tl.constexpr(int(Activation.GEGLU_TANH))
+_SMALL_BLOCK_M = 16
+_BLOCK_K = 64
+_EPILOGUE_BLOCK_M = 8
+_EPILOGUE_BLOCK_N = 256
+
+
+@triton.jit
+def _gelu_tanh(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
+def _epilogue(
+    acc: tl.tensor,
+    out_row_ptrs: tl.tensor,
+    row_mask: tl.tensor,
+    bias_ptr: Pointer,
+    bias_offset: Scalar,
+    N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Applies the bias and the activation to the tile `acc`, and writes or adds it to the output.
+
+    `out_row_ptrs` and `row_mask` are [BLOCK_M, 1], and `program_id(1)` selects the tile's columns.
+    """
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + bias_offset + columns, mask=columns < N, other=0.0).to(tl.float32)
+    if ACTIVATION == _SWIGLU or ACTIVATION == _GEGLU_TANH:  # noqa: SIM109 (Triton has no `in`)
+        gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
+        activated = gate * tl.sigmoid(gate) if ACTIVATION == _SWIGLU else _gelu_tanh(gate)
+        y = activated * up
+        out_columns = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+        mask = row_mask & (out_columns < N // 2)
+    else:
+        y = acc
+        out_columns = columns
+        mask = row_mask & (columns < N)
+    if ACTIVATION == _GELU:
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == _GELU_TANH:
+        y = _gelu_tanh(y)
+    elif ACTIVATION == _QUICK_GELU:
+        y *= tl.sigmoid(1.702 * y)
+    if ADD:
+        y += tl.load(out_row_ptrs + out_columns, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out_row_ptrs + out_columns, y, mask=mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _epilogue_kernel(
+    acc_ptr: Pointer,
+    out_ptr: Pointer,
+    out_stride: Scalar,
+    bias_ptr: Pointer,
+    M: Scalar,
+    N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Runs the epilogue over the [M, N] result of a cuBLAS GEMM."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    row_mask = rows < M
+    acc = tl.load(acc_ptr + rows * N + columns, mask=row_mask & (columns < N), other=0.0).to(tl.float32)
+    _epilogue(
+        acc,
+        out_row_ptrs=out_ptr + rows * out_stride,
+        row_mask=row_mask,
+        bias_ptr=bias_ptr,
+        bias_offset=0,
+        N=N,
+        ACTIVATION=ACTIVATION,
+        ADD=ADD,
+        BLOCK_M=BLOCK_M,
+        BLOCK_N=BLOCK_N,
+    )
+
+
+@triton.jit
+def _load_weight_tile(
+    weight_ptr: Pointer,
+    scales_ptr: Pointer,
+    offsets_ptr: Pointer,
+    table_ptr: Pointer,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    k_start: Scalar,
+    K: tl.constexpr,
+    NUM_BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Loads weight[rows, k_start : k_start + BLOCK_K], and dequantizes it unless NUM_BITS is 0."""
+    ks = k_start + tl.arange(0, BLOCK_K)[None, :]
+    mask = row_mask & (ks < K)
+    if NUM_BITS == 4:
+        row_bytes: tl.constexpr = (K + 1) // 2
+        byte_indices = k_start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
+        byte_mask = row_mask & (byte_indices < row_bytes)
+        code_pairs = tl.load(weight_ptr + rows * row_bytes + byte_indices, mask=byte_mask, other=0)
+        codes = tl.interleave(code_pairs & 15, code_pairs >> 4).to(tl.int32)
+        values = codes.to(tl.float32) if table_ptr is None else tl.load(table_ptr + codes)
+    elif NUM_BITS == 8:
+        values = fp8_to_float32(tl.load(weight_ptr + rows * K + ks, mask=mask, other=0))
+    else:
+        values = tl.load(weight_ptr + rows * K + ks, mask=mask, other=0.0)
+    if NUM_BITS != 0:
+        first_groups = rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE)
+        if GROUP_SIZE % BLOCK_K == 0 or GROUP_SIZE >= K:
+            # Each row of the tile lies within one group, and needs only one scale.
+            groups = first_groups + k_start // GROUP_SIZE
+            group_mask = row_mask
+        else:
+            groups = first_groups + ks // GROUP_SIZE
+            group_mask = mask
+        values *= tl.load(scales_ptr + groups, mask=group_mask, other=0.0)
+        if offsets_ptr is not None:
+            values += tl.load(offsets_ptr + groups, mask=group_mask, other=0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["M", "num_experts"])
+def _gemm_kernel(
+    x_ptr: Pointer,
+    x_stride: Scalar,
+    out_ptr: Pointer,
+    out_stride: Scalar,
+    weight_ptr: Pointer,
+    scales_ptr: Pointer,
+    offsets_ptr: Pointer,
+    table_ptr: Pointer,
+    bias_ptr: Pointer,
+    tokens_per_expert_ptr: Pointer,
+    num_experts: Scalar,
+    M: Scalar,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    NUM_BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+) -> None:
+    """Computes one [BLOCK_M, BLOCK_N] tile of a linear layer.
+
+    With `tokens_per_expert_ptr`, the GEMM is grouped, and the weight is [num_experts, N, K].
+    """
+    if tokens_per_expert_ptr is None:
+        expert = 0
+        first_row = tl.program_id(0) * BLOCK_M
+        end_row = M
+    else:
+        expert, first_row, end_row = find_tile(tokens_per_expert_ptr, num_experts, BLOCK_M, BLOCK_EXPERTS)
+    if first_row < end_row:
+        rows = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+        row_mask = rows < end_row
+        ns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        weight_rows = expert * N + ns
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k_start in range(0, K, BLOCK_K):
+            ks = k_start + tl.arange(0, BLOCK_K)[None, :]
+            x = tl.load(x_ptr + rows * x_stride + ks, mask=row_mask & (ks < K), other=0.0)
+            weight = _load_weight_tile(
+                weight_ptr,
+                scales_ptr,
+                offsets_ptr,
+                table_ptr,
+                rows=weight_rows,
+                row_mask=ns < N,
+                k_start=k_start,
+                K=K,
+                NUM_BITS=NUM_BITS,
+                GROUP_SIZE=GROUP_SIZE,
+                BLOCK_K=BLOCK_K,
+            )
+            acc = tl.dot(x, tl.trans(weight.to(x.dtype)), acc, input_precision="ieee")
+        _epilogue(
+            acc,
+            out_row_ptrs=out_ptr + rows * out_stride,
+            row_mask=row_mask,
+            bias_ptr=bias_ptr,
+            bias_offset=expert * N,
+            N=N,
+            ACTIVATION=ACTIVATION,
+            ADD=ADD,
+            BLOCK_M=BLOCK_M,
+            BLOCK_N=BLOCK_N,
+        )
+
+
+def linear(x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
+    """Implements `Kernels.linear`."""
+    if layer.num_bits:
+        _triton_gemm(x, layer, out, add=add, tokens_per_expert=None)
+    else:
+        _cublas_gemm(x, layer, out, add=add)
+
+
+def grouped_linear(x: Tensor, first_expert: CudaLinear, tokens_per_expert: Tensor, out: Tensor) -> None:
+    """Implements `Kernels.grouped_linear`, given the first of the layers that `stack_experts` returned."""
+    _triton_gemm(x, first_expert, out, add=False, tokens_per_expert=tokens_per_expert)
+
+
+def _triton_gemm(
+    x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool, tokens_per_expert: Tensor | None
+) -> None:
+    """Chooses a tile shape and launches `_gemm_kernel`."""
+    m = len(x)
+    n = len(layer.weight)
+    num_experts = 1 if tokens_per_expert is None else len(tokens_per_expert)
+    if m <= _SMALL_BLOCK_M * num_experts or x.dtype == torch.float32:
+        block_m = _SMALL_BLOCK_M
+        block_n = 32
+        num_warps = 4
+    else:
+        block_m = 64
+        block_n = 128
+        num_warps = 8
+    if tokens_per_expert is None:
+        num_row_tiles = triton.cdiv(m, block_m)
+    else:
+        num_row_tiles = max_num_tiles(m, num_experts, block_m)
+    # When a tile loads a scale for each weight, pipelining the loads would outgrow the shared memory.
+    has_scale_per_weight = (
+        layer.num_bits and layer.group_size % _BLOCK_K != 0 and layer.group_size < layer.in_features
+    )
+    _gemm_kernel[num_row_tiles, triton.cdiv(n, block_n)](
+        x_ptr=x,
+        x_stride=x.stride(0),
+        out_ptr=out,
+        out_stride=out.stride(0),
+        weight_ptr=layer.weight,
+        scales_ptr=layer.scales,
+        offsets_ptr=layer.offsets,
+        table_ptr=layer.table,
+        bias_ptr=layer.bias,
+        tokens_per_expert_ptr=tokens_per_expert,
+        num_experts=num_experts,
+        M=m,
+        N=n,
+        K=layer.in_features,
+        NUM_BITS=layer.num_bits,
+        GROUP_SIZE=layer.group_size,
+        ACTIVATION=int(layer.activation),
+        ADD=add,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=_BLOCK_K,
+        BLOCK_EXPERTS=pad_num_segments(num_experts),
+        num_warps=num_warps,
+        num_stages=1 if has_scale_per_weight else 3,
+    )
+
+
+def _cublas_gemm(x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
+    """Runs a plain layer through cuBLAS, followed by `_epilogue_kernel` for what cuBLAS cannot fuse."""
+    weight = layer.weight.T
+    if layer.activation != Activation.NONE or (add and layer.bias is not None):
+        acc = x @ weight
+        m, n = acc.shape
+        _epilogue_kernel[triton.cdiv(m, _EPILOGUE_BLOCK_M), triton.cdiv(n, _EPILOGUE_BLOCK_N)](
+            acc_ptr=acc,
+            out_ptr=out,
+            out_stride=out.stride(0),
+            bias_ptr=layer.bias,
+            M=m,
+            N=n,
+            ACTIVATION=int(layer.activation),
+            ADD=add,
+            BLOCK_M=_EPILOGUE_BLOCK_M,
+            BLOCK_N=_EPILOGUE_BLOCK_N,
+        )
+    elif add:
+        out.addmm_(x, weight)
+    elif layer.bias is None:
+        torch.mm(x, weight, out=out)
+    else:
+        torch.addmm(layer.bias, x, weight, out=out)

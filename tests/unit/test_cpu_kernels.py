@@ -1,0 +1,355 @@
+"""The CPU back end against the reference one, and the reference against plain torch."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from torch.nn import functional
+
+from support.kernel_inputs import (
+    Sequence,
+    fp8_rounding_cases,
+    random_sequence,
+    run_attention,
+    sliding_window_ranges,
+)
+from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
+from triptych.kernels.cpu.backend import CpuKernels
+from triptych.kernels.cpu.target import COMPRESSES_BFLOAT16, FEATURES
+from triptych.kernels.interface import Activation, Norm
+from triptych.kernels.quantization import QuantizedWeight, cast_to_fp8
+from triptych.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+OTHER_CPUS = {"generic": ""}
+"""The LLVM features of each other CPU whose code this machine can run."""
+if "+avx512f" in FEATURES:
+    OTHER_CPUS["haswell"] = "+avx,+avx2,+fma,+f16c"
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(threads=3)
+
+
+def assert_matches_reference(cpu, compute):
+    torch.testing.assert_close(compute(cpu), compute(REFERENCE), atol=2e-5, rtol=2e-5)
+
+
+def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, small_batch=False):
+    layer = kernels.pack(weight, bias, activation, small_batch=small_batch)
+    out = torch.empty(len(x), layer.out_features)
+    kernels.linear(x, layer, out)
+    return out
+
+
+# Linear layers
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(
+    ("num_tokens", "in_features", "out_features"), [(1, 64, 128), (5, 33, 70), (16, 7, 2), (203, 1100, 194)]
+)
+def test_linear(cpu, dtype, activation, num_tokens, in_features, out_features):
+    x = torch.randn(num_tokens, in_features + 3)[:, :in_features]
+    bias = torch.randn(out_features)
+    weight = (torch.randn(out_features, in_features) / in_features**0.5).to(dtype)
+    assert_matches_reference(cpu, lambda kernels: run_linear(kernels, x, weight, bias, activation))
+
+
+def test_the_reference_geglu_matches_torch():
+    x = torch.randn(5, 8)
+    gate, up = torch.randn(2, 6, 8)
+    expected = functional.gelu(x @ gate.T, approximate="tanh") * (x @ up.T)
+    actual = run_linear(REFERENCE, x, torch.cat([gate, up]), activation=Activation.GEGLU_TANH)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_upcast_once_for_many_tokens_give_the_same_bits(cpu, dtype):
+    x = torch.randn(100, 603)
+    weight = torch.randn(70, 603).to(dtype)
+    in_small_batches = torch.cat([run_linear(cpu, batch, weight) for batch in x.split(3)])
+    assert torch.equal(run_linear(cpu, x, weight), in_small_batches)
+
+
+def test_linear_adds_to_its_output_and_writes_nothing_outside_it(cpu):
+    x = torch.randn(9, 40)
+    weight = torch.randn(37, 40)
+    buffer = torch.randn(11, 50)
+    expected = buffer.clone()
+    expected[1:10, 5:42] += x @ weight.T
+    cpu.linear(x, cpu.pack(weight), buffer[1:10, 5:42], add=True)
+    torch.testing.assert_close(buffer, expected)
+
+
+@pytest.mark.parametrize(
+    "activation", [Activation.GELU, Activation.GELU_TANH, Activation.SWIGLU, Activation.GEGLU_TANH]
+)
+def test_activations_are_accurate_far_from_zero(cpu, activation):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e4, -200, 200, 1e4])])[:, None]
+    actual = run_linear(cpu, x, torch.ones(2, 1), activation=activation)
+    expected = run_linear(REFERENCE, x, torch.ones(2, 1), activation=activation)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-6)
+
+
+def test_float32_weights_are_stored_in_16_bits_only_if_that_is_exact(cpu):
+    weight = torch.randn(300, 16).bfloat16().float()
+    assert cpu.pack(weight).weight.dtype == torch.bfloat16
+    weight[-1, -1] = 1 + 2**-20
+    assert torch.equal(run_linear(cpu, torch.eye(16), weight), weight.T)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 6, 7, 100])
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+def test_compressed_weights_are_smaller_and_give_the_same_bits(cpu, num_tokens, activation):
+    x = torch.randn(num_tokens, 300)
+    weight = (0.05 * torch.randn(1016, 300)).bfloat16()
+    packed_bytes = cpu.pack(weight, None, activation, small_batch=True).weight.nbytes
+    assert (packed_bytes < 0.81 * weight.nbytes) == COMPRESSES_BFLOAT16
+    compressed = run_linear(cpu, x, weight, activation=activation, small_batch=True)
+    assert torch.equal(compressed, run_linear(cpu, x, weight, activation=activation))
+
+
+def test_every_finite_bfloat16_survives_compression(cpu):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    finite = every_value[every_value.isfinite()]
+    typical = torch.randn(4096 * 128 - len(finite)).bfloat16()
+    weight = torch.cat([finite[finite.abs().argsort()], typical]).view(4096, 128)
+    assert (cpu.pack(weight, small_batch=True).weight.nbytes < weight.nbytes) == COMPRESSES_BFLOAT16
+    assert torch.equal(run_linear(cpu, torch.eye(128), weight, small_batch=True), weight.T.float())
+
+
+def test_weights_that_would_hardly_shrink_are_not_compressed(cpu):
+    sparse = (torch.randn(128, 64) * (torch.rand(128, 64) < 0.5)).bfloat16()
+    assert cpu.pack(sparse, small_batch=True).weight.nbytes == sparse.nbytes
+
+
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU, Activation.QUICK_GELU])
+@pytest.mark.parametrize(
+    ("is_4bit", "has_offsets", "group_size"), [(True, False, 64), (True, True, 5), (False, False, 177)]
+)
+def test_linear_with_quantized_weights(cpu, is_4bit, has_offsets, group_size, activation):
+    codes = torch.randint(16 if is_4bit else 127, (300, 177), dtype=torch.uint8)
+    if not is_4bit:
+        sign_bits = torch.randint(2, codes.shape, dtype=torch.uint8) << 7
+        codes |= sign_bits
+    scales, offsets = torch.rand(2, 300, cdiv(177, group_size)) / (8 if is_4bit else 500)
+    table = torch.randn(16) if is_4bit else None
+    weight = QuantizedWeight(codes, table, group_size, scales, offsets if has_offsets else None)
+    x = torch.randn(20, 177).repeat(3, 1)
+    bias = torch.randn(300)
+
+    actual = run_linear(cpu, x, weight, bias, activation)
+    expected = run_linear(REFERENCE, x, weight, bias, activation)
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
+    for num_tokens in (20, 1):
+        assert torch.equal(run_linear(cpu, x[:num_tokens], weight, bias, activation), actual[:num_tokens])
+
+
+# Per-token operations
+
+
+@pytest.mark.parametrize("width", [5, 64, 577])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_norm(cpu, width, has_bias):
+    x = torch.randn(35, width) * 3 + 2
+    layer = Norm(torch.randn(width), torch.randn(width) if has_bias else None, eps=0.01)
+
+    def compute(kernels):
+        out = torch.empty_like(x)
+        kernels.norm(x, layer, out)
+        return out
+
+    assert_matches_reference(cpu, compute)
+
+
+def test_norm_adds_to_its_output(cpu):
+    x, initial = torch.randn(2, 35, 77)
+    weight = torch.randn(77)
+    expected = initial + x * (x.square().mean(1, keepdim=True) + 0.01).rsqrt() * weight
+    for kernels in (REFERENCE, cpu):
+        out = initial.clone()
+        kernels.norm(x, Norm(weight, None, eps=0.01), out, add=True)
+        torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("head_size", [8, 64, 72])
+def test_rotary_embedding(cpu, head_size):
+    x = torch.randn(19, 4 * head_size)
+    positions = torch.randint(50, (19,))
+    cos_sin_cache = torch.randn(50, head_size)
+
+    def compute(kernels):
+        buffer = x.clone()
+        kernels.rotary_embedding(buffer[:, : 3 * head_size], positions, cos_sin_cache)
+        return buffer
+
+    assert_matches_reference(cpu, compute)
+
+
+def test_index_select(cpu):
+    x = torch.randn(40, 21)
+    indices = torch.randint(40, (33,))
+    out = torch.empty(33, 21)
+    cpu.index_select(x, indices, out)
+    assert torch.equal(out, x[indices])
+
+
+# Attention and the KV cache
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_size"),
+    [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16), (4, 2, 256)],
+)
+def test_attention_over_ragged_sequences_in_shuffled_blocks(
+    cpu, num_heads, num_kv_heads, head_size, is_causal
+):
+    batch = [
+        random_sequence(query_len, kv_len, num_heads, num_kv_heads, head_size)
+        for query_len, kv_len in [(1, 1), (1, 64), (1, 65), (70, 70), (23, 200), (1, 129)]
+    ]
+    assert_matches_reference(
+        cpu, lambda kernels: run_attention(kernels, batch, num_kv_heads, head_size, is_causal=is_causal)
+    )
+
+
+@pytest.mark.parametrize("sliding_window", [1, 17, 100])
+def test_a_sliding_window_hides_all_but_the_last_positions(cpu, sliding_window):
+    sequence = random_sequence(90, 200, 4, 2, 16)
+    queries, keys, values = sequence
+    actual = run_attention(cpu, [sequence], 2, 16, sliding_window=sliding_window)
+    expected = run_attention(REFERENCE, [sequence], 2, 16, sliding_window=sliding_window)
+    torch.testing.assert_close(actual, expected)
+
+    only_the_window = Sequence(queries[-1:], keys[-sliding_window:], values[-sliding_window:])
+    torch.testing.assert_close(actual[-1:], run_attention(cpu, [only_the_window], 2, 16))
+
+    blocks_dropped = Sequence(queries[-1:], keys[64:], values[64:])
+    assert torch.equal(
+        actual[-1:], run_attention(cpu, [blocks_dropped], 2, 16, sliding_window=sliding_window)
+    )
+
+
+@pytest.mark.parametrize("head_size", [16, 256])
+def test_kv_starts_give_each_token_its_own_range(cpu, head_size):
+    sequence = random_sequence(120, 200, 1, 1, head_size)
+    kv_ranges = sliding_window_ranges(120, 200, sliding_window=30, image=range(100, 170))
+    expected = []
+    for query, (start, end) in zip(sequence.queries, kv_ranges, strict=True):
+        scores = sequence.keys[start:end] @ query / head_size**0.5
+        expected.append(scores.softmax(0) @ sequence.values[start:end])
+    for kernels in (REFERENCE, cpu):
+        # The sliding window must be ignored.
+        actual = run_attention(kernels, [sequence], 1, head_size, sliding_window=5, kv_ranges=kv_ranges)
+        torch.testing.assert_close(actual, torch.stack(expected), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("sliding_window", [1, 17, 100])
+@pytest.mark.parametrize(("query_len", "num_dropped"), [(90, 0), (90, 128), (7, 64), (1, 192)])
+def test_kv_starts_give_the_bits_of_a_sliding_window(cpu, sliding_window, query_len, num_dropped):
+    sequence = random_sequence(90, 330, 4, 2, 16)
+    expected = run_attention(cpu, [sequence], 2, 16, sliding_window=sliding_window)
+    chunk = Sequence(
+        sequence.queries[-query_len:], sequence.keys[num_dropped:], sequence.values[num_dropped:]
+    )
+    kv_ranges = sliding_window_ranges(query_len, 330 - num_dropped, sliding_window)
+    assert torch.equal(run_attention(cpu, [chunk], 2, 16, kv_ranges=kv_ranges), expected[-query_len:])
+
+
+def test_masked_positions_have_a_weight_of_exactly_zero(cpu):
+    sequence = random_sequence(1, 100, 1, 1, 16)
+    expected = run_attention(cpu, [sequence], 1, 16, sliding_window=19)
+    sequence.values[:-19] = 1e30
+    assert torch.equal(run_attention(cpu, [sequence], 1, 16, sliding_window=19), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}]
+)
+def test_attention_over_fp8_and_mla_caches(cpu, options):
+    batch = [
+        random_sequence(query_len, kv_len, 4, 1, 80) for query_len, kv_len in [(1, 1), (70, 70), (3, 130)]
+    ]
+    actual = run_attention(cpu, batch, 1, 80, **options)
+    expected = run_attention(REFERENCE, batch, 1, 80, **options)
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+
+
+def test_write_kv_cache_rounds_to_fp8_as_torch_does(cpu):
+    cases = fp8_rounding_cases()
+    keys = torch.cat([cases, -cases])[None]
+    [cache] = cpu.allocate_kv_cache(KVCacheSpec(1, 1, keys.shape[1], is_fp8=True), num_blocks=1)
+    cpu.write_kv_cache(keys, keys, torch.tensor([0]), cache)
+    assert torch.equal(cache.keys[0, 0, :, 0], cast_to_fp8(keys[0]))
+
+
+def test_the_kv_cache_takes_no_memory_until_it_is_used(cpu):
+    def resident_mib():
+        return psutil.Process().memory_info().rss / 2**20
+
+    spec = KVCacheSpec(30, 3, 64)
+    before = resident_mib()
+    caches = cpu.allocate_kv_cache(spec, num_blocks=2**30 // cpu.block_bytes(spec))
+    keys, values = torch.ones(2, 100, 192)
+    for cache in caches:
+        cpu.write_kv_cache(keys, values, torch.arange(100), cache)
+    assert resident_mib() - before < 32
+
+
+# The back end as a whole
+
+
+def test_a_token_has_the_same_bits_in_any_batch_on_any_number_of_threads(cpu):
+    single_threaded = CpuKernels(threads=1)
+    x = torch.randn(150, 1500)
+    weight = torch.randn(200, 1500).bfloat16()
+    sequence = random_sequence(150, 150, 9, 3, 64)
+    other_sequence = random_sequence(3, 40, 9, 3, 64)
+    batched_linear = run_linear(cpu, x, weight, activation=Activation.SWIGLU)
+    batched_attention = run_attention(cpu, [other_sequence, sequence], 3, 64)[3:]
+    for start, end in [(0, 1), (15, 16), (63, 65), (77, 100), (149, 150)]:
+        chunk_linear = run_linear(single_threaded, x[start:end], weight, activation=Activation.SWIGLU)
+        assert torch.equal(chunk_linear, batched_linear[start:end])
+        chunk = Sequence(sequence.queries[start:end], sequence.keys[:end], sequence.values[:end])
+        assert torch.equal(run_attention(single_threaded, [chunk], 3, 64), batched_attention[start:end])
+
+
+def test_captured_calls_replay_in_order_on_new_contents():
+    oversubscribed = CpuKernels(threads=8)
+    roll_by_one = oversubscribed.pack(torch.eye(192).roll(1, 0))
+    first, second = torch.empty(2, 7, 192)
+
+    def launch():
+        for _ in range(25):
+            oversubscribed.linear(first, roll_by_one, second)
+            oversubscribed.linear(second, roll_by_one, first)
+
+    replay = oversubscribed.capture(launch)
+    for iteration in range(100):
+        oversubscribed.halve_threads(iteration % 3 == 0)
+        x = torch.randn(7, 192)
+        first.copy_(x)
+        replay()
+        assert torch.equal(first, x.roll(50, 1))
+
+
+def test_an_operand_of_the_wrong_shape_is_refused(cpu):
+    with pytest.raises(ValueError, match="expected 3 rows of 8"):
+        cpu.linear(torch.randn(3, 4), cpu.pack(torch.randn(8, 4)), torch.empty(2, 8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu_name", OTHER_CPUS)
+def test_this_file_passes_when_compiled_for_another_cpu(cpu_name):
+    # The kernels' usual cache has a folder for each CPU, so they are compiled again only after an edit.
+    environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": OTHER_CPUS[cpu_name]}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not another_cpu"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
