@@ -61,7 +61,7 @@ def assert_same_answers(actual, expected, tolerance=1e-3):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=tolerance)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "aria", "deepseek", "whisper", "qwen3", "voxtral"])
+@pytest.mark.parametrize("name", ["qwen2_5", "aria", "deepseek", "gemma3", "whisper", "qwen3", "voxtral"])
 def test_a_language_model_gives_the_references_tokens(gpu, folders, name):
     requests = make_requests(folders[name])
     expected = run_requests(engine_for(folders[name], "cpu"), requests)

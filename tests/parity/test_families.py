@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from support import deepseek, families, pictures, quantizing
+from support import deepseek, families, gemma3, pictures, quantizing
 from support.in_process import Stages
 from support.models import SMOLLM, save_random
 from support.oracle import ChatOracle
@@ -28,6 +28,7 @@ SAVERS = {
     "qwen2": (lambda folder: families.save_qwen(folder, "2"), families.QwenOracle),
     "qwen2_5": (lambda folder: families.save_qwen(folder, "2_5"), families.QwenOracle),
     "aria": (families.save_aria, families.AriaOracle),
+    "gemma3": (gemma3.save, gemma3.Gemma3Oracle),
     "deepseek": (deepseek.save, deepseek.DeepseekOracle),
 }
 
@@ -144,7 +145,9 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2)])
+@pytest.mark.parametrize(
+    ("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2), ("gemma3", "fp8", 2)]
+)
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
     packed, _ = quantizing.quantize(folders[name], tmp_path, method)
     stages, port = Stages(packed, cpu_kernels), free_port()

@@ -56,6 +56,12 @@ def aria():
     return native("Aria", text_config=text(28, 2560, 20, 20, 1664, 100352) | experts, vision_config=vision)
 
 
+def gemma3():
+    language = text(62, 5376, 32, 16, 21504, 262208) | {"head_dim": 128, "sliding_window": 1024}
+    vision = SIGLIP | {"image_size": 896, "vision_use_head": False}
+    return native("Gemma3", text_config=language, vision_config=vision)
+
+
 def voxtral_realtime():
     return native("VoxtralRealtime")
 
@@ -101,6 +107,7 @@ def deepseek_vl2():
         (qwen2_5, 73_410_777_344),
         (aria, 25_307_311_216),
         (deepseek_vl2, 16_148_349_504),
+        (gemma3, 27_432_406_640),
         (voxtral_realtime, 4_429_679_360),
     ],
 )

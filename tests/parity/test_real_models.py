@@ -7,7 +7,7 @@ import pytest
 from support import pictures, recordings
 from support.engines import preempting
 from support.in_process import Stages
-from support.models import SMOLLM, SMOLVLM, WHISPER, folder_of
+from support.models import SMOLLM, SMOLVLM, SMOLVLM2, WHISPER, folder_of
 from support.oracle import ChatOracle, SpeechOracle
 from triptych.client import image, message
 from triptych.kernels.reference import ReferenceKernels
@@ -26,7 +26,7 @@ class Cases:
     expected: list
 
 
-def smolvlm(kernels):
+def smolvlm(name, kernels):
     red, blue = (image(pictures.circle(color), detail="low") for color in ("red", "blue"))
     first_turn = message("user", red, "Describe this image in detail.")
     conversations = [
@@ -43,22 +43,22 @@ def smolvlm(kernels):
         [message("user", image(pictures.circle("green", (600, 200))), "Describe this image in detail.")],
     ]
     oracle, stages = (
-        ChatOracle(folder_of(SMOLVLM)),
-        Stages(folder_of(SMOLVLM), kernels, mm_processor_kwargs=TWO_BY_ONE),
+        ChatOracle(folder_of(name)),
+        Stages(folder_of(name), kernels, mm_processor_kwargs=TWO_BY_ONE),
     )
     requests = [stages.chat(each, 24) for each in conversations]
     assert [span.num_embeds for span in requests[-1].prompt.spans] == [3 * 64]
     return stages, requests, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
 
 
-def smollm(kernels):
+def smollm(name, kernels):
     conversations = [
         [message("user", "What is the capital of France?")],
         [message("user", STORY)],
         [message("system", "Answer in verse."), message("user", "Why is the sky blue? 12345 — naïve 漢字")],
         [message("user", STORY), message("assistant", "Once upon a time."), message("user", "Go on.")],
     ]
-    oracle, stages = ChatOracle(folder_of(SMOLLM)), Stages(folder_of(SMOLLM), kernels)
+    oracle, stages = ChatOracle(folder_of(name)), Stages(folder_of(name), kernels)
     return (
         stages,
         [stages.chat(each, 40) for each in conversations],
@@ -66,7 +66,7 @@ def smollm(kernels):
     )
 
 
-def whisper(kernels):
+def whisper(name, kernels):
     counting = " ".join(
         f"{word} is a word that we know."
         for word in ["River", "Market", "Letter", "Garden", "Winter", "Doctor", "Island", "Window", "Forest"]
@@ -79,7 +79,7 @@ def whisper(kernels):
         (german, None),
         (recordings.saved(recordings.tone(440)), "fr"),
     ]
-    oracle, stages = SpeechOracle(folder_of(WHISPER)), Stages(folder_of(WHISPER), kernels)
+    oracle, stages = SpeechOracle(folder_of(name)), Stages(folder_of(name), kernels)
     requests = [stages.transcription(wav, language, 83) for wav, language in clips]
     expected = [
         oracle.tokens(*clip, 80)[len(request.prompt.token_ids) :]
@@ -90,12 +90,12 @@ def whisper(kernels):
 
 @pytest.fixture(
     scope="module",
-    params=[(SMOLVLM, smolvlm), (SMOLLM, smollm), (WHISPER, whisper)],
-    ids=lambda each: each[1].__name__,
+    params=[(SMOLVLM, smolvlm), (SMOLVLM2, smolvlm), (SMOLLM, smollm), (WHISPER, whisper)],
+    ids=lambda each: each[0].partition("/")[2],
 )
 def cases(request, cpu_kernels):
     name, build = request.param
-    return Cases(name, *build(cpu_kernels))
+    return Cases(name, *build(name, cpu_kernels))
 
 
 def test_each_alone_with_cold_caches(cases):

@@ -2,7 +2,7 @@
 
 import transformers
 
-from support import deepseek, families
+from support import deepseek, families, gemma3
 from support.models import TINY_TEXT, save_random
 
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -30,6 +30,7 @@ SAVERS = {
     "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
     "aria": families.save_aria,
     "deepseek": deepseek.save,
+    "gemma3": lambda folder: gemma3.save(folder, num_hidden_layers=2, sliding_window_pattern=2),
     "whisper": save_whisper,
     "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),
     "idefics3": lambda folder: save(

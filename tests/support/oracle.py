@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from support.recordings import RATE, samples_of
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW
@@ -17,8 +18,11 @@ class ChatOracle:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.processor, loader = None, transformers.AutoModelForCausalLM
         if (folder / "processor_config.json").exists():
+            is_smolvlm2 = json.loads((folder / "config.json").read_text())["model_type"] == "smolvlm"
+            image_processor_class = SmolVLMImageProcessorPil if is_smolvlm2 else Idefics3ImageProcessorPil
+            # SmolVLM2's own processor needs torchvision for video. For images it writes the same prompt.
             self.processor = transformers.Idefics3Processor(
-                Idefics3ImageProcessorPil.from_pretrained(folder),
+                image_processor_class.from_pretrained(folder),
                 self._tokenizer,
                 json.loads((folder / "processor_config.json").read_text())["image_seq_len"],
                 self._tokenizer.chat_template,

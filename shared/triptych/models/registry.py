@@ -15,6 +15,8 @@ from triptych.models.family import Family
 _FAMILY_MODULES = {
     "aria": "aria",
     "deepseek_vl_v2": "deepseek_vl2",
+    "gemma3": "gemma3",
+    "gemma3_text": "gemma3",
     "idefics3": "idefics3",
     "llama": "text_only",
     "mistral": "text_only",
@@ -22,6 +24,7 @@ _FAMILY_MODULES = {
     "qwen2_5_vl": "qwen_vl",
     "qwen2_vl": "qwen_vl",
     "qwen3": "text_only",
+    "smolvlm": "idefics3",
     "voxtral_realtime": "voxtral_realtime",
     "whisper": "whisper",
 }

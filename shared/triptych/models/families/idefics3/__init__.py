@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: images cut into square crops, a SigLIP tower and a Llama."""
+"""Idefics3, SmolVLM and SmolVLM2: images cut into square crops, a SigLIP tower and a Llama."""
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
@@ -7,7 +7,7 @@ from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 
 
 def describe(checkpoint: Checkpoint) -> Family:
-    """Describes an Idefics3 checkpoint."""
+    """Describes an Idefics3 checkpoint or a `smolvlm` one, which for images differs only in name."""
     config = checkpoint.config_section("text_config", LLAMA_DEFAULTS)
     if config.get("model_type", "llama") != "llama":
         raise StartupError(f"this Idefics3 has a {config['model_type']!r} language model; supported: llama")
