@@ -1,4 +1,4 @@
-"""How a request chooses its tokens, and why it stops."""
+"""A request's sampling parameters, as the tokenizer sends them to the decoder."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,45 +13,58 @@ MAX_PENALTY = 2
 
 
 class FinishReason(Enum):
+    """Why the decoder ended a request."""
+
     STOP = 1
+    """It sampled a stop token."""
     LENGTH = 2
+    """It reached `max_tokens`, or filled the context or the KV cache."""
 
 
 @dataclass(frozen=True)
 class TokenRule:
-    """Limits the output tokens numbered from `start` up to `end`. Families state their quirks this way."""
+    """Bans tokens, or forces a choice among them, at the output indices from `start` up to `end`.
+
+    Rules are how a family states its decoding constraints as data, such as Whisper's language detection.
+    """
 
     start: int
     end: int
     token_ids: tuple[int, ...]
     pick_best: bool = False
-    """Take the likeliest of these tokens, at any temperature. Otherwise they are banned."""
+    """If set, the likeliest of `token_ids` is taken at any temperature. Otherwise they are banned."""
 
 
 @dataclass(frozen=True)
 class TimestampRule:
-    """From the output token numbered `start`, text comes between timestamps, which end the vocabulary."""
+    """Makes the output, from the index `start` on, text between timestamp tokens, as Whisper writes it."""
 
     start: int
     eos_token_id: int
+    """The token that ends the output. All text tokens have lower ids."""
     timestamp_begin: int
+    """The token id of time 0. All higher ids are timestamps too."""
     max_initial_timestamp_index: int
-    """How many timestamps after `timestamp_begin` the output may open with."""
+    """The latest timestamp that the output may open with, counted from `timestamp_begin`."""
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """At one position, after the family's rules and before all else."""
+    """The log-probabilities at one output position: after the model's rules, before the request's own."""
 
     chosen: float
+    """The log-probability of the sampled token."""
     top_token_ids: list[int]
+    """The likeliest tokens, best first."""
     top: list[float]
+    """The log-probabilities of `top_token_ids`."""
     no_speech: float = 0.0
+    """At the first position, the raw log-probability of `SamplingParams.no_speech_token_id`."""
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """Complete: the tokenizer has filled in every default, the seed too, so a rerun gives the same tokens."""
+    """Sampling parameters with every default filled in, the seed too, so a rerun gives the same tokens."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -68,13 +81,15 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     logprobs: int | None = None
-    """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+    """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
     grammar: str = ""
+    """An llguidance grammar that the output must match, or empty."""
     timestamps: TimestampRule | None = None
     no_speech_token_id: int | None = None
-    """The first log-probabilities include this token's, before any rule."""
+    """The token whose log-probability at the first position tells Whisper's caller that nobody speaks."""
 
     def validate(self, vocab_size: int) -> None:
+        """Raises InvalidRequest, naming the parameter, if any is out of range."""
         if self.max_tokens < 1:
             raise invalid("max_tokens", f"must be at least 1, not {self.max_tokens}")
         if not 0 <= self.temperature < math.inf:
@@ -86,7 +101,8 @@ class SamplingParams:
         if not 0 <= self.min_p <= 1:
             raise invalid("min_p", f"must be from 0 to 1, not {self.min_p}")
         for name in ("presence_penalty", "frequency_penalty"):
-            if not abs(penalty := getattr(self, name)) <= MAX_PENALTY:
+            penalty = getattr(self, name)
+            if not abs(penalty) <= MAX_PENALTY:
                 raise invalid(name, f"must be from -{MAX_PENALTY} to {MAX_PENALTY}, not {penalty}")
         if not 1e-6 <= self.repetition_penalty <= 1e6:
             raise invalid(
@@ -110,6 +126,7 @@ class SamplingParams:
 
 
 def check_token_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    """Raises InvalidRequest, naming `param`, if a token is outside the vocabulary."""
     for token in token_ids:
         if not 0 <= token < vocab_size:
             raise invalid(param, f"token {token} is outside the vocabulary, which ends at {vocab_size - 1}")

@@ -1,4 +1,7 @@
-"""A prompt and its sampling parameters on the wire to the decoder."""
+"""Converts a prompt and its sampling parameters to and from the decoder's `Start` message.
+
+The messages' fields have the same names as the dataclasses', and the enums have the same values.
+"""
 
 from typing import Any
 
@@ -9,55 +12,52 @@ from triptych.internal.v1 import decoder_pb2
 
 
 def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
-    # The messages' fields have the dataclasses' names, and the enums their values.
+    """Returns the first message of a decoder's stream."""
     spans: list[Any] = [vars(span) | {"use": span.use.value} for span in prompt.spans]
-    fields: dict[str, Any] = vars(sampling) | {"rules": [vars(rule) for rule in sampling.rules]}
-    fields["timestamps"] = sampling.timestamps and vars(sampling.timestamps)
+    sampling_fields: dict[str, Any] = vars(sampling) | {
+        "rules": [vars(rule) for rule in sampling.rules],
+        "timestamps": vars(sampling.timestamps) if sampling.timestamps else None,
+    }
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
         resumed_token_ids=prompt.resumed_token_ids,
         spans=spans,
         cache_salt=prompt.cache_salt,
-        sampling=decoder_pb2.Sampling(**fields),
+        sampling=decoder_pb2.Sampling(**sampling_fields),
         alignment=decoder_pb2.Alignment(**vars(prompt.alignment)) if prompt.alignment else None,
     )
 
 
 def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
+    """Reads the first message of a decoder's stream. Raises InvalidRequest for a span of unknown use."""
     try:
-        spans = tuple(
-            MediaSpan(
-                each.key,
-                each.start,
-                each.length,
-                SpanUse(each.use),
-                each.is_embed,
-                each.grid_width,
-                each.is_bidirectional,
-            )
-            for each in start.spans
-        )
+        spans = tuple(MediaSpan(**_fields(span) | {"use": SpanUse(span.use)}) for span in start.spans)
     except ValueError:
         raise invalid("spans", "each needs a known use") from None
+    prompt = Prompt(
+        token_ids=tuple(start.token_ids),
+        spans=spans,
+        cache_salt=start.cache_salt,
+        alignment=Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None,
+        resumed_token_ids=tuple(start.resumed_token_ids),
+    )
+
     sampling = start.sampling
-    fields = _fields(sampling)
-    fields |= {
+    rules = [
+        TokenRule(rule.start, rule.end, tuple(rule.token_ids), rule.pick_best) for rule in sampling.rules
+    ]
+    sampling_fields = _fields(sampling) | {
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
-        "rules": tuple(
-            TokenRule(each.start, each.end, tuple(each.token_ids), each.pick_best) for each in sampling.rules
-        ),
+        "rules": tuple(rules),
     }
     if sampling.HasField("timestamps"):
-        fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
-    alignment = Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None
-    return Prompt(
-        tuple(start.token_ids), spans, start.cache_salt, alignment, tuple(start.resumed_token_ids)
-    ), SamplingParams(**fields)
+        sampling_fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
+    return prompt, SamplingParams(**sampling_fields)
 
 
 def _fields(message: Any) -> dict[str, Any]:
-    """Leaves out the optional ones that are not set."""
+    """Returns a message's fields by name, without the optional ones that are not set."""
     return {
         field.name: getattr(message, field.name)
         for field in message.DESCRIPTOR.fields

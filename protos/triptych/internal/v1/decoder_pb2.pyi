@@ -29,23 +29,23 @@ class _SpanUseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SpanUse.Value
     SPAN_USE_UNSPECIFIED: _SpanUse.ValueType  # 0
     """Refused."""
     SPAN_USE_REPLACE: _SpanUse.ValueType  # 1
-    """They stand in for those of the span's tokens."""
+    """The embeddings replace those of the span's placeholder tokens."""
     SPAN_USE_CROSS_ATTEND: _SpanUse.ValueType  # 2
-    """They fill the cross-attention table."""
+    """The embeddings fill the cross-attention cache."""
     SPAN_USE_ADD: _SpanUse.ValueType  # 3
-    """They are added to those of the tokens, generated ones too. Once asked for, they come as many tensors."""
+    """The embeddings are added to every token's, output included. They are streamed, as many tensors."""
 
 class SpanUse(_SpanUse, metaclass=_SpanUseEnumTypeWrapper):
-    """What a span's embeddings are for."""
+    """How the language model uses a span's embeddings."""
 
 SPAN_USE_UNSPECIFIED: SpanUse.ValueType  # 0
 """Refused."""
 SPAN_USE_REPLACE: SpanUse.ValueType  # 1
-"""They stand in for those of the span's tokens."""
+"""The embeddings replace those of the span's placeholder tokens."""
 SPAN_USE_CROSS_ATTEND: SpanUse.ValueType  # 2
-"""They fill the cross-attention table."""
+"""The embeddings fill the cross-attention cache."""
 SPAN_USE_ADD: SpanUse.ValueType  # 3
-"""They are added to those of the tokens, generated ones too. Once asked for, they come as many tensors."""
+"""The embeddings are added to every token's, output included. They are streamed, as many tensors."""
 Global___SpanUse: _TypeAlias = SpanUse  # noqa: Y015
 
 class _FinishReason:
@@ -74,7 +74,7 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """From the tokenizer."""
+    """A message from the tokenizer to the decoder."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -86,7 +86,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def span(self) -> Global___SpanChunk:
-        """A piece of embeddings that were asked for."""
+        """A chunk of embeddings that the decoder asked for."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class Start(_message.Message):
     """Prompts share cached blocks only if their salts are equal."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt."""
+        """The prompt's tokens."""
 
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaSpan]:
@@ -128,15 +128,15 @@ class Start(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling:
-        """How tokens are chosen."""
+        """The sampling parameters."""
 
     @_builtins.property
     def alignment(self) -> Global___Alignment:
-        """If set, the last message says where in the recording the prompt's tokens were said."""
+        """If set, the last message aligns the prompt's tokens with the audio."""
 
     @_builtins.property
     def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The output that another decoder has given already."""
+        """After a failover, the output tokens that the lost decoder had already returned."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
 class Alignment(_message.Message):
-    """The part of a prompt and of its recording to align."""
+    """The part of a prompt and of its audio to align, for word timestamps."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -167,7 +167,7 @@ class Alignment(_message.Message):
     start: _builtins.int
     """The first position."""
     num_encoder_tokens: _builtins.int
-    """The encoder's rows that are not padding."""
+    """The number of leading encoder positions that hold audio rather than padding."""
     def __init__(
         self,
         *,
@@ -184,7 +184,7 @@ Global___Alignment: _TypeAlias = Alignment  # noqa: Y015
 
 @_typing.final
 class MediaSpan(_message.Message):
-    """The place of one picture or recording."""
+    """The positions of one media item in the prompt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -196,17 +196,17 @@ class MediaSpan(_message.Message):
     GRID_WIDTH_FIELD_NUMBER: _builtins.int
     IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
     key: _builtins.str
-    """Names the embeddings."""
+    """The item's cache key. Equal keys mean equal embeddings."""
     start: _builtins.int
     """The first position."""
     length: _builtins.int
     """The number of positions."""
     use: Global___SpanUse.ValueType
-    """What the embeddings are for."""
+    """How the language model uses the embeddings."""
     is_embed: _builtins.bytes
     """For each position, 1 if it takes an embedding and 0 if it keeps its token's. Empty means all 1."""
     grid_width: _builtins.int
-    """Unless 0, the positions are the cells of a grid so wide."""
+    """For M-RoPE, the width in tokens of the 2-D grid that the positions form. 0 means no grid."""
     is_bidirectional: _builtins.bool
     """Whether the span's tokens attend to each other in both directions."""
     def __init__(
@@ -230,7 +230,7 @@ Global___MediaSpan: _TypeAlias = MediaSpan  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How tokens are chosen."""
+    """The sampling parameters."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -280,7 +280,7 @@ class Sampling(_message.Message):
     top_k: _builtins.int
     """0 keeps every token."""
     seed: _builtins.int
-    """With a token's index, it decides the random draw."""
+    """The seed, which with a token's index decides its random number."""
     min_p: _builtins.float
     """0 keeps every token."""
     presence_penalty: _builtins.float
@@ -292,11 +292,11 @@ class Sampling(_message.Message):
     min_tokens: _builtins.int
     """Stop tokens are banned until the output has this many tokens."""
     logprobs: _builtins.int
-    """If set, tokens come with their log-probabilities and those of this many of the likeliest."""
+    """If set, each token comes with its log-probability, and with this many of the likeliest tokens."""
     grammar: _builtins.str
     """An llguidance grammar that the output must fit, or empty."""
     no_speech_token_id: _builtins.int
-    """If set, the first log-probabilities include this token's, before any rule."""
+    """If set, the first position's log-probabilities include this token's raw one."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end the request."""
@@ -351,7 +351,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class TimestampRule(_message.Message):
-    """Describes a vocabulary that ends in timestamps."""
+    """Makes the output text between timestamp tokens, as Whisper writes it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -362,11 +362,11 @@ class TimestampRule(_message.Message):
     start: _builtins.int
     """The index of the first output token that it applies to."""
     eos_token_id: _builtins.int
-    """The token that ends the output. Text comes before it."""
+    """The token that ends the output. All text tokens have lower ids."""
     timestamp_begin: _builtins.int
-    """The timestamp of time 0."""
+    """The token id of time 0. All higher ids are timestamps too."""
     max_initial_timestamp_index: _builtins.int
-    """How many timestamps after that the output may open with."""
+    """The latest timestamp that the output may open with, counted from timestamp_begin."""
     def __init__(
         self,
         *,
@@ -385,7 +385,7 @@ Global___TimestampRule: _TypeAlias = TimestampRule  # noqa: Y015
 
 @_typing.final
 class TokenRule(_message.Message):
-    """Limits a range of the output's tokens."""
+    """Bans tokens, or forces a choice among them, in a range of the output."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -421,7 +421,7 @@ Global___TokenRule: _TypeAlias = TokenRule  # noqa: Y015
 
 @_typing.final
 class SpanChunk(_message.Message):
-    """A piece of one span's embeddings. Pieces of different spans may alternate."""
+    """A chunk of one span's embeddings. Chunks of different spans may alternate."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -431,7 +431,7 @@ class SpanChunk(_message.Message):
     """The index in Start.spans."""
     @_builtins.property
     def chunk(self) -> _tensor_pb2.TensorChunk:
-        """The piece."""
+        """The next bytes of the embeddings."""
 
     def __init__(
         self,
@@ -477,7 +477,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def aligned_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """If asked for, an encoder row for each position from Alignment.start."""
+        """If asked for, an encoder position for each prompt position from Alignment.start."""
 
     def __init__(
         self,
@@ -499,7 +499,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):
-    """The log-probabilities at one position, after the family's rules and before all else."""
+    """The log-probabilities at one position, after the model's rules and before the request's own."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -508,16 +508,16 @@ class Logprobs(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     NO_SPEECH_FIELD_NUMBER: _builtins.int
     chosen: _builtins.float
-    """That of the token taken."""
+    """The log-probability of the sampled token."""
     no_speech: _builtins.float
-    """That of Sampling.no_speech_token_id."""
+    """The raw log-probability of Sampling.no_speech_token_id."""
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The likeliest tokens, in falling order."""
 
     @_builtins.property
     def top(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Theirs."""
+        """The log-probabilities of top_token_ids."""
 
     def __init__(
         self,

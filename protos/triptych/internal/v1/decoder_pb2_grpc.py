@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DecoderServiceStub:
-    """Continues prompts.
+    """Runs the language model.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class DecoderServiceStub:
 
 
 class DecoderServiceServicer:
-    """Continues prompts.
+    """Runs the language model.
     """
 
     def Generate(self, request_iterator, context):
@@ -70,7 +70,7 @@ def add_DecoderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DecoderService:
-    """Continues prompts.
+    """Runs the language model.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class DecoderServiceStub:
-    """Continues prompts."""
+    """Runs the language model."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,14 +38,14 @@ class DecoderServiceStub:
 
 @_typing.type_check_only
 class DecoderServiceAsyncStub(DecoderServiceStub):
-    """Continues prompts."""
+    """Runs the language model."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
     """One stream a request. The decoder may ask for a span's embeddings at any time, and more than once."""
 
 class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Continues prompts."""
+    """Runs the language model."""
 
     @_abc_1.abstractmethod
     def Generate(

@@ -43,6 +43,7 @@ def whisper_layer(config: dict[str, Any], part: Literal["encoder", "decoder"]) -
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a Whisper checkpoint."""
     config = checkpoint.config_section("", {})
+    layer = whisper_layer(config, "decoder")
     layers = []
     for index in range(config["decoder_layers"]):
         cross_attention = CrossAttentionSpec(
@@ -51,7 +52,7 @@ def describe(checkpoint: Checkpoint) -> Family:
             num_encoder_tokens=config["max_source_positions"],
             alignment_heads=_alignment_heads(checkpoint, index),
         )
-        layers.append(replace(whisper_layer(config, "decoder"), cross_attention=cross_attention))
+        layers.append(replace(layer, cross_attention=cross_attention))
     language_model = LanguageModelSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["d_model"],
