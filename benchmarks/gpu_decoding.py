@@ -25,7 +25,8 @@ QWEN2_7B = {
     "num_key_value_heads": 4,
     "vocab_size": 152064,
 }
-PROMPT, TARGET = tuple(range(32)), 0.7
+PROMPT = tuple(range(32))
+TARGET = 0.7
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -50,7 +51,8 @@ def save_and_time(folder: str, sizes: dict[str, int], tokens: int, dtype: torch.
     """The bytes that a step reads, and transformers' tokens a second."""
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**sizes), dtype=dtype)
-    prompt, options = torch.tensor([PROMPT], device="cuda"), {"max_new_tokens": tokens, "do_sample": False}
+    prompt = torch.tensor([PROMPT], device="cuda")
+    options = {"max_new_tokens": tokens, "do_sample": False}
     rate = tokens / seconds(lambda: model.generate(prompt, **options))
     model.save_pretrained(folder, max_shard_size="4GB")
     return sum(each.nbytes for name, each in model.named_parameters() if "embed" not in name), rate
@@ -74,7 +76,8 @@ def main(sizes: dict[str, int], tokens: int = 256, dtype: str = "bfloat16", prob
         step_bytes, theirs = save_and_time(folder, sizes, tokens, getattr(torch, dtype))
         gc.collect()
         torch.cuda.empty_cache()
-        ours, limit = time_ours(folder, tokens, dtype), speed / step_bytes
+        ours = time_ours(folder, tokens, dtype)
+        limit = speed / step_bytes
     print(f"{torch.cuda.get_device_name()}: {speed / 1e9:.0f} GB/s, and {step_bytes / 1e9:.2f} GB a step")
     print(f"tokens a second: the limit {limit:.1f}, Triptych {ours:.1f}, transformers {theirs:.1f}")
     verdict = "met" if ours >= TARGET * limit else "missed"

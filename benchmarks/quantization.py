@@ -51,7 +51,8 @@ def speed(stages: Stages) -> float:
 
 
 def main(name: str, folder: Path) -> None:
-    source, kernels = models.folder_of(name), CpuKernels(2)
+    source = models.folder_of(name)
+    kernels = CpuKernels(2)
     cases = {
         "16 bits": Stages(source, kernels),
         "FP8 cache": Stages(source, kernels, kv_cache_dtype="fp8"),

@@ -105,7 +105,8 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseek"])
 def test_a_step_waits_once_and_copies_only_from_pinned_memory(pretend, folders, name):
-    engine, requests = engine_for(folders[name], "cuda", max_num_seqs=1), make_requests(folders[name], 1)
+    engine = engine_for(folders[name], "cuda", max_num_seqs=1)
+    requests = make_requests(folders[name], 1)
     pretend.waits = pretend.unpinned_copies = 0
     [result] = run_requests(engine, requests)
     assert (pretend.waits, pretend.unpinned_copies) == (len(result.tokens), 0) == (3, 0)
@@ -113,10 +114,8 @@ def test_a_step_waits_once_and_copies_only_from_pinned_memory(pretend, folders, 
 
 @pytest.mark.triton
 def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(pretend, folders):
-    engine, requests = (
-        engine_for(folders["qwen3"], "cuda", enforce_eager=True),
-        make_requests(folders["qwen3"]),
-    )
+    engine = engine_for(folders["qwen3"], "cuda", enforce_eager=True)
+    requests = make_requests(folders["qwen3"])
     expected = run_requests(engine_for(folders["qwen3"], "cpu"), requests)
     # Room for the MLP's sums of nine rows.
     pretend.largest_tensor = 9 * 160 * 4

@@ -66,7 +66,8 @@ def test_in_odd_chunks_beside_another_request(folders, cpu_kernels, name, tuned)
 
 
 def test_aria_splits_a_image_when_asked(folders, cpu_kernels):
-    options, images = {"max_image_size": 490, "split_image": True}, [pictures.noise(2, (900, 400))]
+    options = {"max_image_size": 490, "split_image": True}
+    images = [pictures.noise(2, (900, 400))]
     stages = Stages(folders["aria"], cpu_kernels, mm_processor_kwargs=options)
     assert_matches(
         stages.run([image_request(stages, images)])[0],
@@ -115,8 +116,10 @@ def test_text_models(tmp_path, cpu_kernels, name, options):
     config = getattr(transformers, f"{name}Config")(**families.TEXT | options | {"vocab_size": 49152})
     save_random(getattr(transformers, f"{name}ForCausalLM"), config, tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
-    stages, turns = Stages(tmp_path, cpu_kernels), [message("user", "Count" + " on" * 150)]
-    engine, expected = stages.engine(max_num_batched_tokens=11), ChatOracle(tmp_path).tokens(turns, 12)
+    stages = Stages(tmp_path, cpu_kernels)
+    turns = [message("user", "Count" + " on" * 150)]
+    engine = stages.engine(max_num_batched_tokens=11)
+    expected = ChatOracle(tmp_path).tokens(turns, 12)
     assert [stages.tokens([stages.chat(turns, 12)], engine)[0] for _ in range(2)] == [expected] * 2
 
 
@@ -136,10 +139,8 @@ def test_aria_stops_at_the_end_of_a_turn_that_is_spelled_out(folders, cpu_kernel
 )
 def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cpu_kernels, name, task, turn):
     stages = Stages(folders[name], cpu_kernels)
-    (prompt, piece), token_id = (
-        read(stages, task + turn, [task, "cat", turn]),
-        stages.tokenizer.vocabulary.token_id,
-    )
+    (prompt, piece) = read(stages, task + turn, [task, "cat", turn])
+    token_id = stages.tokenizer.vocabulary.token_id
     assert (prompt.count(token_id(task)), piece.text) == (1, task + "cat")
     assert prompt.count(token_id(turn)) == read(stages, "Hi", [])[0].count(token_id(turn))
 
@@ -150,7 +151,8 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
 )
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
     packed, _ = quantizing.quantize(folders[name], tmp_path, method)
-    stages, port = Stages(packed, cpu_kernels), free_port()
+    stages = Stages(packed, cpu_kernels)
+    port = free_port()
     request = image_request(stages, IMAGES[:1])
     [alone] = stages.run([request])
     flags = "--grpc-port", port, "-tp", ranks, "--max-num-batched-tokens", 16

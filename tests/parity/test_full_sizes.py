@@ -76,7 +76,8 @@ def deepseek_vl2():
     }
     tensors = transformers.DeepseekV2ForCausalLM(transformers.DeepseekV2Config(**language)).state_dict()
     for name in [each for each in tensors if ".experts." in each]:
-        stacked, kind = tensors.pop(name), name.rpartition(".")[2]
+        stacked = tensors.pop(name)
+        kind = name.rpartition(".")[2]
         parts = (
             {"gate_proj": stacked[0, :1408], "up_proj": stacked[0, 1408:]}
             if "gate_up" in kind

@@ -42,10 +42,8 @@ def smolvlm(name, kernels):
         ],
         [message("user", image(pictures.circle("green", (600, 200))), "Describe this image in detail.")],
     ]
-    oracle, stages = (
-        ChatOracle(folder_of(name)),
-        Stages(folder_of(name), kernels, mm_processor_kwargs=TWO_BY_ONE),
-    )
+    oracle = ChatOracle(folder_of(name))
+    stages = Stages(folder_of(name), kernels, mm_processor_kwargs=TWO_BY_ONE)
     requests = [stages.chat(each, 24) for each in conversations]
     assert [span.num_embeds for span in requests[-1].prompt.spans] == [3 * 64]
     return stages, requests, [oracle.tokens(each, 24, **TWO_BY_ONE) for each in conversations]
@@ -58,7 +56,8 @@ def smollm(name, kernels):
         [message("system", "Answer in verse."), message("user", "Why is the sky blue? 12345 — naïve 漢字")],
         [message("user", STORY), message("assistant", "Once upon a time."), message("user", "Go on.")],
     ]
-    oracle, stages = ChatOracle(folder_of(name)), Stages(folder_of(name), kernels)
+    oracle = ChatOracle(folder_of(name))
+    stages = Stages(folder_of(name), kernels)
     return (
         stages,
         [stages.chat(each, 40) for each in conversations],
@@ -79,7 +78,8 @@ def whisper(name, kernels):
         (german, None),
         (recordings.saved(recordings.tone(440)), "fr"),
     ]
-    oracle, stages = SpeechOracle(folder_of(name)), Stages(folder_of(name), kernels)
+    oracle = SpeechOracle(folder_of(name))
+    stages = Stages(folder_of(name), kernels)
     requests = [stages.transcription(wav, language, 83) for wav, language in clips]
     expected = [
         oracle.tokens(*clip, 80)[len(request.prompt.token_ids) :]

@@ -35,7 +35,8 @@ def about(data, lead="", ask="What is it?", detail="auto"):
 
 
 def test_one_question_over_a_red_then_a_blue_image(stages, oracle):
-    red, blue = about(pictures.plain("red")), about(pictures.plain("blue"))
+    red = about(pictures.plain("red"))
+    blue = about(pictures.plain("blue"))
     engine = stages.engine()
     results = [stages.run([stages.chat(each, 8)], engine)[0] for each in (red, blue)]
     assert [each.tokens for each in results] == [oracle.tokens(red, 8), oracle.tokens(blue, 8)]
@@ -53,9 +54,11 @@ def test_a_image_slid_across_chunk_edges(stages, oracle, words):
 
 def test_a_prefix_hit_that_ends_inside_a_image(stages, oracle):
     first, second = (about(pictures.noise(2), ask=ask) for ask in ("Why?", "How many are there?"))
-    engine, request = stages.engine(), stages.chat(second, 8)
+    engine = stages.engine()
+    request = stages.chat(second, 8)
     stages.run([stages.chat(first, 1)], engine)
-    [result], [span] = stages.run([request], engine), request.prompt.spans
+    [result] = stages.run([request], engine)
+    [span] = request.prompt.spans
     assert span.start < result.cached_tokens < span.end
     assert result.tokens == oracle.tokens(second, 8)
 
@@ -99,10 +102,8 @@ def test_keys_cover_the_shape_the_detail_the_settings_and_the_dtype(tiny_idefics
         return of.chat(about(data, detail=detail), 1).media[0].key
 
     pixels = pictures.noise_image(5, (20, 80))
-    tall, wide = (
-        pictures.saved(pixels, "BMP"),
-        pictures.saved(pictures.Image.frombytes("RGB", (80, 20), pixels.tobytes()), "BMP"),
-    )
+    tall = pictures.saved(pixels, "BMP")
+    wide = pictures.saved(pictures.Image.frombytes("RGB", (80, 20), pixels.tobytes()), "BMP")
     whole = Stages(tiny_idefics3, kernels, mm_processor_kwargs={"do_image_splitting": False})
     half = Stages(tiny_idefics3, kernels, dtype="bfloat16")
     keys = [key(stages, tall), key(stages, wide), key(stages, tall, "low"), key(whole, tall), key(half, tall)]
@@ -115,7 +116,8 @@ def test_keys_cover_the_shape_the_detail_the_settings_and_the_dtype(tiny_idefics
     [{}, {"size": {"longest_edge": 250}}, {"size": {"longest_edge": 50}}, {"do_image_splitting": False}],
 )
 def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_kernels, oracle, options):
-    stages, rng = Stages(tiny_idefics3, cpu_kernels, mm_processor_kwargs=options), random.Random(0)
+    stages = Stages(tiny_idefics3, cpu_kernels, mm_processor_kwargs=options)
+    rng = random.Random(0)
     for size in [
         (96, 96),
         (97, 48),
@@ -123,7 +125,8 @@ def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_
         *((rng.randint(8, 400), rng.randint(8, 400)) for _ in range(25)),
     ]:
         conversation = about(pictures.noise(0, size))
-        request, expected = stages.chat(conversation, 1), oracle.inputs(conversation, **options)
+        request = stages.chat(conversation, 1)
+        expected = oracle.inputs(conversation, **options)
         assert list(request.prompt.token_ids) == expected["input_ids"][0].tolist()
         assert torch.equal(
             torch.from_numpy(inputs_of(request.media[0])["pixel_values"]), expected["pixel_values"][0]
@@ -149,7 +152,8 @@ def test_unknown_processor_settings_stop_the_start(tiny_idefics3, cpu_kernels):
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 5e-3), (torch.bfloat16, 4e-2)]
 )
 def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whisper, oracle, dtype, error):
-    conversation, wav = about(pictures.noise(6)), recordings.saved(recordings.tone(300))
+    conversation = about(pictures.noise(6))
+    wav = recordings.saved(recordings.tone(300))
     vision, speech = (Stages(folder, ReferenceKernels(dtype)) for folder in (tiny_idefics3, tiny_whisper))
     for stages, request, expected in [
         (vision, vision.chat(conversation, 3), oracle.embeddings(conversation)),
@@ -162,7 +166,8 @@ def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whispe
 
 
 def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
-    stages, oracle = Stages(tiny_whisper, kernels), SpeechOracle(tiny_whisper)
+    stages = Stages(tiny_whisper, kernels)
+    oracle = SpeechOracle(tiny_whisper)
     clips = [recordings.saved(recordings.tone(pitch, 30)) for pitch in (200, 900, 3000)]
     requests = [stages.transcription(wav, "en", 103) for wav in clips]
     engine = stages.engine(num_blocks=2 * stages.blocks_needed(requests[0]) - 1)
@@ -199,9 +204,7 @@ LLAMA3_ROPE = {
     ids=["biases-and-shards", "tied", "linear-rope", "llama3-rope"],
 )
 def test_kinds_of_llama(tmp_path, cpu_kernels, config):
-    folder, conversation = (
-        save_tiny_llama(tmp_path, **config),
-        [message("user", "Count to one hundred, slowly. " * 9)],
-    )
+    folder = save_tiny_llama(tmp_path, **config)
+    conversation = [message("user", "Count to one hundred, slowly. " * 9)]
     stages = Stages(folder, cpu_kernels)
     assert stages.tokens([stages.chat(conversation, 20)]) == [ChatOracle(folder).tokens(conversation, 20)]

@@ -13,7 +13,8 @@ from torch.nn import functional
 from support.families import TEXT, Oracle, save_tokenizer
 from support.models import save_random
 
-EDGE, WIDTH = 76, 32
+EDGE = 76
+WIDTH = 32
 LANGUAGE = TEXT | {
     "num_key_value_heads": 4,
     "num_hidden_layers": 3,
@@ -55,7 +56,7 @@ def published_names(language, vision, projector):
 
 
 def save(folder):
-    """The oracle's own copies of the parts are in folders within."""
+    """Saves the checkpoint, with the oracle's copies of its two parts in subfolders."""
     save_tokenizer(
         folder,
         [
@@ -104,53 +105,53 @@ class DeepseekOracle(Oracle):
         self.tensors = load_file(folder / "model.safetensors")
         return transformers.DeepseekV2ForCausalLM.from_pretrained(folder / "language")
 
-    def inputs(self, text, pictures):
-        rows = [self._embed(picture, tiled=len(pictures) <= 2) for picture in pictures]
-        shown = "".join("<image>" * len(each) + "\n" for each in rows)
+    def inputs(self, text, images):
+        embeddings = [self._embed(image, is_cropped=len(images) <= 2) for image in images]
+        placeholders = "".join("<image>" * len(each) + "\n" for each in embeddings)
         return self.tokenizer.encode(
-            f"{self.tokenizer.bos_token}<|User|>: {shown}{text}\n\n<|Assistant|>:"
-        ), rows
+            f"{self.tokenizer.bos_token}<|User|>: {placeholders}{text}\n\n<|Assistant|>:"
+        ), embeddings
 
-    def logits(self, token_ids, rows):
+    def logits(self, token_ids, embeddings):
         hidden = self.model.get_input_embeddings()(token_ids)
-        if rows:
-            hidden[token_ids == self.tokenizer.convert_tokens_to_ids("<image>")] = torch.cat(rows)
+        if embeddings:
+            hidden[token_ids == self.tokenizer.convert_tokens_to_ids("<image>")] = torch.cat(embeddings)
         return self.model(inputs_embeds=hidden).logits
 
-    def _embed(self, picture, tiled):
+    def _embed(self, image, is_cropped):
         def effective_then_waste(grid):
-            scale = EDGE * min(grid[0] / picture.width, grid[1] / picture.height)
-            effective = min(
-                int(picture.width * scale) * int(picture.height * scale), picture.width * picture.height
-            )
+            scale = EDGE * min(grid[0] / image.width, grid[1] / image.height)
+            effective = min(int(image.width * scale) * int(image.height * scale), image.width * image.height)
             return -effective, grid[0] * grid[1] * EDGE**2 - effective
 
-        across, down = min(GRIDS, key=effective_then_waste) if tiled else (1, 1)
-        whole, sheet = (
-            ImageOps.pad(picture, (EDGE * x, EDGE * y), color=(127,) * 3) for x, y in ((1, 1), (across, down))
+        across, down = min(GRIDS, key=effective_then_waste) if is_cropped else (1, 1)
+        global_view, padded = (
+            ImageOps.pad(image, (EDGE * x, EDGE * y), color=(127,) * 3) for x, y in ((1, 1), (across, down))
         )
-        tiles = [
+        crops = [
             [
-                self._view(sheet.crop((x * EDGE, y * EDGE, (x + 1) * EDGE, (y + 1) * EDGE)))
+                self._view(padded.crop((x * EDGE, y * EDGE, (x + 1) * EDGE, (y + 1) * EDGE)))
                 for x in range(across)
             ]
             for y in range(down)
         ]
         newline = self.tensors["image_newline"][None]
-        parts = [part for line in self._view(whole) for part in (line, newline)] + [
+        parts = [part for row in self._view(global_view) for part in (row, newline)] + [
             self.tensors["view_seperator"][None]
         ]
-        for band in tiles:
-            for line in range(len(band[0])):
-                parts += [*(tile[line] for tile in band), newline]
+        for crop_row in crops:
+            for row in range(len(crop_row[0])):
+                parts += [*(crop[row] for crop in crop_row), newline]
         return torch.cat(parts)
 
     def _view(self, image):
         pixels = torch.from_numpy(np.asarray(image) / 127.5 - 1).float().permute(2, 0, 1)[None]
         grid = self.vision(pixels).last_hidden_state.view(1, 5, 5, WIDTH).permute(0, 3, 1, 2)
-        rows = functional.unfold(functional.pad(grid, (0, 1, 0, 1)), 2, stride=2)[0].T
+        embeddings = functional.unfold(functional.pad(grid, (0, 1, 0, 1)), 2, stride=2)[0].T
         first, second = (
             [self.tensors[f"projector.layers.{index}.{name}"] for name in ("weight", "bias")]
             for index in (0, 2)
         )
-        return functional.linear(functional.gelu(functional.linear(rows, *first)), *second).view(3, 3, -1)
+        return functional.linear(functional.gelu(functional.linear(embeddings, *first)), *second).view(
+            3, 3, -1
+        )

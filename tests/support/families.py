@@ -1,6 +1,6 @@
 """Small random checkpoints of the large families, in their published layouts, with their oracles.
 
-An oracle's `inputs(text, pictures)` is what its model takes for one user's turn: the pictures, then the text.
+An oracle's `inputs(text, images)` is what its model takes for one user's turn: the images, then the text.
 """
 
 import io
@@ -22,25 +22,23 @@ from support.models import TINY_TEXT, edit_json, save_random
 VOCABULARY = 288
 TEXT = TINY_TEXT | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCABULARY, "eos_token_id": 2}
 _TEMPLATE = """{% for turn in messages %}<|im_start|>{{ turn.role }}
-{% for part in turn.content %}{{ "PICTURE" if part.type == "image" else part.text }}{% endfor %}<|im_end|>
+{% for part in turn.content %}{{ "IMAGE" if part.type == "image" else part.text }}{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant{{ "\\n" }}"""
 
 
-def save_tokenizer(folder, specials, picture=None):
-    """It has a token for each byte."""
+def save_tokenizer(folder, specials, image_placeholder=None):
+    """Saves a tokenizer with a token for each byte, and returns the ids of `specials`."""
     names = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet())]
     bytewise = tokenizers.Tokenizer(
         tokenizers.models.BPE({name: index for index, name in enumerate(names)}, [])
     )
-    bytewise.pre_tokenizer, bytewise.decoder = (
-        ByteLevel(add_prefix_space=False),
-        tokenizers.decoders.ByteLevel(),
-    )
+    bytewise.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=bytewise, unk_token=names[0], bos_token=names[1], eos_token=names[2]
     )
     tokenizer.add_tokens(specials, special_tokens=True)
-    tokenizer.chat_template = picture and _TEMPLATE.replace("PICTURE", picture)
+    tokenizer.chat_template = image_placeholder and _TEMPLATE.replace("IMAGE", image_placeholder)
     tokenizer.save_pretrained(folder)
     return tokenizer.convert_tokens_to_ids(specials)
 
@@ -53,7 +51,7 @@ def edit_names(folder, *renames):
 
 
 def save_qwen(folder, generation):
-    """With the flat config and the names that were published."""
+    """Saves a Qwen-VL with the flat config and the tensor names that were published."""
     names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|box_start|>", "<|box_end|>"]
     start, end, image, *_ = save_tokenizer(folder, names, "<|vision_start|><|image_pad|><|vision_end|>")
     vision = {"depth": 3, "num_heads": 4, "embed_dim": 96, "hidden_size": 64, "mlp_ratio": 2}
@@ -136,15 +134,15 @@ class Oracle:
         assert not report["missing_keys"]
         return model
 
-    def prompt(self, text, pictures):
+    def prompt(self, text, images):
         return self.tokenizer.encode(
-            f"<|im_start|>user\n{''.join(pictures)}{text}<|im_end|>\n<|im_start|>assistant\n"
+            f"<|im_start|>user\n{''.join(images)}{text}<|im_end|>\n<|im_start|>assistant\n"
         )
 
     @torch.no_grad()
-    def logprobs(self, text, pictures, output, **options):
-        """At each token of the output, and the prompt's length."""
-        prompt, inputs = self.inputs(text, [Image.open(io.BytesIO(each)) for each in pictures], **options)
+    def logprobs(self, text, images, output, **options):
+        """Returns the log-probabilities at each output position, and the prompt's length."""
+        prompt, inputs = self.inputs(text, [Image.open(io.BytesIO(each)) for each in images], **options)
         logits = self.logits(torch.tensor([prompt + output[:-1]]), inputs)
         return logits[0, len(prompt) - 1 :].log_softmax(1), len(prompt)
 
@@ -153,9 +151,9 @@ class Oracle:
 
 
 class QwenOracle(Oracle):
-    def inputs(self, text, pictures):
+    def inputs(self, text, images):
         processor = Qwen2VLImageProcessorPil(min_pixels=3136, max_pixels=12845056)
-        inputs = processor(pictures, return_tensors="pt") if pictures else {}
+        inputs = processor(images, return_tensors="pt") if images else {}
         pads = ("<|image_pad|>" * int(grid.prod() // 4) for grid in inputs.get("image_grid_thw", ()))
         return self.prompt(text, [f"<|vision_start|>{each}<|vision_end|>" for each in pads]), inputs
 
@@ -174,9 +172,9 @@ class QwenOracle(Oracle):
 
 
 class AriaOracle(Oracle):
-    def inputs(self, text, pictures, **options):
-        if not pictures:
+    def inputs(self, text, images, **options):
+        if not images:
             return self.prompt(text, []), {}
-        inputs = AriaImageProcessorPil()(pictures, return_tensors="pt", **options)
+        inputs = AriaImageProcessorPil()(images, return_tensors="pt", **options)
         tokens = int(inputs.pop("num_crops")) * {490: 128, 980: 256}[inputs["pixel_values"].shape[-1]]
-        return self.prompt(text, [f"<fim_prefix>{'<|img|>' * tokens}<fim_suffix>"] * len(pictures)), inputs
+        return self.prompt(text, [f"<fim_prefix>{'<|img|>' * tokens}<fim_suffix>"] * len(images)), inputs

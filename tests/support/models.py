@@ -37,7 +37,7 @@ def edit_json(path, **changes):
 def save_random(model_class, config, folder, **options):
     torch.manual_seed(0)
     model = model_class(config)
-    # The default initialisation is so timid that a wrong position or picture hardly moves the logits.
+    # The default initialisation is so small that a wrong position or image hardly moves the logits.
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.data.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
@@ -61,7 +61,7 @@ def save_tiny_llama(folder, max_shard_size="1GB", **changes):
 
 
 def save_tiny_idefics3(folder):
-    """A tile is 96 pixels and 36 tokens."""
+    """A crop is 96 pixels and 36 tokens."""
     vision = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config=TINY_TEXT | {"model_type": "llama", "vocab_size": 49280},

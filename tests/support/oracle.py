@@ -16,7 +16,8 @@ from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW
 class ChatOracle:
     def __init__(self, folder):
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.processor, loader = None, transformers.AutoModelForCausalLM
+        self.processor = None
+        loader = transformers.AutoModelForCausalLM
         if (folder / "processor_config.json").exists():
             is_smolvlm2 = json.loads((folder / "config.json").read_text())["model_type"] == "smolvlm"
             image_processor_class = SmolVLMImageProcessorPil if is_smolvlm2 else Idefics3ImageProcessorPil
@@ -45,8 +46,8 @@ class ChatOracle:
         images = [part.image for each in messages for part in each.content if part.HasField("image")]
         if any(image.detail == IMAGE_DETAIL_LOW for image in images):
             image_options["size"] = self.processor.image_processor.max_image_size
-        pictures = [Image.open(io.BytesIO(image.data)) for image in images]
-        return self.processor(text=text, images=pictures or None, return_tensors="pt", **image_options)
+        pil_images = [Image.open(io.BytesIO(image.data)) for image in images]
+        return self.processor(text=text, images=pil_images or None, return_tensors="pt", **image_options)
 
     def tokens(self, messages, count, **image_options):
         inputs = self.inputs(messages, **image_options)

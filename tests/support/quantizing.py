@@ -1,4 +1,4 @@
-"""Quantises a checkpoint as the real tools do, with the plain twin that those tools would compute with."""
+"""Quantizes a checkpoint as the real tools do, and saves the weights that those tools dequantize it to."""
 
 import functools
 import importlib
@@ -41,12 +41,13 @@ def nf4(layer, weight, storage=torch.uint8):
 def awq(layer, weight, group=16):
     """In AWQ's format, but rounded to the nearest without its search."""
     groups = weight.float().unflatten(1, (-1, group))
-    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    low = groups.amin(2).clamp(max=0)
+    high = groups.amax(2).clamp(min=0)
     scales = ((high - low).clamp(min=1e-4) / 15).half().float()
     zeros = (-low / scales).round().clamp(0, 15)
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
-    codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
-    linear.weight.data = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+    quantized = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
+    linear.weight.data = ((quantized - zeros[..., None]) * scales[..., None]).flatten(1)
     packed = _autoawq("awq.modules.linear.gemm").WQLinear_GEMM.from_linear(
         linear, 4, group, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
     )
@@ -62,9 +63,9 @@ def fp8(layer, weight, block=None):
         torch.nn.functional.max_pool2d(weight.float().abs()[None], (height, width), ceil_mode=True)[0] / 448
     )
     spread = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(weight), : weight.shape[1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
+    quantized = (weight / spread).to(torch.float8_e4m3fn)
     name = "weight_scale_inv" if block else "weight_scale"
-    return {f"{layer}.weight": codes, f"{layer}.{name}": scales}, codes.float() * spread
+    return {f"{layer}.weight": quantized, f"{layer}.{name}": scales}, quantized.float() * spread
 
 
 METHODS = {
@@ -83,8 +84,10 @@ METHODS = {
 
 
 def quantize(source, folder, method, skip="$^", **options):
-    """Gives the quantised folder and its twin's. `skip` is a pattern for layers that stay as they are."""
-    (pack, config), packed, plain = METHODS[method], {}, {}
+    """Returns the quantized and the dequantized folder. `skip` is a regex for layers to leave alone."""
+    (pack, config) = METHODS[method]
+    packed = {}
+    plain = {}
     for name, tensor in load_file(source / "model.safetensors").items():
         if (
             tensor.dim() == 2

@@ -11,7 +11,9 @@ from mistral_common.tokens.tokenizers.base import SpecialTokens
 from support.models import TINY_TEXT, save_random
 from support.recordings import RATE
 
-CONTROLS, VOCABULARY, WINDOW = 60, 800, 90
+CONTROLS = 60
+VOCABULARY = 800
+WINDOW = 90
 
 
 def _tekken():
@@ -87,10 +89,8 @@ class VoxtralOracle:
 
     def scored(self, samples):
         """The tokens, and their log-probabilities."""
-        inputs, options = (
-            self._processor(samples, return_tensors="pt"),
-            {"output_logits": True, "return_dict_in_generate": True},
-        )
+        inputs = self._processor(samples, return_tensors="pt")
+        options = {"output_logits": True, "return_dict_in_generate": True}
         output = self._model.generate(**inputs, **options, do_sample=False, eos_token_id=None)
         logprobs, tokens = torch.cat(output.logits).log_softmax(1).max(1)
         return tokens.tolist(), logprobs.tolist()

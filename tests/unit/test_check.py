@@ -56,7 +56,8 @@ def test_a_good_checkpoint_gets_a_plan(check, aria):
 
 def test_a_renamed_projector_key_is_named_both_ways(check, aria):
     families.edit_names(aria, ("layer_norm_kv", "norm_kv"))
-    report, prefix = check(aria), "multi_modal_projector.cross_attn"
+    report = check(aria)
+    prefix = "multi_modal_projector.cross_attn"
     assert f"{prefix}.layer_norm_kv.weight is missing; the checkpoint has {prefix}.norm_kv.weight" in report
     assert f"norm_kv.bias is not expected; the nearest expected name is {prefix}.layer_norm_kv.bias" in report
 

@@ -52,7 +52,8 @@ def test_a_prompt_that_could_not_run_is_refused_and_leaves_nothing(stages, promp
 
 def test_logits_that_are_not_finite_end_one_request_and_taint_no_block(stages, monkeypatch):
     requests = [image_request(stages, seed) for seed in range(3)]
-    expected, true_embeddings = stages.tokens(requests), stages.embeddings
+    expected = stages.tokens(requests)
+    true_embeddings = stages.embeddings
     monkeypatch.setattr(
         stages,
         "embeddings",
@@ -66,7 +67,8 @@ def test_logits_that_are_not_finite_end_one_request_and_taint_no_block(stages, m
 
 def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):
     requests = [image_request(stages, seed) for seed in range(5)]
-    expected, embed = stages.tokens(requests), stages.model.embed_tokens
+    expected = stages.tokens(requests)
+    embed = stages.model.embed_tokens
 
     def failing_embed(token_ids, *rest):
         if 4242 in token_ids:
@@ -106,8 +108,10 @@ async def drain(collector):
 
 
 async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stages):
-    bad, good = image_request(stages, 0), image_request(stages, 1)
-    [expected], engine = stages.tokens([good]), stages.engine()
+    bad = image_request(stages, 0)
+    good = image_request(stages, 1)
+    [expected] = stages.tokens([good])
+    engine = stages.engine()
     embeddings = stages.embeddings(bad.media[0])[1:], stages.embeddings(good.media[0])
     loop = EngineLoop(engine, Watchdog(30))
     collectors = [
@@ -124,7 +128,9 @@ async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stag
 
 
 async def test_a_frozen_loop_is_unhealthy_until_it_moves_again(stages, monkeypatch):
-    engine, watchdog, thaw = stages.engine(), Watchdog(0.05), threading.Event()
+    engine = stages.engine()
+    watchdog = Watchdog(0.05)
+    thaw = threading.Event()
     run = engine.execute
     monkeypatch.setattr(engine, "execute", lambda step: thaw.wait(30) and run(step))
     loop = EngineLoop(engine, watchdog)
@@ -145,7 +151,8 @@ async def wait_for_health(watchdog, healthy):
 
 
 async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, monkeypatch):
-    engine, watchdog = stages.engine(), Watchdog(30)
+    engine = stages.engine()
+    watchdog = Watchdog(30)
     monkeypatch.setattr(engine.scheduler, "schedule", lambda _: 1 / 0)
     with pytest.raises(Unavailable, match="has stopped"):
         await drain(
