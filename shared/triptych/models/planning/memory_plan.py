@@ -28,8 +28,8 @@ _PROCESS_BYTES = 300 * MIB
 _CUDA_PROCESS_BYTES = 1500 * MIB
 _SAMPLING_BYTES_PER_LOGIT = 56
 """The size of all the copies that sampling on a GPU makes of one logit."""
-_TOWER_BUFFERS_PER_TOKEN = 13
-"""The size of a tower's activation buffers for one token, in multiples of its hidden size."""
+_TOWER_BUFFERS_PER_TOKEN = 15
+"""The size of a tower's activation buffers for one token, in hidden sizes, with a suspended pass."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
 _WEIGHTS_PER_PACKED_ELEMENT = {"U8": 2, "I32": 8}
