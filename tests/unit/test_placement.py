@@ -112,5 +112,5 @@ def test_max_pixels_lowers_the_encoders_planned_activations(tmp_path):
     families.save_qwen(tmp_path, "2")
     saved_bytes = activation_bytes() - activation_bytes(max_pixels=28 * 28 * 1024)
     saved_patches = 4 * (16384 - 1024)
-    # A patch has 13 buffers of 96 two-byte values, and the plan for a GPU doubles them.
+    # A patch has 15 buffers of 96 two-byte values, and the plan for a GPU doubles them.
     assert saved_bytes == saved_patches * 15 * 96 * 2 * 2

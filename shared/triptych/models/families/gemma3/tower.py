@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from torch.nn import functional
-from triptych.models.towers.siglip import SiglipVisionModel
-from triptych.models.towers.transformer import apply_layers
 
 from triptych.models.families.gemma3 import gemma_norm, tokens_per_image, vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.interface import Tower, TowerInputs, TowerPass, split_by_item
+from triptych.models.towers.siglip import SiglipVisionModel
+from triptych.models.towers.transformer import apply_layers
 
 
 class Gemma3Tower(Tower):
