@@ -1,4 +1,4 @@
-"""Pictures made on the spot, as file bytes."""
+"""Generated test images, as the bytes of PNG files unless a function says otherwise."""
 
 import io
 
@@ -7,23 +7,32 @@ from PIL import Image, ImageDraw
 
 
 def saved(image, format="PNG", **options):
-    image.save(file := io.BytesIO(), format, **options)
+    """Returns the bytes of a Pillow image saved in `format`."""
+    file = io.BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
 
 
-def plain(colour, size=(64, 64)):
-    return saved(Image.new("RGB", size, colour))
+def plain(color, size=(64, 64)):
+    """Returns an image of one color."""
+    return saved(Image.new("RGB", size, color))
 
 
-def circle(colour, size=(320, 240)):
+def circle(color, size=(320, 240)):
+    """Returns a filled circle on white."""
+    width, height = size
     image = Image.new("RGB", size, "white")
-    ImageDraw.Draw(image).circle((size[0] / 2, size[1] / 2), min(size) / 3, colour)
+    ImageDraw.Draw(image).circle((width / 2, height / 2), radius=min(size) / 3, fill=color)
     return saved(image)
 
 
 def noise_image(seed, size=(64, 64)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+    """Returns random pixels as a Pillow image."""
+    width, height = size
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
 
 
 def noise(seed, size=(64, 64)):
+    """Returns an image of random pixels."""
     return saved(noise_image(seed, size))

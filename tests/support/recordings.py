@@ -1,4 +1,4 @@
-"""Recordings made on the spot, as file bytes."""
+"""Generated test audio, as samples at 16 kHz or as the bytes of a file."""
 
 import io
 import subprocess
@@ -13,48 +13,65 @@ from support.programs import require_program
 RATE = 16_000
 SENTENCE = "The weather is very nice today, and we are going to the park."
 
+_FFMPEG_RATE = 48_000
+_NOTE_SAMPLES = 960
+
 
 def saved(samples, rate=RATE, format="WAV", **options):
-    soundfile.write(file := io.BytesIO(), samples, rate, format=format, **options)
+    """Returns the bytes of a file that libsndfile writes."""
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, format=format, **options)
     return file.getvalue()
 
 
 def samples_of(data):
-    return soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    """Returns a file's samples, at the file's own rate."""
+    samples, _ = soundfile.read(io.BytesIO(data), dtype="float32")
+    return samples
 
 
 def tone(pitch, seconds=1.0, rate=RATE):
+    """Returns the samples of a sine wave of `pitch` Hz."""
     return 0.3 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate)
 
 
 def warble(seed, seconds):
-    """A new pitch and level every 60 ms, without a pause. The samples fit 16 bits exactly."""
-    rng, count = np.random.default_rng(seed), round(seconds * RATE)
-    pitch, level = (np.repeat(each, 960)[:count] for each in rng.random((2, count // 960 + 1)))
+    """Returns samples with a new pitch and level every 60 ms, and no pause. They fit 16 bits exactly."""
+    num_samples = round(seconds * RATE)
+    pitches, levels = np.random.default_rng(seed).random((2, num_samples // _NOTE_SAMPLES + 1))
+    pitch = np.repeat(pitches, _NOTE_SAMPLES)[:num_samples]
+    level = np.repeat(levels, _NOTE_SAMPLES)[:num_samples]
     samples = (0.05 + 0.3 * level**2) * np.sin(np.cumsum(0.05 + 2 * pitch**2))
-    samples[np.arange(count) % 3200 < 640] /= 20
+    # The level dips for 40 ms in every 200, as it does between syllables.
+    samples[np.arange(num_samples) % 3200 < 640] /= 20
     return (np.round(samples * 32768) / 32768).astype(np.float32)
 
 
 def pcm(samples, rate=RATE, subtype="PCM_16"):
-    samples = soxr.resample(samples, RATE, rate) if rate != RATE else samples
-    return saved((samples * 32768).clip(-32768, 32767).astype(np.int16), rate, "RAW", subtype=subtype)
+    """Returns samples as raw bytes at `rate` Hz, as a live session takes them."""
+    if rate != RATE:
+        samples = soxr.resample(samples, RATE, rate)
+    integers = (samples * 32768).clip(-32768, 32767).astype(np.int16)
+    return saved(integers, rate, "RAW", subtype=subtype)
 
 
 def encoded(samples, container, codec, layout="mono"):
-    """Through FFmpeg, at 48 kHz."""
-    planes = np.stack([soxr.resample(samples, RATE, 48_000)] * av.AudioLayout(layout).nb_channels, axis=1)
-    frame = av.AudioFrame.from_ndarray(planes.astype(np.float32).reshape(1, -1), "flt", layout)
-    frame.rate, frame.pts = 48_000, 0
-    with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, 48_000, layout=layout, bit_rate=128_000)
+    """Returns the bytes of a 48 kHz file that FFmpeg writes, with the same samples in every channel."""
+    resampled = soxr.resample(samples, RATE, _FFMPEG_RATE)
+    channels = np.stack([resampled] * av.AudioLayout(layout).nb_channels, axis=1)
+    frame = av.AudioFrame.from_ndarray(channels.astype(np.float32).reshape(1, -1), "flt", layout)
+    frame.rate = _FFMPEG_RATE
+    frame.pts = 0
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, _FFMPEG_RATE, layout=layout, bit_rate=128_000)
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()
 
 
 def speak(text, voice="en-us"):
+    """Returns a WAV file of espeak-ng saying `text`."""
     command = [require_program("espeak-ng"), "-v", voice, "-s", "140", "--stdout", text]
-    samples, rate = soundfile.read(
-        io.BytesIO(subprocess.run(command, capture_output=True, check=True).stdout)
-    )
+    wav = subprocess.run(command, capture_output=True, check=True).stdout
+    samples, rate = soundfile.read(io.BytesIO(wav))
     return saved(soxr.resample(samples, rate, RATE))

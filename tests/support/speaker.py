@@ -1,4 +1,4 @@
-"""Spoken sentences whose words' times are known, from the events of espeak-ng's library."""
+"""Synthetic speech with known word timestamps, from the events of espeak-ng's library."""
 
 import ctypes
 import ctypes.util
@@ -14,27 +14,40 @@ import soxr
 from support.programs import require_program
 from support.recordings import RATE
 
-_WHO = "My brother,The teacher,Our neighbour,The doctor,Her father,The manager,A little girl,The nurse"
-_WHAT = (
+_SUBJECTS = "My brother,The teacher,Our neighbour,The doctor,Her father,The manager,A little girl,The nurse"
+_ACTIONS = (
     "opened the kitchen window,found a yellow umbrella,answered every question,bought a new computer,"
     "visited the old museum,wrote an important letter,finished the difficult project,lost the family album,"
     "painted a beautiful picture,remembered the telephone number,carried the heavy suitcase,cleaned the car"
 )
-_WHEN = (
+_ADVERBIALS = (
     "early in the morning,before the meeting started,during the summer holiday,after a very long journey,"
     "while everybody was sleeping,because it was raining outside,on Saturday afternoon,without any problem"
 )
-_SYNCHRONOUS, _WORD_EVENT, _SPEED = 2, 1, 1
+
+# Constants of espeak-ng's speak_lib.h.
+_AUDIO_OUTPUT_SYNCHRONOUS = 2
+_EVENT_LIST_TERMINATED = 0
+_EVENT_WORD = 1
+_PARAMETER_RATE = 1
 
 
 class _Event(ctypes.Structure):
+    """The layout of espeak_EVENT."""
+
     _fields_ = [
-        *((name, ctypes.c_int) for name in ("type", "id", "character", "length", "milliseconds", "sample")),
-        *((name, ctypes.c_void_p) for name in ("user_data", "name")),
+        ("type", ctypes.c_int),
+        ("id", ctypes.c_int),
+        ("text_position", ctypes.c_int),
+        ("length", ctypes.c_int),
+        ("milliseconds", ctypes.c_int),
+        ("sample", ctypes.c_int),
+        ("user_data", ctypes.c_void_p),
+        ("name", ctypes.c_void_p),
     ]
 
 
-_Callback = ctypes.CFUNCTYPE(
+_SynthCallback = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.POINTER(_Event)
 )
 
@@ -44,54 +57,71 @@ class Speech:
     samples: np.ndarray
     text: str
     words: list
-    """(word, start, end). A time is None where espeak-ng runs two words together."""
+    """(word, start, end), in seconds. A time is None where espeak-ng runs two words together."""
 
 
 def sentences(count, seed=0):
-    parts = itertools.product(*(each.split(",") for each in (_WHO, _WHAT, _WHEN)))
-    return [" ".join(each) + "." for each in random.Random(seed).sample(list(parts), count)]
+    """Returns `count` different English sentences."""
+    combinations = itertools.product(_SUBJECTS.split(","), _ACTIONS.split(","), _ADVERBIALS.split(","))
+    chosen = random.Random(seed).sample(list(combinations), count)
+    return [" ".join(phrases) + "." for phrases in chosen]
 
 
 @functools.cache
-def _library():
+def _load_library():
+    """Returns espeak-ng's library and its sample rate."""
     require_program("espeak-ng")
     library = ctypes.CDLL(ctypes.util.find_library("espeak-ng"))
-    rate = library.espeak_Initialize(_SYNCHRONOUS, 0, None, 0)
+    rate = library.espeak_Initialize(_AUDIO_OUTPUT_SYNCHRONOUS, 0, None, 0)
     library.espeak_SetVoiceByName(b"en-us")
-    library.espeak_SetParameter(_SPEED, 150, 0)
+    library.espeak_SetParameter(_PARAMETER_RATE, 150, 0)
     return library, rate
 
 
 @functools.cache
 def say(text):
-    (library, rate), pieces, starts = _library(), [], {}
+    """Returns the Speech of one text, without the silence at its end."""
+    library, rate = _load_library()
+    chunks = []
+    start_by_offset = {}
 
-    @_Callback
-    def receive(samples, count, events):
-        if count:
-            pieces.append(np.ctypeslib.as_array(samples, [count]) / 32768)
-        for event in itertools.takewhile(lambda each: each.type, map(events.__getitem__, itertools.count())):
-            if event.type == _WORD_EVENT:
-                starts.setdefault(event.character - 1, event.milliseconds / 1000)
+    @_SynthCallback
+    def receive(samples, num_samples, events):
+        if num_samples:
+            chunks.append(np.ctypeslib.as_array(samples, [num_samples]) / 32768)
+        for index in itertools.count():
+            event = events[index]
+            if event.type == _EVENT_LIST_TERMINATED:
+                break
+            if event.type == _EVENT_WORD:
+                start_by_offset.setdefault(event.text_position - 1, event.milliseconds / 1000)
         return 0
 
     library.espeak_SetSynthCallback(receive)
     library.espeak_Synth(text.encode(), ctypes.c_size_t(len(text) + 1), 0, 1, 0, 0, None, None)
-    samples = soxr.resample(np.trim_zeros(np.concatenate(pieces), "b"), rate, RATE).astype(np.float32)
-    found = list(re.finditer(r"\w+", text))
-    times = [*(starts.get(word.start()) for word in found), len(samples) / RATE]
-    return Speech(samples, text, [(word[0], *times[index : index + 2]) for index, word in enumerate(found)])
+    samples = np.trim_zeros(np.concatenate(chunks), "b")
+    samples = soxr.resample(samples, rate, RATE).astype(np.float32)
+
+    matches = list(re.finditer(r"\w+", text))
+    starts = [start_by_offset.get(match.start()) for match in matches]
+    ends = [*starts[1:], len(samples) / RATE]
+    words = [(match[0], start, end) for match, start, end in zip(matches, starts, ends, strict=True)]
+    return Speech(samples, text, words)
 
 
 def talk(texts, pauses):
-    """Each text after its pause, in seconds."""
-    pieces, words = [], []
-    for speech, pause in zip(map(say, texts), pauses, strict=True):
-        pieces.append(np.zeros(round(pause * RATE), np.float32))
-        offset = sum(map(len, pieces)) / RATE
-        words += [
-            (word, *(None if time is None else offset + time for time in times))
-            for word, *times in speech.words
-        ]
-        pieces.append(speech.samples)
-    return Speech(np.concatenate(pieces), " ".join(texts), words)
+    """Returns the Speech of several texts, each after its pause in seconds."""
+    chunks = []
+    words = []
+    for text, pause in zip(texts, pauses, strict=True):
+        speech = say(text)
+        chunks.append(np.zeros(round(pause * RATE), np.float32))
+        offset = sum(map(len, chunks)) / RATE
+        for word, start, end in speech.words:
+            words.append((word, _shift(start, offset), _shift(end, offset)))
+        chunks.append(speech.samples)
+    return Speech(np.concatenate(chunks), " ".join(texts), words)
+
+
+def _shift(time, offset):
+    return None if time is None else offset + time

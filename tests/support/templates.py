@@ -1,4 +1,4 @@
-"""Chat templates with the habits of published ones."""
+"""Chat templates that have the limitations of published ones."""
 
 HERMES = """\
 {%- if tools %}<|im_start|>system
