@@ -83,6 +83,9 @@ def test_openai_protocol_matches_transformers(api, expected_text):
 
 
 def test_text_arrives_with_the_audio_and_a_waiting_stream_blocks_no_other(api, oracle):
+    # The oracle runs first, so that the live stream never waits long enough to count as stalled.
+    other_samples = SAMPLES[:RATE]
+    other_text = oracle.text(other_samples)
     microphone = queue.Queue()
     token_ids = []
     with api.grpc_client() as client:
@@ -91,8 +94,7 @@ def test_text_arrives_with_the_audio_and_a_waiting_stream_blocks_no_other(api, o
         while len(token_ids) < 30:
             token_ids += next(chunks).token_ids
 
-        first_second = SAMPLES[:RATE]
-        assert api.transcribe(float_wav(first_second)).text == oracle.text(first_second)
+        assert api.transcribe(float_wav(other_samples)).text == other_text
 
         microphone.put(pcm(SAMPLES[5 * RATE :]))
         microphone.put(None)

@@ -29,6 +29,10 @@ def session_update(**input_settings):
     }
 
 
+def events_of_item(events, item_id):
+    return [event for event in events if getattr(event, "item_id", None) == item_id]
+
+
 def test_server_vad_ends_an_utterance_at_each_pause(whisper):
     speech = speaker.talk(SENTENCES, [1, 2])
     with_final_pause = np.pad(speech.samples, (0, RATE))
@@ -38,13 +42,12 @@ def test_server_vad_ends_an_utterance_at_each_pause(whisper):
         events = receive_until(connection, TRANSCRIPTION_COMPLETED, count=2)
 
     item_ids = [event.item_id for event in events if event.type == TRANSCRIPTION_COMPLETED]
-    first, second = ([event for event in events if getattr(event, "item_id", "") == id] for id in item_ids)
-    for item_events, text in zip((first, second), SENTENCES, strict=True):
-        *deltas, completed = item_events[3:]
+    for item_id, text in zip(item_ids, SENTENCES, strict=True):
+        _started, _stopped, _committed, *deltas, completed = events_of_item(events, item_id)
         assert "".join(event.delta for event in deltas) == completed.transcript
         assert normalized_words(completed.transcript) == normalized_words(text)
 
-    speech_started, speech_stopped, committed = second[:3]
+    speech_started, speech_stopped, committed = events_of_item(events, item_ids[1])[:3]
     assert committed.previous_item_id == item_ids[0]
     _, start, _ = speech.words[len(SENTENCES[0].split())]
     _, _, end = speech.words[-1]

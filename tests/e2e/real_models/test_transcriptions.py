@@ -33,7 +33,13 @@ def test_transcript_matches_transformers(whisper, spoken, transcript):
 
 
 @pytest.mark.parametrize(
-    "container", ["MP3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("WAV", "FLAC", "OGG"))]
+    "container",
+    [
+        "MP3",
+        pytest.param("WAV", marks=pytest.mark.slow),
+        pytest.param("FLAC", marks=pytest.mark.slow),
+        pytest.param("OGG", marks=pytest.mark.slow),
+    ],
 )
 def test_container_that_libsndfile_reads(whisper, sentence, container):
     text = whisper.transcribe(saved(sentence, format=container)).text
