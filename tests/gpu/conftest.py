@@ -15,7 +15,7 @@ DTYPES = ["float32", "float16", "bfloat16"] if IS_REAL_GPU else ["float32", "flo
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def fake_gpu(monkeypatch):
     """An active FakeGpu, with flash-attn hidden."""
     from support.fake_gpu import use_fake_gpu
 
@@ -31,7 +31,7 @@ def pretend(monkeypatch):
 def gpu(request):
     """Runs a test on the FakeGpu, which it returns, and on a real GPU, for which it returns None."""
     if request.param == "fake":
-        return request.getfixturevalue("pretend")
+        return request.getfixturevalue("fake_gpu")
     if not IS_REAL_GPU:
         pytest.skip("needs a GPU: make test-gpu")
     torch.manual_seed(0)

@@ -104,28 +104,28 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseek"])
-def test_a_step_waits_once_and_copies_only_from_pinned_memory(pretend, folders, name):
+def test_a_step_waits_once_and_copies_only_from_pinned_memory(fake_gpu, folders, name):
     engine = engine_for(folders[name], "cuda", max_num_seqs=1)
     requests = make_requests(folders[name], 1)
-    pretend.waits = pretend.unpinned_copies = 0
+    fake_gpu.waits = fake_gpu.unpinned_copies = 0
     [result] = run_requests(engine, requests)
-    assert (pretend.waits, pretend.unpinned_copies) == (len(result.tokens), 0) == (3, 0)
+    assert (fake_gpu.waits, fake_gpu.unpinned_copies) == (len(result.tokens), 0) == (3, 0)
 
 
 @pytest.mark.triton
-def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(pretend, folders):
+def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(fake_gpu, folders):
     engine = engine_for(folders["qwen3"], "cuda", enforce_eager=True)
     requests = make_requests(folders["qwen3"])
     expected = run_requests(engine_for(folders["qwen3"], "cpu"), requests)
     # Room for the MLP's sums of nine rows.
-    pretend.largest_tensor = 9 * 160 * 4
+    fake_gpu.largest_tensor = 9 * 160 * 4
     long, *others = run_requests(engine, requests)
     assert "out of memory" in long.error.message
     assert_same_answers(others, expected[1:])
 
 
 @pytest.mark.triton
-def test_the_kv_cache_takes_what_the_largest_step_leaves_of_the_share(pretend, folders, monkeypatch):
+def test_the_kv_cache_takes_what_the_largest_step_leaves_of_the_share(fake_gpu, folders, monkeypatch):
     def cache_mib(peak, free=24 * GIB):
         monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: peak)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, 24 * GIB))

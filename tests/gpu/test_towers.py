@@ -91,13 +91,13 @@ def test_a_streaming_tower_matches_the_reference(attention, folders):
 
 @pytest.mark.triton
 def test_an_encoder_starts_without_room_for_its_largest_image_but_not_without_its_weights(
-    pretend, folders, caplog
+    fake_gpu, folders, caplog
 ):
     settings = Settings(str(folders["qwen2_5"]), device="cuda", dtype="float16", gpu_memory_utilization=0.1)
-    pretend.largest_tensor = 2**20
+    fake_gpu.largest_tensor = 2**20
     load_towers(open_family(settings), settings)
     assert "the largest inputs will fail" in caplog.text
-    pretend.largest_tensor = 100
+    fake_gpu.largest_tensor = 100
     with pytest.raises(
         StartupError, match=r"encoder does not fit.*too much\); raise --gpu-memory-utilization"
     ):

@@ -161,7 +161,7 @@ def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
         requests = queue.Queue()
         requests.put(GenerateRequest(start=to_start(request.prompt, request.sampling)))
         responses = DecoderServiceStub(channel).Generate(iter(requests.get, None))
-        assert next(responses).wanted_spans == [0]
+        assert next(responses).spans_to_fetch == [0]
         requests.put(
             GenerateRequest(span=SpanChunk(chunk=to_chunk(from_torch(stages.embeddings(request.media[0])))))
         )

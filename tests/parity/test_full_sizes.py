@@ -126,5 +126,5 @@ def test_every_tensor_is_asked_for_in_its_shape(tmp_path, build, parameters):
         voxtral.write_tekken(tmp_path)
         findings = inspect(family := open_family(Settings(str(tmp_path))))
     assert (findings.problems, findings.unexpected) == ([], [])
-    unused = [each.count for name, each in family.checkpoint.tensors.items() if name not in findings.shapes]
+    unused = [each.numel for name, each in family.checkpoint.tensors.items() if name not in findings.shapes]
     assert sum(map(math.prod, findings.shapes.values())) + sum(unused) == parameters

@@ -270,10 +270,10 @@ async def test_a_cancelled_pass_stops_after_its_current_layer(batcher, load_towe
 @pytest.mark.parametrize(
     ("name", "shape", "problem"),
     [
-        ("idefics3", (1, 3, 32, 64), "takes tiles of"),
-        ("qwen2_5", (1, 3, 56, 42), "takes tiles of"),
-        ("qwen2_5", (1, 1, 56, 56), "takes tiles of"),
-        ("qwen2_5", (3, 56, 56), "takes tiles of"),
+        ("idefics3", (1, 3, 32, 64), "takes inputs of"),
+        ("qwen2_5", (1, 3, 56, 42), "takes inputs of"),
+        ("qwen2_5", (1, 1, 56, 56), "takes inputs of"),
+        ("qwen2_5", (3, 56, 56), "takes inputs of"),
         ("aria", (1, 4, 490, 980), "1225 or 4900 patches, not 2450"),
     ],
 )

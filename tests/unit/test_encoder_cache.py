@@ -110,7 +110,7 @@ async def test_a_misshapen_input_never_joins_a_batch_and_frees_its_room():
 
     encoder = Encoder()
     for _ in range(MAX_ITEMS_WITH_INPUTS + 1):
-        with pytest.raises(InvalidRequest, match="takes tiles of"):
+        with pytest.raises(InvalidRequest, match="takes inputs of"):
             await encoder.request(1, fetch_inputs=fetch_inputs)
     assert not encoder.batches
 
@@ -120,8 +120,8 @@ async def test_a_stuck_tower_is_unhealthy_and_only_a_few_inputs_are_fetched():
     requests = [encoder.request(number) for number in range(30)]
     await encoder.tower.wait_until_paused()
     await asyncio.sleep(0.03)
-    assert not encoder.watchdog.healthy
+    assert not encoder.watchdog.is_healthy
     assert len(encoder.fetched) == MAX_ITEMS_WITH_INPUTS
     await encoder.tower.resume()
     await asyncio.gather(*requests)
-    assert encoder.watchdog.healthy
+    assert encoder.watchdog.is_healthy

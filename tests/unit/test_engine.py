@@ -146,7 +146,7 @@ async def test_a_frozen_loop_is_unhealthy_until_it_moves_again(stages, monkeypat
 
 async def wait_for_health(watchdog, healthy):
     async with asyncio.timeout(30):
-        while watchdog.healthy != healthy:  # noqa: ASYNC110
+        while watchdog.is_healthy != healthy:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
 
@@ -158,4 +158,4 @@ async def test_a_dead_loop_is_unhealthy_and_leaves_no_caller_waiting(stages, mon
         await drain(
             EngineLoop(engine, watchdog).add_request(EngineRequest(0, Prompt((1,)), SamplingParams(1)))
         )
-    assert not watchdog.healthy
+    assert not watchdog.is_healthy

@@ -85,7 +85,7 @@ def test_broken_logits_are_an_error_and_not_a_token(bad):
 
 
 def complete(config, **asked):
-    return SamplingDefaults(config, 9, vocab_size=10, context=100).complete(
+    return SamplingDefaults(config, 9, vocab_size=10, context_length=100).complete(
         inference_pb2.SamplingParams(**asked), 40
     )
 

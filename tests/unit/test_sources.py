@@ -12,24 +12,24 @@ from triptych.v1.content_pb2 import Image
 
 FILE = pictures.noise(0, (9, 9)) + b"\xfb\xff"
 BASE64 = base64.b64encode(FILE).decode()
-HEADER = "data:image/png;base64,"
+REQUEST_ID_HEADER = "data:image/png;base64,"
 
 
 @pytest.mark.parametrize(
     "url",
     [
-        HEADER + BASE64.rstrip("="),
-        HEADER + base64.encodebytes(FILE).decode().replace("\n", "\r\n"),
-        HEADER + base64.urlsafe_b64encode(FILE).decode(),
-        HEADER + quote(BASE64, safe=""),
-        HEADER + str(BASE64.encode()),
-        HEADER + HEADER + BASE64,
+        REQUEST_ID_HEADER + BASE64.rstrip("="),
+        REQUEST_ID_HEADER + base64.encodebytes(FILE).decode().replace("\n", "\r\n"),
+        REQUEST_ID_HEADER + base64.urlsafe_b64encode(FILE).decode(),
+        REQUEST_ID_HEADER + quote(BASE64, safe=""),
+        REQUEST_ID_HEADER + str(BASE64.encode()),
+        REQUEST_ID_HEADER + REQUEST_ID_HEADER + BASE64,
         f' DATA:image/jpg;charset=utf-8;name="a,b.png";BASE64, {BASE64}\n',
         "data:;base64," + BASE64,
         "data:image/png," + BASE64,
         "data:image/png;name=a,b.png;base64," + BASE64,
         "image/png;base64," + BASE64,
-        HEADER + BASE64.replace("+", " "),
+        REQUEST_ID_HEADER + BASE64.replace("+", " "),
         "data:image/png," + quote(FILE),
         BASE64,
     ],

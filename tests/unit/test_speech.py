@@ -9,7 +9,7 @@ from support import recordings
 from support.recordings import RATE, tone, warble
 from triptych.core import subtitles
 from triptych.core.settings import Settings
-from triptych.core.streams import SharedConcurrencyLimit, in_order
+from triptych.core.streams import SharedConcurrencyLimit, chain_concurrently
 from triptych.models.registry import open_family
 from triptych.tokenizer.speech.cutting import cut_segments, cut_windows
 from triptych.tokenizer.speech.live import UtteranceEnd, UtteranceSplitter, UtteranceStart
@@ -123,17 +123,17 @@ async def test_streams_run_concurrently_within_their_limit_and_come_in_order():
         for number in range(9):
             yield stream(number)
 
-    with limit.share(), limit.share() as max_concurrency:
-        results = [number async for number in in_order(streams(), max_concurrency)]
+    with limit.join(), limit.join() as max_concurrency:
+        results = [number async for number in chain_concurrently(streams(), max_concurrency)]
     assert results == list(range(9))
     assert max(concurrency) == 3
 
 
 def test_subtitles_escape_markup_in_the_text():
     text = " a\n\n<b> --> {\\an8} & c"
-    vtt = subtitles.cue("vtt", 1, 59.9996, 3661.5, text)
+    vtt = subtitles.format_cue("vtt", 1, 59.9996, 3661.5, text)
     assert vtt == "00:01:00.000 --> 01:01:01.500\na &lt;b&gt; --&gt; {\\an8} &amp; c\n\n"
-    number, times, line, *_ = subtitles.cue("srt", 7, 0, 1, text).split("\n")
+    number, times, line, *_ = subtitles.format_cue("srt", 7, 0, 1, text).split("\n")
     assert number == "7"
     assert times == "00:00:00,000 --> 00:00:01,000"
     assert line.replace("\u2060", "") == "a <b> --> {\\an8} & c"

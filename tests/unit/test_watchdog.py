@@ -12,10 +12,10 @@ def test_step_timeout_leaves_out_time_when_the_process_was_paused(monkeypatch):
 
     def is_healthy_after(seconds):
         clock.seconds += seconds
-        return watchdog.healthy
+        return watchdog.is_healthy
 
     with watchdog.step():
         # An hour between two readings is a pause, and counts as one second.
         assert is_healthy_after(3600)
         assert [is_healthy_after(0.5) for _ in range(20)] == [True] * 17 + [False] * 3
-    assert watchdog.healthy
+    assert watchdog.is_healthy

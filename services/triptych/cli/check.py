@@ -40,7 +40,7 @@ def check(models: list[Settings]) -> None:
 def _check_tensors(family: Family, settings: Settings) -> None:
     findings = inspect(family)
     checkpoint = family.checkpoint
-    size = format_size(sum(tensor.size for tensor in checkpoint.tensors.values()))
+    size = format_size(sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
     click.echo(
         f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
     )
@@ -61,7 +61,7 @@ def _describe_stage(stage: str, family: Family, settings: Settings) -> Iterator[
         devices, _ = find_devices()
         if stage == DECODER and not settings.kv_cache_memory_bytes:
             # The KV cache takes the rest of the decoder's share.
-            share_bytes = int((settings.gpu_memory_utilization or 0) * devices[0].total)
+            share_bytes = int((settings.gpu_memory_utilization or 0) * devices[0].total_bytes)
             on_gpu[KV_CACHE] += share_bytes - sum(on_gpu.values())
         yield f"{name}, on the {devices[0].name}: {_format_plan(on_gpu)}"
     if stage == DECODER:

@@ -44,7 +44,7 @@ def launch(server: Settings, models: list[Settings]) -> None:
     temp_root = None if len(tempfile.gettempdir()) < _MAX_TEMP_ROOT_LENGTH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="triptych-", dir=temp_root) as temp_dir:
         try:
-            Certificate.of(server)  # Raises if the TLS files are bad.
+            Certificate.from_settings(server)  # Raises if the TLS files are bad.
             _check_ports_free(server, models)
             prepared_models = _prepare_models(models)
 

@@ -110,9 +110,11 @@ def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_lin
 
 def _format_subtitles(chunks: Iterable["TranscribeResponse"], format: subtitles.Format) -> Iterator[str]:
     """Yields a subtitle file's heading, and then one cue for each segment."""
-    yield subtitles.heading(format)
+    yield subtitles.format_header(format)
     num_cues = 0
     for chunk in chunks:
         for segment in chunk.segments:
             num_cues += 1
-            yield subtitles.cue(format, num_cues, segment.start_seconds, segment.end_seconds, segment.text)
+            yield subtitles.format_cue(
+                format, num_cues, segment.start_seconds, segment.end_seconds, segment.text
+            )

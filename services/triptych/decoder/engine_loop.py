@@ -89,7 +89,7 @@ class EngineLoop:
 
     def add_request(self, request: EngineRequest, grammar: "Grammar | None" = None) -> RequestOutputCollector:
         """Hands a request to the engine. The caller must call `remove_request` however it ends."""
-        if not self._watchdog.healthy:
+        if not self._watchdog.is_healthy:
             raise ReplicaLost("the decoder's engine is not making progress")
         collector = RequestOutputCollector(request)
         self._collectors[request.request_id] = collector
@@ -117,10 +117,10 @@ class EngineLoop:
                     has_work = self._step()
         except Exception as error:
             if isinstance(error, WorkerGroupError):
-                self._watchdog.die(str(error))
+                self._watchdog.fail(str(error))
             else:
                 logger.exception("the engine has stopped")
-                self._watchdog.die("the engine has stopped")
+                self._watchdog.fail("the engine has stopped")
             self._call_on_event_loop(self._fail_all)
 
     def _run_commands(self, block: bool) -> None:

@@ -46,7 +46,7 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     if tp_size > 1:
         workers = WorkerGroup(replace(settings, model=str(family.checkpoint.folder), revision=None))
     kernels = load_kernels(settings, family.dtype(settings), family.kv_cache_spec(tp_size))
-    budget = GpuMemoryBudget.of(settings)
+    budget = GpuMemoryBudget.from_settings(settings)
     logger.info("loading the language model for the kernels: %s", kernels.name)
     tp_group = workers.tp_group if workers else None
     model = family.load_language_model(kernels, family.max_step_tokens(settings), tp_group)

@@ -34,7 +34,7 @@ async def serve(settings: Settings, loaded: LoadedDecoder) -> None:
     engine = loaded.engine
     server = Server(settings)
     if engine.workers:
-        engine.workers.on_failure = server.watchdog.die
+        engine.workers.on_failure = server.watchdog.fail
     engine_loop = EngineLoop(engine, server.watchdog, settings.stream_interval_ms / 1000)
     servicer = DecoderServicer(engine_loop, loaded.grammar_compiler)
     decoder_pb2_grpc.add_DecoderServiceServicer_to_server(servicer, server.grpc)

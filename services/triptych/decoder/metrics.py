@@ -15,10 +15,10 @@ _MAX_PHASES = 64
 _QUEUE_TIME = Histogram(
     "vllm:request_queue_time_seconds",
     "The wait for embeddings and for a place in a step.",
-    buckets=metrics.SECONDS,
+    buckets=metrics.LATENCY_BUCKETS,
 )
 _INTER_TOKEN_LATENCY = Histogram(
-    "vllm:inter_token_latency_seconds", "Between two tokens.", buckets=metrics.SECONDS
+    "vllm:inter_token_latency_seconds", "Between two tokens.", buckets=metrics.LATENCY_BUCKETS
 )
 _PREFIX_CACHE_QUERIES = Counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
 _PREFIX_CACHE_HITS = Counter("vllm:prefix_cache_hits", "Prompt tokens found there.")

@@ -91,7 +91,7 @@ async def _to_response(output: RequestOutput) -> GenerateResponse:
     response = GenerateResponse(
         token_ids=output.token_ids,
         logprobs=[Logprobs(**vars(logprobs)) for logprobs in output.logprobs],
-        wanted_spans=output.spans_to_fetch,
+        spans_to_fetch=output.spans_to_fetch,
         cached_tokens=output.num_cached_tokens,
     )
     if output.finish_reason:

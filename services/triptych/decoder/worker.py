@@ -25,7 +25,7 @@ def _run_worker(pipe: Connection, settings: Settings, tp_group: TensorParallelGr
     family = open_family(settings, weights=False)
     kv_cache_spec = family.kv_cache_spec(tp_group.size)
     kernels = load_kernels(settings, family.dtype(settings), kv_cache_spec, tp_group.rank)
-    budget = GpuMemoryBudget.of(settings)
+    budget = GpuMemoryBudget.from_settings(settings)
     model = family.load_language_model(kernels, family.max_step_tokens(settings), tp_group)
     # An empty error says that loading has succeeded.
     pipe.send("")

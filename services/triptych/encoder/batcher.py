@@ -238,7 +238,7 @@ class Batcher:
         try:
             check_device_health()
         except RuntimeError as fault:
-            self._watchdog.die(f"the GPU has failed: {fault}")
+            self._watchdog.fail(f"the GPU has failed: {fault}")
         # The pass and the traceback hold the batch's buffers, whose memory a retry may need.
         batch.tower_pass.close()
         traceback.clear_frames(error.__traceback__)

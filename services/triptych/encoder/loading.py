@@ -30,7 +30,7 @@ def load_towers(family: Family, settings: Settings) -> dict[str, Tower | Streami
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     dtype = family.dtype(settings)
     kernels = load_kernels(settings, dtype)
-    budget = GpuMemoryBudget.of(settings)
+    budget = GpuMemoryBudget.from_settings(settings)
 
     logger.info("loading the tower for the kernels: %s", kernels.name)
     max_tokens = settings.max_num_encoder_tokens

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from triptych.core.admission import Admission
 from triptych.core.api_keys import ApiKeys
-from triptych.core.request_ids import HEADER
+from triptych.core.request_ids import REQUEST_ID_HEADER
 from triptych.core.settings import Settings
 from triptych.gateway import chat, completions, tokenization
 from triptych.gateway.errors import ERROR_RESPONSES, add_error_handlers
@@ -55,7 +55,7 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
             allow_credentials=settings.allow_credentials,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=[HEADER, "retry-after"],
+            expose_headers=[REQUEST_ID_HEADER, "retry-after"],
         )
     # These two wrap the app from outside, so that they also see the 500 for an unhandled exception.
     return RequestIdMiddleware(ResponseCountMiddleware(app))

@@ -42,7 +42,7 @@ def load(settings: Settings) -> Listeners:
         raise StartupError("give --tokenizer-address, once for each model")
     health = listen(settings.host, settings.health_port, "--health-port") if settings.health_port else None
     api = listen(settings.host, settings.port, "--port")
-    return Listeners(api=api, certificate=Certificate.of(settings), health=health)
+    return Listeners(api=api, certificate=Certificate.from_settings(settings), health=health)
 
 
 async def serve(settings: Settings, listeners: Listeners) -> None:

@@ -27,7 +27,7 @@ from triptych.core.errors import (
     Unavailable,
 )
 from triptych.core.json_text import read_json
-from triptych.core.request_ids import HEADER, adopt_request_id
+from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import KIB, MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
@@ -55,8 +55,8 @@ class RequestIdMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = adopt_request_id(Headers(scope=scope).get(HEADER))
-        header = (HEADER.encode(), request_id.encode())
+        request_id = adopt_request_id(Headers(scope=scope).get(REQUEST_ID_HEADER))
+        header = (REQUEST_ID_HEADER.encode(), request_id.encode())
 
         async def send_with_id(message: Message) -> None:
             # The suffix also matches the HTTP response that refuses a WebSocket.

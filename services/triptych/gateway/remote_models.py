@@ -54,7 +54,7 @@ class RemoteModel:
         usable = await self._replicas.wait(self._settings.failover_timeout, self._is_served_by)
         if not usable:
             raise Unavailable(f"no tokenizer of {self.name} is reachable")
-        return min(usable, key=lambda replica: (replica in tried, replica.calls))
+        return min(usable, key=lambda replica: (replica in tried, replica.num_calls))
 
     def can_fail_over(self, error: Unavailable, tried: Sequence[Replica]) -> bool:
         """Returns whether a call that failed on the replicas in `tried` is worth making again."""

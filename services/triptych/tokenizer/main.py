@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def load(settings: Settings) -> ServedModel:
     """Checks the port and the TLS certificate, which is quick, and then loads the model's tokenizer side."""
     require_free_port(settings, public=True)
-    Certificate.of(settings)
+    Certificate.from_settings(settings)
     family = open_family(settings, weights=False)
     logger.info("loading the tokenizer and the preprocessor")
     if (settings.max_model_len or 0) > family.context_length:
@@ -39,7 +39,7 @@ async def serve(settings: Settings, model: ServedModel) -> None:
     server = Server(settings, public=True)
 
     def has_requests() -> bool:
-        return bool(server.admission.requests)
+        return bool(server.admission.num_requests)
 
     pipeline = Pipeline(
         encoders=ReplicaPool(ENCODER, settings.encoder_address, model.revision, settings, has_requests),

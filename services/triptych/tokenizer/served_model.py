@@ -136,7 +136,7 @@ def _load_chat_model(
         load_generation_config(checkpoint, settings),
         eos_token_id=tokenizer.eos_token_id,
         vocab_size=family.vocab_size,
-        context=context_length,
+        context_length=context_length,
     )
 
     for processor in processors.values():

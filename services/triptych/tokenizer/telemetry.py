@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, StatusCode
 from prometheus_client import Counter, Histogram
 
 from triptych.core.request_ids import request_id
-from triptych.telemetry.metrics import SECONDS
+from triptych.telemetry.metrics import LATENCY_BUCKETS
 from triptych.telemetry.traces import span
 from triptych.v1.inference_pb2 import FinishReason, GenerateResponse, SamplingParams, Usage
 from triptych.v1.transcription_pb2 import TranscribeResponse
@@ -28,27 +28,29 @@ _PROMPT_TOKENS = Counter("vllm:prompt_tokens", "Tokens of prompts.")
 _GENERATION_TOKENS = Counter("vllm:generation_tokens", "Tokens generated.")
 _REQUEST_SUCCESS = Counter("vllm:request_success", "Choices and utterances finished.", ["finished_reason"])
 _TIME_TO_FIRST_TOKEN = Histogram(
-    "vllm:time_to_first_token_seconds", "From a request to its first token.", buckets=SECONDS
+    "vllm:time_to_first_token_seconds", "From a request to its first token.", buckets=LATENCY_BUCKETS
 )
-_E2E_LATENCY = Histogram("vllm:e2e_request_latency_seconds", "From a request to its end.", buckets=SECONDS)
+_E2E_LATENCY = Histogram(
+    "vllm:e2e_request_latency_seconds", "From a request to its end.", buckets=LATENCY_BUCKETS
+)
 _AUDIO_SECONDS = Counter("triptych_audio_seconds", "Audio transcribed.")
 _GEN_AI_DURATION = Histogram(
     "gen_ai_server_request_duration_seconds",
     "From a request to its end.",
     [_OPERATION_LABEL, "error_type"],
-    buckets=SECONDS,
+    buckets=LATENCY_BUCKETS,
 )
 _GEN_AI_TIME_TO_FIRST_TOKEN = Histogram(
     "gen_ai_server_time_to_first_token_seconds",
     "From a request to its first token.",
     [_OPERATION_LABEL],
-    buckets=SECONDS,
+    buckets=LATENCY_BUCKETS,
 )
 _GEN_AI_TIME_PER_OUTPUT_TOKEN = Histogram(
     "gen_ai_server_time_per_output_token_seconds",
     "The mean after the first token.",
     [_OPERATION_LABEL],
-    buckets=SECONDS,
+    buckets=LATENCY_BUCKETS,
 )
 
 

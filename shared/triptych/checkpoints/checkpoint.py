@@ -32,13 +32,13 @@ class StoredTensor:
     dtype: str
     """The safetensors name of the dtype, such as "BF16"."""
     shape: tuple[int, ...]
-    start: int
+    offset: int
     """Offset of the tensor's data from the start of the file, in bytes."""
-    size: int
+    nbytes: int
     """Size of the tensor's data, in bytes."""
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         """The number of elements in the tensor."""
         return math.prod(self.shape)
 
@@ -59,12 +59,12 @@ class Checkpoint:
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
         self.config = self.read_json("config.json")
 
-    def override(self, overrides: Mapping[str, Any]) -> None:
+    def apply_overrides(self, overrides: Mapping[str, Any]) -> None:
         """Applies `--hf-overrides` to `config`."""
         self.config = apply_overrides(self.config, overrides)
         self._config_overrides = overrides
 
-    def rename(self, renames: Sequence[tuple[str, str]]) -> None:
+    def set_tensor_renames(self, renames: Sequence[tuple[str, str]]) -> None:
         """Sets the (regex, replacement) pairs that map a family's other tensor names to the expected ones.
 
         Call this before `tensors` is first read.
@@ -171,9 +171,9 @@ class Checkpoint:
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
         # Fine-tunes of one model have identical headers, so some bytes of every tensor are hashed too.
         for name, tensor in sorted(self.tensors.items()):
-            sample_size = min(_FINGERPRINT_SAMPLE_BYTES, tensor.size)
+            sample_size = min(_FINGERPRINT_SAMPLE_BYTES, tensor.nbytes)
             with tensor.file.open("rb") as file:
-                file.seek(tensor.start + (tensor.size - sample_size) // 2)
+                file.seek(tensor.offset + (tensor.nbytes - sample_size) // 2)
                 digest.update(name.encode() + file.read(sample_size))
         return digest.hexdigest()[:40]
 
@@ -191,7 +191,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"cannot read {path} as safetensors: {error}") from None
 
-    expected_size = max((tensor.start + tensor.size for tensor in tensors.values()), default=0)
+    expected_size = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if file_size < expected_size:
         raise StartupError(f"{path} is cut short: it has {file_size:,} of {expected_size:,} bytes")
     if tensors and file_size > expected_size:
@@ -218,7 +218,7 @@ def _parse_header(path: Path, file_size: int) -> dict[str, StoredTensor]:
             name=name,
             dtype=entry["dtype"],
             shape=tuple(entry["shape"]),
-            start=data_start + start,
-            size=end - start,
+            offset=data_start + start,
+            nbytes=end - start,
         )
     return tensors

@@ -84,8 +84,8 @@ def _fetch_remote_header(repo_id: str, snapshot: Path, filename: str) -> dict[st
             name=name,
             dtype=entry.dtype,
             shape=tuple(entry.shape),
-            start=0,
-            size=end - start,
+            offset=0,
+            nbytes=end - start,
         )
     return tensors
 

@@ -48,7 +48,7 @@ class WeightReader:
         if problem := self._find_problem(name, shape, dtypes):
             raise StartupError(problem)
         stored = self.checkpoint.tensors[name]
-        self._bytes_read += stored.size
+        self._bytes_read += stored.nbytes
         self._log_progress()
         with safe_open(stored.file, framework="pt") as file:
             tensor: Tensor = file.get_tensor(stored.name)
@@ -86,14 +86,14 @@ class DryRunReader(WeightReader):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.asked: dict[str, tuple[int, ...]] = {}
+        self.expected_shapes: dict[str, tuple[int, ...]] = {}
         """The expected shape of each tensor that the model has read, by name."""
         self.problems: dict[str, str] = {}
         """The message for each of those tensors that is missing or does not match, by name."""
 
     def read(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_DTYPES) -> Tensor:
         """Records the read and any problem with it, and returns zeros of `shape` that take no memory."""
-        self.asked[name] = shape
+        self.expected_shapes[name] = shape
         if problem := self._find_problem(name, shape, dtypes):
             self.problems[name] = problem
         return torch.zeros(()).expand(shape)
@@ -105,7 +105,7 @@ class DryRunReader(WeightReader):
         `ignore_pattern`. Tensors whose names differ only in a layer or expert index get one message.
         """
         missing = [name for name in self.problems if not self.has(name)]
-        unread = [name for name in self.checkpoint.tensors if name not in self.asked]
+        unread = [name for name in self.checkpoint.tensors if name not in self.expected_shapes]
         unexpected = [name for name in unread if not re.search(ignore_pattern, name)]
         return self._describe_problems(missing, unexpected), self._describe_unexpected(missing, unexpected)
 
@@ -121,7 +121,7 @@ class DryRunReader(WeightReader):
 
     def _describe_unexpected(self, missing: list[str], unexpected: list[str]) -> list[str]:
         """Lists the unexpected tensors, each with its likely cause if there is one."""
-        read_patterns = {_name_pattern(name) for name in self.asked}
+        read_patterns = {_name_pattern(name) for name in self.expected_shapes}
         missing_patterns = {_name_pattern(name) for name in missing}
         loaded_patterns = read_patterns - missing_patterns
         messages = []
@@ -129,7 +129,7 @@ class DryRunReader(WeightReader):
             message = f"{name} is not expected{_and_more(similar)}"
             if _name_pattern(name) in loaded_patterns:
                 message += "; config.json has fewer layers or experts"
-            elif closest := _closest_name(name, missing or self.asked):
+            elif closest := _closest_name(name, missing or self.expected_shapes):
                 message += f"; the nearest expected name is {closest}"
             messages.append(message)
         return messages

@@ -15,7 +15,7 @@ class Admission:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self._max_requests = max_requests
-        self.requests = 0
+        self.num_requests = 0
         """Number of requests in flight."""
         self.num_bytes = 0
         """Bytes charged to all the requests in flight."""
@@ -30,17 +30,17 @@ class Admission:
         """
         if self.is_closed:
             raise Unavailable("this server is shutting down")
-        if self.requests >= self._max_requests:
+        if self.num_requests >= self._max_requests:
             raise Overloaded(
-                f"{self.requests} requests are here already (--max-concurrent-requests); try later"
+                f"{self.num_requests} requests are here already (--max-concurrent-requests); try later"
             )
-        self.requests += 1
+        self.num_requests += 1
         request = _AdmittedRequest(self)
         _current_request.set(request)
         try:
             yield
         finally:
-            self.requests -= 1
+            self.num_requests -= 1
             self.num_bytes -= request.num_bytes
 
 

@@ -13,7 +13,7 @@ class ApiKeys:
         # Digests are compared in place of keys, so that timing reveals nothing about a key.
         self._digests = {_digest(key) for key in keys}
 
-    def accept(self, authorization: str | None) -> bool:
+    def is_authorized(self, authorization: str | None) -> bool:
         """Returns whether an `Authorization` header value, `Bearer KEY`, grants access."""
         if not self._digests:
             return True
@@ -22,7 +22,7 @@ class ApiKeys:
 
     def require(self, authorization: str | None) -> None:
         """Raises `Unauthenticated` unless an `Authorization` header value grants access."""
-        if not self.accept(authorization):
+        if not self.is_authorized(authorization):
             problem = "the API key is wrong" if authorization else "an API key is needed"
             raise Unauthenticated(f"{problem}; send it as 'Authorization: Bearer KEY'")
 

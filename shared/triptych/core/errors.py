@@ -47,7 +47,7 @@ class Unavailable(RequestError):
 class ReplicaLost(Unavailable):
     """A replica died or hung during a call, so the request may fail over to another replica."""
 
-    is_noted = False
+    is_marked_down = False
     """Whether the lost replica has already been marked as down."""
 
 

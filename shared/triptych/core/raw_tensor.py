@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 """Bytes per element, for each dtype that a `RawTensor` may have."""
 
 
@@ -12,6 +12,6 @@ class RawTensor:
 
     shape: tuple[int, ...]
     dtype: str
-    """A key of `ITEM_BYTES`."""
+    """A key of `DTYPE_BYTES`."""
     data: memoryview
     """The elements, in row-major order."""

@@ -4,7 +4,7 @@ import re
 import uuid
 from contextvars import ContextVar
 
-HEADER = "x-request-id"
+REQUEST_ID_HEADER = "x-request-id"
 """The HTTP header and gRPC metadata key that carries the request id."""
 _VALID_ID = re.compile(r"[\w.:/+=@;-]{1,128}", re.ASCII)
 

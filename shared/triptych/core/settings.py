@@ -491,7 +491,7 @@ class Settings:
         parse=parsers.positive_int,
         metavar="N",
         stages=(ENCODER,),
-        help="Patches or frames in one tower batch, which holds at least one tile.",
+        help="Patches or frames in one tower batch, which holds at least one crop or window.",
     )
 
     # Images and audio
@@ -535,7 +535,7 @@ class Settings:
         parse=parsers.seconds,
         metavar="SECONDS",
         stages=(TOKENIZER,),
-        help="A model that hears streams starts afresh within this.",
+        help="A streaming speech model starts afresh within this.",
     )
     max_encoder_streams: int = _model_setting(
         default=8,

@@ -50,13 +50,13 @@ async def _merge(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[T]:
 
 @dataclass(frozen=True)
 class _BufferedStream(Generic[T]):
-    """A stream that `in_order` has started: the task that reads it, and its values not yet yielded."""
+    """A stream that `chain_concurrently` has started: its reading task, and its unread values."""
 
     reader: asyncio.Task[None]
     buffer: deque[T]
 
 
-async def in_order(
+async def chain_concurrently(
     streams: AsyncIterator[AsyncGenerator[T]], max_concurrency: Callable[[], int]
 ) -> AsyncGenerator[T]:
     """Yields all the values of the first stream, then those of the second, and so on.
@@ -117,14 +117,14 @@ async def in_order(
 
 
 class SharedConcurrencyLimit:
-    """A concurrency limit that is divided evenly among the `in_order` calls that currently use it."""
+    """A concurrency limit, divided evenly among the `chain_concurrently` calls that are using it."""
 
     def __init__(self, total: int) -> None:
         self._total = total
         self._num_users = 0
 
     @contextmanager
-    def share(self) -> Iterator[Callable[[], int]]:
+    def join(self) -> Iterator[Callable[[], int]]:
         """Adds a user for the length of the block, and gives its `max_concurrency` function (at least 1)."""
         self._num_users += 1
         try:

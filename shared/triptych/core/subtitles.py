@@ -11,12 +11,12 @@ _SRT_MARKUP = re.compile(r"<(?=[/a-zA-Z])|\{|--(?=>)")
 _WORD_JOINER = "\u2060"
 
 
-def heading(format: Format) -> str:
+def format_header(format: Format) -> str:
     """Returns the text that a subtitle file has before its first cue."""
     return "WEBVTT\n\n" if format == "vtt" else ""
 
 
-def cue(format: Format, number: int, start: float, end: float, text: str) -> str:
+def format_cue(format: Format, number: int, start: float, end: float, text: str) -> str:
     """Formats one cue, with its text on one line. `number` counts from 1, and the times are in seconds."""
     text = " ".join(text.split())
     times = f"{_timestamp(format, start)} --> {_timestamp(format, end)}"

@@ -17,7 +17,7 @@ class Certificate:
     key_file: str
 
     @classmethod
-    def of(cls, settings: Settings) -> Self | None:
+    def from_settings(cls, settings: Settings) -> Self | None:
         """Returns the certificate that the settings name, or None if TLS is off.
 
         The files are loaded once here, so that bad ones raise `StartupError` before any client connects.

@@ -33,7 +33,7 @@ class Watchdog:
     """The health of a worker thread. The worker reports its steps, and the server polls `healthy`."""
 
     def __init__(self, step_timeout: float) -> None:
-        self.cause_of_death = ""
+        self.fatal_error = ""
         """The first fatal error that was reported to `die`. It is empty until then."""
         self._step_timeout = step_timeout
         self._clock = PauseAwareClock()
@@ -48,15 +48,15 @@ class Watchdog:
         finally:
             self._step_start_time = None
 
-    def die(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         """Marks the worker as permanently failed. Only the first cause is kept."""
-        self.cause_of_death = self.cause_of_death or cause
+        self.fatal_error = self.fatal_error or cause
 
     @property
-    def healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         """Whether the worker has not failed, and is either idle or within its step's time limit."""
         # Read once, because the worker's thread may clear it at any moment.
         start_time = self._step_start_time
-        if self.cause_of_death:
+        if self.fatal_error:
             return False
         return start_time is None or self._clock.now() - start_time < self._step_timeout

@@ -21,7 +21,7 @@ class QuantizedWeight:
     """uint8 [out_features, in_features] One code in each byte, even for 4-bit codes."""
     table: Tensor | None
     """float32 [16] The value of each 4-bit code, or None if the codes are FP8 numbers."""
-    group: int
+    group_size: int
     """The group size: the number of adjacent inputs that share a scale. The last group may be short."""
     scales: Tensor
     """float32 [out_features, num_groups]"""
@@ -40,7 +40,7 @@ class QuantizedWeight:
     def float(self) -> Tensor:
         """Dequantizes the weight to float32 [out_features, in_features]."""
         values = self.codes.view(FP8).float() if self.table is None else self.table[self.codes.int()]
-        group_indices = torch.arange(self.shape[1]) // self.group
+        group_indices = torch.arange(self.shape[1]) // self.group_size
         values = values * self.scales[:, group_indices]
         if self.offsets is not None:
             values = values + self.offsets[:, group_indices]
@@ -53,7 +53,7 @@ Weight = Tensor | QuantizedWeight
 def _scheme(weight: QuantizedWeight) -> tuple[object, ...]:
     """Returns what quantized weights must have in common to be concatenated as they are."""
     table = None if weight.table is None else tuple(weight.table.tolist())
-    return weight.group, weight.offsets is None, table
+    return weight.group_size, weight.offsets is None, table
 
 
 def concat_weights(weights: Sequence[Weight]) -> Weight:
@@ -90,7 +90,7 @@ def quantize_fp8(weight: Tensor) -> QuantizedWeight:
         chunk = weight[rows].float()
         scales[rows] = chunk.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / FP8_MAX
         codes[rows] = cast_to_fp8(chunk / scales[rows])
-    return QuantizedWeight(codes, table=None, group=in_features, scales=scales)
+    return QuantizedWeight(codes, table=None, group_size=in_features, scales=scales)
 
 
 def cast_to_fp8(values: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ class Family:
         from triptych.models.layers.loader import WeightLoader
 
         if reader is None:
-            num_bytes = sum(self.checkpoint.tensors[name].size for name in self.tensor_names(tower))
+            num_bytes = sum(self.checkpoint.tensors[name].nbytes for name in self.tensor_names(tower))
             reader = WeightReader(self.checkpoint, num_bytes)
         required_biases = (tower or self.language_model).required_biases
         return WeightLoader(reader, kernels, to_fp8=self.to_fp8, required_biases=required_biases)

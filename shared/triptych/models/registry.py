@@ -36,7 +36,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     An unsupported model, or a flag that does not suit it, is refused before any weights are downloaded.
     """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
-    checkpoint.override(settings.hf_overrides)
+    checkpoint.apply_overrides(settings.hf_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
     family = _describe(checkpoint)
     family.language_model.check_tp_size(settings.tensor_parallel_size)

@@ -11,7 +11,7 @@ from typing import Any, TypedDict, TypeVar
 import grpc
 from opentelemetry import propagate
 
-from triptych.core.request_ids import HEADER, request_id
+from triptych.core.request_ids import REQUEST_ID_HEADER, request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
 from triptych.rpc.status import from_rpc_error
@@ -76,7 +76,7 @@ def call_options(api_key: str | None = None) -> CallOptions:
     if api_key:
         metadata["authorization"] = f"Bearer {api_key}"
     if current_id := request_id.get():
-        metadata[HEADER] = current_id
+        metadata[REQUEST_ID_HEADER] = current_id
     propagate.inject(metadata)
     deadline = current_deadline.get()
     timeout = None if deadline is None else deadline - time.monotonic()

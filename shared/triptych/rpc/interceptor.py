@@ -16,7 +16,7 @@ from prometheus_client import Counter
 from triptych.core.admission import Admission, charge_bytes
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import InternalError, InvalidRequest, RequestError
-from triptych.core.request_ids import HEADER, adopt_request_id
+from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.rpc.channels import current_deadline
 from triptych.rpc.status import to_status
 from triptych.telemetry.traces import tracer
@@ -53,7 +53,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             return handler
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
         authorization = metadata.get("authorization")
-        if not method.startswith("triptych.") and self._keys.accept(authorization):
+        if not method.startswith("triptych.") and self._keys.is_authorized(authorization):
             return handler
 
         async def serve(requests: AsyncIterator[bytes], context: Any) -> None:
@@ -64,7 +64,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                     return
                 with self._admission.admit(), _request_context(method, metadata, context) as request_id:
                     if self._return_request_id:
-                        await context.send_initial_metadata([(HEADER, request_id)])
+                        await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
                     await _run_handler(handler, requests, context)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
@@ -118,7 +118,7 @@ def _request_context(method: str, metadata: dict[str, Any], context: Any) -> Ite
     """
     remaining_seconds = context.time_remaining()
     current_deadline.set(None if remaining_seconds is None else time.monotonic() + remaining_seconds)
-    request_id = adopt_request_id(metadata.get(HEADER))
+    request_id = adopt_request_id(metadata.get(REQUEST_ID_HEADER))
     # An error's message may quote the request, so only its type goes into the trace.
     with tracer.start_as_current_span(
         method,

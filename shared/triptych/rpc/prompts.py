@@ -30,13 +30,9 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
 
 def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     """Reads the first message of a decoder's stream. Raises InvalidRequest for a span of unknown use."""
-    try:
-        spans = tuple(MediaSpan(**_fields(span) | {"use": SpanUse(span.use)}) for span in start.spans)
-    except ValueError:
-        raise invalid("spans", "each needs a known use") from None
     prompt = Prompt(
         token_ids=tuple(start.token_ids),
-        spans=spans,
+        spans=tuple(_read_span(span) for span in start.spans),
         cache_salt=start.cache_salt,
         alignment=Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None,
         resumed_token_ids=tuple(start.resumed_token_ids),
@@ -46,7 +42,7 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     rules = [
         TokenRule(rule.start, rule.end, tuple(rule.token_ids), rule.pick_best) for rule in sampling.rules
     ]
-    sampling_fields = _fields(sampling) | {
+    sampling_fields: dict[str, Any] = _fields(sampling) | {
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
         "rules": tuple(rules),
@@ -54,6 +50,15 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     if sampling.HasField("timestamps"):
         sampling_fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
     return prompt, SamplingParams(**sampling_fields)
+
+
+def _read_span(span: decoder_pb2.MediaSpan) -> MediaSpan:
+    fields = _fields(span)
+    try:
+        fields["use"] = SpanUse(span.use)
+    except ValueError:
+        raise invalid("spans", "each needs a known use") from None
+    return MediaSpan(**fields)
 
 
 def _fields(message: Any) -> dict[str, Any]:

@@ -43,15 +43,15 @@ class Replica:
         """Whether the latest lookup of the name still returned this address."""
         self.status: Any = None
         """The reply to the latest probe, if the `ReplicaSet`'s probe function stores it."""
-        self.calls = 0
+        self.num_calls = 0
         """The number of calls that this process has open on the replica."""
-        self.others_calls = 0
+        self.num_other_calls = 0
         """The number of calls that other processes had open on the replica at the latest probe."""
 
     @property
     def load(self) -> int:
         """The number of calls open on the replica, from all processes."""
-        return self.calls + self.others_calls
+        return self.num_calls + self.num_other_calls
 
     def set_problem(self, problem: str | None) -> None:
         """Records why the replica cannot be used, or None. Every change is logged but a normal start."""
@@ -67,18 +67,18 @@ class Replica:
 
         gRPC errors are raised as `RequestError`s, and `ReplicaLost` marks the replica as unreachable.
         """
-        self.calls += 1
+        self.num_calls += 1
         try:
             with cancel_on_exit(call, self.service):
                 yield call
         except ReplicaLost as error:
             # The error may come from a nested call to another replica, which has already been marked.
-            if not error.is_noted:
-                error.is_noted = True
+            if not error.is_marked_down:
+                error.is_marked_down = True
                 self.set_problem(_UNREACHABLE)
             raise
         finally:
-            self.calls -= 1
+            self.num_calls -= 1
 
 
 ReplicaFilter = Callable[[Replica], bool]
@@ -139,7 +139,7 @@ class ReplicaSet:
                 return usable
             await asyncio.sleep(_FAST_POLL_SECONDS)
 
-    def describe_lack(self) -> str:
+    def unavailable_message(self) -> str:
         """Returns an error message that says why no replica is usable."""
         for replica in self.all:
             if replica.problem:
@@ -177,7 +177,7 @@ class ReplicaSet:
     async def _probe_loop(self, replica: Replica) -> None:
         """Probes one replica repeatedly, and removes it once it has left DNS and is no longer needed."""
         # A replica that has left DNS may still be draining calls, or be the only one that answers.
-        while replica.is_in_dns or replica.calls or replica in self.usable():
+        while replica.is_in_dns or replica.num_calls or replica in self.usable():
             try:
                 problem = await self._check(replica)
             except grpc.aio.AioRpcError:

@@ -77,7 +77,7 @@ class Server:
             _bind(self.grpc, self.address)
         if public or not settings.uds:
             self.address = join_address(settings.host, settings.grpc_port)
-            _bind(self.grpc, self.address, Certificate.of(settings))
+            _bind(self.grpc, self.address, Certificate.from_settings(settings))
         if settings.grpc_health_port:
             health_server = _make_server(_MAX_HEALTH_REQUEST_BYTES)
             _bind(health_server, join_address(settings.host, settings.grpc_health_port))
@@ -92,7 +92,7 @@ class Server:
         await self._start(service_names)
 
         was_ready = False
-        while self.watchdog.healthy and not self._update_drain():
+        while self.watchdog.is_healthy and not self._update_drain():
             ready = is_ready() and not self.is_draining
             if ready != was_ready:
                 was_ready = ready
@@ -104,14 +104,12 @@ class Server:
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
 
         await self._health.enter_graceful_shutdown()
-        is_stuck = not self.watchdog.healthy
+        is_stuck = not self.watchdog.is_healthy
         grace_seconds = 0 if is_stuck else _STOP_GRACE_SECONDS
         await asyncio.gather(*(server.stop(grace_seconds) for server in self._servers))
         if is_stuck:
             # Only exiting frees a stuck thread, and clients resume elsewhere once their calls end.
-            raise StartupError(
-                self.watchdog.cause_of_death or "a step has run for longer than --step-timeout"
-            )
+            raise StartupError(self.watchdog.fatal_error or "a step has run for longer than --step-timeout")
 
     async def mark_in_use(self) -> None:
         """Makes the `IN_USE` health check pass."""
@@ -151,7 +149,7 @@ class Server:
         if signum == signal.SIGINT or self.is_draining:
             self._latest_exit = 0
             return
-        logger.info("draining %d calls", self.admission.requests)
+        logger.info("draining %d calls", self.admission.num_requests)
         self.is_draining = True
         self._latest_exit = time.monotonic() + self._settings.drain_timeout
         self.extend_drain()
@@ -161,7 +159,7 @@ class Server:
         now = time.monotonic()
         clients_know = self.is_draining and now > self._earliest_exit
         self.admission.is_closed = clients_know and self._is_public
-        is_drained = clients_know and not self.admission.requests
+        is_drained = clients_know and not self.admission.num_requests
         return is_drained or now > self._latest_exit
 
 

@@ -43,9 +43,9 @@ class StageServicer(stage_pb2_grpc.StageServiceServicer):
             stage=self._stage,
             revision=self._revision,
             dtype=self._dtype,
-            healthy=server.watchdog.healthy,
+            healthy=server.watchdog.is_healthy,
             draining=server.is_draining,
-            calls=server.admission.requests,
+            calls=server.admission.num_requests,
             counters=self._counters(),
         )
 

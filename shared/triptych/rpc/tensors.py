@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from triptych.core.errors import invalid
-from triptych.core.raw_tensor import ITEM_BYTES, RawTensor
+from triptych.core.raw_tensor import DTYPE_BYTES, RawTensor
 from triptych.core.sizes import MIB, format_size
 from triptych.internal.v1.tensor_pb2 import TensorChunk
 
@@ -49,9 +49,9 @@ class TensorAssembler:
 
     def _allocate(self, chunk: TensorChunk) -> RawTensor:
         """Allocates the tensor that a first chunk describes, or raises `InvalidRequest`."""
-        if chunk.dtype not in ITEM_BYTES or not chunk.shape or min(chunk.shape) < 1:
-            raise invalid("tensor", f"its first chunk needs a shape and one of {', '.join(ITEM_BYTES)}")
-        num_bytes = math.prod(chunk.shape) * ITEM_BYTES[chunk.dtype]
+        if chunk.dtype not in DTYPE_BYTES or not chunk.shape or min(chunk.shape) < 1:
+            raise invalid("tensor", f"its first chunk needs a shape and one of {', '.join(DTYPE_BYTES)}")
+        num_bytes = math.prod(chunk.shape) * DTYPE_BYTES[chunk.dtype]
         if num_bytes > self._max_bytes:
             raise invalid(
                 "tensor", f"it has {format_size(num_bytes)}, and the limit is {format_size(self._max_bytes)}"

@@ -17,7 +17,7 @@ from triptych.core.errors import StartupError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 """The media type of Prometheus's text format."""
-SECONDS = tuple(0.005 * 2**power for power in range(17))
+LATENCY_BUCKETS = tuple(0.005 * 2**power for power in range(17))
 """The buckets of a latency histogram, in seconds. They double from 5 ms to about five minutes."""
 
 _process_labels: dict[str, str] = {}
@@ -55,7 +55,7 @@ def counter(name: str, help: str, read: Callable[[], float], **labels: str) -> N
 
 def publish_requests(admission: Admission) -> None:
     """Registers the gauge of the requests that `admission` currently holds."""
-    gauge("triptych_requests_in_flight", "Requests that the process holds.", lambda: admission.requests)
+    gauge("triptych_requests_in_flight", "Requests that the process holds.", lambda: admission.num_requests)
 
 
 def exposition(other_expositions: Sequence[str] = ()) -> bytes:

@@ -454,7 +454,7 @@ class GenerateResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    WANTED_SPANS_FIELD_NUMBER: _builtins.int
+    SPANS_TO_FETCH_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
@@ -468,7 +468,7 @@ class GenerateResponse(_message.Message):
         """New tokens."""
 
     @_builtins.property
-    def wanted_spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def spans_to_fetch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Indices of the spans whose embeddings the request now waits for."""
 
     @_builtins.property
@@ -483,7 +483,7 @@ class GenerateResponse(_message.Message):
         self,
         *,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        wanted_spans: _abc.Iterable[_builtins.int] | None = ...,
+        spans_to_fetch: _abc.Iterable[_builtins.int] | None = ...,
         cached_tokens: _builtins.int = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
@@ -491,7 +491,7 @@ class GenerateResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids", "wanted_spans", b"wanted_spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,7 +72,11 @@ class KVCacheManager:
 
         Returns False, and changes nothing, if there are not enough free blocks.
         """
-        return self._extend_tables(request, self.block_tables[request.request_id], num_tokens, [])
+        tables = self.block_tables[request.request_id]
+        for table in tables:
+            if table.num_evicted_tokens + len(table.block_ids) * self._block_size < num_tokens:
+                return self._extend_tables(request, tables, num_tokens, [])
+        return True
 
     def cache_full_blocks(self, request: EngineRequest, start: int) -> None:
         """Adds to the prefix cache the blocks that the tokens computed since position `start` have filled."""
@@ -90,14 +94,16 @@ class KVCacheManager:
 
     def free_blocks_outside_window(self, request: EngineRequest) -> None:
         """Frees the blocks that no later token of the request attends to. They stay in the prefix cache."""
-        tables = list(self.block_tables[request.request_id])
-        for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
+        for index, group in enumerate(self._groups):
             num_evictable = group.num_evictable_blocks(request.num_computed_tokens, self._block_size)
-            num_to_free = num_evictable - table.num_evicted_tokens // self._block_size
-            if num_to_free > 0:
-                self.block_pool.free(table.block_ids[:num_to_free])
-                tables[index] = BlockTable(table.block_ids[num_to_free:], num_evictable * self._block_size)
-                self.block_tables[request.request_id] = tuple(tables)
+            if not num_evictable:
+                continue
+            tables = list(self.block_tables[request.request_id])
+            block_ids = tables[index].block_ids
+            num_to_free = num_evictable - tables[index].num_evicted_tokens // self._block_size
+            self.block_pool.free(block_ids[:num_to_free])
+            tables[index] = BlockTable(block_ids[num_to_free:], num_evictable * self._block_size)
+            self.block_tables[request.request_id] = tuple(tables)
 
     def free(self, request: EngineRequest) -> None:
         """Frees all of a request's blocks."""
@@ -124,16 +130,14 @@ class KVCacheManager:
                 num_tokens - table.num_evicted_tokens, self._block_size, self._config.max_step_tokens
             )
             num_missing.append(max(num_needed - len(table.block_ids), 0))
-        if cached_blocks or any(num_missing):
-            new_blocks = self.block_pool.allocate(sum(num_missing), cached_blocks)
-            if new_blocks is None:
-                return False
-            extended = []
-            for table, count in zip(tables, num_missing, strict=True):
-                extended.append(BlockTable(table.block_ids + new_blocks[:count], table.num_evicted_tokens))
-                del new_blocks[:count]
-            tables = tuple(extended)
-        self.block_tables[request.request_id] = tables
+        new_blocks = self.block_pool.allocate(sum(num_missing), cached_blocks)
+        if new_blocks is None:
+            return False
+        extended = []
+        for table, count in zip(tables, num_missing, strict=True):
+            extended.append(BlockTable(table.block_ids + new_blocks[:count], table.num_evicted_tokens))
+            del new_blocks[:count]
+        self.block_tables[request.request_id] = tuple(extended)
         return True
 
     def _longest_common_hit(self, request: EngineRequest, cached_blocks: list[list[int | None]]) -> int:

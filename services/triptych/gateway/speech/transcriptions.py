@@ -168,12 +168,12 @@ def _full_response(transcript: TranscribeResponse, form: AudioForm, config: Tran
             return JSONResponse(_format_verbose(transcript, config) | {"usage": usage})
         case subtitle_format:
             cues = [
-                subtitles.cue(
+                subtitles.format_cue(
                     subtitle_format, number, segment.start_seconds, segment.end_seconds, segment.text
                 )
                 for number, segment in enumerate(transcript.segments, start=1)
             ]
-            return PlainTextResponse(subtitles.heading(subtitle_format) + "".join(cues))
+            return PlainTextResponse(subtitles.format_header(subtitle_format) + "".join(cues))
 
 
 def _format_verbose(transcript: TranscribeResponse, config: TranscriptionConfig) -> JsonObject:

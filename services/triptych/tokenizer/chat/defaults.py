@@ -72,12 +72,12 @@ class SamplingDefaults:
     """
 
     def __init__(
-        self, config: Mapping[str, Any], eos_token_id: int | None, vocab_size: int, context: int
+        self, config: Mapping[str, Any], eos_token_id: int | None, vocab_size: int, context_length: int
     ) -> None:
         self._vocab_size = vocab_size
-        self._context_length = context
-        self._default_max_tokens = config.get("max_new_tokens", context)
-        self._max_tokens_cap = config.get(_MAX_TOKENS_CAP_FIELD, context)
+        self._context_length = context_length
+        self._default_max_tokens = config.get("max_new_tokens", context_length)
+        self._max_tokens_cap = config.get(_MAX_TOKENS_CAP_FIELD, context_length)
         self._defaults = {name: config.get(name, neutral) for name, neutral in _NEUTRAL_PARAMS.items()}
         if config.get("do_sample") is False:
             self._defaults["temperature"] = 0.0

@@ -10,7 +10,7 @@ from triptych.core.errors import StartupError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
-from triptych.core.streams import in_order
+from triptych.core.streams import chain_concurrently
 from triptych.models.languages import LANGUAGES, language_code
 from triptych.models.processing import MediaItem
 from triptych.models.speech import StreamProcessor
@@ -103,8 +103,8 @@ class StreamingTranscriber(Transcriber):
         transcriptions = (
             self._transcribe_segment(pipeline, request, segment, start_seconds) async for segment in segments
         )
-        with self._concurrency_limit.share() as max_concurrency:
-            async with aclosing(in_order(transcriptions, max_concurrency)) as deltas:
+        with self._concurrency_limit.join() as max_concurrency:
+            async with aclosing(chain_concurrently(transcriptions, max_concurrency)) as deltas:
                 async for delta in deltas:
                     yield delta
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from triptych.core.errors import invalid
 from triptych.core.settings import Settings
-from triptych.core.streams import in_order
+from triptych.core.streams import chain_concurrently
 from triptych.models.processing import MediaItem
 from triptych.models.speech import WindowProcessor
 from triptych.tokenizer.media.keys import MediaKeys
@@ -83,9 +83,9 @@ class WhisperTranscriber(Transcriber):
         held_phrases: list[Phrase] = []
         previous_window_end = start_seconds
         previous_word_end = start_seconds
-        with self._concurrency_limit.share() as max_concurrency:
+        with self._concurrency_limit.join() as max_concurrency:
             # Windows run one at a time until the first with speech has given the language of the rest.
-            results = in_order(transcriptions, lambda: max_concurrency() if request.language else 1)
+            results = chain_concurrently(transcriptions, lambda: max_concurrency() if request.language else 1)
             async with aclosing(results):
                 async for window, window_start, phrases in results:
                     finished: list[Phrase] = []
@@ -109,7 +109,7 @@ class WhisperTranscriber(Transcriber):
     async def _transcribe_window(
         self, pipeline: Pipeline, request: TranscriptionRequest, window: Window, start_seconds: float
     ) -> AsyncGenerator[tuple[Window, float, list[Phrase]]]:
-        """Yields one result for `in_order`: the window, the time at which it starts, and its phrases."""
+        """Yields one result for `chain_concurrently`: the window, its start time and its phrases."""
         window_start = start_seconds + window.start_sample / self.sample_rate
         phrases = await WindowTranscription(self._model, pipeline, request, window, window_start).run()
         yield window, window_start, phrases

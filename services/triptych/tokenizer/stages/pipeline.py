@@ -89,9 +89,9 @@ class Pipeline:
         async for response in decoder_call:
             if response.token_ids:
                 yield response
-            if response.wanted_spans:
+            if response.spans_to_fetch:
                 # The decoder sends nothing more for this request until the embeddings have come.
-                items = {index: request.media[index] for index in response.wanted_spans}
+                items = {index: request.media[index] for index in response.spans_to_fetch}
                 await self._relay_embeddings(decoder_call, items)
 
     async def _relay_embeddings(self, decoder_call: Any, items: dict[int, MediaItem]) -> None:

@@ -73,7 +73,7 @@ class ReplicaPool:
         timeout = self._settings.failover_timeout if self._has_seen_replica else 0
         usable = await self.replicas.wait(timeout)
         if not usable:
-            raise Unavailable(self.replicas.describe_lack())
+            raise Unavailable(self.replicas.unavailable_message())
         return usable
 
     async def with_failover(
@@ -126,7 +126,7 @@ class ReplicaPool:
         stub = StageServiceStub(replica.channel)
         status = await stub.GetStatus(request, timeout=self._settings.peer_timeout)
         replica.is_draining = status.draining
-        replica.others_calls = max(status.calls - replica.calls, 0)
+        replica.num_other_calls = max(status.calls - replica.num_calls, 0)
         for name, expected in self._expected_status.items():
             actual = getattr(status, name)
             if actual != expected:

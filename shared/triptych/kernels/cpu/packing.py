@@ -64,7 +64,7 @@ def pack(
             weight_format=gemm.QUANTIZED_FP8 if weight.table is None else gemm.QUANTIZED_4BIT,
             panel_offsets=panel_offsets,
             table=None if weight.table is None else weight.table.clone(),
-            group_size=weight.group,
+            group_size=weight.group_size,
             has_offsets=weight.offsets is not None,
         )
 

@@ -20,8 +20,8 @@ class Device:
     """A usable GPU, with its free and total memory in bytes."""
 
     name: str
-    free: int
-    total: int
+    free_bytes: int
+    total_bytes: int
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class GpuMemoryBudget:
         torch.cuda.set_per_process_memory_fraction(self.limit / total_bytes)
 
     @classmethod
-    def of(cls, settings: Settings) -> "GpuMemoryBudget | None":
+    def from_settings(cls, settings: Settings) -> "GpuMemoryBudget | None":
         """Applies the budget that `settings` ask for and returns it, or returns None on a CPU."""
         if not settings.is_on_gpu:
             return None

@@ -61,7 +61,7 @@ def pack(
         in_features=in_features,
         out_features=out_features,
         num_bits=8 if weight.table is None else 4,
-        group_size=int(weight.group),
+        group_size=int(weight.group_size),
         scales=upload(weight.scales, torch.float32),
         offsets=None if weight.offsets is None else upload(weight.offsets, torch.float32),
         table=table,

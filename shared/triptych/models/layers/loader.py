@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.checkpoints.formats import Shard, read_weight
+from triptych.checkpoints.linear_weights import Shard, read_weight
 from triptych.checkpoints.weights import WeightReader
 from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm

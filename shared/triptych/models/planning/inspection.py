@@ -52,7 +52,7 @@ def inspect(family: Family) -> Findings:
                 family.load_tower(tower, kernels, max_tokens=1, reader=reader)
     ignored_weights = "|".join(filter(None, (_ALWAYS_IGNORED_WEIGHTS, family.ignored_weights)))
     problems, unexpected = reader.findings(ignored_weights)
-    return Findings(problems, unexpected, reader.asked)
+    return Findings(problems, unexpected, reader.expected_shapes)
 
 
 def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:

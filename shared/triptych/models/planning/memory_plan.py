@@ -186,18 +186,18 @@ def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
         sibling = _unquantized_sibling(name, family.checkpoint.tensors)
         if sibling:
             # A quantized layer that is fused with an unquantized one is dequantized to its type.
-            num_weights = tensor.size * (1 if tensor.dtype == "F8_E4M3" else 2)
-            return num_weights * sibling.size // sibling.count
+            num_weights = tensor.nbytes * (1 if tensor.dtype == "F8_E4M3" else 2)
+            return num_weights * sibling.nbytes // sibling.numel
     if name.endswith(("qzeros", "scales", "absmax")):
         # These become a float32 for every group, and an element of qzeros packs eight groups.
-        return 4 * tensor.count * (8 if name.endswith("qzeros") else 1)
+        return 4 * tensor.numel * (8 if name.endswith("qzeros") else 1)
     is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
     if family.to_fp8 and is_quantizable and settings.uses_tuned_kernels:
-        return tensor.count
+        return tensor.numel
     is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and "embed" not in name
     if settings.uses_tuned_kernels and not is_converted:
-        return tensor.size
-    num_weights = tensor.count * _WEIGHTS_PER_PACKED_ELEMENT.get(tensor.dtype, 1)
+        return tensor.nbytes
+    num_weights = tensor.numel * _WEIGHTS_PER_PACKED_ELEMENT.get(tensor.dtype, 1)
     return num_weights * _element_size(family, settings)
 
 

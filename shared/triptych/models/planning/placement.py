@@ -161,20 +161,22 @@ def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]
     """Checks that the GPU stages fit, and returns `stages` with each one's `gpu_memory_utilization` set."""
     gpu_stages = [stage for stage in stages if stage.settings.is_on_gpu]
     gpu = _limiting_gpu(gpu_stages)
-    allowed_bytes = int(_gpu_memory_utilization(gpu_stages) * gpu.total)
-    available_bytes = min(allowed_bytes, gpu.free)
+    allowed_bytes = int(_gpu_memory_utilization(gpu_stages) * gpu.total_bytes)
+    available_bytes = min(allowed_bytes, gpu.free_bytes)
     required = deployment.required_memory(gpu_plan, {})
     required_bytes = required.total()
 
-    if available_bytes < required_bytes <= gpu.free:
-        required_utilization = cdiv(100 * required_bytes, gpu.total) / 100
+    if available_bytes < required_bytes <= gpu.free_bytes:
+        required_utilization = cdiv(100 * required_bytes, gpu.total_bytes) / 100
         if required_utilization <= 1:
             suggestion = f"--gpu-memory-utilization {required_utilization}"
             raise _out_of_memory_error("GPU memory", required, available_bytes, suggestion)
     _check_fits(deployment, gpu_plan, memory_name="GPU memory", available_bytes=available_bytes)
     if available_bytes < allowed_bytes and not deployment.only_stage:
         logger.warning("others use the GPU too, so only its free %s is taken", format_size(available_bytes))
-    return _divide_gpu_memory(stages, spare_bytes=available_bytes - required_bytes, total_bytes=gpu.total)
+    return _divide_gpu_memory(
+        stages, spare_bytes=available_bytes - required_bytes, total_bytes=gpu.total_bytes
+    )
 
 
 def _limiting_gpu(gpu_stages: list[_Stage]) -> Device:
@@ -188,9 +190,9 @@ def _limiting_gpu(gpu_stages: list[_Stage]) -> Device:
     if tp_size > len(gpus):
         raise StartupError(f"--tensor-parallel-size is {tp_size}, but the number of GPUs is {len(gpus)}")
     used_gpus = gpus[:tp_size]
-    if any(abs(gpu.total - gpus[0].total) > _GPU_SIZE_TOLERANCE_BYTES for gpu in used_gpus):
+    if any(abs(gpu.total_bytes - gpus[0].total_bytes) > _GPU_SIZE_TOLERANCE_BYTES for gpu in used_gpus):
         raise StartupError("the ranks need GPUs of one size; choose them with CUDA_VISIBLE_DEVICES")
-    return replace(gpus[0], free=min(gpu.free for gpu in used_gpus))
+    return replace(gpus[0], free_bytes=min(gpu.free_bytes for gpu in used_gpus))
 
 
 def _gpu_memory_utilization(gpu_stages: list[_Stage]) -> float:

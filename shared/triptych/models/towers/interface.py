@@ -64,7 +64,7 @@ class BaseTower(ABC):
         for name, spec in self.input_specs.items():
             shape = tuple(inputs[name].shape[1:])
             if not spec.accepts(shape):
-                problem = f"the tower takes tiles of {spec.min_shape}, not {shape}"
+                problem = f"the tower takes inputs of {spec.min_shape}, not {shape}"
                 raise invalid("input", problem if len(inputs) == 1 else f"{problem}, in {name}")
         lengths = {name: len(tensor) for name, tensor in inputs.items()}
         if len(set(lengths.values())) > 1:

@@ -36,7 +36,7 @@ def queries_by_patches(checkpoint: Checkpoint) -> dict[int, int]:
 
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes an Aria checkpoint, in its authors' layout or in transformers'."""
-    checkpoint.rename(_RENAMES)
+    checkpoint.set_tensor_renames(_RENAMES)
     config = checkpoint.config_section("text_config", _DEFAULTS)
     # In the authors' config, intermediate_size is another number, which no tensor has.
     expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]

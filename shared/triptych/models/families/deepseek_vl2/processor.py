@@ -7,7 +7,7 @@ from PIL.Image import Image, Resampling
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.deepseek_vl2 import vision_config
-from triptych.models.families.deepseek_vl2.tower import MERGE
+from triptych.models.families.deepseek_vl2.tower import MERGE_SIZE
 from triptych.models.pixels import normalize_image
 from triptych.models.processing import (
     ImageAttachment,
@@ -34,7 +34,7 @@ class DeepseekProcessor(MediaProcessor[ImageAttachment]):
         config = vision_config(checkpoint)
         self._crop_size = int(config["image_size"])
         patches_per_side = self._crop_size // int(config["patch_size"])
-        self._tokens_per_side = math.ceil(patches_per_side / MERGE)
+        self._tokens_per_side = math.ceil(patches_per_side / MERGE_SIZE)
         resolutions = checkpoint.config.get("candidate_resolutions") or [(self._crop_size, self._crop_size)]
         self._resolutions: list[tuple[int, int]] = [(width, height) for width, height in resolutions]
         self.settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "sizes": self._resolutions}

@@ -17,7 +17,7 @@ from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, Towe
 from triptych.models.towers.transformer import FixedLengthTransformer, apply_layers
 from triptych.models.towers.vit import TIMM_NORM_EPS, load_patch_embedding, patchify, timm_layer, vit_mlp
 
-MERGE = 2
+MERGE_SIZE = 2
 """The side, in patches, of the square that the projector merges into one token."""
 
 
@@ -62,7 +62,7 @@ class DeepseekTower(Tower):
 
         text_size = family.language_model.hidden_size
         self._projector = (
-            loader.linear({"projector.layers.0": text_size}, hidden_size * MERGE**2, Activation.GELU),
+            loader.linear({"projector.layers.0": text_size}, hidden_size * MERGE_SIZE**2, Activation.GELU),
             loader.linear({"projector.layers.2": text_size}, text_size),
         )
         self._image_newline = loader.parameter("image_newline", text_size)
@@ -108,8 +108,8 @@ class DeepseekTower(Tower):
         yield from self._transformer.forward(hidden_states)
 
         feature_maps = hidden_states.unflatten(0, patches.shape[:3]).movedim(3, 1)
-        padding = -patches.shape[1] % MERGE
-        merged = patchify(functional.pad(feature_maps, (0, padding, 0, padding)), MERGE)
+        padding = -patches.shape[1] % MERGE_SIZE
+        merged = patchify(functional.pad(feature_maps, (0, padding, 0, padding)), MERGE_SIZE)
         embeddings = apply_layers(self._kernels, merged.flatten(0, 2), *self._projector)
         return embeddings.view(*merged.shape[:3], -1)
 

@@ -72,7 +72,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     if checkpoint.config["model_type"] == "gemma3_text":
         return Family(checkpoint, _language_model(checkpoint.config_section("", _TEXT_DEFAULTS)))
 
-    checkpoint.rename(_RENAMES)
+    checkpoint.set_tensor_renames(_RENAMES)
     language_model = replace(
         _language_model(checkpoint.config_section("text_config", _TEXT_DEFAULTS)),
         prefix="language_model.model",

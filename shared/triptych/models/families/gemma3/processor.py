@@ -1,6 +1,7 @@
 """Gemma 3's image processor, which resizes an image to a square and may add crops by "pan and scan"."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -33,7 +34,7 @@ class Gemma3Processor(MediaProcessor[ImageAttachment]):
     override_names = ("do_pan_and_scan",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._image_processor = Gemma3ImageProcessorPil.from_pretrained(
+        self._image_processor: Any = Gemma3ImageProcessorPil.from_pretrained(
             checkpoint.folder, local_files_only=True
         )
         self.settings = self._image_processor.to_dict()

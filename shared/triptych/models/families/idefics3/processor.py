@@ -1,7 +1,7 @@
 """Idefics3's image processor, which splits an image into square crops and labels each in the prompt."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL.Image import Image
@@ -28,14 +28,12 @@ _MAX_LONGEST_EDGE = 4096
 class Idefics3Processor(MediaProcessor[ImageAttachment]):
     """Makes one item of an image: its crops in reading order, then the whole image as one more crop."""
 
-    image_processor_class: ClassVar[Any] = Idefics3ImageProcessorPil
-    """The transformers class that makes the pixels. A family with the same prompt format overrides it."""
     placeholder_token = "<image>"
     embed_token = "<image>"
     override_names = ("size", "do_image_splitting")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._image_processor = self.image_processor_class.from_pretrained(
+        self._image_processor: Any = Idefics3ImageProcessorPil.from_pretrained(
             checkpoint.folder, local_files_only=True
         )
         self.settings = self._image_processor.to_dict()

@@ -41,7 +41,7 @@ def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a Qwen2-VL or Qwen2.5-VL checkpoint."""
-    checkpoint.rename(_RENAMES)
+    checkpoint.set_tensor_renames(_RENAMES)
     # Published configs are flat, and transformers saves them nested.
     section = "text_config" if checkpoint.config.get("text_config") else ""
     config = checkpoint.config_section(section, _TEXT_DEFAULTS)

@@ -60,7 +60,7 @@ def delay_steps(tekken: dict[str, Any]) -> int:
 
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a Voxtral Realtime checkpoint."""
-    checkpoint.rename(_RENAMES)
+    checkpoint.set_tensor_renames(_RENAMES)
     config = checkpoint.config_section("text_config", _TEXT_DEFAULTS)
     layer = llama_layer(config, sliding_window=config["sliding_window"] or 0)
     audio = audio_config(checkpoint)

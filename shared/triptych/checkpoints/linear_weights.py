@@ -119,7 +119,7 @@ def _read_bitsandbytes(reader: WeightReader, name: str, shard: Shard) -> Weight:
     """
     tensors = reader.checkpoint.tensors
     numel = shard.out_features * shard.in_features
-    block_size = _infer_bnb_block_size(numel, num_blocks=tensors[f"{name}.absmax"].count)
+    block_size = _infer_bnb_block_size(numel, num_blocks=tensors[f"{name}.absmax"].numel)
 
     storage_dtype = tensors[name].dtype if reader.has(name) else "U8"
     num_packed_bytes = (numel + 1) // 2
@@ -164,7 +164,7 @@ def _read_bnb_absmax(reader: WeightReader, name: str, num_blocks: int) -> Tensor
         return reader.read(f"{name}.absmax", (num_blocks,))
 
     codes = reader.read(f"{name}.absmax", (num_blocks,), _UINT8)
-    num_nested_blocks = cdiv(tensors[f"{name}.absmax"].count, _BNB_NESTED_BLOCK_SIZE)
+    num_nested_blocks = cdiv(tensors[f"{name}.absmax"].numel, _BNB_NESTED_BLOCK_SIZE)
     nested_absmax = reader.read(f"{name}.nested_absmax", (num_nested_blocks,))
     nested_quant_map = reader.read(f"{name}.nested_quant_map", (256,))
     if reader.is_dry_run:
@@ -196,9 +196,9 @@ def _read_fp8(reader: WeightReader, layer: str, shard: Shard) -> Weight:
         cdiv(shard.in_features, block_columns),
     )
     stored = reader.checkpoint.tensors.get(scale_name)
-    if stored and stored.shape != scale_shape and stored.count in (1, shard.out_features):
+    if stored and stored.shape != scale_shape and stored.numel in (1, shard.out_features):
         # A per-tensor or per-channel scale covers a block that is as wide as the matrix.
-        block_rows = shard.out_features // stored.count
+        block_rows = shard.out_features // stored.numel
         block_columns = shard.in_features
         scale_shape = stored.shape
     block_scales = reader.read(scale_name, scale_shape)
