@@ -16,7 +16,7 @@ import httpx
 import openai
 import psutil
 
-from support import pictures, recordings, speaker
+from support import audio_files, image_files, speaker
 from support.chat_api import image_part, user
 from support.models import SMOLVLM, WHISPER
 from support.processes import Serve, eventually, service_of
@@ -31,7 +31,7 @@ class Load:
 
     def __init__(self, server: Serve, seconds: float) -> None:
         self._server = server
-        self._speech = speaker.talk(speaker.sentences(12), [0.5] * 12).samples
+        self._speech = speaker.say_with_pauses(speaker.sentences(12), [0.5] * 12).samples
         self._request_numbers = itertools.count()
         self._deadline = time.monotonic() + seconds
         self.outcomes: Counter[str] = Counter()
@@ -65,7 +65,7 @@ class Load:
 
     def _start_transcription(self, seed: int, *, is_invalid: bool) -> openai.Stream[Any]:
         num_samples = random.Random(seed).randrange(len(self._speech) // 8, len(self._speech))
-        file = b"junk" if is_invalid else recordings.saved(self._speech[:num_samples])
+        file = b"junk" if is_invalid else audio_files.saved(self._speech[:num_samples])
         return self._server.openai.audio.transcriptions.create(model=WHISPER, file=file, stream=True)
 
     def _start_chat(self, seed: int, *, has_image: bool, is_invalid: bool) -> openai.Stream[Any]:
@@ -74,7 +74,7 @@ class Load:
         if has_image:
             width = rng.randrange(100, 1200)
             height = rng.randrange(100, 900)
-            parts.append(image_part(b"junk" if is_invalid else pictures.noise(seed, (width, height))))
+            parts.append(image_part(b"junk" if is_invalid else image_files.noise(seed, (width, height))))
         max_tokens = 10**6 if is_invalid and not has_image else rng.randrange(8, 96)
         return self._server.openai.chat.completions.create(
             model=SMOLVLM, messages=[user(*parts)], max_tokens=max_tokens, stream=True

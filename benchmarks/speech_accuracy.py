@@ -12,10 +12,10 @@ import openai
 import torch
 import transformers
 
-from support import recordings, speaker
+from support import audio_files, speaker
 from support.scoring import count_word_errors, normalized_words, timestamp_errors
 
-WINDOW_SAMPLES = 30 * recordings.RATE
+WINDOW_SAMPLES = 30 * audio_files.RATE
 TIMESTAMP_TOLERANCE_SECONDS = 0.3
 
 
@@ -32,7 +32,7 @@ class TransformersWhisper:
             # transformers' long-form decoding needs all the features, and timestamps.
             options = {"truncation": False, "padding": "longest", "return_attention_mask": True}
             timestamps = True
-        inputs = self._processor(samples, sampling_rate=recordings.RATE, return_tensors="pt", **options)
+        inputs = self._processor(samples, sampling_rate=audio_files.RATE, return_tensors="pt", **options)
         token_ids = self._model.generate(**inputs, language="en", return_timestamps=timestamps)
         return str(self._processor.decode(token_ids[0], skip_special_tokens=True))
 
@@ -45,8 +45,8 @@ def make_datasets() -> dict[str, list[speaker.Speech]]:
     unpunctuated = [text.removesuffix(".") for text in texts[:32]]
     return {
         "sentences": [speaker.say(text) for text in texts[:40]],
-        "one recording": [speaker.talk(texts, pauses)],
-        "without pauses": [speaker.talk(unpunctuated, [0] * len(unpunctuated))],
+        "one recording": [speaker.say_with_pauses(texts, pauses)],
+        "without pauses": [speaker.say_with_pauses(unpunctuated, [0] * len(unpunctuated))],
     }
 
 
@@ -57,7 +57,7 @@ def evaluate(
     word_errors: Counter[str] = Counter()
     time_errors: list[float] = []
     for speech in dataset:
-        request = {"model": name, "file": recordings.saved(speech.samples), "language": "en"}
+        request = {"model": name, "file": audio_files.saved(speech.samples), "language": "en"}
         plain = client.audio.transcriptions.create(**request)
         timed = client.audio.transcriptions.create(
             **request, response_format="verbose_json", timestamp_granularities=["word"]
@@ -81,7 +81,7 @@ def main(url: str, name: str) -> None:
         word_errors, time_errors = evaluate(client, name, baseline, dataset)
 
         num_words = sum(len(normalized_words(speech.text)) for speech in dataset)
-        seconds = sum(len(speech.samples) for speech in dataset) / recordings.RATE
+        seconds = sum(len(speech.samples) for speech in dataset) / audio_files.RATE
         rates = ", ".join(f"{label} {100 * count / num_words:.1f}%" for label, count in word_errors.items())
         print(f"{title}: {seconds:.0f} s, {num_words} words; {rates}")
 

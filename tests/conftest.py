@@ -7,16 +7,19 @@ import pytest
 import soundfile
 import torch
 
-from support import models, recordings, voxtral
+from support import audio_files, models, voxtral
 from triptych.kernels.cpu.backend import CpuKernels
 
 _IN_CI = bool(os.environ.get("CI"))
 _forbidden_skips = []
 
 
-def pytest_runtest_logreport(report):
-    if _IN_CI and report.skipped and "gpu" not in report.keywords:
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if _IN_CI and report.skipped and not item.get_closest_marker("gpu"):
         _forbidden_skips.append(report.nodeid)
+    return report
 
 
 def pytest_collectreport(report):
@@ -67,15 +70,15 @@ def tiny_voxtral(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def spoken():
-    """The bytes of a WAV file in which `recordings.SENTENCE` is spoken.
+    """The bytes of a WAV file in which `audio_files.SENTENCE` is spoken.
 
-    The samples are those of `recordings.speak`. They are stored so that real speech weights are tested on
+    The samples are those of `audio_files.speak`. They are stored so that real speech weights are tested on
     machines without espeak-ng too.
     """
     samples, _ = soundfile.read(Path(__file__).with_name("data") / "sentence.flac", dtype="int16")
-    return recordings.saved(samples)
+    return audio_files.saved(samples)
 
 
 @pytest.fixture(scope="session")
 def spoken_samples(spoken):
-    return recordings.samples_of(spoken)
+    return audio_files.samples_of(spoken)

@@ -12,7 +12,7 @@ import openai
 import pytest
 from huggingface_hub import constants
 
-from support import pictures
+from support import image_files
 from support.charts import container, of_kind, render
 from support.chat_api import image_part, user
 from support.models import SMOLVLM, WHISPER, folder_of
@@ -111,7 +111,7 @@ def test_containers_pass_their_probes_answer_about_an_image_and_pass_helm_test()
         eventually(lambda: httpx.get(f"{url}/health").is_success)
 
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="secret")
-        messages = [user(image_part(pictures.circle("red")), "What colour is the circle?")]
+        messages = [user(image_part(image_files.circle("red")), "What colour is the circle?")]
         completion = client.chat.completions.create(
             model=SMOLVLM, messages=messages, temperature=0, max_tokens=12
         )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import recordings
+from support import audio_files
 from support.processes import Serve, free_port, run_triptych
 
 WORKLOADS = {
@@ -48,7 +48,7 @@ def test_chat_workload_reports_json(pods, protocol, workload, num_images):
 @pytest.mark.slow
 def test_speech_workload_prints_a_table_and_writes_json(tiny_whisper, tmp_path):
     wav_path = tmp_path / "a.wav"
-    wav_path.write_bytes(recordings.saved(recordings.tone(440, 2)))
+    wav_path.write_bytes(audio_files.saved(audio_files.tone(440, 2)))
     with Serve(tiny_whisper, "--served-model-name", "model", "--max-model-len", 20) as server:
         for protocol in ("rest", "grpc"):
             json_path = tmp_path / f"{protocol}.json"

@@ -5,7 +5,7 @@ import contextlib
 import grpc
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import image_part, unread_request, user
 from support.processes import eventually, suspended
 
@@ -56,7 +56,7 @@ class TestDisconnect:
         crops_before = pods.counters("encoder")["encoded_sequences"]
         # Each case has its own images, so that it misses the encoder cache.
         seeds = (12, 13) if stream else (10, 11)
-        images = [image_part(pictures.noise(seed), "auto") for seed in seeds]
+        images = [image_part(image_files.noise(seed), "auto") for seed in seeds]
         with unread_request(pods, stream=stream, messages=[user(*images)], max_tokens=1):
             eventually(lambda: pods.counters("encoder")["items_in_flight"])
         eventually(pods.is_idle)

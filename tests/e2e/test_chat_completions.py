@@ -4,7 +4,7 @@ import openai
 import pytest
 import torch
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, chat_streamed, chat_text, image_part, user
 from triptych.client import image, message
 
@@ -32,7 +32,7 @@ def test_seeded_choices_are_independent_and_equal_when_streamed(pods):
 
 @pytest.mark.parametrize("send", [chat, chat_streamed])
 def test_logprobs_match_transformers(pods, idefics3_oracle, idefics3_tokenizer, send):
-    png = pictures.noise(7)
+    png = image_files.noise(7)
     inputs = idefics3_oracle.inputs([message("user", image(png, detail="low"), "Hello")])
     output = idefics3_oracle.model.generate(
         **inputs, max_new_tokens=12, do_sample=False, output_logits=True, return_dict_in_generate=True
@@ -127,7 +127,7 @@ def test_cached_tokens_are_reported_and_cache_salt_separates_prefixes(pods):
 
 def test_request_may_set_only_safe_mm_processor_kwargs(pods):
     def num_prompt_tokens(**kwargs):
-        messages = [user(image_part(pictures.noise(8), "auto"))]
+        messages = [user(image_part(image_files.noise(8), "auto"))]
         return chat(pods, messages=messages, extra_body={"mm_processor_kwargs": kwargs}).usage.prompt_tokens
 
     unsplit = num_prompt_tokens(do_image_splitting=False)

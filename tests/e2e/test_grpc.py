@@ -7,7 +7,7 @@ import time
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from support import pictures
+from support import image_files
 from support.programs import require_program
 from triptych.client import image
 
@@ -63,7 +63,7 @@ def test_tokens_within_the_stream_interval_share_a_message(pods):
 
 
 def test_image_larger_than_the_default_grpc_message_limit_is_encoded(pods):
-    large = image(pictures.saved(pictures.noise_image(2, (1500, 1500)), "BMP"))
+    large = image(image_files.saved(image_files.noise_image(2, (1500, 1500)), "BMP"))
     with pods.client() as client:
         # Six by six crops and a thumbnail, of 36 tokens each.
         assert client.encode(large).shape == (37 * 36, 48)

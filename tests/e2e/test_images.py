@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import pictures
+from support import image_files
 from triptych.client import image, message
 
 
 def test_tower_runs_once_for_eight_concurrent_requests_and_a_second_turn(pods, idefics3_oracle):
-    shared_image = image(pictures.noise(1), detail="low")
+    shared_image = image(image_files.noise(1), detail="low")
     first_turns = [[message("user", f"Question {index}", shared_image)] for index in range(8)]
     second_turn = [*first_turns[0], message("assistant", "Yes."), message("user", "Why?")]
     num_encoded = pods.counters("encoder")["encoded_sequences"]
@@ -31,6 +31,6 @@ def test_tower_runs_once_for_eight_concurrent_requests_and_a_second_turn(pods, i
 
 @pytest.mark.parametrize("size", [(1, 1), (40, 3), (3, 40), (4000, 2)], ids=str)
 def test_image_of_any_shape_is_answered(pods, size):
-    messages = [message("user", image(pictures.noise(3, size)))]
+    messages = [message("user", image(image_files.noise(3, size)))]
     with pods.client() as client:
         assert list(client.generate(messages, max_tokens=1))

@@ -8,7 +8,7 @@ import pytest
 from google.rpc.error_details_pb2 import BadRequest
 from grpc_status import rpc_status
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, chat_text, greedy_request, image_part, join_deltas, user
 from triptych.client import audio, image, message
 from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc
@@ -43,8 +43,8 @@ def with_parts(*parts):
         (with_parts("\ud800"), 400, "messages[0].content[1].text"),
         (with_parts(" word" * 5000), 400, "messages"),
         (with_parts("x" * 1_000_000), 400, "messages"),
-        (with_parts(*[image_part(pictures.plain("red"))] * 33), 400, "messages"),
-        (with_parts(image_part(pictures.noise(0)[:500])), 400, "messages[0].content[1]"),
+        (with_parts(*[image_part(image_files.plain("red"))] * 33), 400, "messages"),
+        (with_parts(image_part(image_files.noise(0)[:500])), 400, "messages[0].content[1]"),
         (with_parts(FILE_URL_PART), 400, "messages[0].content[1]"),
         (with_parts({"type": "video_url"}), 400, "messages[0].content[1]"),
     ],
@@ -67,7 +67,7 @@ def test_error_has_openai_format_and_comes_before_any_stream(pods, overrides, st
 
 
 def test_prompt_too_long_for_the_kv_cache_is_rejected_before_its_image_is_encoded(pods):
-    new_image = image_part(pictures.noise(100))
+    new_image = image_part(image_files.noise(100))
     before = pods.counters("encoder")
     with pytest.raises(openai.BadRequestError, match="--kv-cache-memory-bytes allows 3072"):
         chat(pods, **with_parts(new_image, " word" * 3500))

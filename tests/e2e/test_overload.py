@@ -6,7 +6,7 @@ import openai
 import pytest
 from PIL import Image
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, chat_text, image_part, unread_request, user
 from support.processes import eventually, suspended
 from triptych.client import image, message
@@ -16,7 +16,7 @@ MAX_CONCURRENT_REQUESTS = 24
 
 
 def test_full_queue_rejects_requests_but_still_lists_models(pods):
-    messages = [user("Hello", image_part(pictures.noise(101)))]
+    messages = [user("Hello", image_part(image_files.noise(101)))]
     with ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS) as pool, suspended(pods.commands["encoder"].process):
         queued = [pool.submit(chat_text, pods, messages=messages) for _ in range(MAX_CONCURRENT_REQUESTS)]
         eventually(lambda: pods.counters("decoder")["requests"] == MAX_CONCURRENT_REQUESTS)
@@ -42,7 +42,7 @@ def test_memory_levels_off_at_the_cache_budgets_over_hundreds_of_images(pods):
     def send_images(seeds):
         with pods.client() as client:
             for seed in seeds:
-                messages = [message("user", image(pictures.noise(seed), detail="low"))]
+                messages = [message("user", image(image_files.noise(seed), detail="low"))]
                 list(client.generate(messages, max_tokens=1))
 
     send_images(range(1000, 1100))
@@ -57,7 +57,7 @@ def test_memory_levels_off_at_the_cache_budgets_over_hundreds_of_images(pods):
 
 @pytest.mark.slow
 def test_health_probes_are_answered_while_large_images_are_decoded(pods):
-    large = image_part(pictures.saved(Image.new("RGB", (6000, 6000), "teal")))
+    large = image_part(image_files.saved(Image.new("RGB", (6000, 6000), "teal")))
     num_probes = 0
     with ThreadPoolExecutor(8) as pool:
         requests = [pool.submit(chat, pods, messages=[user(large)], max_tokens=1) for _ in range(8)]

@@ -7,7 +7,7 @@ import grpc
 import openai
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 from support.collector import EXPORT_PROMPTLY, TraceCollector
 from support.processes import Pods, eventually, suspended
@@ -42,7 +42,7 @@ def test_services_start_and_stop_in_any_order(tiny_idefics3, monkeypatch):
 
         def try_to_encode():
             with contextlib.suppress(grpc.RpcError):
-                return client.encode(image(pictures.noise(0), detail="low"))
+                return client.encode(image(image_files.noise(0), detail="low"))
             return None
 
         assert eventually(try_to_encode).shape == (36, 48)
@@ -52,7 +52,7 @@ def test_services_start_and_stop_in_any_order(tiny_idefics3, monkeypatch):
         # With one it answers, and the gateway starts a trace for a request that brings none.
         pods.start("decoder")
         eventually(pods.is_healthy, 120)
-        messages = [user(image_part(pictures.noise(1)))]
+        messages = [user(image_part(image_files.noise(1)))]
         chat(pods, messages=messages, max_tokens=1)
         [root] = eventually(
             lambda: [span for span in collector.spans if span.name == "POST /v1/chat/completions"]

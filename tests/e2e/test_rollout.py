@@ -11,7 +11,7 @@ import openai
 import pytest
 from safetensors.torch import load_file, save_file
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, join_deltas, user
 from support.processes import Pods, eventually, suspended
 
@@ -49,7 +49,7 @@ def background_load(server):
     """Sends one request over and over from three threads, and yields the count of each distinct answer."""
     answers = Counter()
     done = threading.Event()
-    messages = [user(image_part(pictures.noise(0)), "Hello")]
+    messages = [user(image_part(image_files.noise(0)), "Hello")]
 
     def send_until_done():
         while not done.wait(0.2):

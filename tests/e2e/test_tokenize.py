@@ -1,6 +1,6 @@
 """/tokenize and /detokenize, which take and return the same fields as vLLM's."""
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 
 
@@ -17,6 +17,6 @@ def test_text_round_trip(pods, idefics3_tokenizer):
 
 
 def test_count_of_messages_equals_the_prompt_tokens_of_a_chat(pods):
-    messages = [user(image_part(pictures.noise(9)), "Hello")]
+    messages = [user(image_part(image_files.noise(9)), "Hello")]
     body = pods.http.post("/tokenize", json={"model": "model", "messages": messages}).json()
     assert body["count"] == chat(pods, messages=messages).usage.prompt_tokens

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support import deepseek, families, pictures, quantizing, recordings, voxtral
+from support import audio_files, deepseek, families, image_files, quantizing, voxtral
 from support.processes import Serve, eventually, has_exited
 from triptych.client import Client, image, message
 
 pytestmark = pytest.mark.slow
 
-WIDE_IMAGE = pictures.noise(0, (200, 90))
-TALL_IMAGE = pictures.noise(1, (60, 170))
-SMALL_IMAGE = pictures.noise(2, (30, 30))
+WIDE_IMAGE = image_files.noise(0, (200, 90))
+TALL_IMAGE = image_files.noise(1, (60, 170))
+SMALL_IMAGE = image_files.noise(2, (30, 30))
 PROMPTS = [
     ("Describe" + " it" * 100, [WIDE_IMAGE]),
     ("Hello", []),
@@ -29,7 +29,7 @@ SAMPLING = {
     "logprobs": 5,
     "ignore_eos": True,
     # The oracles fail on an answer that contains image tokens.
-    "logit_bias": dict.fromkeys(range(259, families.VOCABULARY), -100),
+    "logit_bias": dict.fromkeys(range(259, families.VOCAB_SIZE), -100),
     "skip_special_tokens": False,
 }
 
@@ -120,7 +120,7 @@ def test_voxtral_quantized_to_fp8_on_load(tiny_voxtral, tmp_path):
     flags = """--trust-remote-code --host 127.0.0.1 --quantization fp8 --gpu-memory-utilization=0.24
         --served-model-name model --max-model-len 4096 --quantization fp8
         --compilation_config '{"cudagraph_mode": "PIECEWISE"}'"""
-    clips = [recordings.warble(seed, 9) for seed in range(3)]
+    clips = [audio_files.warble(seed, 9) for seed in range(3)]
     with (
         Serve(tiny_voxtral, *shlex.split(flags)) as server,
         server.client() as client,
@@ -128,14 +128,14 @@ def test_voxtral_quantized_to_fp8_on_load(tiny_voxtral, tmp_path):
     ):
 
         def transcribe(samples):
-            return list(client.transcribe(recordings.saved(samples, subtype="FLOAT"), timestamps="segments"))
+            return list(client.transcribe(audio_files.saved(samples, subtype="FLOAT"), timestamps="segments"))
 
         outputs = list(pool.map(transcribe, clips))
 
     oracle = voxtral.VoxtralOracle(dequantized)
     for samples, chunks in zip(clips, outputs, strict=True):
         expected_ids, expected_logprobs = map(torch.tensor, oracle.scored(samples))
-        is_text = expected_ids >= voxtral.CONTROLS
+        is_text = expected_ids >= voxtral.NUM_SPECIAL_TOKENS
         token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]
         assert token_ids == expected_ids[is_text].tolist()
         first_segment = next(segment for chunk in chunks for segment in chunk.segments)

@@ -15,8 +15,8 @@ from support.audio_api import (
     assert_concurrent_transcriptions_match_sequential,
     receive_until,
 )
+from support.audio_files import RATE, pcm, saved, warble
 from support.processes import Pods, eventually
-from support.recordings import RATE, pcm, saved, warble
 from triptych.client import AsyncClient
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 
@@ -28,7 +28,7 @@ MAX_NUM_BATCHED_TOKENS = 32
 @pytest.fixture(scope="module")
 def voxtral_pods(tiny_voxtral, cpu_kernels):
     # Two streams fit, each with its sliding window and one step's tokens.
-    blocks_per_stream = cdiv(voxtral.WINDOW + MAX_NUM_BATCHED_TOKENS, cpu_kernels.block_size) + 1
+    blocks_per_stream = cdiv(voxtral.SLIDING_WINDOW + MAX_NUM_BATCHED_TOKENS, cpu_kernels.block_size) + 1
     block_bytes = cpu_kernels.block_bytes(KVCacheSpec(num_layers=2, num_kv_heads=2, head_size=16))
     decoder_flags = [
         f"--kv-cache-memory-bytes={2 * blocks_per_stream * block_bytes}",
@@ -100,7 +100,9 @@ def test_text_arrives_with_the_audio_and_a_waiting_stream_blocks_no_other(api, o
         microphone.put(None)
         for chunk in chunks:
             token_ids += chunk.token_ids
-    assert token_ids == [token_id for token_id in oracle.tokens(SAMPLES) if token_id >= voxtral.CONTROLS]
+    assert token_ids == [
+        token_id for token_id in oracle.tokens(SAMPLES) if token_id >= voxtral.NUM_SPECIAL_TOKENS
+    ]
 
 
 def test_disconnected_stream_frees_all_that_it_holds(api):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 from support.processes import Serve
 from support.programs import require_program
@@ -90,7 +90,7 @@ def test_serve_works_when_installed_from_a_wheel(checkout, tiny_idefics3, tmp_pa
 
     program = environment / "bin/triptych"
     with Serve(tiny_idefics3, "--served-model-name", "model", program=program, cwd=tmp_path) as server:
-        completion = chat(server, messages=[user(image_part(pictures.plain("red")))], max_tokens=3)
+        completion = chat(server, messages=[user(image_part(image_files.plain("red")))], max_tokens=3)
     assert completion.usage.completion_tokens == 3
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from support import deepseek, families, gemma3, pictures, quantizing
+from support import deepseek, families, gemma3, image_files, quantizing
 from support.in_process import Stages
 from support.models import SMOLLM, save_random
 from support.oracle import ChatOracle
@@ -23,7 +23,7 @@ from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunk
 from triptych.v1 import inference_pb2
 
-IMAGES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
+IMAGES = [image_files.noise(0, (150, 90)), image_files.noise(1, (60, 120))]
 SAVERS = {
     "qwen2": (lambda folder: families.save_qwen(folder, "2"), families.QwenOracle),
     "qwen2_5": (lambda folder: families.save_qwen(folder, "2_5"), families.QwenOracle),
@@ -67,7 +67,7 @@ def test_in_odd_chunks_beside_another_request(folders, cpu_kernels, name, tuned)
 
 def test_aria_splits_a_image_when_asked(folders, cpu_kernels):
     options = {"max_image_size": 490, "split_image": True}
-    images = [pictures.noise(2, (900, 400))]
+    images = [image_files.noise(2, (900, 400))]
     stages = Stages(folders["aria"], cpu_kernels, mm_processor_kwargs=options)
     assert_matches(
         stages.run([image_request(stages, images)])[0],
@@ -98,7 +98,7 @@ def test_quantized_towers_and_language_models(folders, cpu_kernels, tmp_path, me
 def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
     stages = Stages(folders[name], ReferenceKernels(torch.bfloat16))
     for size in ((1, 1), (4000, 2)):
-        request = image_request(stages, [pictures.noise(0, size)], "low")
+        request = image_request(stages, [image_files.noise(0, size)], "low")
         embeddings = stages.embeddings(request.media[0])
         assert (embeddings.dtype, len(embeddings)) == (torch.bfloat16, request.prompt.spans[0].num_embeds)
     assert len(stages.tokens([request])[0]) == 8

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support import gemma3, pictures
+from support import gemma3, image_files
 from support.engines import preempting
 from support.in_process import Stages
 from triptych.client import image, message
@@ -15,7 +15,7 @@ from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import KVCacheGroup, SlidingWindowGroup
 from triptych.kernels.reference import ReferenceKernels
 
-IMAGES = [pictures.noise(0, (150, 90)), pictures.noise(1, (60, 120))]
+IMAGES = [image_files.noise(0, (150, 90)), image_files.noise(1, (60, 120))]
 QUESTION = "Why is this so? " * 12
 NUM_TOKENS = 30
 
@@ -126,7 +126,7 @@ def test_a_pool_too_small_for_full_attention_in_every_layer_is_enough(stages):
 
 
 def test_pan_and_scan_makes_an_item_of_each_crop(folder, cpu_kernels, oracle):
-    images = [pictures.noise(2, (800, 270))]
+    images = [image_files.noise(2, (800, 270))]
     stages = Stages(folder, cpu_kernels, mm_processor_kwargs={"do_pan_and_scan": True})
     request = ask(stages, "Why?", images)
     assert len({span.key for span in request.prompt.spans}) == 4
@@ -135,7 +135,7 @@ def test_pan_and_scan_makes_an_item_of_each_crop(folder, cpu_kernels, oracle):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (4000, 2)])
 def test_an_image_of_any_shape_is_encoded(stages, oracle, size):
-    images = [pictures.noise(3, size)]
+    images = [image_files.noise(3, size)]
     assert_matches(stages.run([ask(stages, "Why?", images)])[0], oracle, "Why?", images)
 
 

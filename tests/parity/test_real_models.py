@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from support import pictures, recordings
+from support import audio_files, image_files
 from support.engines import preempting
 from support.in_process import Stages
 from support.models import SMOLLM, SMOLVLM, SMOLVLM2, WHISPER, folder_of
@@ -27,7 +27,7 @@ class Cases:
 
 
 def smolvlm(name, kernels):
-    red, blue = (image(pictures.circle(color), detail="low") for color in ("red", "blue"))
+    red, blue = (image(image_files.circle(color), detail="low") for color in ("red", "blue"))
     first_turn = message("user", red, "Describe this image in detail.")
     conversations = [
         [message("user", STORY)],
@@ -40,7 +40,7 @@ def smolvlm(name, kernels):
             message("assistant", "A circle."),
             message("user", "Say more."),
         ],
-        [message("user", image(pictures.circle("green", (600, 200))), "Describe this image in detail.")],
+        [message("user", image(image_files.circle("green", (600, 200))), "Describe this image in detail.")],
     ]
     oracle = ChatOracle(folder_of(name))
     stages = Stages(folder_of(name), kernels, mm_processor_kwargs=TWO_BY_ONE)
@@ -70,13 +70,13 @@ def whisper(name, kernels):
         f"{word} is a word that we know."
         for word in ["River", "Market", "Letter", "Garden", "Winter", "Doctor", "Island", "Window", "Forest"]
     )
-    german = recordings.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
+    german = audio_files.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
     clips = [
-        (recordings.speak(counting), "en"),
-        (recordings.speak(counting.replace("River", "Ocean")), None),
-        (recordings.speak(recordings.SENTENCE), "en"),
+        (audio_files.speak(counting), "en"),
+        (audio_files.speak(counting.replace("River", "Ocean")), None),
+        (audio_files.speak(audio_files.SENTENCE), "en"),
         (german, None),
-        (recordings.saved(recordings.tone(440)), "fr"),
+        (audio_files.saved(audio_files.tone(440)), "fr"),
     ]
     oracle = SpeechOracle(folder_of(name))
     stages = Stages(folder_of(name), kernels)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support import pictures, recordings
+from support import audio_files, image_files
 from support.in_process import Stages
 from support.models import save_tiny_llama
 from support.oracle import ChatOracle, SpeechOracle
@@ -35,8 +35,8 @@ def about(data, lead="", ask="What is it?", detail="auto"):
 
 
 def test_one_question_over_a_red_then_a_blue_image(stages, oracle):
-    red = about(pictures.plain("red"))
-    blue = about(pictures.plain("blue"))
+    red = about(image_files.plain("red"))
+    blue = about(image_files.plain("blue"))
     engine = stages.engine()
     results = [stages.run([stages.chat(each, 8)], engine)[0] for each in (red, blue)]
     assert [each.tokens for each in results] == [oracle.tokens(red, 8), oracle.tokens(blue, 8)]
@@ -46,14 +46,14 @@ def test_one_question_over_a_red_then_a_blue_image(stages, oracle):
 
 @pytest.mark.parametrize("words", range(0, 24, 3))
 def test_a_image_slid_across_chunk_edges(stages, oracle, words):
-    conversation = about(pictures.noise(1, (90, 40)), lead=" word" * words)
+    conversation = about(image_files.noise(1, (90, 40)), lead=" word" * words)
     assert stages.tokens([stages.chat(conversation, 6)], stages.engine(max_num_batched_tokens=23)) == [
         oracle.tokens(conversation, 6)
     ]
 
 
 def test_a_prefix_hit_that_ends_inside_a_image(stages, oracle):
-    first, second = (about(pictures.noise(2), ask=ask) for ask in ("Why?", "How many are there?"))
+    first, second = (about(image_files.noise(2), ask=ask) for ask in ("Why?", "How many are there?"))
     engine = stages.engine()
     request = stages.chat(second, 8)
     stages.run([stages.chat(first, 1)], engine)
@@ -64,7 +64,7 @@ def test_a_prefix_hit_that_ends_inside_a_image(stages, oracle):
 
 
 def test_a_image_that_the_prefix_cache_covers_is_not_asked_for(stages, oracle):
-    first = about(pictures.noise(3), ask="Look closely. " * 30)
+    first = about(image_files.noise(3), ask="Look closely. " * 30)
     second = [*first, message("assistant", "Done."), message("user", "Again?")]
     engine = stages.engine()
     results = [stages.run([stages.chat(each, 8)], engine)[0] for each in (first, second)]
@@ -74,7 +74,7 @@ def test_a_image_that_the_prefix_cache_covers_is_not_asked_for(stages, oracle):
 
 @pytest.mark.parametrize("enable_prefix_caching", [True, False])
 def test_tiny_pools_and_a_shared_image_give_an_idle_servers_answers(stages, enable_prefix_caching):
-    shared = pictures.noise(4)
+    shared = image_files.noise(4)
     # Random draws turn on the last bit, which only the tuned kernels keep the same in every batch.
     warm = not isinstance(stages.model.kernels, ReferenceKernels)
     requests = [
@@ -101,9 +101,9 @@ def test_keys_cover_the_shape_the_detail_the_settings_and_the_dtype(tiny_idefics
     def key(of, data, detail="auto"):
         return of.chat(about(data, detail=detail), 1).media[0].key
 
-    pixels = pictures.noise_image(5, (20, 80))
-    tall = pictures.saved(pixels, "BMP")
-    wide = pictures.saved(pictures.Image.frombytes("RGB", (80, 20), pixels.tobytes()), "BMP")
+    pixels = image_files.noise_image(5, (20, 80))
+    tall = image_files.saved(pixels, "BMP")
+    wide = image_files.saved(image_files.Image.frombytes("RGB", (80, 20), pixels.tobytes()), "BMP")
     whole = Stages(tiny_idefics3, kernels, mm_processor_kwargs={"do_image_splitting": False})
     half = Stages(tiny_idefics3, kernels, dtype="bfloat16")
     keys = [key(stages, tall), key(stages, wide), key(stages, tall, "low"), key(whole, tall), key(half, tall)]
@@ -124,7 +124,7 @@ def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_
         (192, 96),
         *((rng.randint(8, 400), rng.randint(8, 400)) for _ in range(25)),
     ]:
-        conversation = about(pictures.noise(0, size))
+        conversation = about(image_files.noise(0, size))
         request = stages.chat(conversation, 1)
         expected = oracle.inputs(conversation, **options)
         assert list(request.prompt.token_ids) == expected["input_ids"][0].tolist()
@@ -136,7 +136,7 @@ def test_prompts_and_pixels_equal_the_processors_at_any_size(tiny_idefics3, cpu_
 @pytest.mark.parametrize("detail", ["auto", "low"])
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (40, 3), (3, 40), (4000, 2), (1, 4000), (64, 1)])
 def test_a_sliver_keeps_its_color(stages, size, detail):
-    request = stages.chat(about(pictures.plain("red", size), detail=detail), 1)
+    request = stages.chat(about(image_files.plain("red", size), detail=detail), 1)
     crops = torch.from_numpy(inputs_of(request.media[0])["pixel_values"])
     assert len(crops) * 36 == request.prompt.spans[0].num_embeds
     assert crops.mean(dim=(0, 2, 3)).tolist() == [1, -1, -1]
@@ -152,8 +152,8 @@ def test_unknown_processor_settings_stop_the_start(tiny_idefics3, cpu_kernels):
     ("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 5e-3), (torch.bfloat16, 4e-2)]
 )
 def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whisper, oracle, dtype, error):
-    conversation = about(pictures.noise(6))
-    wav = recordings.saved(recordings.tone(300))
+    conversation = about(image_files.noise(6))
+    wav = audio_files.saved(audio_files.tone(300))
     vision, speech = (Stages(folder, ReferenceKernels(dtype)) for folder in (tiny_idefics3, tiny_whisper))
     for stages, request, expected in [
         (vision, vision.chat(conversation, 3), oracle.embeddings(conversation)),
@@ -168,7 +168,7 @@ def test_float32_inputs_go_into_towers_of_every_dtype(tiny_idefics3, tiny_whispe
 def test_two_clips_under_whispers_equal_prompt(tiny_whisper, kernels):
     stages = Stages(tiny_whisper, kernels)
     oracle = SpeechOracle(tiny_whisper)
-    clips = [recordings.saved(recordings.tone(pitch, 30)) for pitch in (200, 900, 3000)]
+    clips = [audio_files.saved(audio_files.tone(pitch, 30)) for pitch in (200, 900, 3000)]
     requests = [stages.transcription(wav, "en", 103) for wav in clips]
     engine = stages.engine(num_blocks=2 * stages.blocks_needed(requests[0]) - 1)
     answers = stages.tokens(requests, engine)

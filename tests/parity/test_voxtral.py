@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from support import recordings, voxtral
+from support import audio_files, voxtral
 from support.in_process import Stages
 from triptych.decoder.scheduling.request import EngineRequest
 from triptych.kernels.reference import ReferenceKernels
 
-CLIPS = [recordings.warble(seed, seconds) for seed, seconds in enumerate((20.03, 14, 0.5))]
+CLIPS = [audio_files.warble(seed, seconds) for seed, seconds in enumerate((20.03, 14, 0.5))]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_tokens_are_transformers_however_the_audio_comes_and_through_preemption(
     tiny_voxtral, cpu_kernels, expected, seed, tuned
 ):
     stages = Stages(tiny_voxtral, cpu_kernels if tuned else ReferenceKernels())
-    window_blocks = math.ceil((voxtral.WINDOW + 20) / stages.block_size) + 1
+    window_blocks = math.ceil((voxtral.SLIDING_WINDOW + 20) / stages.block_size) + 1
     engine = stages.engine(max_num_batched_tokens=20, **({"num_blocks": window_blocks + 1} if seed else {}))
     tokens, max_blocks = transcribe_clips(stages, engine, random.Random(seed))
     assert tokens == expected

@@ -11,7 +11,7 @@ import httpx
 import openai
 import psutil
 
-from support import pictures, recordings, speaker
+from support import audio_files, image_files, speaker
 from support.chat_api import image_part, user
 from support.processes import Serve, eventually, suspended
 
@@ -112,7 +112,7 @@ def _chat_request(model, seed):
     """Returns a repeatable request whose prompt length, image and sampling options depend on `seed`."""
     parts = [f"Question {seed}" + " word" * 40 * (seed % 4)]
     if seed % 2:
-        parts.append(image_part(pictures.noise(seed), "auto"))
+        parts.append(image_part(image_files.noise(seed), "auto"))
     sampling_options = [
         {"temperature": 0},
         {"seed": seed, "n": 3, "frequency_penalty": 0.5},
@@ -124,12 +124,12 @@ def _chat_request(model, seed):
 def _transcription_requests(voxtral_model, whisper_model):
     requests = []
     for seconds in (3, 9, 30):
-        samples = recordings.warble(seconds, seconds)
-        requests.append({"model": str(voxtral_model), "file": recordings.saved(samples)})
+        samples = audio_files.warble(seconds, seconds)
+        requests.append({"model": str(voxtral_model), "file": audio_files.saved(samples)})
     if whisper_model:
         for num_sentences in (1, 9):
-            speech = speaker.talk(speaker.sentences(num_sentences), [0.5] * num_sentences)
-            requests.append({"model": whisper_model, "file": recordings.saved(speech.samples)})
+            speech = speaker.say_with_pauses(speaker.sentences(num_sentences), [0.5] * num_sentences)
+            requests.append({"model": whisper_model, "file": audio_files.saved(speech.samples)})
     return requests
 
 

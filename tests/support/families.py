@@ -19,8 +19,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from support.models import TINY_TEXT, edit_json, save_random
 
-VOCABULARY = 288
-TEXT = TINY_TEXT | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCABULARY, "eos_token_id": 2}
+VOCAB_SIZE = 288
+TEXT = TINY_TEXT | {"hidden_size": 64, "intermediate_size": 96, "vocab_size": VOCAB_SIZE, "eos_token_id": 2}
 _TEMPLATE = """{% for turn in messages %}<|im_start|>{{ turn.role }}
 {% for part in turn.content %}{{ "IMAGE" if part.type == "image" else part.text }}{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant{{ "\\n" }}"""

@@ -9,7 +9,7 @@ from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
-from support.recordings import RATE, samples_of
+from support.audio_files import RATE, samples_of
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW
 
 

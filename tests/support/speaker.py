@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import soxr
 
+from support.audio_files import RATE
 from support.programs import require_program
-from support.recordings import RATE
 
 _SUBJECTS = "My brother,The teacher,Our neighbour,The doctor,Her father,The manager,A little girl,The nurse"
 _ACTIONS = (
@@ -109,7 +109,7 @@ def say(text):
     return Speech(samples, text, words)
 
 
-def talk(texts, pauses):
+def say_with_pauses(texts, pauses):
     """Returns the Speech of several texts, each after its pause in seconds."""
     chunks = []
     words = []

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from support.recordings import samples_of
+from support.audio_files import samples_of
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.output_processor import ChoiceState
 from triptych.tokenizer.served_model import load_served_model

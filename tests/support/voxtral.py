@@ -8,12 +8,12 @@ import torch
 import transformers
 from mistral_common.tokens.tokenizers.base import SpecialTokens
 
+from support.audio_files import RATE
 from support.models import TINY_TEXT, save_random
-from support.recordings import RATE
 
-CONTROLS = 60
-VOCABULARY = 800
-WINDOW = 90
+NUM_SPECIAL_TOKENS = 60
+VOCAB_SIZE = 800
+SLIDING_WINDOW = 90
 
 
 def _tekken():
@@ -30,8 +30,8 @@ def _tekken():
         "config": {
             "pattern": r" ?\p{L}+|\p{N}|[^\p{L}\p{N}]",
             "num_vocab_tokens": len(spellings),
-            "default_vocab_size": VOCABULARY,
-            "default_num_special_tokens": CONTROLS,
+            "default_vocab_size": VOCAB_SIZE,
+            "default_num_special_tokens": NUM_SPECIAL_TOKENS,
             "version": "v13",
         },
         "vocab": [
@@ -58,7 +58,9 @@ def save_tiny(folder):
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     tower = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.VoxtralRealtimeConfig(
-        text_config=TINY_TEXT | rope | {"vocab_size": VOCABULARY, "head_dim": 16, "sliding_window": WINDOW},
+        text_config=TINY_TEXT
+        | rope
+        | {"vocab_size": VOCAB_SIZE, "head_dim": 16, "sliding_window": SLIDING_WINDOW},
         audio_config=tower | rope | {"head_dim": 16, "sliding_window": 75},
     )
     model = save_random(transformers.VoxtralRealtimeForConditionalGeneration, config, folder)
@@ -100,5 +102,5 @@ class VoxtralOracle:
 
     def text(self, samples):
         return self._processor.tokenizer.decode(
-            [each for each in self.tokens(samples) if each >= CONTROLS]
+            [each for each in self.tokens(samples) if each >= NUM_SPECIAL_TOKENS]
         ).lstrip()

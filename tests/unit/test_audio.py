@@ -7,8 +7,8 @@ import av
 import numpy as np
 import pytest
 
-from support import recordings
-from support.recordings import RATE, encoded, saved, tone
+from support import audio_files
+from support.audio_files import RATE, encoded, saved, tone
 from triptych.core.errors import InvalidRequest
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.samples import PcmDecoder
@@ -84,7 +84,7 @@ def test_files_that_were_joined_are_read_whole(format, second_rate):
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "MP3", "OGG"])
 def test_a_file_that_is_cut_short_gives_what_it_has(format):
-    data = saved(recordings.warble(0, 20), format=format)
+    data = saved(audio_files.warble(0, 20), format=format)
     assert 7 * RATE < len(read(data[: len(data) // 2])) < 11 * RATE
 
 

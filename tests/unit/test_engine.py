@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import pictures
+from support import image_files
 from support.in_process import Stages
 from triptych.client import image, message
 from triptych.core.errors import InternalError, InvalidRequest, Unavailable
@@ -26,7 +26,7 @@ def stages(tiny_idefics3, cpu_kernels):
 
 
 def image_request(stages, seed):
-    return stages.chat([message("user", image(pictures.noise(seed), detail="low"), "What?")], 6)
+    return stages.chat([message("user", image(image_files.noise(seed), detail="low"), "What?")], 6)
 
 
 @pytest.mark.parametrize(

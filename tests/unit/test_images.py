@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from support import pictures
-from support.pictures import saved
+from support import image_files
+from support.image_files import saved
 from triptych.core.errors import InvalidRequest
 from triptych.tokenizer.media.images import decode_image
 
@@ -77,7 +77,7 @@ def test_the_exif_orientation_is_applied_once(format, orientation):
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 def test_transparent_noise_is_white(format):
-    image = pictures.noise_image(0)
+    image = image_files.noise_image(0)
     image.putalpha(0)
     assert_looks_like(decode(saved(image, format)), Image.new("RGB", image.size, WHITE))
 
@@ -162,7 +162,7 @@ def test_damage_that_leaves_every_pixel_is_ignored(data):
 
 
 def png_claiming_size(width, height):
-    data = pictures.plain("red")
+    data = image_files.plain("red")
     return data[:8] + png_chunk(b"IHDR", struct.pack(">II", width, height) + data[24:29]) + data[33:]
 
 
@@ -172,8 +172,8 @@ def png_claiming_size(width, height):
         (b"", "empty"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "PostScript"),
         (b'<?xml version="1.0"?><svg/>', "SVG"),
-        (saved(pictures.noise_image(0), "JPEG")[:1500], "damaged"),
-        (pictures.noise(0)[:1500], "damaged"),
+        (saved(image_files.noise_image(0), "JPEG")[:1500], "damaged"),
+        (image_files.noise(0)[:1500], "damaged"),
         (png_claiming_size(16_000, 8_001), "128 megapixels"),
         (png_claiming_size(2**30, 2**30), "128 megapixels"),
     ],

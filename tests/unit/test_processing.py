@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 
-from support import pictures, recordings
+from support import audio_files, image_files
 from support.tokenizing import InProcessTokenizer
 from triptych.client import message
 from triptych.core.errors import InvalidRequest, StartupError
@@ -127,11 +127,11 @@ def fake_model(tiny_idefics3, image_processor):
 
 
 def image_part(color="red", size=(8, 4)):
-    return ContentPart(image=Image(data=pictures.plain(color, size)))
+    return ContentPart(image=Image(data=image_files.plain(color, size)))
 
 
 def audio_part(seconds):
-    return ContentPart(audio=Audio(data=recordings.saved(recordings.tone(440, seconds))))
+    return ContentPart(audio=Audio(data=audio_files.saved(audio_files.tone(440, seconds))))
 
 
 async def process(model, *parts, mm_processor_kwargs=""):

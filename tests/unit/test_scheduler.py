@@ -233,6 +233,21 @@ def test_a_prefix_hit_does_not_end_inside_a_bidirectional_span(is_bidirectional,
     assert chunks == [(1, num_cached, 15)]
 
 
+def test_a_hit_that_a_span_shortens_is_checked_against_the_window_again():
+    scheduler = make_scheduler(kv_cache_groups=(FULL, WINDOW), max_bidirectional_tokens=8)
+    span = MediaSpan("red", 14, 8, is_bidirectional=True)
+    first = add(scheduler, 0, 23, span, max_tokens=1)
+    fetch_embeddings(scheduler)
+    step(scheduler)
+    # A cache with all of the full group's blocks, but only the window's blocks for positions 12 to 20.
+    manager = make_scheduler(kv_cache_groups=(FULL, WINDOW)).kv_cache_manager
+    keys = [(block_hash, 0) for block_hash in first.block_hashes]
+    keys += [(block_hash, 1) for block_hash in first.block_hashes[3:5]]
+    for block, key in zip(manager.block_pool.allocate(len(keys)), keys, strict=True):
+        manager.block_pool.cache_block(block, key)
+    assert manager.find_prefix_hit(EngineRequest(1, first.prompt, SamplingParams(1))).num_tokens == 0
+
+
 def test_rejected_draft_positions_are_taken_back_and_never_cached():
     scheduler = make_scheduler()
     request = add(scheduler, 0, 4)

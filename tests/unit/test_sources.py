@@ -5,12 +5,12 @@ from urllib.parse import quote
 
 import pytest
 
-from support import pictures
+from support import image_files
 from triptych.core.errors import InvalidRequest
 from triptych.tokenizer.media.sources import read_source
 from triptych.v1.content_pb2 import Image
 
-FILE = pictures.noise(0, (9, 9)) + b"\xfb\xff"
+FILE = image_files.noise(0, (9, 9)) + b"\xfb\xff"
 BASE64 = base64.b64encode(FILE).decode()
 REQUEST_ID_HEADER = "data:image/png;base64,"
 

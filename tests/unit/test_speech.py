@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from support import recordings
-from support.recordings import RATE, tone, warble
+from support import audio_files
+from support.audio_files import RATE, tone, warble
 from triptych.core import subtitles
 from triptych.core.settings import Settings
 from triptych.core.streams import SharedConcurrencyLimit, chain_concurrently
@@ -101,7 +101,7 @@ def test_silence_hiss_and_hum_are_stationary_but_speech_in_noise_is_not(spoken_s
         assert is_stationary(sound, RATE)
         assert is_stationary(np.pad(sound[:13_000], 5 * RATE), RATE)
     for word in ("no", "oh", "yes"):
-        assert not is_stationary(recordings.samples_of(recordings.speak(word)), RATE)
+        assert not is_stationary(audio_files.samples_of(audio_files.speak(word)), RATE)
     assert not is_stationary(np.concatenate([tone(1000, 9), spoken_samples / 10]), RATE)
     assert not is_stationary(spoken_samples + hiss[: len(spoken_samples)], RATE)
     assert not is_stationary(spoken_samples / 300, RATE)

@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from support.pictures import plain
+from support.image_files import plain
 from support.tokenizing import InProcessTokenizer
 from triptych.client import image, message
 from triptych.core.settings import Settings

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import image_part, user
 
 TOOL_CALL_TOKEN_ID = 49152
@@ -60,4 +60,4 @@ def test_tool_choice_none_prevents_a_call(server):
 
 def test_text_only_model_rejects_an_image(server):
     with pytest.raises(openai.BadRequestError, match="does not take pictures"):
-        chat_with_defaults(server, messages=[user(image_part(pictures.plain("red")))])
+        chat_with_defaults(server, messages=[user(image_part(image_files.plain("red")))])

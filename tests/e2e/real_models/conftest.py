@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from support import pictures
+from support import image_files
 from support.audio_api import AudioApi
 from support.collector import EXPORT_PROMPTLY, TraceCollector
 from support.models import SMOLVLM, WHISPER, folder_of
@@ -71,7 +71,7 @@ def whisper_oracle():
 class ImageQuestion:
     """A question about a red circle, and the greedy answer that transformers gives with SmolVLM."""
 
-    png = pictures.circle("red")
+    png = image_files.circle("red")
     prompt = "Describe this image in detail."
     max_tokens = 20
 

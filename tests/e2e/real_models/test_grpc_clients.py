@@ -2,7 +2,7 @@
 
 import torch
 
-from support import recordings
+from support import audio_files
 from support.models import WHISPER
 from triptych.client import AsyncClient, audio, image
 
@@ -24,7 +24,7 @@ def test_transcribe(whisper, spoken, transcript):
 
 
 def test_audio_embeddings_match_transformers_and_are_cached(whisper, whisper_oracle):
-    wav = recordings.saved(recordings.tone(523))
+    wav = audio_files.saved(audio_files.tone(523))
     with whisper.grpc_client() as client:
         first = client.encode(audio(wav))
         second = client.encode(audio(wav))

@@ -8,7 +8,7 @@ import pytest
 
 from support import speaker
 from support.audio_api import assert_concurrent_transcriptions_match_sequential
-from support.recordings import RATE, saved
+from support.audio_files import RATE, saved
 from support.scoring import count_word_errors, normalized_words, timestamp_errors
 
 SENTENCES = speaker.sentences(12, seed=1)
@@ -31,7 +31,7 @@ def parse_cues(subtitles):
     ],
 )
 def test_timestamps_do_not_drift_in_any_response_format(whisper, pauses, min_deltas):
-    speech = speaker.talk(SENTENCES[: len(pauses)], pauses)
+    speech = speaker.say_with_pauses(SENTENCES[: len(pauses)], pauses)
     wav = saved(speech.samples)
 
     result = whisper.transcribe(
@@ -71,7 +71,7 @@ def test_no_word_is_lost_or_repeated_where_there_is_no_pause_to_cut_at(whisper):
 
 @pytest.mark.slow
 def test_long_file_does_not_starve_a_short_one(whisper):
-    long_samples = speaker.talk(speaker.sentences(30, seed=2), [10] * 30).samples
+    long_samples = speaker.say_with_pauses(speaker.sentences(30, seed=2), [10] * 30).samples
     long_seconds = len(long_samples) / RATE
     # At half the volume, the short file misses the encoder cache.
     short_wav = saved(speaker.say(SENTENCES[0]).samples / 2)
@@ -91,6 +91,6 @@ def test_long_file_does_not_starve_a_short_one(whisper):
 def test_concurrent_transcriptions_match_sequential_ones_despite_preemption(whisper):
     files = []
     for num_sentences in (8, 1, 2, 6, 3):
-        speech = speaker.talk(SENTENCES[:num_sentences][::-1], [0.4] * num_sentences)
+        speech = speaker.say_with_pauses(SENTENCES[:num_sentences][::-1], [0.4] * num_sentences)
         files.append(saved(speech.samples))
     assert_concurrent_transcriptions_match_sequential(whisper, files)

@@ -8,7 +8,7 @@ import websockets.sync.client
 
 from support import speaker
 from support.audio_api import TRANSCRIPTION_COMPLETED, append_audio, receive_until
-from support.recordings import RATE, pcm
+from support.audio_files import RATE, pcm
 from support.scoring import count_word_errors, normalized_words
 
 SENTENCES = speaker.sentences(2, seed=1)
@@ -34,7 +34,7 @@ def events_of_item(events, item_id):
 
 
 def test_server_vad_ends_an_utterance_at_each_pause(whisper):
-    speech = speaker.talk(SENTENCES, [1, 2])
+    speech = speaker.say_with_pauses(SENTENCES, [1, 2])
     with_final_pause = np.pad(speech.samples, (0, RATE))
     with whisper.openai_session(transcription={"language": "en"}) as connection:
         # With an odd size, chunks end in the middle of a sample.
@@ -99,7 +99,7 @@ def test_invalid_event_gets_an_error_and_changes_nothing(whisper, sentence):
 
 
 def test_vllm_protocol(whisper):
-    speech = speaker.talk(SENTENCES, [0, 1])
+    speech = speaker.say_with_pauses(SENTENCES, [0, 1])
     with whisper.vllm_session() as session:
         assert normalized_words(session.transcribe(pcm(speech.samples))) == normalized_words(speech.text)
         session.send("nonsense")

@@ -1,6 +1,6 @@
 """A trace follows a request across the processes of a real model."""
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 from support.collector import traceparent
 from support.models import SMOLVLM
@@ -13,7 +13,7 @@ def test_one_request_is_one_trace_across_four_services(server, collector):
     chat(
         server,
         model=SMOLVLM,
-        messages=[user(image_part(pictures.circle("red")), "Hello")],
+        messages=[user(image_part(image_files.circle("red")), "Hello")],
         max_tokens=2,
         extra_body={"cache_salt": "traced"},
         extra_headers=traceparent(trace_id),

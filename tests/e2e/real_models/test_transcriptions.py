@@ -8,8 +8,8 @@ import openai
 import pytest
 import torch
 
-from support import recordings, speaker
-from support.recordings import RATE, saved
+from support import audio_files, speaker
+from support.audio_files import RATE, saved
 from support.scoring import normalized_words
 
 SENTENCES = speaker.sentences(3, seed=1)
@@ -50,17 +50,17 @@ def test_container_that_libsndfile_reads(whisper, sentence, container):
     ("container", "codec"), [("ipod", "aac"), pytest.param("webm", "libopus", marks=pytest.mark.slow)]
 )
 def test_container_that_ffmpeg_reads(whisper, sentence, container, codec):
-    text = whisper.transcribe(recordings.encoded(sentence, container, codec)).text
+    text = whisper.transcribe(audio_files.encoded(sentence, container, codec)).text
     assert normalized_words(text) == normalized_words(SENTENCES[0])
 
 
 @pytest.mark.slow
 def test_segments_and_their_statistics_match_transformers(whisper, whisper_oracle):
-    wav = saved(speaker.talk(SENTENCES, [0.2] * 3).samples)
+    wav = saved(speaker.say_with_pauses(SENTENCES, [0.2] * 3).samples)
     result = whisper.transcribe(wav, response_format="verbose_json")
     type(result).model_validate(result.to_dict())
     assert result.language == "english"
-    assert result.duration == len(recordings.samples_of(wav)) / RATE
+    assert result.duration == len(audio_files.samples_of(wav)) / RATE
 
     token_ids, logprobs, no_speech_prob = whisper_oracle.timed(wav)
     runs = itertools.groupby(token_ids, lambda token_id: token_id < FIRST_SPECIAL_TOKEN_ID)
@@ -72,7 +72,7 @@ def test_segments_and_their_statistics_match_transformers(whisper, whisper_oracl
 
 
 def test_german_is_detected_and_translated(whisper):
-    wav = recordings.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
+    wav = audio_files.speak("Guten Morgen, ich möchte heute mit dem Zug nach Berlin fahren.", "de")
     result = whisper.transcribe(wav, response_format="verbose_json")
     assert result.language == "german"
     assert "heute" in result.text
@@ -95,16 +95,16 @@ def test_special_tokens_in_a_prompt_are_plain_text(whisper, sentence):
 
 def test_silence_and_noise_give_no_words(whisper):
     hiss = np.random.default_rng(0).normal(0, 0.02, 5 * RATE)
-    for samples in (np.zeros(5 * RATE), np.zeros(160), hiss, hiss[:160], recordings.tone(50, 40)):
+    for samples in (np.zeros(5 * RATE), np.zeros(160), hiss, hiss[:160], audio_files.tone(50, 40)):
         assert whisper.transcribe(saved(samples)).text == ""
-    hum = recordings.encoded(recordings.tone(50, 10), "ipod", "aac")
+    hum = audio_files.encoded(audio_files.tone(50, 10), "ipod", "aac")
     assert whisper.transcribe(hum, chunking_strategy={"type": "server_vad"}).text == ""
     assert whisper.transcribe(saved(hiss), response_format="vtt") == "WEBVTT\n\n"
 
 
 @pytest.mark.slow
 def test_repetitive_output_falls_back_to_a_higher_temperature_repeatably(whisper, whisper_oracle):
-    wav = recordings.speak("Thank you very much. " * 8)
+    wav = audio_files.speak("Thank you very much. " * 8)
     assert compression_ratio(whisper_oracle.text(wav, "en")) > 2.4
     result = whisper.transcribe(wav, language="en", response_format="verbose_json")
     assert result.segments[0].temperature > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 from support.processes import Command, eventually, free_port
 from support.programs import require_program
@@ -18,7 +18,7 @@ DASHBOARD = Path(__file__).parents[3] / "helm/grafana-dashboard.json"
 @pytest.fixture
 def used_server(server):
     """The server after a valid and an invalid request, since some series appear only once they count."""
-    chat(server, messages=[user("Hello", image_part(pictures.noise(60)))])
+    chat(server, messages=[user("Hello", image_part(image_files.noise(60)))])
     assert server.http.post("/v1/completions", json={"prompt": ""}).status_code == 400
     return server
 

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chaos import LONG_ARRAY_SCHEMA
 from support.chat_api import chat, image_part, join_deltas_by_choice, user
 from support.collector import traceparent
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_restarted_encoders_find_their_embeddings_on_disk(server):
-    images = [image_part(pictures.noise(seed)) for seed in range(100, 120)]
+    images = [image_part(image_files.noise(seed)) for seed in range(100, 120)]
     for image in images:
         chat(server, messages=[user("Before", image)], max_tokens=2)
     for encoder in server.service_processes("encoder"):
@@ -68,7 +68,7 @@ def test_stream_resumes_with_the_same_text_when_both_decoders_fail(
         for decoder in server.service_processes("decoder"):
             decoder.send_signal(fault)
 
-    messages = [user("Hello", image_part(pictures.noise(50)))]
+    messages = [user("Hello", image_part(image_files.noise(50)))]
     request = {
         "messages": messages,
         "stream": True,

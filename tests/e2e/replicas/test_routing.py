@@ -1,11 +1,11 @@
 """Requests go to the replica that has their image or their prefix cached."""
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 
 
 def test_each_image_is_encoded_once_and_both_encoders_are_used(server):
-    images = [image_part(pictures.noise(seed)) for seed in range(20)]
+    images = [image_part(image_files.noise(seed)) for seed in range(20)]
     before = server.metric_values("triptych_encoder_tiles_total")
     for text in ("One", "Two"):
         for image in images:

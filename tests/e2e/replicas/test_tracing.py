@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import pictures
+from support import image_files
 from support.chat_api import chat, image_part, user
 from support.collector import attributes_of, traceparent
 
@@ -12,7 +12,7 @@ PHASES = ["read image", "tokenize", "preprocess", "queue", "prefill", "decode", 
 def send_traced(server, trace_id, *, image_seed, n, max_tokens):
     chat(
         server,
-        messages=[user("Hi", image_part(pictures.noise(image_seed)))],
+        messages=[user("Hi", image_part(image_files.noise(image_seed)))],
         n=n,
         max_tokens=max_tokens,
         temperature=0.5,
