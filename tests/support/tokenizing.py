@@ -49,4 +49,6 @@ class InProcessTokenizer:
 
 def inputs_of(item):
     """Returns the named numpy arrays that the encoder would be sent for a media item."""
-    return item.preprocess()
+    inputs = item.preprocess()
+    assert sum(array.nbytes for array in inputs.values()) == item.num_input_bytes
+    return inputs

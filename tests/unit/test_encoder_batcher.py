@@ -41,14 +41,14 @@ def batcher(watchdog):
     return Batcher(watchdog, SharedCores(None))
 
 
-def submit(batcher, tower, *numbers):
+def submit(batcher, tower, *numbers, finish_time=1):
     async def encode():
-        return to_list(await batcher.encode(tower, pixel_values(*numbers)))
+        return to_list(await batcher.encode(tower, pixel_values(*numbers), finish_time))
 
     return asyncio.create_task(encode())
 
 
-async def test_items_of_similar_size_keep_their_order_and_share_batches(batcher):
+async def test_items_of_equal_finish_time_keep_their_order_and_share_batches(batcher):
     tower = DoublingTower()
     items = [[1], [2, 3, 4], [5], [6]]
     results = await asyncio.gather(*(submit(batcher, tower, *item) for item in items))
@@ -65,32 +65,38 @@ async def test_a_batch_holds_only_the_items_of_one_tower(batcher):
     assert second.batches == [[2, 3]]
 
 
-async def test_small_items_overtake_a_queued_large_one_in_their_own_order(batcher):
+async def test_items_run_in_order_of_finish_time(batcher):
     tower = DoublingTower()
-    await asyncio.gather(*(submit(batcher, tower, *item) for item in [[9] * 8, [1, 2], [3]]))
+    items = [[9] * 8, [2, 3], [1]]
+    await asyncio.gather(*(submit(batcher, tower, *item, finish_time=len(item)) for item in items))
     assert tower.batches == [[1, 2, 3], [9, 9, 9], [9, 9, 9], [9, 9]]
 
 
-async def test_a_large_item_is_overtaken_by_at_most_its_own_size(batcher):
-    tower = DoublingTower()
-    await asyncio.gather(submit(batcher, tower, 9, 9, 9, 9), *(submit(batcher, tower, 1) for _ in range(6)))
-    order = [number for batch in tower.batches for number in batch]
-    assert order == [1, 1, 1, 1, 9, 9, 9, 9, 1, 1]
-
-
-async def test_only_one_batch_is_suspended_at_a_time(batcher):
+async def test_a_batch_is_suspended_only_for_one_of_at_most_half_its_size(batcher):
     doubling_tower = DoublingTower()
-    tower = PausableTower(doubling_tower, pause_at=[1, 2])
-    large = submit(batcher, tower, *[9] * 16)
+    doubling_tower.max_num_seqs = 8
+    tower = PausableTower(doubling_tower, pause_at=[1, 2, 3])
+    tasks = []
+    for size, finish_time in [(8, 4), (4, 3), (2, 2), (2, 1)]:
+        tasks.append(submit(batcher, tower, *[finish_time] * size, finish_time=finish_time))
+        if len(tasks) > 1:
+            await tower.resume()
+        if len(tasks) < 4:
+            await tower.wait_until_paused()
+    assert await asyncio.gather(*tasks) == [[8] * 8, [6] * 4, [4] * 2, [2] * 2]
+    # The last item waits for the batch of its own size, and then suspends the larger ones.
+    assert tower.layers == [0, 1, 2, 2, 2, 3, 3, 3, 1, 1, 0, 0]
+
+
+async def test_a_batch_that_suspends_another_is_not_filled_past_half_its_size(batcher):
+    doubling_tower = DoublingTower()
+    tower = PausableTower(doubling_tower, pause_at=[1])
+    large = submit(batcher, tower, 9, 9, 9)
     await tower.wait_until_paused()
-    medium = submit(batcher, tower, 5, 5, 5, 5)
+    small = [submit(batcher, tower, number, finish_time=0) for number in (1, 2)]
     await tower.resume()
-    await tower.wait_until_paused()
-    small = submit(batcher, tower, 1)
-    await tower.resume()
-    assert await asyncio.gather(large, medium, small) == [[18] * 16, [10] * 4, [2]]
-    assert tower.layers[:9] == [0, 1, 1, 1, 2, 2, 2, 0, 0]
-    assert doubling_tower.batches[:3] == [[9, 9, 9], [5, 5, 5], [1, 5]]
+    await asyncio.gather(large, *small)
+    assert doubling_tower.batches == [[9, 9, 9], [1], [2]]
 
 
 async def test_a_batch_goes_on_while_one_of_its_items_is_wanted(batcher):
@@ -108,7 +114,7 @@ async def test_a_suspended_batch_is_dropped_when_it_is_cancelled(batcher):
     tower = PausableTower(DoublingTower(), pause_at=[1, 2])
     large = submit(batcher, tower, 9, 9, 9, 9)
     await tower.wait_until_paused()
-    small = submit(batcher, tower, 1)
+    small = submit(batcher, tower, 1, finish_time=0)
     await tower.resume()
     await tower.wait_until_paused()
     large.cancel()
@@ -123,7 +129,7 @@ async def test_an_item_that_fails_beside_a_suspended_batch_is_retried_alone_befo
     tower = PausableTower(doubling_tower, pause_at=[1])
     large = submit(batcher, tower, 9, 9, 9, 9)
     await tower.wait_until_paused()
-    bad = submit(batcher, tower, -1)
+    bad = submit(batcher, tower, -1, finish_time=0)
     await tower.resume()
     assert await large == [18] * 4
     with pytest.raises(InternalError, match="a negative number"):
@@ -180,10 +186,10 @@ def encode_alone(tower, inputs):
     return embeddings
 
 
-def submit_inputs(batcher, tower, inputs):
+def submit_inputs(batcher, tower, inputs, finish_time=1):
     async def encode():
         raw_inputs = {name: from_torch(tensor) for name, tensor in inputs.items()}
-        return to_torch(await batcher.encode(tower, raw_inputs))
+        return to_torch(await batcher.encode(tower, raw_inputs, finish_time))
 
     return asyncio.create_task(encode())
 
@@ -195,7 +201,7 @@ async def test_a_small_item_preempts_a_large_one_and_both_keep_their_bits(batche
     tower = PausableTower(real_tower, pause_at=[1])
     large = submit_inputs(batcher, tower, large_inputs)
     await tower.wait_until_paused()
-    small = submit_inputs(batcher, tower, small_inputs)
+    small = submit_inputs(batcher, tower, small_inputs, finish_time=0)
     await tower.resume()
     finished = []
     for task in (large, small):
@@ -208,7 +214,10 @@ async def test_a_small_item_preempts_a_large_one_and_both_keep_their_bits(batche
 
 
 @pytest.mark.parametrize("name", ["idefics3", "whisper", "qwen2_5", "deepseek"])
-def test_passes_that_alternate_at_every_layer_keep_their_bits_beside_one_of_nans(load_tower, name):
+def test_passes_that_alternate_at_every_yield_keep_their_bits_beside_one_of_nans(
+    load_tower, monkeypatch, name
+):
+    monkeypatch.setattr(transformer, "CPU_CHUNK_TOKENS", 50)
     tower = load_tower(name)
     [spec] = tower.input_specs.values()
     large_shape, small_shape = SHAPES.get(name) or [(1, *spec.max_shape), (1, *spec.min_shape)]
@@ -244,6 +253,21 @@ def test_a_pass_borrows_the_workspace_of_a_suspended_one_and_the_last_pass_frees
     suspended.close()
     encode_alone(tower, small_inputs)
     assert sizes == [120, 24]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "aria"])
+@pytest.mark.parametrize("chunk_tokens", [7, 50])
+def test_a_pass_in_chunks_yields_within_its_layers_and_keeps_its_bits(
+    load_tower, monkeypatch, name, chunk_tokens
+):
+    tower = load_tower(name)
+    inputs = random_inputs(tower, {"qwen2_5": (1, 3, 140, 168), "aria": (1, 4, 490, 490)}[name])
+    monkeypatch.setattr(transformer, "CPU_CHUNK_TOKENS", 10**6)
+    whole = encode_alone(tower, inputs)
+    num_layers = len(list(tower.encode([inputs])))
+    monkeypatch.setattr(transformer, "CPU_CHUNK_TOKENS", chunk_tokens)
+    assert torch.equal(encode_alone(tower, inputs), whole)
+    assert len(list(tower.encode([inputs]))) >= num_layers * tower.seq_len(inputs) / chunk_tokens
 
 
 async def test_each_layer_is_a_step_of_the_watchdog(batcher, watchdog, load_tower):

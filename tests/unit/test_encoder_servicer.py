@@ -13,6 +13,7 @@ from triptych.core.shared_cores import SharedCores
 from triptych.encoder import loading, servicer
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
+from triptych.encoder.input_budget import InputBudget
 from triptych.encoder.streams import StreamPool
 from triptych.internal.v1 import encoder_pb2_grpc
 from triptych.internal.v1.encoder_pb2 import EncodeRequest, EncodeStreamRequest
@@ -44,7 +45,8 @@ def load_towers(monkeypatch, **towers):
         language_model=None,
         modalities={modality: ModalitySpec("", tower) for modality, tower in towers.items()},
     )
-    return loading.load_towers(family, Settings("model", device="cpu"))
+    _, towers = loading.load_towers(family, Settings("model", device="cpu"))
+    return towers
 
 
 @pytest.fixture
@@ -52,7 +54,9 @@ async def stub(monkeypatch, tmp_path_factory):
     towers = load_towers(monkeypatch, image=DOUBLING, video=MASKING, audio=COUNTING)
     server = Server(Settings("model", uds=str(tmp_path_factory.mktemp("uds") / "socket")))
     batcher = Batcher(server.watchdog, SharedCores(None))
-    service = servicer.EncoderServicer(towers, EncoderCache(1000), batcher, StreamPool(towers["audio"], 2))
+    service = servicer.EncoderServicer(
+        towers, EncoderCache(1000, InputBudget(1000)), batcher, StreamPool(towers["audio"], 2)
+    )
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(service, server.grpc)
     await server.grpc.start()
     async with grpc.aio.insecure_channel(server.address) as channel:

@@ -55,6 +55,7 @@ class FakeImageProcessor(MediaProcessor):
             modality="image",
             key=image.cache_key(options),
             num_tokens=options["num_tokens"],
+            num_input_bytes=0,
             preprocess=lambda: self.preprocess(image),
             is_bidirectional=True,
         )
@@ -91,6 +92,7 @@ class FakeAudioProcessor(MediaProcessor):
                 modality="audio",
                 key=f"{audio.cache_key(options)}:{second}",
                 num_tokens=2,
+                num_input_bytes=4 * rate,
                 preprocess=lambda: {"input_values": audio.decode(rate)[second * rate : (second + 1) * rate]},
             )
 

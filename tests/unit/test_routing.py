@@ -114,7 +114,7 @@ async def test_a_request_that_crashes_replicas_is_given_up_and_its_neighbors_are
                 raise ReplicaLost("the decoder has stopped")
             yield name
 
-        return [response async for response in pool.with_failover(attempt)]
+        return [response async for response in pool.with_failover(attempt, lambda: name)]
 
     async def run_poison():
         with pytest.raises(InternalError, match="--max-failovers"):

@@ -47,6 +47,7 @@ class Engine:
     ) -> None:
         self.scheduler = Scheduler(config)
         self.model_runner = ModelRunner(model, config, workers)
+        self.kernels = model.kernels
         self.workers = workers
         self.num_computed_tokens = 0
         self._vocab_size = model.vocab_size

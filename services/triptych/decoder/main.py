@@ -32,7 +32,7 @@ def load(settings: Settings) -> LoadedDecoder:
 async def serve(settings: Settings, loaded: LoadedDecoder) -> None:
     """Serves DecoderService until the process is told to stop."""
     engine = loaded.engine
-    server = Server(settings)
+    server = Server(settings, get_progress=engine.kernels.progress)
     if engine.workers:
         engine.workers.on_failure = server.watchdog.fail
     engine_loop = EngineLoop(engine, server.watchdog, settings.stream_interval_ms / 1000)

@@ -2,22 +2,27 @@
 
 - Batching. A batch takes sequences (crops, windows or audio steps) from the front of the queue, so it may
   hold several requests' items, and a large item may be spread over several batches.
-- Order. The queue is first come, first served, except that a new item overtakes much larger ones. The items
-  that overtake one item have at most as many tokens in all as it has, so a large item never starves.
-- Preemption. A batch can stop after any layer. It is dropped there if all its items were cancelled, and
-  suspended if an item has overtaken them. Neither changes a bit of any result.
+- Order. The queue is sorted by virtual finish time (`core/fair_queue.py`), so requests take turns and a
+  small item overtakes a large one, which does not starve.
+- Preemption. A batch can stop wherever its tower's pass yields. It is dropped there if all its items were
+  cancelled, and suspended for an item of at most half its size that has overtaken them. So the unfinished
+  batches together hold less than twice the memory of the largest. Neither changes a bit of any result.
 - Failures. The items of a batch that fails are retried one at a time, so that only the faulty one fails.
+  Embeddings that are not finite fail their item too, so no cache or decoder gets them.
 
 The queue belongs to the event loop. The tower thread reads only its batch and `_should_reschedule`.
 """
 
 import asyncio
+import bisect
 import logging
+import math
 import threading
 import traceback
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -26,7 +31,7 @@ from triptych.core.errors import InternalError
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.shared_cores import SharedCores
 from triptych.core.watchdog import Watchdog
-from triptych.kernels.raw import from_torch, to_torch
+from triptych.kernels.raw import from_torch, is_finite, to_torch
 from triptych.kernels.transfer import check_device_health
 from triptych.models.towers.interface import (
     StreamingTower,
@@ -40,10 +45,6 @@ from triptych.models.towers.interface import (
 
 logger = logging.getLogger(__name__)
 
-OVERTAKE_RATIO = 4
-"""An item overtakes another only if that one has at least this many times its tokens left to encode."""
-MAX_SUSPENDED_BATCHES = 1
-"""The most batches that keep their hidden states in memory while another batch runs."""
 _MIN_TOKENS_TO_SYNCHRONIZE = 8192
 """A batch of this many tokens waits for a GPU after each layer, or all its layers would be queued at once.
 
@@ -60,8 +61,8 @@ class _QueuedItem:
     stream: TowerStreamState | None
     """The stream that the item continues, if its tower is a streaming one."""
     seq_len: int
-    overtake_budget: int
-    """The number of tokens that may still be queued ahead of this item by items that arrive after it."""
+    finish_time: float
+    """The virtual finish time by which the queue is sorted."""
     result: asyncio.Future[RawTensor]
     num_encoded_seqs: int = 0
     outputs: list[Tensor] = field(default_factory=list)
@@ -96,7 +97,7 @@ class Batcher:
         self._queue: list[_QueuedItem] = []
         # The unfinished batches, oldest first: the suspended ones, then the running one.
         self._batches: list[_Batch] = []
-        # Tells the tower thread to return to the event loop after its current layer.
+        # Tells the tower thread to return to the event loop where its pass next yields.
         self._should_reschedule = threading.Event()
         self._num_encoded_seqs = 0
         self._num_finished_batches = 0
@@ -105,18 +106,18 @@ class Batcher:
         self,
         tower: Tower | StreamingTower,
         raw_inputs: Mapping[str, RawTensor],
+        finish_time: float,
         stream: TowerStreamState | None = None,
     ) -> RawTensor:
         """Returns an item's [num_tokens, width] embeddings. Cancelling the call drops the item's work."""
         inputs = {name: to_torch(tensor) for name, tensor in raw_inputs.items()}
         tower.check_inputs(inputs)
-        seq_len = tower.seq_len(inputs)
         item = _QueuedItem(
             tower=tower,
             inputs=inputs,
             stream=stream,
-            seq_len=seq_len,
-            overtake_budget=count_seqs(inputs) * seq_len,
+            seq_len=tower.seq_len(inputs),
+            finish_time=finish_time,
             result=asyncio.get_running_loop().create_future(),
         )
         self._enqueue(item)
@@ -133,18 +134,10 @@ class Batcher:
         return {"encoded_sequences": self._num_encoded_seqs, "batches": self._num_finished_batches}
 
     def _enqueue(self, item: _QueuedItem) -> None:
-        """Adds an item at the back of the queue, and moves it ahead of the items that it may overtake."""
+        """Adds an item to the queue, and interrupts the running batch if the item is now the first."""
         self._remove_done_items()
-        num_tokens = item.num_remaining_tokens
-        index = len(self._queue)
-        for ahead in reversed(self._queue):
-            is_much_smaller = num_tokens * OVERTAKE_RATIO <= ahead.num_remaining_tokens
-            if not is_much_smaller or num_tokens > ahead.overtake_budget:
-                break
-            ahead.overtake_budget -= num_tokens
-            index -= 1
-        self._queue.insert(index, item)
-        if index == 0:
+        bisect.insort(self._queue, item, key=attrgetter("finish_time"))
+        if self._queue[0] is item:
             self._should_reschedule.set()
 
     def _remove_done_items(self) -> None:
@@ -179,23 +172,30 @@ class Batcher:
         for batch in self._batches:
             if first_item in batch.items:
                 return batch
+        if not self._batches:
+            self._batches.append(self._make_batch(max_tokens=math.inf))
+            return self._batches[-1]
         # Starting a batch for the first item would suspend all the unfinished ones.
-        max_suspended = 0 if first_item.must_run_alone else MAX_SUSPENDED_BATCHES
-        if len(self._batches) <= max_suspended:
-            self._batches.append(self._make_batch())
+        max_tokens = self._batches[-1].num_tokens // 2
+        if first_item.num_remaining_tokens <= max_tokens and not first_item.must_run_alone:
+            self._batches.append(self._make_batch(max_tokens))
         return self._batches[-1]
 
-    def _make_batch(self) -> _Batch:
+    def _make_batch(self, max_tokens: float) -> _Batch:
         """Fills a batch with the next sequences of the items at the front of the queue."""
         first_item = self._queue[0]
         num_free_seqs = first_item.tower.max_num_seqs
+        num_free_tokens = max_tokens
         inputs_by_item = {}
         for item in self._queue:
             if item is not first_item and not self._can_share_batch(first_item, item):
                 break
             inputs = slice_seqs(item.inputs, start=item.num_encoded_seqs, count=num_free_seqs)
-            inputs_by_item[item] = inputs
             num_free_seqs -= count_seqs(inputs)
+            num_free_tokens -= count_seqs(inputs) * item.seq_len
+            if num_free_tokens < 0:
+                break
+            inputs_by_item[item] = inputs
             if num_free_seqs == 0:
                 break
         return _Batch(inputs_by_item)
@@ -207,14 +207,17 @@ class Batcher:
         return item.tower is first_item.tower and not is_suspended and not must_run_alone
 
     def _run_layers(self, batch: _Batch) -> dict[_QueuedItem, Tensor] | None:
-        """Runs a batch on the tower thread. Returns its embeddings by item, or None if it stopped early."""
+        """Runs a batch on the tower thread. Returns None if it stopped early.
+
+        Otherwise it returns the embeddings by item, without those that have a NaN or an infinity.
+        """
         while True:
-            # The watchdog times each layer, so a long pass is not mistaken for a stuck one.
             with self._watchdog.step():
                 try:
                     next(batch.tower_pass)
                 except StopIteration as stop:
-                    return {item: output.cpu() for item, output in zip(batch.items, stop.value, strict=True)}
+                    outputs = zip(batch.items, stop.value, strict=True)
+                    return {item: output.cpu() for item, output in outputs if is_finite(output)}
                 if batch.num_tokens >= _MIN_TOKENS_TO_SYNCHRONIZE:
                     # This waits until the GPU has run the layer.
                     check_device_health()
@@ -228,8 +231,14 @@ class Batcher:
         for item, inputs in zip(batch.items, batch.inputs, strict=True):
             self._num_encoded_seqs += count_seqs(inputs)
             item.num_encoded_seqs += count_seqs(inputs)
+            if item.result.done():
+                continue
+            if item not in outputs:
+                message = "the tower's embeddings of this input are not finite; a wider --dtype may help"
+                item.result.set_exception(InternalError(message))
+                continue
             item.outputs.append(outputs[item])
-            if item.num_encoded_seqs == count_seqs(item.inputs) and not item.result.done():
+            if item.num_encoded_seqs == count_seqs(item.inputs):
                 item.result.set_result(from_torch(torch.cat(item.outputs)))
 
     def _fail_batch(self, batch: _Batch, error: Exception) -> None:

@@ -19,16 +19,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 from triptych.core.raw_tensor import RawTensor
+from triptych.core.request_ids import request_id
 from triptych.encoder.disk_cache import DiskCache
-
-MAX_ITEMS_WITH_INPUTS = 8
-"""The most items whose inputs are in memory at once. Further requests wait to be asked for theirs."""
+from triptych.encoder.input_budget import InputBudget
 
 FetchInputs = Callable[[], Awaitable[Mapping[str, RawTensor]]]
 """A function that asks a request's client for the item's input tensors, and returns them by name."""
 
-Encode = Callable[[Mapping[str, RawTensor]], Awaitable[RawTensor]]
-"""A function that runs a tower on an item's input tensors, and returns [num_tokens, width] embeddings."""
+Encode = Callable[[Mapping[str, RawTensor], float], Awaitable[RawTensor]]
+"""A function from an item's input tensors and virtual finish time to its [num_tokens, width] embeddings."""
 
 
 @dataclass
@@ -46,20 +45,22 @@ class _InFlightItem:
 class EncoderCache:
     """An LRU cache of embeddings by key, in which concurrent requests for one key share one computation."""
 
-    def __init__(self, max_bytes: int, disk_cache: DiskCache | None = None) -> None:
+    def __init__(
+        self, max_bytes: int, input_budget: InputBudget, disk_cache: DiskCache | None = None
+    ) -> None:
         self._max_bytes = max_bytes
+        self._input_budget = input_budget
         self._disk_cache = disk_cache
         # Ordered from the least to the most recently used.
         self._embeddings: OrderedDict[str, RawTensor] = OrderedDict()
         self._num_bytes = 0
         self._in_flight: dict[str, _InFlightItem] = {}
-        self._inputs_semaphore = asyncio.Semaphore(MAX_ITEMS_WITH_INPUTS)
         self._num_memory_hits = 0
         self._num_disk_hits = 0
         self._num_misses = 0
 
     async def get_or_compute(
-        self, key: str, fetch_inputs: FetchInputs, encode: Encode
+        self, key: str, num_input_bytes: int, fetch_inputs: FetchInputs, encode: Encode
     ) -> tuple[RawTensor, bool]:
         """Returns an item's [num_tokens, width] embeddings, and whether they came from memory or disk.
 
@@ -82,7 +83,7 @@ class EncoderCache:
                         return embeddings, True
                 self._num_misses += 1
                 if item.encode_task is None:
-                    item.encode_task = await self._start_encoding(key, fetch_inputs, encode)
+                    item.encode_task = await self._start_encoding(key, num_input_bytes, fetch_inputs, encode)
             # Without the shield, cancelling this request would cancel the task for the others too.
             return await asyncio.shield(item.encode_task), False
         finally:
@@ -112,23 +113,29 @@ class EncoderCache:
         return embeddings
 
     async def _start_encoding(
-        self, key: str, fetch_inputs: FetchInputs, encode: Encode
+        self, key: str, num_input_bytes: int, fetch_inputs: FetchInputs, encode: Encode
     ) -> asyncio.Task[RawTensor]:
         """Waits for room for an item's inputs, fetches them, and starts the task that encodes them."""
-        await self._inputs_semaphore.acquire()
+        reservation = await self._input_budget.reserve(request_id.get(), num_input_bytes)
         try:
             inputs = await fetch_inputs()
         except BaseException:
-            self._inputs_semaphore.release()
+            self._input_budget.release(reservation, was_encoded=False)
             raise
-        task = asyncio.create_task(self._encode_and_store(key, inputs, encode))
+
+        def release(task: asyncio.Task[RawTensor]) -> None:
+            self._input_budget.release(reservation, was_encoded=not task.cancelled())
+
+        task = asyncio.create_task(self._encode_and_store(key, inputs, encode, reservation.finish_time))
         # A callback runs even if the task is cancelled before it starts, which a `finally` in it would not.
-        task.add_done_callback(lambda _: self._inputs_semaphore.release())
+        task.add_done_callback(release)
         return task
 
-    async def _encode_and_store(self, key: str, inputs: Mapping[str, RawTensor], encode: Encode) -> RawTensor:
+    async def _encode_and_store(
+        self, key: str, inputs: Mapping[str, RawTensor], encode: Encode, finish_time: float
+    ) -> RawTensor:
         """Encodes an item, and stores its embeddings in memory and on disk. A failure stores nothing."""
-        embeddings = await encode(inputs)
+        embeddings = await encode(inputs, finish_time)
         self._store_in_memory(key, embeddings)
         if self._disk_cache is not None:
             self._disk_cache.put(key, embeddings)

@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 from triptych.core.raw_tensor import RawTensor
-from triptych.kernels.raw import from_torch, to_torch
+from triptych.kernels.raw import from_torch, is_finite, to_torch
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,8 @@ class DiskCache:
             is_intact = torch.equal(tensors["checksum"], _checksum(key, embeddings))
         except Exception:
             return None
-        if not is_intact or embeddings.dtype != self._dtype:
+        # An older release stored embeddings even if they were not finite.
+        if not is_intact or embeddings.dtype != self._dtype or not is_finite(tensors["embeddings"]):
             return None
         with suppress(OSError):
             os.utime(path)

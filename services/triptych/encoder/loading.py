@@ -10,6 +10,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
+from triptych.kernels.interface import Kernels
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec
 from triptych.models.towers.interface import (
@@ -24,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 @reporting_out_of_memory("encoder")
-def load_towers(family: Family, settings: Settings) -> dict[str, Tower | StreamingTower]:
-    """Returns a warmed-up tower for each modality. A tower that two modalities share is loaded once."""
+def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, Tower | StreamingTower]]:
+    """Returns the kernels, and a warmed-up tower for each modality. A shared tower is loaded once."""
     if not family.modalities:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     dtype = family.dtype(settings)
@@ -50,7 +51,7 @@ def load_towers(family: Family, settings: Settings) -> dict[str, Tower | Streami
             raise StartupError(f"the encoder's warm-up failed: the embeddings are not finite in {dtype}")
     if budget:
         _profile_run(towers.values(), budget)
-    return {modality: towers[each.tower] for modality, each in family.modalities.items()}
+    return kernels, {modality: towers[each.tower] for modality, each in family.modalities.items()}
 
 
 def _dummy_run(tower: Tower | StreamingTower, inputs: TowerInputs) -> Tensor:

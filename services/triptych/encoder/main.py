@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from triptych.core.limits import ENCODER_INPUT_BUDGET_BYTES
 from triptych.core.settings import ENCODER, Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
 from triptych.encoder.disk_cache import DiskCache
+from triptych.encoder.input_budget import InputBudget
 from triptych.encoder.loading import load_towers
 from triptych.encoder.servicer import EncoderServicer
 from triptych.encoder.streams import StreamPool
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
+from triptych.kernels.interface import Kernels
 from triptych.models.family import Family
 from triptych.models.planning.inspection import open_and_check
 from triptych.models.towers.interface import StreamingTower, Tower
@@ -27,6 +30,7 @@ class LoadedModel:
     family: Family
     settings: Settings
     """The encoder's settings, with its device and its share of a GPU decided."""
+    kernels: Kernels
     towers: dict[str, Tower | StreamingTower]
     """The tower of each modality."""
 
@@ -35,19 +39,20 @@ def load(settings: Settings) -> LoadedModel:
     """Checks the ports and the checkpoint, and then loads the towers."""
     require_free_port(settings)
     family, settings = open_and_check(settings, ENCODER)
-    return LoadedModel(family, settings, load_towers(family, settings))
+    kernels, towers = load_towers(family, settings)
+    return LoadedModel(family, settings, kernels, towers)
 
 
 async def serve(_: Settings, model: LoadedModel) -> None:
     """Serves the towers over gRPC until the server is stopped."""
     settings = model.settings
-    server = Server(settings)
+    server = Server(settings, get_progress=model.kernels.progress)
     batcher = Batcher(server.watchdog, SharedCores(settings.shared_cores_file))
     disk_cache = None
     if settings.encoder_cache_dir:
         dtype = model.family.dtype(settings)
         disk_cache = DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_bytes, dtype)
-    cache = EncoderCache(settings.encoder_cache_bytes, disk_cache)
+    cache = EncoderCache(settings.encoder_cache_bytes, InputBudget(ENCODER_INPUT_BUDGET_BYTES), disk_cache)
     # EncodeStream names no modality, so it serves the first streaming tower.
     streaming_towers = [tower for tower in model.towers.values() if isinstance(tower, StreamingTower)]
     stream_pool = StreamPool(streaming_towers[0], settings.max_encoder_streams) if streaming_towers else None

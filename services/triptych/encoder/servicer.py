@@ -10,6 +10,7 @@ from opentelemetry import trace
 from triptych.core.errors import DeadlineExceeded, invalid
 from triptych.core.limits import MAX_TOWER_INPUT_BYTES
 from triptych.core.raw_tensor import RawTensor
+from triptych.core.sizes import MIB
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
 from triptych.encoder.streams import StreamPool
@@ -25,6 +26,10 @@ from triptych.rpc.tensors import CHUNK_BYTES, TensorAssembler, to_chunk, to_chun
 
 INPUT_TIMEOUT_SECONDS = 120
 """The time allowed for an item's inputs to arrive. Only a few items can be asked for theirs at once."""
+_ASSUMED_INPUT_BYTES = 32 * MIB
+"""The memory reserved for an item of an older tokenizer, which does not say how large its inputs are."""
+_STREAM_FINISH_TIME = 0.0
+"""Streams go ahead of all other items, in order of arrival, since their steps are short and may be live."""
 
 
 class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
@@ -63,7 +68,10 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
                 raise DeadlineExceeded(message) from None
 
         encode = functools.partial(self._batcher.encode, tower)
-        embeddings, cache_hit = await self._cache.get_or_compute(first_request.key, fetch_inputs, encode)
+        num_input_bytes = max(first_request.num_input_bytes, 0) or _ASSUMED_INPUT_BYTES
+        embeddings, cache_hit = await self._cache.get_or_compute(
+            first_request.key, num_input_bytes, fetch_inputs, encode
+        )
         trace.get_current_span().set_attribute("triptych.encoder.cache_hit", cache_hit)
         for chunk in to_chunks(embeddings):
             yield EncodeResponse(embeddings=chunk, cache_hit=cache_hit)
@@ -81,7 +89,9 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
                 features = TensorAssembler(CHUNK_BYTES).add(request.input)
                 if features is None:
                     raise invalid("input", "each message must hold a whole tensor")
-                embeddings = await self._batcher.encode(tower, {input_name: features}, stream)
+                embeddings = await self._batcher.encode(
+                    tower, {input_name: features}, _STREAM_FINISH_TIME, stream
+                )
                 yield EncodeStreamResponse(embeddings=to_chunk(embeddings))
 
     def _get_tower(self, modality: str) -> Tower:

@@ -49,6 +49,8 @@ class ReplicaLost(Unavailable):
 
     is_marked_down = False
     """Whether the lost replica has already been marked as down."""
+    is_only_suspect = False
+    """Whether the replica had accepted the call, and had no call of any other request."""
 
 
 class DeadlineExceeded(RequestError):

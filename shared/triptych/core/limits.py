@@ -18,3 +18,5 @@ MAX_TOKENIZE_LENGTH = 1 * MIB
 """Maximum number of characters to tokenize, or of tokens to detokenize."""
 MAX_TOWER_INPUT_BYTES = 256 * MIB
 """Maximum size of one image or audio item after preprocessing."""
+ENCODER_INPUT_BUDGET_BYTES = 256 * MIB
+"""Maximum size of the preprocessed items that an encoder holds, besides one item of any size."""

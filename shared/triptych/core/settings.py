@@ -383,7 +383,7 @@ class Settings:
         parse=parsers.seconds,
         metavar="SECONDS",
         stages=_COMPUTE_STAGES,
-        help="A stage exits if one step runs for longer.",
+        help="A stage exits if a step makes no progress for this long.",
     )
 
     # Scheduling and the KV cache

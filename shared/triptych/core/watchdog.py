@@ -1,8 +1,8 @@
-"""Detects that a stage's worker thread has died, or has been stuck in one step for too long."""
+"""Detects that a stage's worker thread has died, or has made no progress for too long."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _MAX_TICK_SECONDS = 1
@@ -30,18 +30,22 @@ class PauseAwareClock:
 
 
 class Watchdog:
-    """The health of a worker thread. The worker reports its steps, and the server polls `healthy`."""
+    """The health of a worker thread. The worker reports its steps, and the server polls `is_healthy`."""
 
-    def __init__(self, step_timeout: float) -> None:
+    def __init__(self, step_timeout: float, get_progress: Callable[[], int] = lambda: 0) -> None:
+        """`get_progress` returns a number that changes while a step advances, as `Kernels.progress` does."""
         self.fatal_error = ""
-        """The first fatal error that was reported to `die`. It is empty until then."""
+        """The first fatal error that was reported to `fail`. It is empty until then."""
         self._step_timeout = step_timeout
+        self._get_progress = get_progress
         self._clock = PauseAwareClock()
         self._step_start_time: float | None = None
+        self._progress = get_progress()
+        self._progress_time = self._clock.now()
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Times the block as one step, which must finish within `step_timeout` seconds."""
+        """Marks the block as one step, which may not go `step_timeout` seconds without progress."""
         self._step_start_time = self._clock.now()
         try:
             yield
@@ -54,9 +58,16 @@ class Watchdog:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether the worker has not failed, and is either idle or within its step's time limit."""
+        """Whether the worker has not failed, and is either idle or making progress."""
         # Read once, because the worker's thread may clear it at any moment.
         start_time = self._step_start_time
         if self.fatal_error:
             return False
-        return start_time is None or self._clock.now() - start_time < self._step_timeout
+        if start_time is None:
+            return True
+        now = self._clock.now()
+        progress = self._get_progress()
+        if progress != self._progress:
+            self._progress = progress
+            self._progress_time = now
+        return now - max(start_time, self._progress_time) < self._step_timeout

@@ -138,6 +138,9 @@ class Kernels(Protocol):
     def halve_threads(self, halved: bool) -> None:
         """Makes later calls leave half the CPU cores to other processes, or use them all again."""
 
+    def progress(self) -> int:
+        """Returns a number that keeps changing while a long step advances. Any thread may call this."""
+
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         """Writes activation(x @ weight.T + bias) to `out`, or with `add` adds it to `out`."""
 

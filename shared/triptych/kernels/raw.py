@@ -16,3 +16,10 @@ def from_torch(tensor: Tensor) -> RawTensor:
     data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
     dtype = str(tensor.dtype).removeprefix("torch.")
     return RawTensor(tuple(tensor.shape), dtype, data)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Returns whether a tensor has no NaN or infinity, without allocating a mask as `isfinite` does."""
+    # A NaN anywhere makes both extremes NaN.
+    minimum, maximum = tensor.aminmax()
+    return bool(minimum.isfinite() & maximum.isfinite())

@@ -32,6 +32,7 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype
         self.device = torch.get_default_device()
+        self._num_gemms = 0
 
     def pack(
         self,
@@ -74,7 +75,11 @@ class ReferenceKernels:
     def halve_threads(self, halved: bool) -> None:
         """Does nothing, because torch's thread count belongs to the whole process."""
 
+    def progress(self) -> int:
+        return self._num_gemms
+
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        self._num_gemms += 1
         y = functional.linear(x, layer.weight, layer.bias)
         match layer.activation:
             case Activation.GELU:

@@ -5,6 +5,7 @@ or audio file of a request) into a `MediaLayout`: the text that stands for it in
 `MediaItem`s. A layout is made from sizes alone, so an item that the encoder has cached is never preprocessed.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -21,6 +22,11 @@ ProcessorOptions = Mapping[str, Any]
 """Processor settings that a request can choose, as JSON values by name."""
 
 
+def float32_bytes(*shape: int) -> int:
+    """Returns the size of a float32 tensor of this shape."""
+    return 4 * math.prod(shape)
+
+
 @dataclass(frozen=True)
 class MediaItem:
     """The unit that a tower encodes and the encoder caches, such as an image or a window of audio."""
@@ -30,6 +36,8 @@ class MediaItem:
     """The cache key. Items with equal keys have equal embeddings."""
     num_tokens: int
     """The number of embeddings that the tower returns for the item."""
+    num_input_bytes: int
+    """The size of what `preprocess` returns. The encoder reserves memory by it, and takes it as the cost."""
     preprocess: Callable[[], MediaInputs]
     """Makes the tower's inputs. It is called on a worker thread, and only on an encoder cache miss."""
     use: SpanUse = SpanUse.REPLACE

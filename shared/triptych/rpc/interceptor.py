@@ -37,11 +37,9 @@ _ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or faile
 class CallInterceptor(grpc.aio.ServerInterceptor):
     """Wraps the handlers of a server, so that a servicer only has to raise `RequestError`s."""
 
-    def __init__(self, admission: Admission, keys: ApiKeys, *, return_request_id: bool) -> None:
-        """With `return_request_id`, a call's initial metadata gives the client the request's id."""
+    def __init__(self, admission: Admission, keys: ApiKeys) -> None:
         self._admission = admission
         self._keys = keys
-        self._return_request_id = return_request_id
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
@@ -63,8 +61,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                     await _run_handler(handler, requests, context)
                     return
                 with self._admission.admit(), _request_context(method, metadata, context) as request_id:
-                    if self._return_request_id:
-                        await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
+                    # This also tells the client that its call has been taken up.
+                    await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
                     await _run_handler(handler, requests, context)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +12,7 @@ import grpc
 
 from triptych.core.errors import ReplicaLost
 from triptych.core.ports import Resolver, join_address, system_resolver
+from triptych.core.request_ids import REQUEST_ID_HEADER, request_id
 from triptych.core.settings import Settings
 from triptych.rpc.channels import PROBE_SECONDS, Call, cancel_on_exit, open_channel
 
@@ -47,6 +49,10 @@ class Replica:
         """The number of calls that this process has open on the replica."""
         self.num_other_calls = 0
         """The number of calls that other processes had open on the replica at the latest probe."""
+        self._num_calls_by_request: Counter[str] = Counter()
+        self._accepted_calls: set[grpc.aio.Call] = set()
+        # Counts the calls that began while another request had one open.
+        self._num_overlaps = 0
 
     @property
     def load(self) -> int:
@@ -67,6 +73,11 @@ class Replica:
 
         gRPC errors are raised as `RequestError`s, and `ReplicaLost` marks the replica as unreachable.
         """
+        num_overlaps_before = self._num_overlaps
+        this_call = Counter([request_id.get()])
+        self._num_calls_by_request += this_call
+        if len(self._num_calls_by_request) > 1:
+            self._num_overlaps += 1
         self.num_calls += 1
         try:
             with cancel_on_exit(call, self.service):
@@ -75,10 +86,23 @@ class Replica:
             # The error may come from a nested call to another replica, which has already been marked.
             if not error.is_marked_down:
                 error.is_marked_down = True
+                was_alone = self._num_overlaps == num_overlaps_before and not self.num_other_calls
+                error.is_only_suspect = was_alone and call in self._accepted_calls
                 self.set_problem(_UNREACHABLE)
             raise
         finally:
             self.num_calls -= 1
+            self._num_calls_by_request -= this_call
+            self._accepted_calls.discard(call)
+
+    async def wait_until_accepted(self, call: grpc.aio.Call) -> None:
+        """Waits until the replica takes up a tracked call, or the call fails.
+
+        A call that was never taken up cannot be why the replica was lost.
+        """
+        metadata = await call.initial_metadata()
+        if metadata and metadata.get(REQUEST_ID_HEADER):
+            self._accepted_calls.add(call)
 
 
 ReplicaFilter = Callable[[Replica], bool]

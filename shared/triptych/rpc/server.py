@@ -51,14 +51,16 @@ def require_free_port(settings: Settings, *, public: bool = False) -> None:
 class Server:
     """A stage's gRPC server. Add servicers to `grpc`, then await `run`."""
 
-    def __init__(self, settings: Settings, *, public: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, *, public: bool = False, get_progress: Callable[[], int] = lambda: 0
+    ) -> None:
         """Binds the server's addresses.
 
         The `public` server is the tokenizer's. It listens on `--grpc-port` even if it has a Unix socket,
-        returns request ids to its clients, and refuses new calls late in a drain.
+        and refuses new calls late in a drain. `get_progress` is for the `Watchdog`.
         """
         self.admission = Admission(settings.max_concurrent_requests, settings.max_queued_bytes)
-        self.watchdog = Watchdog(settings.step_timeout)
+        self.watchdog = Watchdog(settings.step_timeout, get_progress)
         self.is_draining = False
         self._settings = settings
         self._is_public = public
@@ -68,7 +70,7 @@ class Server:
         self._latest_exit = math.inf
         """The monotonic time at which the server stops, even with calls."""
 
-        interceptor = CallInterceptor(self.admission, ApiKeys(settings.api_key), return_request_id=public)
+        interceptor = CallInterceptor(self.admission, ApiKeys(settings.api_key))
         self.grpc = _make_server(settings.max_request_bytes, interceptor)
         """The `grpc.aio.Server` that serves the stage's own services."""
         self._servers = [self.grpc]
@@ -109,7 +111,7 @@ class Server:
         await asyncio.gather(*(server.stop(grace_seconds) for server in self._servers))
         if is_stuck:
             # Only exiting frees a stuck thread, and clients resume elsewhere once their calls end.
-            raise StartupError(self.watchdog.fatal_error or "a step has run for longer than --step-timeout")
+            raise StartupError(self.watchdog.fatal_error or "a step has made no progress for --step-timeout")
 
     async def mark_in_use(self) -> None:
         """Makes the `IN_USE` health check pass."""

@@ -76,6 +76,7 @@ class EncodeRequest(_message.Message):
     MODALITY_FIELD_NUMBER: _builtins.int
     INPUT_NAME_FIELD_NUMBER: _builtins.int
     HAS_NEXT_INPUT_FIELD_NUMBER: _builtins.int
+    NUM_INPUT_BYTES_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The item's cache key, a hash of the media and of all that decides its embeddings."""
     modality: _builtins.str
@@ -84,6 +85,8 @@ class EncodeRequest(_message.Message):
     """With a tensor's first chunk: its name, such as "pixel_values". Empty means the tower's first input."""
     has_next_input: _builtins.bool
     """With a tensor's first chunk: whether another tensor follows this one."""
+    num_input_bytes: _builtins.int
+    """With the key: the size of all the item's tensors, for which the encoder reserves memory. 0 means unknown."""
     @_builtins.property
     def input(self) -> _tensor_pb2.TensorChunk:
         """A chunk of one of the item's preprocessed tensors, which are sent one after another.
@@ -98,10 +101,11 @@ class EncodeRequest(_message.Message):
         modality: _builtins.str = ...,
         input_name: _builtins.str = ...,
         has_next_input: _builtins.bool = ...,
+        num_input_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "key", b"key", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_next_input", b"has_next_input", "input", b"input", "input_name", b"input_name", "key", b"key", "modality", b"modality", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_next_input", b"has_next_input", "input", b"input", "input_name", b"input_name", "key", b"key", "modality", b"modality", "num_input_bytes", b"num_input_bytes", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["key", "input"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

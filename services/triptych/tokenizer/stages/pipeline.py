@@ -1,6 +1,8 @@
 """Runs a request on a decoder, and relays to it the embeddings that it asks for from the encoders."""
 
 import asyncio
+import hashlib
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
@@ -26,6 +28,9 @@ from triptych.tokenizer.stages.replica_pool import ReplicaPool
 from triptych.tokenizer.stages.routing import PrefixAwareRouter, choose_by_key, choose_least_loaded
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
+_MAX_CONCURRENT_ITEMS = 16
+"""The most items of one prompt that are at the encoders at once. Each is a call against their limit."""
+
 
 class Pipeline:
     """The client of the encoders and decoders. Closing a stream that it returns aborts the work there."""
@@ -45,6 +50,7 @@ class Pipeline:
             call = DecoderServiceStub(decoder.channel).Generate(**call_options())
             with renaming_params(request.param_names), decoder.track_call(call):
                 await send(call, GenerateRequest(start=to_start(prompt, request.sampling)))
+                await decoder.wait_until_accepted(call)
                 if request.streaming_features:
                     num_tokens = len(prompt.token_ids) + len(output_token_ids)
                     outputs = self._read_streaming_outputs(call, request.streaming_features, num_tokens)
@@ -57,30 +63,31 @@ class Pipeline:
                         if output.finish_reason:
                             return
 
-        return self.decoders.with_failover(attempt)
+        return self.decoders.with_failover(attempt, get_key=lambda: _request_key(request))
 
     def encode(self, item: MediaItem) -> AsyncGenerator[EncodeResponse]:
         """Streams the chunks of an item's embeddings. The item is preprocessed only on a cache miss."""
-        num_yielded = 0
 
         async def attempt(encoders: list[Replica]) -> AsyncGenerator[EncodeResponse]:
-            nonlocal num_yielded
-            num_received = 0
             encoder = choose_by_key(encoders, item.key.encode())
             call = EncoderServiceStub(encoder.channel).Encode(**call_options())
+            request = EncodeRequest(
+                key=item.key, modality=item.modality, num_input_bytes=item.num_input_bytes
+            )
+            chunks: deque[EncodeResponse] = deque()
             with encoder.track_call(call):
-                await send(call, EncodeRequest(key=item.key, modality=item.modality))
+                await send(call, request)
+                await encoder.wait_until_accepted(call)
                 async for response in call:
                     if response.input_wanted:
                         await _send_inputs(call, item)
-                        continue
-                    num_received += 1
-                    # After a failover, the new encoder sends the chunks from the first again.
-                    if num_received > num_yielded:
-                        num_yielded = num_received
-                        yield response
+                    else:
+                        chunks.append(response)
+            # Nothing is passed on before all has come. After a failover, another encoder's dtype may differ.
+            while chunks:
+                yield chunks.popleft()
 
-        return self.encoders.with_failover(attempt)
+        return self.encoders.with_failover(attempt, get_key=lambda: item.key)
 
     async def _read_outputs(
         self, decoder_call: Any, request: ProcessedRequest
@@ -98,9 +105,10 @@ class Pipeline:
         """Encodes items, given by span index, concurrently, and forwards their chunks unparsed."""
         # A gRPC call allows one write at a time.
         write_lock = asyncio.Lock()
+        item_limit = asyncio.Semaphore(_MAX_CONCURRENT_ITEMS)
 
         async def relay(span_index: int, item: MediaItem) -> None:
-            async with aclosing(self.encode(item)) as responses:
+            async with item_limit, aclosing(self.encode(item)) as responses:
                 async for response in responses:
                     async with write_lock:
                         chunk = SpanChunk(index=span_index, chunk=response.embeddings)
@@ -145,6 +153,12 @@ class Pipeline:
                     yield output
                 if features.is_complete and num_tokens > len(features.steps):
                     return
+
+
+def _request_key(request: ProcessedRequest) -> str:
+    """Hashes all that a decoder is sent for a request, except the seed, which a client's retry may change."""
+    start = to_start(request.prompt, replace(request.sampling, seed=0))
+    return hashlib.sha256(start.SerializeToString(deterministic=True)).hexdigest()
 
 
 async def _send_inputs(encoder_call: Any, item: MediaItem) -> None:

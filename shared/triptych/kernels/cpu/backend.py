@@ -121,6 +121,9 @@ class CpuKernels:
     def halve_threads(self, halved: bool) -> None:
         self._active_pool = self._half_pool if halved else self._full_pool
 
+    def progress(self) -> int:
+        return self._full_pool.progress() + self._half_pool.progress()
+
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         assert isinstance(layer, packing.PackedLinear)
         num_tokens = x.shape[0]

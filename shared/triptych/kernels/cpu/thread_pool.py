@@ -182,6 +182,10 @@ class ThreadPool:
             ).start()
         weakref.finalize(self, _close, self._state)
 
+    def progress(self) -> int:
+        """Returns a number that changes whenever a command starts or a task ends."""
+        return int(self._state[_EPOCH]) * _RANGE_END_UNIT - int(self._state[_NUM_UNFINISHED_TASKS])
+
     def run(self, commands: CommandBuffer) -> None:
         """Runs a finalized command buffer to its end. Concurrent callers run one after another."""
         with self._run_lock:

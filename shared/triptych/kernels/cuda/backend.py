@@ -75,6 +75,10 @@ class CudaKernels:
     def halve_threads(self, halved: bool) -> None:
         """Does nothing, because this back end has no CPU threads."""
 
+    def progress(self) -> int:
+        """Never changes, because a GPU's steps are short, and asking a hung GPU would hang too."""
+        return 0
+
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
         gemm.linear(x, cast(CudaLinear, layer), out, add=add)
 

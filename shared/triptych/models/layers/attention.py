@@ -53,6 +53,11 @@ class Attention:
             self._k_norm = loader.norm(spec.qk_norms[1], spec.head_dim)
 
     def forward(self, x: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool) -> None:
+        queries = self.project_qkv(x, batch, workspace)
+        self.attend(queries, batch, workspace, out, add)
+
+    def project_qkv(self, x: Tensor, batch: ForwardBatch, workspace: Workspace) -> Tensor:
+        """Caches the tokens' keys and values, and returns their queries, which lie in the workspace."""
         kernels = self._kernels
         kv_cache = batch.kv_caches[self._cache.layer]
         qkv = workspace.get("qkv", len(x), self.qkv_proj.out_features)
@@ -67,10 +72,17 @@ class Attention:
             kernels.rotary_embedding(queries_and_keys, batch.positions, batch.rope_tables[self._rope_index])
         if self._has_own_kv:
             kernels.write_kv_cache(keys, values, batch.slot_mappings[self._cache.group], kv_cache)
-        attn_output = workspace.get("attn_output", len(x), self._q_size)
+        return queries
+
+    def attend(
+        self, queries: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool
+    ) -> None:
+        """Attends to the cache with [num_tokens, num_heads * head_dim] queries, and projects the result."""
+        kv_cache = batch.kv_caches[self._cache.layer]
+        attn_output = workspace.get("attn_output", len(queries), self._q_size)
         attn_metadata = batch.attn_metadata[self._cache.group]
-        kernels.attention(queries, kv_cache, attn_metadata, attn_output, scale=self._scale)
-        kernels.linear(attn_output, self.o_proj, out, add=add)
+        self._kernels.attention(queries, kv_cache, attn_metadata, attn_output, scale=self._scale)
+        self._kernels.linear(attn_output, self.o_proj, out, add=add)
 
 
 class MLAttention:

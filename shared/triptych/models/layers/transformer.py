@@ -53,12 +53,43 @@ class TransformerLayer:
 
     def forward(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> None:
         """Updates [num_tokens, hidden_size] hidden states in place, by kernel calls that can be captured."""
-        normed = workspace.get("normed", *hidden_states.shape)
-
-        self._kernels.norm(hidden_states, self.mixer_norm, normed)
+        normed = self._normalize_for_mixer(hidden_states, workspace)
         mixer = functools.partial(self.mixer.forward, normed, batch, workspace)
+        self._forward_from_mixer(hidden_states, mixer, batch, workspace)
+
+    def project_qkv(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> Tensor:
+        """The first half of `forward`: caches keys and values, and returns queries that lie in the workspace.
+
+        With the halves apart, tokens that attend in both directions can be computed a chunk at a time.
+        """
+        assert isinstance(self.mixer, Attention)
+        normed = self._normalize_for_mixer(hidden_states, workspace)
+        return self.mixer.project_qkv(normed, batch, workspace)
+
+    def forward_from_queries(
+        self, hidden_states: Tensor, queries: Tensor, batch: ForwardBatch, workspace: Workspace
+    ) -> None:
+        """The second half of `forward`, for tokens whose queries `project_qkv` has returned."""
+        assert isinstance(self.mixer, Attention)
+        mixer = functools.partial(self.mixer.attend, queries, batch, workspace)
+        self._forward_from_mixer(hidden_states, mixer, batch, workspace)
+
+    def _normalize_for_mixer(self, hidden_states: Tensor, workspace: Workspace) -> Tensor:
+        normed = workspace.get("normed", *hidden_states.shape)
+        self._kernels.norm(hidden_states, self.mixer_norm, normed)
+        return normed
+
+    def _forward_from_mixer(
+        self,
+        hidden_states: Tensor,
+        mixer: Callable[[Tensor, bool], None],
+        batch: ForwardBatch,
+        workspace: Workspace,
+    ) -> None:
+        """Adds the outputs of `mixer(out, add)` and of the later sublayers to the hidden states."""
         self._add_to_residual(hidden_states, mixer, self.post_mixer_norm, workspace)
 
+        normed = workspace.get("normed", *hidden_states.shape)
         if self.cross_attention:
             self._kernels.norm(hidden_states, self.cross_attention.norm, normed)
             self.cross_attention.forward(normed, batch, workspace, hidden_states, add=True)

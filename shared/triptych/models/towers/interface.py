@@ -17,7 +17,7 @@ TowerInputs = Mapping[str, Tensor]
 """One item's tensors by name. Each is [num_seqs, ...], on the CPU and of any floating-point type."""
 
 TowerPass = Generator[None, None, list[Tensor]]
-"""A forward pass that yields after each layer, and returns [num_tokens, width] embeddings for each item."""
+"""A forward pass that yields at least once a layer, and returns [num_tokens, width] for each item."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Tower(BaseTower):
 
     @abstractmethod
     def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
-        """Returns the forward pass over a batch of items, which runs one layer for each `next`.
+        """Returns the forward pass over a batch of items, which runs at most a layer for each `next`.
 
-        Between two layers the pass may be closed, or suspended while other passes of this tower run.
+        Wherever it yields, the pass may be closed, or suspended while other passes of this tower run.
         """
 
 
@@ -121,7 +121,7 @@ def split_by_item(embeddings: Tensor, items: Sequence[TowerInputs]) -> list[Tens
 
 
 def run_to_completion(tower_pass: TowerPass) -> list[Tensor]:
-    """Runs the remaining layers of a pass, and returns its embeddings."""
+    """Runs the rest of a pass, and returns its embeddings."""
     while True:
         try:
             next(tower_pass)

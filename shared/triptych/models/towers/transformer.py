@@ -1,12 +1,13 @@
 """The transformers of towers in which every token attends to its whole sequence, or to a part of it.
 
-Each `forward` is a generator that updates the caller's hidden states in place and yields after every layer.
-Only the hidden states carry over from one layer to the next, so passes can share all other buffers.
+Each `forward` is a generator that updates the caller's hidden states in place and yields after every layer,
+or more often. Nothing in a workspace carries over a yield, so passes can share one.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Wo
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.transformer import TransformerLayer
 from triptych.models.specs import AttentionSpec, LayerSpec
+
+CPU_CHUNK_TOKENS = 384
+"""The tokens that a CPU computes between two yields. One layer of a large image can take minutes."""
 
 
 class FixedLengthTransformer:
@@ -86,7 +90,7 @@ class FixedLengthTransformer:
 
 
 class VariableLengthTransformer:
-    """Layers for one image of any size. Its buffers are sized for the image, and freed with its pass."""
+    """Layers for one image of any size, whose buffers are freed with its pass. A CPU works in chunks."""
 
     def __init__(
         self, loader: WeightLoader, spec: LayerSpec, *, hidden_size: int, groups: Sequence[int]
@@ -113,10 +117,26 @@ class VariableLengthTransformer:
         num_blocks = max(len(lens) * cdiv(max(lens), kernels.block_size) for lens in seq_lens_by_group)
         kv_caches = _allocate_kv_cache(kernels, self._spec, num_blocks)
         batch = _bidirectional_batch(kernels, seq_lens_by_group, kv_caches, rope_table)
-        workspace = self._get_workspace(len(hidden_states))
+        chunks = _chunks(kernels, len(hidden_states))
+        workspace = self._get_workspace(chunks[0].stop)
+        if len(chunks) == 1:
+            for layer in self._layers:
+                layer.forward(hidden_states, batch, workspace)
+                yield
+            return
+
+        batches = [_slice_tokens(batch, chunk) for chunk in chunks]
+        assert isinstance(self._spec.mixer, AttentionSpec)
+        query_size = int(self._spec.mixer.num_heads * self._spec.mixer.head_dim)
+        queries = hidden_states.new_empty(len(hidden_states), query_size)
         for layer in self._layers:
-            layer.forward(hidden_states, batch, workspace)
-            yield
+            # Every chunk's keys must be in the cache before the first chunk attends.
+            for chunk, chunk_batch in zip(chunks, batches, strict=True):
+                queries[chunk] = layer.project_qkv(hidden_states[chunk], chunk_batch, workspace)
+                yield
+            for chunk, chunk_batch in zip(chunks, batches, strict=True):
+                layer.forward_from_queries(hidden_states[chunk], queries[chunk], chunk_batch, workspace)
+                yield
 
     def _get_workspace(self, num_tokens: int) -> Workspace:
         """Returns a suspended pass's workspace if that is large enough, and otherwise a new one."""
@@ -141,6 +161,38 @@ def apply_layers(kernels: Kernels, x: Tensor, *layers: Linear | Norm) -> Tensor:
             kernels.norm(x, layer, out)
         x = out
     return x
+
+
+def apply_layers_in_chunks(
+    kernels: Kernels, x: Tensor, *layers: Linear | Norm
+) -> Generator[None, None, Tensor]:
+    """Like `apply_layers`, as a part of a tower's pass that yields between chunks of tokens."""
+    outputs: list[Tensor] = []
+    for chunk in _chunks(kernels, len(x)):
+        if outputs:
+            yield
+        outputs.append(apply_layers(kernels, x[chunk], *layers))
+    return torch.cat(outputs)
+
+
+def _chunks(kernels: Kernels, num_tokens: int) -> list[slice]:
+    """Cuts tokens into chunks of nearly equal size, the largest first. A GPU takes them all at once."""
+    num_chunks = cdiv(num_tokens, CPU_CHUNK_TOKENS) if kernels.device.type == "cpu" else 1
+    size = cdiv(num_tokens, num_chunks)
+    return [slice(start, start + size) for start in range(0, num_tokens, size)]
+
+
+def _slice_tokens(batch: ForwardBatch, chunk: slice) -> ForwardBatch:
+    """Describes some of a batch's tokens, which still attend to all that they did."""
+    return replace(
+        batch,
+        positions=batch.positions[chunk],
+        slot_mappings=[slot_mapping[chunk] for slot_mapping in batch.slot_mappings],
+        attn_metadata=[
+            replace(each, seq_indices=each.seq_indices[chunk], kv_lens=each.kv_lens[chunk])
+            for each in batch.attn_metadata
+        ],
+    )
 
 
 def _load_layers(

@@ -13,6 +13,7 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
+    float32_bytes,
 )
 
 _CONFIG_FIELDS = (
@@ -62,11 +63,13 @@ class AriaProcessor(MediaProcessor[ImageAttachment]):
         num_crops = self._image_processor.get_number_of_image_patches(
             image.height, image.width, dict(options)
         )
-        num_tokens = num_crops * self._tokens_by_crop_size[options["max_image_size"]]
+        crop_size = options["max_image_size"]
+        num_tokens = num_crops * self._tokens_by_crop_size[crop_size]
         item = MediaItem(
             modality="image",
             key=image.cache_key(options),
             num_tokens=num_tokens,
+            num_input_bytes=float32_bytes(num_crops, 4, crop_size, crop_size),
             preprocess=lambda: self._preprocess(image.decode(), options),
         )
         return MediaLayout(text=self.embed_token * num_tokens, items=(item,))

@@ -16,6 +16,7 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
+    float32_bytes,
 )
 
 _PADDING_COLOR = (127, 127, 127)
@@ -59,6 +60,7 @@ class DeepseekProcessor(MediaProcessor[ImageAttachment]):
             modality="image",
             key=image.cache_key(options),
             num_tokens=num_tokens,
+            num_input_bytes=float32_bytes(3, self._crop_size + height, width),
             preprocess=lambda: self._preprocess(image.decode(), options),
         )
         return MediaLayout(text=self.embed_token * num_tokens, items=(item,))

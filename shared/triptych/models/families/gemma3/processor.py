@@ -16,6 +16,7 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
+    float32_bytes,
 )
 
 # transformers' defaults. The published processor configs have null for these.
@@ -68,11 +69,13 @@ class Gemma3Processor(MediaProcessor[ImageAttachment]):
 
         # No option changes an item's pixels, so the whole image has one key with crops and without.
         key = image.cache_key({})
+        size = self.settings["size"]
         items = tuple(
             MediaItem(
                 modality="image",
                 key=f"{key}-{index}",
                 num_tokens=self._num_tokens,
+                num_input_bytes=float32_bytes(3, size["height"], size["width"]),
                 preprocess=functools.partial(self._preprocess, image, index),
                 is_bidirectional=True,
             )

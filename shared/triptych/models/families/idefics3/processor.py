@@ -18,6 +18,7 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
+    float32_bytes,
 )
 
 _FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
@@ -65,6 +66,7 @@ class Idefics3Processor(MediaProcessor[ImageAttachment]):
             modality="image",
             key=image.cache_key(options),
             num_tokens=num_crops * self._tokens_per_crop,
+            num_input_bytes=float32_bytes(num_crops, 3, self._crop_size, self._crop_size),
             preprocess=lambda: self._preprocess(image.decode(), options),
         )
         return MediaLayout(text=text, items=(item,))

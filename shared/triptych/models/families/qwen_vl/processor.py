@@ -17,6 +17,7 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
+    float32_bytes,
 )
 
 _DEFAULT_SETTINGS = {
@@ -72,6 +73,7 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
             modality="image",
             key=image.cache_key(options),
             num_tokens=grid_width * grid_height,
+            num_input_bytes=float32_bytes(3, height, width),
             preprocess=lambda: self._preprocess(image.decode(), options),
             grid_width=grid_width,
         )

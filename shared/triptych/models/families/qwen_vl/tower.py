@@ -17,7 +17,7 @@ from triptych.models.layers.rotary import inverse_frequencies
 from triptych.models.llama import rope_parameters
 from triptych.models.specs import MLPSpec, RopeSpec
 from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
-from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers
+from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers, apply_layers_in_chunks
 from triptych.models.towers.vit import patchify, timm_layer, vit_mlp
 
 # The attention groups of the layers.
@@ -101,7 +101,9 @@ class QwenTower(Tower):
         token_order = torch.cat(windows)
         patch_order = patches_by_token.flatten(0, 1)[token_order].flatten()
 
-        hidden_states = apply_layers(kernels, patches.flatten(0, 1)[patch_order], self._patch_embedding)
+        patches = patches.flatten(0, 1)[patch_order]
+        hidden_states = yield from apply_layers_in_chunks(kernels, patches, self._patch_embedding)
+        del patches
         seq_lens_by_group = [[len(hidden_states)]]
         if self._has_window_attention:
             seq_lens_by_group.append([len(window) * self._merge_size**2 for window in windows])
@@ -109,7 +111,7 @@ class QwenTower(Tower):
         yield from self._transformer.forward(hidden_states, seq_lens_by_group, rope_table)
 
         merged = apply_layers(kernels, hidden_states, self._merger_norm).view(len(token_order), -1)
-        embeddings = apply_layers(kernels, merged, *self._merger_mlp)
+        embeddings = yield from apply_layers_in_chunks(kernels, merged, *self._merger_mlp)
         return [embeddings[token_order.argsort()]]
 
     def _tokens_by_window(self, num_rows: int, num_columns: int) -> list[Tensor]:

@@ -11,7 +11,7 @@ from triptych.core.errors import StartupError, invalid
 from triptych.core.prompt import SpanUse
 from triptych.core.sampling import TimestampRule, TokenRule
 from triptych.models.languages import language_code
-from triptych.models.processing import MediaInputs, MediaItem
+from triptych.models.processing import MediaInputs, MediaItem, float32_bytes
 from triptych.models.speech import DecoderPrompt, WindowProcessor
 
 _COMPUTED_PADDING_FRAMES = 6
@@ -53,6 +53,7 @@ class WhisperProcessor(WindowProcessor):
             modality="audio",
             key=key,
             num_tokens=self.num_encoder_tokens,
+            num_input_bytes=float32_bytes(self._extractor.feature_size, self._extractor.nb_max_frames),
             preprocess=lambda: self._preprocess(samples),
             use=SpanUse.CROSS_ATTEND,
         )
