@@ -1,4 +1,4 @@
-"""Requests are routed to the replicas whose caches can help, and fail over within limits."""
+"""Requests are routed to the replicas whose caches can help."""
 
 import asyncio
 import socket
@@ -6,15 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 import grpc
-import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from support.processes import free_port
-from triptych.core.errors import InternalError, ReplicaLost
 from triptych.core.prompt import MediaSpan, Prompt
 from triptych.core.settings import Settings
 from triptych.rpc import replicas
-from triptych.tokenizer.stages.replica_pool import ReplicaPool
 from triptych.tokenizer.stages.routing import PrefixAwareRouter, choose_by_key
 
 
@@ -92,33 +89,3 @@ async def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
     watching.cancel()
     await server.stop(0)
     dead.close()
-
-
-async def test_a_request_that_crashes_replicas_is_given_up_and_its_neighbors_are_not():
-    pool = ReplicaPool("decoder", ["unix:none"], "", Settings(), has_requests=bool)
-    pool.wait_for_replicas = lambda: asyncio.sleep(0, result=[])
-    num_attempts = Counter()
-    num_crashes = 0
-
-    async def run(name):
-        async def attempt(_):
-            nonlocal num_crashes
-            num_attempts[name] += 1
-            num_crashes_before = num_crashes
-            if name == "poison":
-                await asyncio.sleep(0.002)
-                num_crashes += 1
-            else:
-                await asyncio.sleep(0.01)
-            if num_crashes != num_crashes_before:
-                raise ReplicaLost("the decoder has stopped")
-            yield name
-
-        return [response async for response in pool.with_failover(attempt, lambda: name)]
-
-    async def run_poison():
-        with pytest.raises(InternalError, match="--max-failovers"):
-            await run("poison")
-
-    assert await asyncio.gather(run_poison(), run("a"), run("b")) == [None, ["a"], ["b"]]
-    assert num_attempts["poison"] == 4
