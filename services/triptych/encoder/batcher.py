@@ -1,6 +1,6 @@
 """Queues the items that missed the cache, and runs them through their towers in batches on one thread.
 
-- Batching. A batch takes sequences (crops, windows or audio steps) from the front of the queue, so it may
+- Batching. A batch takes sequences (image crops, or pieces of audio) from the front of the queue, so it may
   hold several requests' items, and a large item may be spread over several batches.
 - Order. The queue is sorted by virtual finish time (`core/fair_queue.py`), so requests take turns and a
   small item overtakes a large one, which does not starve.

@@ -27,7 +27,7 @@ _CACHE_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(safetensors|[0-9a-f]{8}\.partial)
 """The names of the files that the cache writes. It never deletes any other file."""
 _MAX_PENDING_WRITES = 16
 _EVICTIONS_PER_BUDGET = 10
-"""An eviction lists the whole folder, so each makes room for this fraction (one tenth) of the budget."""
+"""Each eviction frees `max_bytes` divided by this, since it must list the whole folder."""
 
 
 class DiskCache:

@@ -82,7 +82,11 @@ def _publish_metrics(counters: Callable[[], dict[str, int]]) -> None:
         sum_of("items_in_flight", "waiting_streams"),
     )
     metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", sum_of("cache_bytes"))
-    metrics.counter("triptych_encoder_tiles", "Tiles put through the tower.", sum_of("encoded_sequences"))
+    metrics.counter(
+        "triptych_encoder_tiles",
+        "Image crops, audio windows and audio steps encoded.",
+        sum_of("encoded_sequences"),
+    )
     for result, counter_name in {"memory": "cache_hits", "disk": "disk_hits", "miss": "misses"}.items():
         metrics.counter(
             "triptych_encoder_cache_lookups",

@@ -160,4 +160,4 @@ def _load_chat_model(
         context_length=context_length,
         max_json_depth=settings.max_json_depth,
     )
-    return ChatModel(prompt_builder, sampling_defaults, eos_strings=family.tokenizer_overrides.stop_strings)
+    return ChatModel(prompt_builder, sampling_defaults, eos_strings=family.tokenizer_overrides.eos_strings)

@@ -37,7 +37,7 @@ class KVCacheGroup:
     """Layers that share a block table. This base class is full attention, over every earlier token."""
 
     layer_indices: tuple[int, ...]
-    """The model's layers in this group. The n-th of them uses the n-th layer of a block."""
+    """The model's layers in this group. A block has a slice for each: `layer_indices[n]` uses slice n."""
 
     holds_decoder_tokens: ClassVar[bool] = True
     """Whether the blocks hold the request's own tokens, and so take part in prefix caching."""

@@ -14,7 +14,7 @@ class SpanUse(Enum):
     REPLACE = 1
     """They replace the embeddings of the span's placeholder tokens, as for images."""
     CROSS_ATTEND = 2
-    """They fill the cross-attention cache, in which the span's positions then count (Whisper)."""
+    """They fill the cross-attention cache (Whisper). The span counts encoder positions, not the prompt's."""
     ADD = 3
     """They arrive with the audio and are added to every token's embedding, output included (Voxtral)."""
 

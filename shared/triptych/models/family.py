@@ -63,7 +63,7 @@ class ModalitySpec:
 class TokenizerOverrides:
     """Tokenizer behaviour that a model's authors keep in their code instead of in the checkpoint."""
 
-    stop_strings: tuple[str, ...] = ()
+    eos_strings: tuple[str, ...] = ()
     """Strings that end a turn, for a model that writes its end marker in ordinary tokens."""
     task_tokens: tuple[str, ...] = ()
     """Special tokens that users may type and that answers show, such as grounding markers."""

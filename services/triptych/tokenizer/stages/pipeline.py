@@ -94,7 +94,7 @@ class Pipeline:
     ) -> AsyncGenerator[GenerateResponse]:
         """Yields the decoder's tokens, and sends it the embeddings of any spans that it asks for."""
         async for response in decoder_call:
-            if response.token_ids:
+            if response.token_ids or response.finish_reason:
                 yield response
             if response.spans_to_fetch:
                 # The decoder sends nothing more for this request until the embeddings have come.

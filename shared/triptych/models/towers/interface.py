@@ -1,8 +1,8 @@
 """What the encoder service needs of a tower: the model that turns preprocessed media into embeddings.
 
 A tower encodes items. An item is a dict of named tensors, such as {"pixel_values": [num_seqs, 3, H, W]}.
-The first axis of every tensor counts the item's sequences: the crops of an image, the windows of an audio
-file or the steps of an audio stream. The encoder may cut an item along that axis to fill a batch.
+The first axis of every tensor counts the item's sequences: the crops of an image, one window of audio,
+or the steps of an audio stream. The encoder may cut an item along that axis to fill a batch.
 """
 
 from abc import ABC, abstractmethod

@@ -62,7 +62,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     )
     # The tokenizer spells the end of a turn in several ordinary tokens.
     tokenizer_overrides = TokenizerOverrides(
-        stop_strings=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True
+        eos_strings=("<|im_end|>",), special_tokens=("<|img|>",), uses_tokenizer_as_saved=True
     )
     return Family(
         checkpoint,
