@@ -50,7 +50,7 @@ def edit_names(folder, *renames):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def save_qwen(folder, generation):
+def save_qwen(folder, generation, **vision_fields):
     """Saves a Qwen-VL with the flat config and the tensor names that were published."""
     names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|box_start|>", "<|box_end|>"]
     start, end, image, *_ = save_tokenizer(folder, names, "<|vision_start|><|image_pad|><|vision_end|>")
@@ -65,7 +65,7 @@ def save_qwen(folder, generation):
         }
         vision |= {"fullatt_block_indexes": [1], "window_size": 56}
     config = TEXT | {
-        "vision_config": vision,
+        "vision_config": vision | vision_fields,
         "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
         "rope_theta": 100.0,
         "rms_norm_eps": 1e-6,

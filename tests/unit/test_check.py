@@ -49,7 +49,7 @@ def test_a_good_checkpoint_gets_a_plan(check, aria):
     )
     assert "warning" not in report
     assert re.search(
-        r"encoder: .*weights.*activations.*\n.*decoder: .*4 MiB for --kv-cache-memory-bytes", report
+        r"encoder: .*weights.*activations.*\n.*\n.*decoder: .*4 MiB for --kv-cache-memory-bytes", report
     )
     assert "about 4,096 tokens: 1.0 requests" in report
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import click
 
 from triptych.core.kv_cache_spec import cdiv
-from triptych.core.settings import DECODER, Settings
+from triptych.core.settings import DECODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.devices import find_devices
 from triptych.models.family import Family
@@ -13,6 +13,8 @@ from triptych.models.planning.inspection import inspect
 from triptych.models.planning.memory_plan import (
     KV_CACHE,
     Plan,
+    format_parts,
+    gateway_plan,
     gpu_plan,
     host_plan,
     kv_bytes_per_request,
@@ -21,6 +23,7 @@ from triptych.models.planning.memory_plan import (
     replicas,
 )
 from triptych.models.planning.placement import place
+from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
 from triptych.models.registry import open_family
 
 
@@ -34,6 +37,9 @@ def check(models: list[Settings]) -> None:
         for stage, stage_settings in settings_by_stage.items():
             for line in _describe_stage(stage, family, stage_settings):
                 click.echo(f"  {line}")
+    click.echo("For all models:")
+    for line in _describe_process(GATEWAY, gateway_plan(), gateway_transients(models[0])):
+        click.echo(f"  {line}")
     click.echo("The tensors fit the config, and the plan fits this machine.")
 
 
@@ -54,7 +60,8 @@ def _describe_stage(stage: str, family: Family, settings: Settings) -> Iterator[
     """Yields the lines of one stage's plan."""
     num_replicas = replicas(family, settings)[stage]
     name = f"{stage} (each of {num_replicas})" if num_replicas > 1 else stage
-    yield f"{name}: {_format_plan(host_plan(stage, family, settings))}"
+    transients = stage_transients(stage, family, settings)
+    yield from _describe_process(name, host_plan(stage, family, settings), transients)
 
     on_gpu = gpu_plan(stage, family, settings)
     if on_gpu:
@@ -69,9 +76,17 @@ def _describe_stage(stage: str, family: Family, settings: Settings) -> Iterator[
         yield from _describe_concurrency(family, settings, cache_bytes)
 
 
+def _describe_process(name: str, plan: Plan, transients: list[Transient]) -> Iterator[str]:
+    """Yields a line on a process's main memory, and one on its peak if requests can raise it."""
+    yield f"{name}: {_format_plan(plan)}"
+    added = {transient.purpose: transient.num_bytes for transient in transients}
+    if any(added.values()):
+        peak_bytes = sum(plan.values()) + sum(added.values())
+        yield f"  at its peak: {format_size(peak_bytes)} (with {format_parts(added)})"
+
+
 def _format_plan(plan: Plan) -> str:
-    parts = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in plan.items() if size)
-    return f"{format_size(sum(plan.values()))} ({parts})"
+    return f"{format_size(sum(plan.values()))} ({format_parts(plan)})"
 
 
 def _describe_concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:

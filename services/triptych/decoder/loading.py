@@ -11,7 +11,7 @@ from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
-from triptych.core.sizes import MIB, format_size
+from triptych.core.sizes import format_size
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.model_runner import ModelRunner
 from triptych.decoder.execution.worker_group import WorkerGroup
@@ -23,12 +23,9 @@ from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_o
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
 from triptych.models.layers.language_model import LanguageModel
-from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES
+from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES, max_embedding_tokens
 
 logger = logging.getLogger(__name__)
-
-EMBEDDING_BYTES = 128 * MIB
-"""The room for media embeddings. Beside a large KV cache there is up to eight times as much."""
 
 _WARM_UP_REQUEST_ID = -1
 _COSTLIEST_SAMPLING = SamplingParams(
@@ -71,7 +68,7 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
     """Returns the scheduler's limits for a model, the server's settings and a KV cache of `num_blocks`."""
     kernels = model.kernels
     num_cache_tokens = num_blocks * kernels.block_size // _num_self_attention_groups(model)
-    min_embedding_tokens = EMBEDDING_BYTES // (model.hidden_size * kernels.dtype.itemsize)
+    bytes_per_embedding = model.hidden_size * kernels.dtype.itemsize
     return SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
@@ -79,7 +76,7 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
         max_num_batched_tokens=settings.token_budget,
         max_num_seqs=min(settings.max_num_seqs, settings.token_budget),
         max_model_len=settings.context_length(int(model.spec.max_position_embeddings)),
-        max_embedding_tokens=min(max(min_embedding_tokens, num_cache_tokens), 8 * min_embedding_tokens),
+        max_embedding_tokens=max_embedding_tokens(num_cache_tokens, bytes_per_embedding),
         max_bidirectional_tokens=int(model.spec.max_bidirectional_tokens),
         enable_prefix_caching=settings.enable_prefix_caching,
     )

@@ -8,11 +8,11 @@ from typing import Any
 from triptych.core.errors import RequestError, invalid
 from triptych.decoder.engine_loop import EngineLoop, RequestOutput, RequestOutputCollector
 from triptych.decoder.execution.grammar import GrammarCompiler
-from triptych.decoder.loading import EMBEDDING_BYTES
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind, PromptOutput
 from triptych.internal.v1 import decoder_pb2_grpc
 from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
 from triptych.kernels.raw import to_torch
+from triptych.models.planning.memory_plan import EMBEDDING_BYTES
 from triptych.rpc.prompts import from_start
 from triptych.rpc.tensors import TensorAssembler
 

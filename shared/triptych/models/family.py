@@ -39,6 +39,16 @@ class TowerSpec:
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
     max_sequence_length: int = 0
     """The most patches that are encoded as one sequence, where that may exceed the encoder's batch size."""
+    max_output_tokens: int = 0
+    """The most embeddings of one attachment, whatever a request asks for. 0 if only the context limits it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariableLengthTowerSpec(TowerSpec):
+    """A tower whose sequences differ in length, so that each pass allocates its own activations."""
+
+    max_requested_length: int
+    """The most patches in one sequence if a request's `mm_processor_kwargs` replace the server's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ import re
 from triptych.checkpoints.checkpoint import StoredTensor
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
-from triptych.core.sizes import GIB, MIB
+from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
-from triptych.models.family import Family, StreamingTowerSpec, TowerSpec
+from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.specs import LayerSpec, MLASpec, MoESpec
 
 Plan = dict[str, int]
@@ -15,6 +15,8 @@ Plan = dict[str, int]
 
 KV_CACHE = "--kv-cache-memory-bytes"
 DEFAULT_KV_BYTES = 1 * GIB
+EMBEDDING_BYTES = 128 * MIB
+"""A decoder's room for media embeddings. Beside a large KV cache there is up to eight times as much."""
 GPU_SLACK_BYTES = 512 * MIB
 """GPU memory left free beside a decoder's peak, for fragmentation and for what the profile run misses."""
 SAMPLER_BATCH_SIZE = 64
@@ -25,16 +27,25 @@ _MAX_GPU_BLOCK_SIZE = 256
 _MAX_CPU_BLOCK_SIZE = 64
 _PROCESS_BYTES = 300 * MIB
 """The memory of Python and the libraries in one process."""
+_GATEWAY_PROCESS_BYTES = 150 * MIB
 _CUDA_PROCESS_BYTES = 1500 * MIB
 _SAMPLING_BYTES_PER_LOGIT = 56
 """The size of all the copies that sampling on a GPU makes of one logit."""
 _TOWER_BUFFERS_PER_TOKEN = 15
 """The size of a tower's activation buffers for one token, in hidden sizes, with a suspended pass."""
+_CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
+"""The same for a variable-length tower on a CPU, which keeps only hidden states, queries, keys and values
+for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
 _WEIGHTS_PER_PACKED_ELEMENT = {"U8": 2, "I32": 8}
 _FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
+
+
+def format_parts(plan: Plan) -> str:
+    """Lists a plan's parts, as in "1 GiB for weights, 300 MiB for processes"."""
+    return ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in plan.items() if size)
 
 
 def replicas(family: Family, settings: Settings) -> dict[str, int]:
@@ -74,6 +85,30 @@ def kv_cache_bytes(family: Family, settings: Settings) -> int:
     return max(min_bytes, kv_bytes_per_request(family, settings, max_model_len))
 
 
+def element_size(family: Family, settings: Settings) -> int:
+    """The bytes of one activation."""
+    return 4 if family.dtype(settings) == "float32" else 2
+
+
+def max_embedding_tokens(num_cache_tokens: int, bytes_per_token: int) -> int:
+    """A decoder's budget for media embeddings, in tokens, beside a KV cache of `num_cache_tokens`."""
+    min_tokens = EMBEDDING_BYTES // bytes_per_token
+    return min(max(min_tokens, num_cache_tokens), 8 * min_tokens)
+
+
+def tower_activation_bytes(family: Family, settings: Settings, tower: TowerSpec, seq_len: int) -> int:
+    """The activations of a tower whose longest sequence has `seq_len` tokens, with its suspended passes."""
+    num_tokens = max(settings.max_num_encoder_tokens, seq_len)
+    is_chunked = isinstance(tower, VariableLengthTowerSpec) and not settings.is_on_gpu
+    num_buffers = _CHUNKED_TOWER_BUFFERS_PER_TOKEN if is_chunked else _TOWER_BUFFERS_PER_TOKEN
+    return int(num_tokens * num_buffers * tower.hidden_size * element_size(family, settings))
+
+
+def gateway_plan() -> Plan:
+    """The main memory of the gateway, which imports neither torch nor transformers."""
+    return {"processes": _GATEWAY_PROCESS_BYTES}
+
+
 def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
     """The main memory of one replica of a stage, with all its ranks."""
     plan = {} if settings.is_on_gpu else _model_plan(stage, family, settings)
@@ -95,7 +130,7 @@ def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
         plan = {purpose: size // tp_size for purpose, size in plan.items()}
         # The embeddings and the head are not sharded.
         table_elements = family.vocab_size * int(family.language_model.hidden_size)
-        unsharded_bytes = 2 * table_elements * _element_size(family, settings)
+        unsharded_bytes = 2 * table_elements * element_size(family, settings)
         plan["weights"] += unsharded_bytes - unsharded_bytes // tp_size
         num_sampled = min(settings.token_budget, settings.max_num_seqs, SAMPLER_BATCH_SIZE)
         plan["activations"] += num_sampled * family.vocab_size * _SAMPLING_BYTES_PER_LOGIT + GPU_SLACK_BYTES
@@ -116,16 +151,15 @@ def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
 
 
 def _encoder_plan(family: Family, settings: Settings) -> Plan:
-    element_size = _element_size(family, settings)
     block_size = _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
     plan = {"weights": 0, "activations": 0, "--max-encoder-streams": 0}
     for tower in family.towers:
         plan["weights"] += _weight_bytes(family, settings, tower)
-        num_tokens = max(settings.max_num_encoder_tokens, tower.max_sequence_length)
-        plan["activations"] += int(num_tokens * _TOWER_BUFFERS_PER_TOKEN * tower.hidden_size * element_size)
+        plan["activations"] += tower_activation_bytes(family, settings, tower, tower.max_sequence_length)
         if isinstance(tower, StreamingTowerSpec):
             tokens_per_stream = (cdiv(tower.max_cached_tokens, block_size) + 1) * block_size
-            bytes_per_stream = tokens_per_stream * tower.kv_cache_spec.values_per_token * element_size
+            bytes_per_token = tower.kv_cache_spec.values_per_token * element_size(family, settings)
+            bytes_per_stream = tokens_per_stream * bytes_per_token
             plan["--max-encoder-streams"] += int(settings.max_encoder_streams * bytes_per_stream)
     return plan
 
@@ -141,7 +175,7 @@ def _decoder_plan(family: Family, settings: Settings) -> Plan:
     rope_elements = tp_size * spec.max_position_embeddings * sum(rope.rotary_dim for rope in spec.ropes)
     return {
         "weights": _weight_bytes(family, settings, None),
-        "activations": int(layer_elements + logit_elements + rope_elements) * _element_size(family, settings),
+        "activations": int(layer_elements + logit_elements + rope_elements) * element_size(family, settings),
         KV_CACHE: tp_size * kv_cache_bytes(family, settings),
     }
 
@@ -157,15 +191,10 @@ def _activations_per_token(layer: LayerSpec, hidden_size: int, tp_size: int) -> 
     return num_elements + layer.mlp.intermediate_size
 
 
-def _element_size(family: Family, settings: Settings) -> int:
-    """The bytes of one activation."""
-    return 4 if family.dtype(settings) == "float32" else 2
-
-
 def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
     """The bytes of one token in one block, on one rank."""
     spec = family.kv_cache_spec(settings.tensor_parallel_size)
-    return spec.values_per_token * (1 if spec.is_fp8 else _element_size(family, settings))
+    return spec.values_per_token * (1 if spec.is_fp8 else element_size(family, settings))
 
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
@@ -198,7 +227,7 @@ def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
     if settings.uses_tuned_kernels and not is_converted:
         return tensor.nbytes
     num_weights = tensor.numel * _WEIGHTS_PER_PACKED_ELEMENT.get(tensor.dtype, 1)
-    return num_weights * _element_size(family, settings)
+    return num_weights * element_size(family, settings)
 
 
 def _unquantized_sibling(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:

@@ -15,12 +15,15 @@ from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
 from triptych.models.family import Family
 from triptych.models.planning.memory_plan import (
     Plan,
+    format_parts,
+    gateway_plan,
     gpu_plan,
     host_plan,
     kv_bytes_per_token,
     kv_cache_bytes,
     replicas,
 )
+from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +93,16 @@ class _Deployment:
                 required[purpose] += stage.num_replicas * num_bytes
         return required
 
+    def transients(self) -> list[Transient]:
+        """Lists the transient memory of every process, the gateway's included."""
+        transients = []
+        for stage in self.stages({}):
+            transients += stage.num_replicas * stage_transients(stage.name, stage.family, stage.settings)
+        if not self.only_stage:
+            _, settings = self.models[0]
+            transients += gateway_transients(settings)
+        return transients
+
 
 def place(
     models: Sequence[tuple[Family, Settings]], only_stage: str | None = None
@@ -97,7 +110,8 @@ def place(
     """Returns each model's settings by stage name, with `device` and `gpu_memory_utilization` resolved.
 
     With `only_stage`, one replica of that stage is placed alone. Raises `StartupError` if the stages would
-    not fit in GPU or host memory; the message suggests flags with which they would.
+    not fit in GPU or host memory; the message suggests flags with which they would. Logs a warning if they
+    fit, but might not under the largest requests.
     """
     models = [(family, _resolve_devices(settings)) for family, settings in models]
     deployment = _Deployment(models, only_stage)
@@ -111,6 +125,7 @@ def place(
     if not only_stage and any(_falls_back_to_reference_kernels(stage) for stage in stages):
         logger.warning("on a CPU, a 16-bit --dtype is slower than auto, and unpacks quantised weights")
     _check_fits(deployment, host_plan, memory_name="memory", available_bytes=usable_memory())
+    _warn_of_peak(deployment, available_bytes=usable_memory())
 
     placed: list[dict[str, Settings]] = [{} for _ in models]
     for stage in stages:
@@ -247,14 +262,38 @@ def _check_fits(
     raise _out_of_memory_error(memory_name, required, available_bytes, suggestion)
 
 
+def _warn_of_peak(deployment: _Deployment, *, available_bytes: int) -> None:
+    """Logs a warning, with the flags that would help, if the plan and its transients exceed the memory."""
+    planned = deployment.required_memory(host_plan, {})
+    if not deployment.only_stage:
+        planned.update(gateway_plan())
+    transient_bytes: Counter[str] = Counter()
+    flags: list[str] = []
+    for transient in deployment.transients():
+        transient_bytes[transient.purpose] += transient.num_bytes
+        flags += transient.flags
+    peak_bytes = planned.total() + transient_bytes.total()
+    if peak_bytes <= available_bytes:
+        return
+    flags += [purpose for purpose, size in planned.items() if size and purpose.startswith("--")]
+    logger.warning(
+        "the largest requests could take memory use to %s, and %s is available (%s planned, and for a "
+        "while %s)%s",
+        format_size(peak_bytes),
+        format_size(available_bytes),
+        format_size(planned.total()),
+        format_parts(transient_bytes),
+        f"; to lower the peak, reduce {', '.join(dict.fromkeys(flags))}" if flags else "",
+    )
+
+
 def _out_of_memory_error(
     memory_name: str, required: Counter[str], available_bytes: int, suggestion: str | None
 ) -> StartupError:
-    breakdown = ", ".join(f"{format_size(size)} for {purpose}" for purpose, size in required.items() if size)
     advice = f"it would fit with {suggestion}" if suggestion else "no flag would make it fit"
     return StartupError(
         f"not enough {memory_name}: {format_size(required.total())} is needed and "
-        f"{format_size(available_bytes)} is available ({breakdown}); {advice}"
+        f"{format_size(available_bytes)} is available ({format_parts(required)}); {advice}"
     )
 
 

@@ -12,18 +12,6 @@ from triptych.models.towers.interface import InputSpec, TowerInputs
 from triptych.models.towers.transformer import FixedLengthTransformer
 from triptych.models.towers.vit import load_patch_embedding, patchify, vit_mlp
 
-IDEFICS3_VISION_DEFAULTS = {
-    "hidden_act": "gelu_pytorch_tanh",
-    "hidden_size": 1152,
-    "image_size": 224,
-    "intermediate_size": 3072,
-    "layer_norm_eps": 1e-6,
-    "num_attention_heads": 16,
-    "num_hidden_layers": 12,
-    "patch_size": 32,
-}
-"""The defaults of transformers' Idefics3VisionConfig, which Aria uses too."""
-
 
 class SiglipEmbeddings:
     """SigLIP's patch embedding and its table of learned position embeddings."""

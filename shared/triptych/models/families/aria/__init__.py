@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.families.idefics3 import vision_config
+from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 from triptych.models.specs import MLPSpec, MoESpec
 
@@ -13,6 +14,8 @@ _DEFAULTS = LLAMA_DEFAULTS | {
     "moe_topk": 2,
     "moe_num_shared_experts": 2,
 }
+_MAX_CROPS = 8
+"""The most crops of a split image, with transformers' default `split_resolutions`."""
 # Maps the authors' original tensor names, and transformers' in-memory ones, to the published names.
 _RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
@@ -53,12 +56,15 @@ def describe(checkpoint: Checkpoint) -> Family:
     language_model = llama_model(
         config, layer, prefix="language_model.model", lm_head_name="language_model.lm_head"
     )
-    tower = TowerSpec(
+    num_queries = queries_by_patches(checkpoint)
+    tower = VariableLengthTowerSpec(
         implementation=f"{__name__}.tower:AriaTower",
         weight_prefixes=("vision_tower.", "multi_modal_projector."),
-        hidden_size=checkpoint.config_section("vision_config", {}).get("hidden_size", 1152),
+        hidden_size=vision_config(checkpoint)["hidden_size"],
         required_biases=r"^vision_tower\.|\.cross_attn\.(linear|multihead_attn\.out_proj)$",
-        max_sequence_length=max(queries_by_patches(checkpoint)),
+        max_sequence_length=max(num_queries),
+        max_requested_length=max(num_queries),
+        max_output_tokens=_MAX_CROPS * max(num_queries.values()),
     )
     # The tokenizer spells the end of a turn in several ordinary tokens.
     tokenizer_overrides = TokenizerOverrides(

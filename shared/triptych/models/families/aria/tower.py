@@ -8,10 +8,11 @@ from torch.nn import functional
 from triptych.core.errors import invalid
 from triptych.kernels.interface import Activation
 from triptych.models.families.aria import queries_by_patches
+from triptych.models.families.idefics3 import vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
-from triptych.models.towers.siglip import IDEFICS3_VISION_DEFAULTS, SiglipEmbeddings, siglip_layer
+from triptych.models.towers.siglip import SiglipEmbeddings, siglip_layer
 from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers
 from triptych.models.towers.vit import patchify
 
@@ -24,7 +25,7 @@ class AriaTower(Tower):
     max_num_seqs = 1
 
     def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
-        config = loader.checkpoint.config_section("vision_config", IDEFICS3_VISION_DEFAULTS)
+        config = vision_config(loader.checkpoint)
         self._kernels = loader.kernels
         self._embeddings = SiglipEmbeddings(loader.child("vision_tower.embeddings"), config)
         self._transformer = VariableLengthTransformer(

@@ -5,9 +5,13 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
+from triptych.core.kv_cache_spec import cdiv
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
 from triptych.models.specs import LayerSpec, MLASpec, MLPSpec, MoESpec, RopeSpec
+
+MERGE_SIZE = 2
+"""The side, in patches, of the square that the projector merges into one token."""
 
 # The authors' defaults, for the fields that their configs leave out.
 _DEFAULTS = LLAMA_DEFAULTS | {
@@ -65,6 +69,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         weight_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
         hidden_size=vision_config(checkpoint)["width"],
         required_biases=r"^(vision|projector)\.",
+        max_output_tokens=_max_image_tokens(checkpoint),
     )
     tokenizer_overrides = TokenizerOverrides(
         task_tokens=_TASK_TOKENS,
@@ -80,6 +85,16 @@ def describe(checkpoint: Checkpoint) -> Family:
         tokenizer_overrides,
         ignored_weights=r"^vision\.attn_pool\.",
     )
+
+
+def _max_image_tokens(checkpoint: Checkpoint) -> int:
+    """An upper bound on the embeddings of one image: its views', as if each of their rows had a newline."""
+    config = vision_config(checkpoint)
+    crop_size = config["image_size"]
+    resolutions = checkpoint.config.get("candidate_resolutions") or [(crop_size, crop_size)]
+    max_views = 1 + max(width * height for width, height in resolutions) // crop_size**2
+    tokens_per_side = cdiv(crop_size // config["patch_size"], MERGE_SIZE)
+    return int(max_views * tokens_per_side * (tokens_per_side + 1) + 1)
 
 
 def _layers(config: dict[str, Any]) -> list[LayerSpec]:

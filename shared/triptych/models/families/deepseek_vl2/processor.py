@@ -6,8 +6,7 @@ import PIL.Image
 from PIL.Image import Image, Resampling
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.families.deepseek_vl2 import vision_config
-from triptych.models.families.deepseek_vl2.tower import MERGE_SIZE
+from triptych.models.families.deepseek_vl2 import MERGE_SIZE, vision_config
 from triptych.models.pixels import normalize_image
 from triptych.models.processing import (
     ImageAttachment,

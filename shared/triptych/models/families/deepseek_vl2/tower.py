@@ -10,15 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.kernels.interface import Activation
-from triptych.models.families.deepseek_vl2 import vision_config
+from triptych.models.families.deepseek_vl2 import MERGE_SIZE, vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
 from triptych.models.towers.transformer import FixedLengthTransformer, apply_layers
 from triptych.models.towers.vit import TIMM_NORM_EPS, load_patch_embedding, patchify, timm_layer, vit_mlp
-
-MERGE_SIZE = 2
-"""The side, in patches, of the square that the projector merges into one token."""
 
 
 class DeepseekTower(Tower):

@@ -12,6 +12,8 @@ from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, M
 START_OF_IMAGE = "<start_of_image>"
 IMAGE_SOFT_TOKEN = "<image_soft_token>"
 END_OF_IMAGE = "<end_of_image>"
+_MAX_CROPS = 4
+"""The most crops that pan and scan adds to an image, by transformers' default."""
 
 # transformers' defaults. The published configs leave out most fields that equal them.
 _TEXT_DEFAULTS = {
@@ -85,6 +87,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         hidden_size=vision["hidden_size"],
         required_biases=r"^vision_tower\.",
         max_sequence_length=(vision["image_size"] // vision["patch_size"]) ** 2,
+        max_output_tokens=(1 + _MAX_CROPS) * tokens_per_image(checkpoint),
     )
     return Family(
         checkpoint,

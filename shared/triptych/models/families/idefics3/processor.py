@@ -11,6 +11,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
 )
 
 from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.models.families.idefics3 import MAX_LONGEST_EDGE
 from triptych.models.processing import (
     ImageAttachment,
     MediaInputs,
@@ -23,7 +24,6 @@ from triptych.models.processing import (
 
 _FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
 _GLOBAL_IMAGE_TOKEN = "<global-img>"
-_MAX_LONGEST_EDGE = 4096
 
 
 class Idefics3Processor(MediaProcessor[ImageAttachment]):
@@ -101,11 +101,11 @@ def _check_overrides(overrides: ProcessorOptions) -> None:
         match name, value:
             case "do_image_splitting", bool():
                 pass
-            case "size", {"longest_edge": int(edge)} if 1 < edge <= _MAX_LONGEST_EDGE and len(value) == 1:
+            case "size", {"longest_edge": int(edge)} if 1 < edge <= MAX_LONGEST_EDGE and len(value) == 1:
                 pass
             case _:
                 raise ValueError(
                     f"cannot use {name[:40]}={value!r:.80}; this model takes "
-                    f'{{"size": {{"longest_edge": 2 to {_MAX_LONGEST_EDGE}}}}} and '
+                    f'{{"size": {{"longest_edge": 2 to {MAX_LONGEST_EDGE}}}}} and '
                     '{"do_image_splitting": true or false}'
                 )

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from triptych.models.families.idefics3 import scale_factor, vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.towers.interface import Tower, TowerInputs, TowerPass, split_by_item
-from triptych.models.towers.siglip import IDEFICS3_VISION_DEFAULTS, SiglipVisionModel
+from triptych.models.towers.siglip import SiglipVisionModel
 from triptych.models.towers.transformer import apply_layers
 
 
@@ -15,12 +16,12 @@ class Idefics3Tower(Tower):
     """Encodes "pixel_values" of [num_crops, 3, image_size, image_size]."""
 
     def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
-        config = loader.checkpoint.config_section("vision_config", IDEFICS3_VISION_DEFAULTS)
+        config = vision_config(loader.checkpoint)
         self._kernels = loader.kernels
         self._siglip = SiglipVisionModel(
             loader.child("model.vision_model"), config, max_tokens, bucketize_positions=True
         )
-        self._scale_factor = loader.checkpoint.config_section("", {"scale_factor": 2})["scale_factor"]
+        self._scale_factor = scale_factor(loader.checkpoint)
         self._projector = loader.linear(
             {"model.connector.modality_projection.proj": family.language_model.hidden_size},
             config["hidden_size"] * self._scale_factor**2,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
 
 MAX_TOKENS = 16_384
@@ -53,12 +53,15 @@ def describe(checkpoint: Checkpoint) -> Family:
         tie_word_embeddings=is_tied,
         required_biases=r"\.[qkv]_proj$",
     )
-    tower = TowerSpec(
+    vision = vision_config(checkpoint)
+    tower = VariableLengthTowerSpec(
         implementation=f"{__name__}.tower:QwenTower",
         weight_prefixes=("visual.",),
-        hidden_size=vision_config(checkpoint)["hidden_size"],
+        hidden_size=vision["hidden_size"],
         required_biases=r"^visual\.",
         max_sequence_length=_max_patches(checkpoint),
+        max_requested_length=MAX_TOKENS * vision["spatial_merge_size"] ** 2,
+        max_output_tokens=MAX_TOKENS,
     )
     return Family(
         checkpoint,

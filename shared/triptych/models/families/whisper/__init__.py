@@ -70,6 +70,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         weight_prefixes=("model.encoder.",),
         hidden_size=config["d_model"],
         required_biases=_REQUIRED_BIASES,
+        max_output_tokens=config["max_source_positions"],
     )
     audio = ModalitySpec(f"{__name__}.processor:WhisperProcessor", tower)
     return Family(checkpoint, language_model, {"audio": audio})

@@ -1,0 +1,113 @@
+"""Estimates the memory that large requests take for a while, on top of each process's `memory_plan`.
+
+Every figure is an upper bound that follows from a limit or a flag. Few workloads reach them all at once, so
+a deployment whose peak would not fit is warned about, and not refused.
+"""
+
+import sys
+from dataclasses import dataclass
+
+from triptych.core.limits import ENCODER_INPUT_BUDGET_BYTES, MAX_TOWER_INPUT_BYTES
+from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.models.family import Family, TowerSpec, VariableLengthTowerSpec
+from triptych.models.planning.memory_plan import (
+    element_size,
+    kv_bytes_per_token,
+    kv_cache_bytes,
+    max_embedding_tokens,
+    tower_activation_bytes,
+)
+
+_ENCODER_INPUT_BYTES = ENCODER_INPUT_BUDGET_BYTES + MAX_TOWER_INPUT_BYTES
+_EMBEDDING_FLAGS = ("--max-model-len", "--limit-mm-per-prompt")
+
+
+@dataclass(frozen=True)
+class Transient:
+    """The most main memory that one process holds at once for one purpose, while requests need it."""
+
+    purpose: str
+    num_bytes: int
+    flags: tuple[str, ...] = ()
+    """The flags that lower it."""
+
+
+def gateway_transients(settings: Settings) -> list[Transient]:
+    """The transient memory of the gateway."""
+    return []
+
+
+def stage_transients(stage: str, family: Family, settings: Settings) -> list[Transient]:
+    """The transient memory of one replica of a stage."""
+    planners = {TOKENIZER: _tokenizer_transients, ENCODER: _encoder_transients, DECODER: _decoder_transients}
+    return planners[stage](family, settings)
+
+
+def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]:
+    transients = []
+    if family.modalities:
+        # Each is made only once the stage that it goes to has reserved room for it.
+        input_bytes = settings.encoder_replicas * _ENCODER_INPUT_BYTES
+        embedding_bytes = settings.decoder_replicas * _decoder_embedding_bytes(family, settings)
+        transients.append(Transient("preprocessed media", input_bytes))
+        transients.append(Transient("embeddings", embedding_bytes, _EMBEDDING_FLAGS))
+    return transients
+
+
+def _encoder_transients(family: Family, settings: Settings) -> list[Transient]:
+    num_tokens = max(_max_attachment_tokens(family, settings, tower) for tower in family.towers)
+    # The batches' outputs are joined into a second copy.
+    output_bytes = 2 * num_tokens * _bytes_per_embedding(family, settings)
+    return [
+        Transient("preprocessed media", _ENCODER_INPUT_BYTES),
+        Transient("embeddings", output_bytes),
+        Transient("a request's own mm_processor_kwargs", _unplanned_activation_bytes(family, settings)),
+    ]
+
+
+def _decoder_transients(family: Family, settings: Settings) -> list[Transient]:
+    if not family.modalities:
+        return []
+    return [Transient("embeddings", _decoder_embedding_bytes(family, settings), _EMBEDDING_FLAGS)]
+
+
+def _decoder_embedding_bytes(family: Family, settings: Settings) -> int:
+    """The embeddings that a decoder holds: its budget, and those of one request, which may exceed it."""
+    bytes_per_token = _bytes_per_embedding(family, settings)
+    num_cache_tokens = kv_cache_bytes(family, settings) // kv_bytes_per_token(family, settings)
+    if settings.is_on_gpu and not settings.kv_cache_memory_bytes:
+        # The cache grows into the GPU's free memory, and the budget with it.
+        num_cache_tokens = sys.maxsize
+    budget_tokens = max_embedding_tokens(num_cache_tokens, bytes_per_token)
+    return (budget_tokens + _max_request_tokens(family, settings)) * bytes_per_token
+
+
+def _max_request_tokens(family: Family, settings: Settings) -> int:
+    """The most embeddings in one prompt."""
+    if num_encoder_tokens := family.language_model.num_encoder_tokens:
+        return num_encoder_tokens
+    num_tokens = sum(
+        settings.media_limit(modality) * _max_attachment_tokens(family, settings, spec.tower)
+        for modality, spec in family.modalities.items()
+    )
+    return min(num_tokens, settings.context_length(family.context_length))
+
+
+def _max_attachment_tokens(family: Family, settings: Settings, tower: TowerSpec) -> int:
+    return int(tower.max_output_tokens) or settings.context_length(family.context_length)
+
+
+def _bytes_per_embedding(family: Family, settings: Settings) -> int:
+    return int(family.language_model.hidden_size) * element_size(family, settings)
+
+
+def _unplanned_activation_bytes(family: Family, settings: Settings) -> int:
+    """The activations, beyond the planned ones, of an image larger than the server's settings give."""
+    if settings.is_on_gpu:
+        return 0
+    num_bytes = 0
+    for tower in family.towers:
+        if isinstance(tower, VariableLengthTowerSpec):
+            num_bytes += tower_activation_bytes(family, settings, tower, tower.max_requested_length)
+            num_bytes -= tower_activation_bytes(family, settings, tower, tower.max_sequence_length)
+    return num_bytes
