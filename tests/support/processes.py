@@ -78,7 +78,7 @@ def suspended(process):
 def fake_hub(handler_class):
     """Serves an HTTP handler on loopback, and yields the variables that make a process use it as the hub."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler_class) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
         finally:

@@ -4,36 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from triptych.cli import launcher, service_runner
 from triptych.cli.flags import flag, to_arguments
-from triptych.cli.main import main
 from triptych.cli.vllm_flags import VLLM_FLAGS
 from triptych.core.settings import DECLARATIONS, Settings
 from triptych.core.sizes import GIB, parse_size
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-@pytest.fixture
-def parse(monkeypatch):
-    """Runs a command line without starting anything. Returns each model's settings, or the error output."""
-    calls = []
-    monkeypatch.setattr(launcher, "launch", lambda _server, models: calls.append(models))
-    monkeypatch.setattr(service_runner, "run_service", lambda _service, settings: calls.append([settings]))
-    monkeypatch.setattr("triptych.cli.main.start_logging", lambda *_: None)
-
-    def run(*arguments, env=None):
-        result = CliRunner().invoke(main, [str(argument) for argument in arguments], env=env)
-        return result.output if result.exit_code else calls.pop()
-
-    return run
-
-
-@pytest.fixture
-def config_path(tmp_path):
-    return tmp_path / "config.yaml"
 
 
 def test_flags_take_hyphens_or_underscores_and_override_env_vars(parse):

@@ -7,14 +7,14 @@ import time
 from multiprocessing.connection import Connection
 
 from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.settings import DECODER, Settings
 from triptych.decoder.execution.forward_runner import ForwardRunner
 from triptych.decoder.execution.worker_group import broadcast_and_replay, init_process_group
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.layers.tensor_parallel import TensorParallelGroup
-from triptych.models.registry import open_family
+from triptych.models.registry import open_family, select_stage_weights
 
 _ERROR_DELAY_SECONDS = 1
 
@@ -23,6 +23,7 @@ _ERROR_DELAY_SECONDS = 1
 def _run_worker(pipe: Connection, settings: Settings, tp_group: TensorParallelGroup) -> None:
     """Loads this rank's shard, and runs the first rank's steps until the process ends."""
     family = open_family(settings, weights=False)
+    select_stage_weights(family, DECODER)
     kv_cache_spec = family.kv_cache_spec(tp_group.size)
     kernels = load_kernels(settings, family.dtype(settings), kv_cache_spec, tp_group.rank)
     budget = GpuMemoryBudget.from_settings(settings)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,13 +51,24 @@ class Checkpoint:
         self.repo_id = repo_id
         self.fetch_remote_header: Callable[[str], dict[str, StoredTensor]] | None = None
         """Fetches the header of a weight file that has not been downloaded yet, given the file's name."""
+        self.list_repository: Callable[[], Collection[str]] = tuple
+        """Returns the names of the files that the hub repository is known to have, cached or not."""
         self.processor_overrides: Mapping[str, Any] = {}
         """The server's `--mm-processor-kwargs`, which memory planning takes into account."""
         self._renames: Sequence[tuple[str, str]] = ()
         self._config_overrides: Mapping[str, Any] = {}
+        self._is_wanted: Callable[[str], bool] | None = None
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
         self.config = self.read_json("config.json")
+
+    @property
+    def commit(self) -> str | None:
+        """The commit hash, if the folder is a snapshot in the hub cache."""
+        is_snapshot = self.folder.parent.name == "snapshots" and re.fullmatch(
+            "[0-9a-f]{40}", self.folder.name
+        )
+        return self.folder.name if is_snapshot else None
 
     def apply_overrides(self, overrides: Mapping[str, Any]) -> None:
         """Applies `--hf-overrides` to `config`."""
@@ -70,6 +81,11 @@ class Checkpoint:
         Call this before `tensors` is first read.
         """
         self._renames = renames
+
+    def select_weight_files(self, is_wanted: Callable[[str], bool]) -> None:
+        """Leaves out the shards in which `is_wanted` accepts no tensor's name, as it is after the renames."""
+        self._is_wanted = is_wanted
+        self.clear_cached_headers()
 
     def config_section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a sub-config such as "text_config", or the whole config for "", with `defaults` added."""
@@ -98,13 +114,33 @@ class Checkpoint:
         config = self.read_json("generation_config.json") or fallback
         return {name: value for name, value in config.items() if value is not None}
 
+    def require_cached(self, *names: str) -> None:
+        """Raises `StartupError` if the folder lacks any of these files, though the repository has it.
+
+        A checkpoint may do without such a file, but one that has it would give other answers without it.
+        """
+        missing = [
+            name for name in names if not (self.folder / name).exists() and name in self.list_repository()
+        ]
+        if missing:
+            raise StartupError(
+                f"{self.folder} lacks {', '.join(missing)}, which the model has on the hub; "
+                "start once with its hub name and a network to complete the cache"
+            )
+
     def require_tokenizer(self) -> None:
-        """Raises `StartupError` if the folder has no tokenizer file."""
+        """Raises `StartupError` if the folder has no tokenizer, or lacks a file that transformers reads."""
+        self.require_cached("tokenizer.json")
+        if not (self.folder / "tokenizer.json").exists():
+            self.require_cached(*_TOKENIZER_FILES, "merges.txt")
+        if "added_tokens_decoder" not in self.read_json("tokenizer_config.json"):
+            self.require_cached("special_tokens_map.json", "added_tokens.json")
         if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
             raise StartupError(f"{self.folder} has no tokenizer.json")
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """Reads a JSON object from a file in the folder. A missing file gives an empty object."""
+        """Reads a JSON object from a file in the folder. A file that the model does not have gives {}."""
+        self.require_cached(name)
         path = self.folder / name
         try:
             value = json.loads(path.read_bytes())
@@ -126,6 +162,8 @@ class Checkpoint:
         if not isinstance(weight_map, dict):
             index_path = self.folder / SAFE_WEIGHTS_INDEX_NAME
             raise StartupError(f"{index_path} must have an object as its weight_map")
+        if is_wanted := self._is_wanted:
+            weight_map = {name: file for name, file in weight_map.items() if is_wanted(self._rename(name))}
         filenames = {str(filename) for filename in weight_map.values()}
         return sorted(filenames) or [SAFE_WEIGHTS_NAME]
 
@@ -136,18 +174,22 @@ class Checkpoint:
         problems = []
         for filename in self.weight_files:
             path = self.folder / filename
+            if self.fetch_remote_header and not path.exists():
+                # The first failure ends it, since each of the others would wait for the hub again.
+                tensors |= self.fetch_remote_header(filename)
+                continue
             try:
-                if self.fetch_remote_header and not path.exists():
-                    tensors |= self.fetch_remote_header(filename)
-                else:
-                    tensors |= _read_header(path)
+                tensors |= _read_header(path)
             except StartupError as error:
                 problems.append(str(error))
         if problems:
             raise StartupError("\n".join(problems))
+        return {self._rename(name): tensor for name, tensor in tensors.items()}
+
+    def _rename(self, name: str) -> str:
         for pattern, replacement in self._renames:
-            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-        return tensors
+            name = re.sub(pattern, replacement, name)
+        return name
 
     def clear_cached_headers(self) -> None:
         """Makes `tensors` read the headers again when it is next used."""
@@ -160,8 +202,7 @@ class Checkpoint:
         For a hub snapshot it is the commit hash, plus a hash of any config overrides. For any other folder it
         is a hash of the config and of a sample of each tensor.
         """
-        if self.folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", self.folder.name):
-            commit = self.folder.name
+        if commit := self.commit:
             if not self._config_overrides:
                 return commit
             overrides = json.dumps(self._config_overrides, sort_keys=True)

@@ -6,44 +6,145 @@ functions, so that starting from a local folder does not pay for the import.
 
 import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import TypeVar
 
 from triptych.checkpoints.checkpoint import Checkpoint, StoredTensor
 from triptych.core.errors import StartupError
+from triptych.core.redaction import REDACTED, redact
 
 logger = logging.getLogger(__name__)
 
-_CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+T = TypeVar("T")
+
+_CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_PROBE_TIMEOUT_SECONDS = 3
 
 
 def open_checkpoint(model: str, revision: str | None = None, cache_dir: str | None = None) -> Checkpoint:
-    """Opens a local folder without using the network, or downloads all but the weights of a hub model."""
+    """Opens a local folder without using the network, or downloads all but the weights of a hub model.
+
+    If the hub cannot be used, a cached snapshot is opened even if it lacks files. Reading one of those fails.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir():
-        return Checkpoint(folder.resolve())
-    if folder.exists():
+        checkpoint = Checkpoint(folder.resolve())
+    elif folder.exists():
         raise StartupError(f"{model} is a file; give the checkpoint's folder")
-    if model.startswith((".", "/", "~")):
+    elif model.startswith((".", "/", "~")):
         raise StartupError(f"there is no folder {model}")
+    else:
+        checkpoint = Checkpoint(_find_snapshot(model, revision, cache_dir), repo_id=model)
+        checkpoint.fetch_remote_header = functools.partial(_fetch_remote_header, model, checkpoint.folder)
+    # `triptych serve` gives its stages the snapshot as a folder.
+    if checkpoint.commit:
+        checkpoint.list_repository = functools.partial(_list_repository, checkpoint.folder)
+    return checkpoint
 
-    from huggingface_hub import snapshot_download
+
+def is_cached(name: str, cache_dir: str | None = None) -> bool:
+    """Returns whether the hub cache has any revision of a model. It does not use the network."""
+    from huggingface_hub import constants
+
+    cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+    repo_folder = "--".join(["models", *name.split("/")])
+    return cache.is_dir() and any(each.name == repo_folder for each in cache.glob("models--*"))
+
+
+def is_on_hub(name: str) -> bool:
+    """Returns whether the hub confirms, at the first try and within a few seconds, that it has a model."""
+    from huggingface_hub import errors, model_info
+
+    try:
+        model_info(name, timeout=_PROBE_TIMEOUT_SECONDS)
+    except Exception as error:  # The client also lets its HTTP library's errors through.
+        return isinstance(error, errors.GatedRepoError)
+    return True
+
+
+def _find_snapshot(model: str, revision: str | None, cache_dir: str | None) -> Path:
+    """Returns the folder of a hub model, brought up to date if the hub allows, and otherwise as cached."""
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
+    from triptych.checkpoints.hub_retries import is_unreachable, transient_cause, with_retries
+
+    def download() -> Path:
+        try:
+            snapshot = snapshot_download(
+                model,
+                revision=revision,
+                cache_dir=cache_dir,
+                allow_patterns=_CONFIG_AND_TOKENIZER_FILES,
+                ignore_patterns="*/*",
+            )
+        except Exception as error:
+            # Waiting for the hub is pointless if it is out of reach, or has nothing to add to the cache.
+            cached = transient_cause(error) and _cached_snapshot(model, revision, cache_dir)
+            if isinstance(cached, Path) and (is_unreachable(error) or _is_known_complete(cached)):
+                return _fall_back_to(cached, model, error)
+            raise
+        return Path(snapshot)
+
+    _route_library_logs()
     # snapshot_download draws progress bars even when everything is cached, and never closes them.
     no_progress_bars = nullcontext() if are_progress_bars_disabled() else disable_progress_bars()
-    with _translate_hub_errors(model, revision), no_progress_bars:
-        snapshot = snapshot_download(
-            model,
-            revision=revision,
-            cache_dir=cache_dir,
-            allow_patterns=_CONFIG_AND_TOKENIZER_FILES,
-            ignore_patterns="*/*",
-        )
-    checkpoint = Checkpoint(Path(snapshot), repo_id=model)
-    checkpoint.fetch_remote_header = functools.partial(_fetch_remote_header, model, checkpoint.folder)
-    return checkpoint
+    try:
+        with no_progress_bars:
+            return with_retries(download, f"looking up {model}")
+    except Exception as error:  # The client also lets its HTTP library's errors through.
+        is_unavailable = isinstance(error, errors.LocalEntryNotFoundError) or transient_cause(error)
+        if is_unavailable and (cached := _cached_snapshot(model, revision, cache_dir)):
+            return _fall_back_to(cached, model, error)
+        subject = "its config.json" if is_cached(model, cache_dir) else "it"
+        at_revision = f" at the revision {revision}" if revision else ""
+        raise StartupError(f"cannot load {model}{at_revision}: {_explain(error, subject)}") from None
+
+
+def _cached_snapshot(model: str, revision: str | None, cache_dir: str | None) -> Path | None:
+    """Returns the cache's folder for a revision, if it has at least config.json."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
+    config_file = try_to_load_from_cache(model, "config.json", cache_dir=cache, revision=revision)
+    return Path(config_file).parent if isinstance(config_file, str) else None
+
+
+def _fall_back_to(snapshot: Path, model: str, error: Exception) -> Path:
+    """Logs why a cached snapshot is used and what it lacks, and returns it."""
+    uncached = _uncached_files(snapshot)
+    lacking = f", which lacks {', '.join(uncached)}" if uncached else ""
+    logger.warning("using the cached copy of %s%s (%s)", model, lacking, _cause(error))
+    return snapshot
+
+
+def _is_known_complete(snapshot: Path) -> bool:
+    return bool(_list_repository(snapshot)) and not _uncached_files(snapshot)
+
+
+def _uncached_files(snapshot: Path) -> list[str]:
+    """Returns the config and tokenizer files that the repository is known to have, and a snapshot lacks."""
+    absent = [
+        name for name in _list_repository(snapshot) if "/" not in name and not (snapshot / name).exists()
+    ]
+    return [name for name in absent if any(fnmatch(name, pattern) for pattern in _CONFIG_AND_TOKENIZER_FILES)]
+
+
+def _list_repository(snapshot: Path) -> list[str]:
+    """Returns the names of the files in a snapshot's commit, or none if the cache has not recorded them."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    # A snapshot's folder is <cache_dir>/models--<owner>--<name>/snapshots/<commit>.
+    repo_id = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+    try:
+        files = get_cached_repo_tree(repo_id, revision=snapshot.name, cache_dir=snapshot.parents[2])
+    except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+        return []
+    return [file.path for file in files]
 
 
 def missing_weight_files(checkpoint: Checkpoint) -> list[str]:
@@ -64,18 +165,20 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         logger.info("downloading %s of %s", filename, repo_id)
         # Naming the commit keeps a moving branch from mixing versions.
         # The download runs on this thread, so that Ctrl-C stops it.
-        with _translate_hub_errors(repo_id):
-            hf_hub_download(repo_id, filename, revision=commit, cache_dir=cache_dir)
+        download = functools.partial(hf_hub_download, repo_id, filename, revision=commit, cache_dir=cache_dir)
+        _fetch(download, repo_id, filename)
         # The downloaded file's own header replaces the one that was fetched from the hub.
         checkpoint.clear_cached_headers()
 
 
 def _fetch_remote_header(repo_id: str, snapshot: Path, filename: str) -> dict[str, StoredTensor]:
-    """Fetches only the header of a safetensors file on the hub. Every tensor's `start` is left as 0."""
+    """Fetches only the header of a safetensors file on the hub. Every tensor's `offset` is left as 0."""
     from huggingface_hub import parse_safetensors_file_metadata
 
-    with _translate_hub_errors(repo_id):
-        metadata = parse_safetensors_file_metadata(repo_id, filename, revision=snapshot.name)
+    read_header = functools.partial(
+        parse_safetensors_file_metadata, repo_id, filename, revision=snapshot.name
+    )
+    metadata = _fetch(read_header, repo_id, filename)
     tensors = {}
     for name, entry in metadata.tensors.items():
         start, end = entry.data_offsets
@@ -90,29 +193,58 @@ def _fetch_remote_header(repo_id: str, snapshot: Path, filename: str) -> dict[st
     return tensors
 
 
-@contextmanager
-def _translate_hub_errors(model: str, revision: str | None = None) -> Iterator[None]:
-    """Turns any error of the hub client in the block into a `StartupError` that says what to do."""
-    from huggingface_hub import errors
+def _fetch(call: Callable[[], T], repo_id: str, filename: str) -> T:
+    """Runs a call of the hub client for one file, with retries. Any error becomes a `StartupError`."""
+    from triptych.checkpoints.hub_retries import with_retries
 
     try:
-        yield
-        return
-    except errors.HFValidationError:
-        problem = "it is neither a folder nor a hub name such as owner/model"
-    except errors.GatedRepoError:
-        problem = "it is gated; accept its terms on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = "there is no such revision"
-    except errors.RepositoryNotFoundError:
-        problem = "no such folder or hub model; check the name, or set HF_TOKEN if it is private"
-    except errors.RemoteEntryNotFoundError:
-        problem = "its weights are not on the hub in the safetensors format"
-    except errors.LocalEntryNotFoundError as error:
-        cause = str(error.__cause__ or "HF_HUB_OFFLINE is set").strip().splitlines()[0]
-        problem = f"it is not cached, and the hub did not give it; check the name and the network ({cause})"
+        return with_retries(call, f"fetching {filename} of {repo_id}")
     except Exception as error:  # The client also lets its HTTP library's errors through.
-        cause = " ".join(str(error).split())
-        problem = f"the download failed ({cause})"
-    at_revision = f" at the revision {revision}" if revision else ""
-    raise StartupError(f"cannot load {model}{at_revision}: {problem}")
+        raise StartupError(f"cannot load {repo_id}: {_explain(error, filename)}") from None
+
+
+def _explain(error: Exception, subject: str) -> str:
+    """Says what went wrong in the hub client, and what to do. `subject` is what was being fetched."""
+    from huggingface_hub import errors
+
+    from triptych.checkpoints.hub_retries import transient_cause
+
+    if isinstance(error, errors.HFValidationError):
+        return "it is neither a folder nor a hub name such as owner/model"
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated; accept its terms on the hub and set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "there is no such revision"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "no such folder or hub model; check the name, or set HF_TOKEN if it is private"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "its weights are not on the hub in the safetensors format"
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled) or transient_cause(
+        error
+    ):
+        advice = "check the name and the network"
+        return f"{subject} is not cached, and the hub did not give it; {advice} ({_cause(error)})"
+    return f"the download failed ({_cause(error)})"
+
+
+def _cause(error: Exception) -> str:
+    """Returns the cause of an error of the hub client on one line, without the token or any password."""
+    from huggingface_hub import constants, get_token
+
+    if constants.is_offline_mode():
+        return "HF_HUB_OFFLINE is set"
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    text = str(cause) or type(cause).__name__
+    # An HTTP library quotes a header that it cannot send.
+    text = re.sub(r"Bearer .*", f"Bearer {REDACTED}", text)
+    if token := get_token():
+        text = text.replace(token, REDACTED)
+    return redact(" ".join(text.split()))
+
+
+def _route_library_logs() -> None:
+    """Sends the hub client's log through this process's handler, which redacts URLs, and not its own."""
+    from huggingface_hub.utils import logging as hub_logging
+
+    hub_logging.get_logger().handlers.clear()
+    hub_logging.enable_propagation()

@@ -149,6 +149,8 @@ class Family:
 
     def load_processor(self, modality: Modality) -> Any:
         """Builds the processor of one modality."""
+        # transformers would use its defaults in place of a missing file.
+        self.checkpoint.require_cached("preprocessor_config.json", "processor_config.json")
         return pkgutil.resolve_name(self.modalities[modality].processor)(self.checkpoint)
 
     def load_language_model(

@@ -1,6 +1,7 @@
 """The supported families, by config.json's `model_type`. Each is imported only when it is used."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.checkpoints.quantization_config import quantizes_at_load
 from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.settings import ENCODER, Settings
 from triptych.models.family import Family
 
 _FAMILY_MODULES = {
@@ -48,6 +49,25 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     if weights:
         fetch_weights(checkpoint)
     return family
+
+
+def select_stage_weights(family: Family, stage: str) -> bool:
+    """Limits a hub snapshot that lacks some shards to those that a stage reads. Returns whether it did."""
+    checkpoint = family.checkpoint
+    filenames = checkpoint.weight_files
+    is_complete = all((checkpoint.folder / name).exists() for name in filenames)
+    # Any other folder's fingerprint depends on all its tensors. An encoder without towers is refused later.
+    if is_complete or len(filenames) == 1 or not checkpoint.commit or not family.towers:
+        return False
+    pattern = re.compile(stage_weights_pattern(family, stage))
+    checkpoint.select_weight_files(lambda name: bool(pattern.match(name)))
+    return True
+
+
+def stage_weights_pattern(family: Family, stage: str) -> str:
+    """Returns a regex that matches at the start of the names of the encoder's or the decoder's tensors."""
+    prefixes = "|".join(re.escape(prefix) for tower in family.towers for prefix in tower.weight_prefixes)
+    return f"(?:{prefixes})" if stage == ENCODER else f"(?!{prefixes})"
 
 
 def _describe(checkpoint: Checkpoint) -> Family:

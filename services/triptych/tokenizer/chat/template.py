@@ -196,6 +196,7 @@ class ChatTemplate:
 def load_template_source(checkpoint: Checkpoint, flag_value: str | None) -> str | None:
     """Returns the template that replaces the tokenizer's own: that of --chat-template, or the processor's."""
     if flag_value is None:
+        checkpoint.require_cached("chat_template.jinja")
         return checkpoint.read_json("chat_template.json").get("chat_template")
     if "{{" in flag_value or "{%" in flag_value:
         return flag_value

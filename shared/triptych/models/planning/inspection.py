@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from triptych.checkpoints.hub import fetch_weights
 from triptych.checkpoints.weights import DryRunReader
 from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.settings import DECODER, ENCODER, Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.family import Family, StreamingTowerSpec
 from triptych.models.planning.placement import place
-from triptych.models.registry import open_family, reporting_config_errors
+from triptych.models.registry import (
+    open_family,
+    reporting_config_errors,
+    select_stage_weights,
+    stage_weights_pattern,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +44,23 @@ class Findings:
         raise StartupError("\n  ".join(lines))
 
 
-def inspect(family: Family) -> Findings:
-    """Builds the language model and every tower without reading a weight, and reports what did not match."""
+def inspect(family: Family, stage: str | None = None) -> Findings:
+    """Builds the language model and every tower without reading a weight, and reports what did not match.
+
+    With `stage`, only that stage's part is built and reported on.
+    """
     reader = DryRunReader(family.checkpoint)
     kernels = ReferenceKernels()
     with reporting_config_errors(family.checkpoint):
-        family.load_language_model(kernels, max_tokens=1, reader=reader)
-        for tower in family.towers:
+        if stage != ENCODER:
+            family.load_language_model(kernels, max_tokens=1, reader=reader)
+        for tower in family.towers if stage != DECODER else ():
             if isinstance(tower, StreamingTowerSpec):
                 family.load_streaming_tower(tower, kernels, max_tokens=1, max_streams=1, reader=reader)
             else:
                 family.load_tower(tower, kernels, max_tokens=1, reader=reader)
-    ignored_weights = "|".join(filter(None, (_ALWAYS_IGNORED_WEIGHTS, family.ignored_weights)))
+    other_stage = f"^(?!{stage_weights_pattern(family, stage)})" if stage else ""
+    ignored_weights = "|".join(filter(None, (_ALWAYS_IGNORED_WEIGHTS, family.ignored_weights, other_stage)))
     problems, unexpected = reader.findings(ignored_weights)
     return Findings(problems, unexpected, reader.expected_shapes)
 
@@ -61,7 +71,8 @@ def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:
     Returns the family, and the settings with the stage's device and GPU share decided.
     """
     family = open_family(settings, weights=False)
-    findings = inspect(family)
+    is_partial = select_stage_weights(family, stage)
+    findings = inspect(family, stage if is_partial else None)
     findings.require_none(family)
     for line in findings.unexpected[:_MAX_REPORTED_LINES]:
         logger.warning("%s", line)
