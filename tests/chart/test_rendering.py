@@ -165,6 +165,12 @@ def test_secrets_go_only_where_they_are_needed_and_a_read_only_cache_is_offline(
     assert environment(deployments["triptych-smolvlm-decoder"]).keys() >= {"HF_TOKEN", "HF_HUB_OFFLINE"}
 
 
+@pytest.mark.parametrize("value", [" \n", 123, False])
+def test_api_key_that_is_blank_or_not_a_string_is_refused(value):
+    with pytest.raises(ValueError, match="apiKey"):
+        render({"apiKey": {"value": value}})
+
+
 def test_changed_api_key_restarts_only_the_pods_that_have_it():
     before = of_kind(render({"apiKey": {"value": "a"}}), "Deployment")
     after = of_kind(render({"apiKey": {"value": "b"}}), "Deployment")

@@ -22,4 +22,8 @@ def api_key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     """Returns the call metadata that sends `api_key` as a bearer token, which is empty without a key."""
     if not api_key:
         return ()
-    return (("authorization", f"Bearer {api_key.strip()}"),)
+    key = api_key.strip()
+    # gRPC would refuse such a key with a message that quotes it.
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("api_key must be printable ASCII")
+    return (("authorization", f"Bearer {key}"),)

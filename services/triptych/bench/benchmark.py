@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from triptych.bench.backends import Backend, BenchmarkError, GrpcBackend, OpenAI
 from triptych.bench.load_generator import LoadConfig, generate_load
 from triptych.bench.metrics import calculate_metrics
 from triptych.bench.workloads import ChatRequest, Request
+from triptych.core.redaction import redact
 
 _LIST_MODELS_TIMEOUT_SECONDS = 10
 
@@ -27,7 +28,7 @@ class BenchmarkOptions:
     workload: Literal["text", "image", "speech"]
     base_url: str
     address: str | None
-    api_key: str | None
+    api_key: str | None = field(repr=False)
     model: str | None
     num_prompts: int
     max_concurrency: int | None
@@ -79,6 +80,7 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
             )
 
     reported_options = vars(options) | {
+        "base_url": redact(options.base_url),
         "model": model,
         "max_concurrency": load_config.max_concurrency,
         "images": [str(path) for path in options.images],

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from triptych.cli.connection import EXISTING_FILE
-from triptych.cli.flags import DEFAULTS, ENV_PREFIX
+from triptych.cli.connection import EXISTING_FILE, api_key_option
+from triptych.cli.flags import DEFAULTS
 
 _DEFAULT_BASE_URL = f"http://{DEFAULTS.host}:{DEFAULTS.port}"
 _POSITIVE_INT = click.IntRange(1, 100_000)
@@ -21,7 +21,7 @@ _MAX_ERRORS_SHOWN = 5
 @click.argument("workload", type=click.Choice(["text", "image", "speech"]))
 @click.option("--base-url", default=_DEFAULT_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
-@click.option("--api-key", envvar=f"{ENV_PREFIX}API_KEY", help="The server's key.")
+@api_key_option
 @click.option("--model", help="Needed where the server lists several.")
 @click.option("--num-prompts", type=_POSITIVE_INT, default=16, help="Requests to send.")
 @click.option(

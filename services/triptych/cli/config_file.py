@@ -1,13 +1,11 @@
 """Reads `--config`, a YAML file with settings for the whole server and for each of its models."""
 
 import difflib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from triptych.cli.config_yaml import load_yaml, quotable_key
 from triptych.cli.flags import as_text, is_multi_valued
 from triptych.cli.vllm_flags import VLLM_FLAGS, ignore_or_reject
 from triptych.core.errors import StartupError
@@ -17,9 +15,6 @@ SettingValues = dict[str, Any]
 """Values for some of the fields of `Settings`, by field name."""
 
 _SERVE_SETTINGS = [name for name, declaration in DECLARATIONS.items() if SERVE in declaration.commands]
-_NO_BREAK_SPACE = "\u00a0".encode()
-_LINE_PREFIX = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
-"""Matches a line's indentation, list dashes and key, where the spaces may be no-break spaces."""
 
 
 def read_config(path: Path) -> tuple[SettingValues, list[SettingValues]]:
@@ -28,10 +23,9 @@ def read_config(path: Path) -> tuple[SettingValues, list[SettingValues]]:
     Raises `StartupError`, naming the place in the file, for an unknown key or a bad value.
     """
     try:
-        document = _load_yaml(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        cause = " ".join(str(error).split())
-        raise StartupError(f"cannot read {path}: {cause}") from None
+        document = load_yaml(path.read_bytes())
+    except (OSError, StartupError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
     top_level = {} if document is None else _normalize_keys(document, location=str(path))
 
     entries = top_level.pop("models", None) or []
@@ -43,40 +37,6 @@ def read_config(path: Path) -> tuple[SettingValues, list[SettingValues]]:
 
     models = [_parse_model(entry, location=f"{path}: models[{index}]") for index, entry in enumerate(entries)]
     return _parse_settings(top_level, location=str(path), is_model_entry=False), models
-
-
-def _load_yaml(data: bytes) -> Any:
-    """Parses the file, leaving the values of settings as strings. An empty file gives None."""
-    # A file pasted from a web page may be indented with no-break spaces, which YAML does not accept.
-    data = _LINE_PREFIX.sub(lambda match: match[0].replace(_NO_BREAK_SPACE, b" "), data)
-    loader = yaml.SafeLoader(data)
-    root = loader.get_single_node()
-    if root is None:
-        return None
-    _tag_values_as_strings(root, is_top_level=True)
-    return loader.construct_document(root)
-
-
-def _tag_values_as_strings(node: yaml.Node, *, is_top_level: bool) -> None:
-    """Retags the scalar values in a mapping of settings as strings, and rejects duplicate keys.
-
-    Each setting is then parsed from its text, as a flag is. YAML itself would read the API key 0123 as 83.
-    """
-    if not isinstance(node, yaml.MappingNode):
-        return
-    seen_keys = set()
-    for key_node, value_node in node.value:
-        key = str(key_node.value).strip().replace("_", "-")
-        if key in seen_keys:
-            raise yaml.YAMLError(f"line {key_node.start_mark.line + 1}: {key} is given twice")
-        seen_keys.add(key)
-
-        elements = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
-        for element in elements:
-            if isinstance(element, yaml.ScalarNode) and not element.tag.endswith(":null"):
-                element.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
-            elif is_top_level and key == "models":
-                _tag_values_as_strings(element, is_top_level=False)
 
 
 def _normalize_keys(mapping: Any, location: str) -> SettingValues:
@@ -108,7 +68,7 @@ def _parse_settings(values: SettingValues, location: str, *, is_model_entry: boo
 
         key = name.replace("_", "-")
         if name not in _SERVE_SETTINGS:
-            raise StartupError(f"{location}: {key} is not a setting{_did_you_mean(name)}")
+            raise StartupError(f"{location}: {quotable_key(key)} is not a setting{_did_you_mean(name)}")
         if is_model_entry and not DECLARATIONS[name].per_model:
             raise StartupError(f"{location}: {key} is for the whole server, so it belongs at the top")
         if name == "api_key" and _is_blank(value):
@@ -130,6 +90,8 @@ def _parse_value(name: str, value: Any) -> Any:
     if not is_multi_valued(name):
         return parse(as_text(value))
     elements = value if isinstance(value, list) else [value]
+    if name == "api_key" and not all(isinstance(element, str) for element in elements):
+        raise ValueError("expected a key or a list of keys; quote a key that starts with [ or {")
     return tuple(parse(as_text(element)) for element in elements)
 
 

@@ -17,10 +17,28 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MAX_LOCAL_MODELS = 16
 """Number of consecutive ports that are tried when no address is given."""
+
+
+def _parse_client_key(text: str) -> str:
+    """Parses the key that a client sends. Of several, as in a server's variable, it takes the first."""
+    key = next(iter(text.split()), "")
+    # HTTP and gRPC libraries would refuse such a key with a message that quotes it.
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("a key must be printable ASCII")
+    return key
+
+
+api_key_option = click.option(
+    "--api-key",
+    type=_parse_client_key,
+    envvar=f"{ENV_PREFIX}API_KEY",
+    metavar="KEY",
+    help="The server's key.",
+)
 _CONNECTION_OPTIONS = (
     click.option("--ca-file", type=EXISTING_FILE, help="Use TLS, trusting the certificates in this file."),
     click.option("--tls", is_flag=True, help="Use TLS, trusting the usual authorities."),
-    click.option("--api-key", envvar=f"{ENV_PREFIX}API_KEY", metavar="KEY", help="The server's key."),
+    api_key_option,
     click.option(
         "--address",
         envvar=f"{ENV_PREFIX}ADDRESS",

@@ -1,7 +1,7 @@
 """Builds click options from the declared settings, and turns settings back into a subprocess's flags."""
 
 import json
-import re
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +16,8 @@ DEFAULTS = Settings()
 ENV_PREFIX = "TRIPTYCH_"
 
 _SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
-_DOTTED_FLAG = re.compile(r"(?P<flag>--[\w-]+)\.(?P<keys>[\w.]+)(?:=(?P<value>.*))?")
+# A deployment that vLLM's variable protected must not come up without a key.
+_API_KEY_ENV_VARS = (f"{ENV_PREFIX}API_KEY", "VLLM_API_KEY")
 
 
 def flag(name: str) -> str:
@@ -34,62 +35,6 @@ def as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, Mapping | list | bool) else str(value)
 
 
-class SettingsCommand(click.Command):
-    """A click command that also reads vLLM's forms `--flag a b c` and `--flag.key value`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        args = _merge_dotted_flags(args)
-        args = _repeat_multi_valued_flags(args)
-        try:
-            return super().parse_args(ctx, args)
-        except StartupError as error:
-            raise click.UsageError(str(error), ctx) from None
-
-
-def _merge_dotted_flags(args: list[str]) -> list[str]:
-    """Rewrites `--flag.a 1 --flag.b.c 2` as `--flag={"a": 1, "b": {"c": 2}}`, after the other arguments."""
-    other_args = []
-    objects: dict[str, dict[str, Any]] = {}
-    remaining = iter(args)
-    for arg in remaining:
-        match = _DOTTED_FLAG.fullmatch(arg)
-        if not match:
-            other_args.append(arg)
-            continue
-        text = match["value"] or next(remaining, "")
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = text
-        root = objects.setdefault(match["flag"].replace("_", "-"), {})
-        _set_nested(root, match["keys"].split("."), value)
-    return other_args + [f"{name}={json.dumps(root)}" for name, root in objects.items()]
-
-
-def _set_nested(root: dict[str, Any], keys: list[str], value: Any) -> None:
-    """Sets `root[keys[0]][keys[1]]...` to `value`, creating the dicts on the way."""
-    parent = root
-    for key in keys[:-1]:
-        if not isinstance(parent.get(key), dict):
-            parent[key] = {}
-        parent = parent[key]
-    parent[keys[-1]] = value
-
-
-def _repeat_multi_valued_flags(args: list[str]) -> list[str]:
-    """Rewrites `--flag a b` as `--flag a --flag b` for multi-valued flags, since click lacks `nargs="+"`."""
-    multi_valued_flags = {flag(name) for name in DECLARATIONS if is_multi_valued(name)}
-    result: list[str] = []
-    current_flag = None
-    for arg in args:
-        if arg.startswith("-"):
-            current_flag = arg if arg.replace("_", "-") in multi_valued_flags else None
-        elif current_flag and result[-1] != current_flag:
-            result.append(current_flag)
-        result.append(arg)
-    return result
-
-
 def options_for(command: str) -> list[click.Parameter]:
     """Builds a command's options: one for each of its settings, and a hidden one for each of `VLLM_FLAGS`.
 
@@ -104,6 +49,13 @@ def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None and value != ()}
 
 
+def check_api_key_env_vars(settings: Settings) -> None:
+    """Raises `StartupError` if a blank variable, which click takes as unset, leaves a server with no key."""
+    for name in _API_KEY_ENV_VARS:
+        if name in os.environ and not settings.api_key:
+            raise StartupError(f"{name} is set but blank; give a key, or unset it to serve everyone")
+
+
 def _setting_option(name: str) -> click.Option:
     """Builds the option for one field of `Settings`."""
     declaration = DECLARATIONS[name]
@@ -114,10 +66,7 @@ def _setting_option(name: str) -> click.Option:
         default_text = format_size(default) if declaration.parse is parse_size else as_text(default)
         help += f"  [default: {default_text}]"
 
-    env_vars = [_env_var(name)]
-    if name == "api_key":
-        # A deployment that vLLM's variable protected must not come up without a key.
-        env_vars.append("VLLM_API_KEY")
+    env_vars = list(_API_KEY_ENV_VARS) if name == "api_key" else [_env_var(name)]
 
     if isinstance(default, bool):
         return click.Option([_boolean_flags(name)], default=None, envvar=env_vars, help=help)

@@ -48,6 +48,9 @@ def launch(server: Settings, models: list[Settings]) -> None:
             _check_ports_free(server, models)
             prepared_models = _prepare_models(models)
 
+            if len(server.api_key) > 1:
+                # A stray word, or a key with spaces in a variable, shows here as one key too many.
+                logger.info("accepting %d API keys", len(server.api_key))
             logger.info("starting the services")
             for model_index, (family, stage_settings) in enumerate(prepared_models):
                 # Each process is recorded as it starts, so that it is stopped if a signal comes meanwhile.

@@ -11,10 +11,13 @@ from typing import Any
 import click
 
 from triptych.cli import ask, bench, transcribe
+from triptych.cli.ambiguity import check_keys, check_other_values
+from triptych.cli.command_line import RedactingGroup, SettingsCommand, parsed_arguments, where_the_model_goes
 from triptych.cli.config_file import SettingValues, read_config
-from triptych.cli.flags import ENV_PREFIX, SettingsCommand, drop_unset, options_for
+from triptych.cli.flags import ENV_PREFIX, check_api_key_env_vars, drop_unset, options_for
 from triptych.core.errors import StartupError
-from triptych.core.settings import DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
+from triptych.core.redaction import redact
+from triptych.core.settings import DECLARATIONS, DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
 from triptych.telemetry.logs import start_logging
 
 _ModelsCallback = Callable[[Settings, list[Settings]], None]
@@ -22,11 +25,12 @@ _ModelsCallback = Callable[[Settings, list[Settings]], None]
 
 
 @click.group(
+    cls=RedactingGroup,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda token: token.replace("_", "-"),
         "max_content_width": 110,
-    }
+    },
 )
 @click.version_option(package_name="triptych")
 def main() -> None:
@@ -56,9 +60,10 @@ def _models_command(name: str) -> Callable[[_ModelsCallback], click.Command]:
             try:
                 server, models = _merge_settings(model + model_flags, config, drop_unset(flags))
                 start_logging(name, server.log_level, server.log_format)
+                check_other_values(parsed_arguments(), server, [each.model for each in models])
                 callback(server, models)
             except StartupError as error:
-                sys.exit(f"error: {error}")
+                sys.exit(f"error: {redact(str(error))}")
 
         return command
 
@@ -75,11 +80,16 @@ def _merge_settings(
     """
     top_level, model_entries = read_config(config_path) if config_path else ({}, [])
     server = Settings(**(top_level | flags))
+    # This comes before any message that quotes a model, which may be a key.
+    check_keys(parsed_arguments(), server, takes_models=True)
+    check_api_key_env_vars(server)
 
     names_in_file = {entry["model"] for entry in model_entries}
     model_entries += [{"model": name} for name in model_names if name not in names_in_file]
     if not model_entries:
-        raise StartupError("name a model, such as: triptych serve HuggingFaceTB/SmolVLM-256M-Instruct")
+        example = "triptych serve HuggingFaceTB/SmolVLM-256M-Instruct"
+        advice = where_the_model_goes(parsed_arguments())
+        raise StartupError(f"name a model, such as: {example}\n  {advice}".rstrip())
     models = [replace(server, **entry) for entry in model_entries]
 
     served_names: Counter[str] = Counter()
@@ -113,7 +123,14 @@ def _service_command(service: str, help: str) -> click.Command:
     def callback(**flags: Any) -> None:
         from triptych.cli.service_runner import run_service
 
-        run_service(service, Settings(**drop_unset(flags)))
+        settings = Settings(**drop_unset(flags))
+        if service in DECLARATIONS["api_key"].commands:
+            try:
+                check_keys(parsed_arguments(), settings, takes_models=service != GATEWAY)
+                check_api_key_env_vars(settings)
+            except StartupError as error:
+                sys.exit(f"error: {error}")
+        run_service(service, settings)
 
     arguments = [] if service == GATEWAY else [click.Argument(["model"])]
     return SettingsCommand(service, callback=callback, params=[*arguments, *options_for(service)], help=help)

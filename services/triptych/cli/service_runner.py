@@ -17,6 +17,7 @@ import uvloop
 
 from triptych.cli.heartbeat import attach_to_launcher, send_heartbeats
 from triptych.core.errors import StartupError
+from triptych.core.redaction import redact
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
 from triptych.telemetry.logs import start_logging
@@ -42,7 +43,7 @@ _DEFAULT_ENV_VARS = {
 def run_service(service: str, settings: Settings) -> NoReturn:
     """Loads a service and serves until it is stopped or fails, then exits the process."""
     launcher_socket = attach_to_launcher()
-    log_name = f"{service} {_short_model_name(settings.model)}".strip()
+    log_name = f"{service} {_short_model_name(redact(settings.model))}".strip()
     start_logging(log_name, settings.log_level, settings.log_format)
     start_metrics(service, settings.model_names[0])
     for name, value in _DEFAULT_ENV_VARS.items():
@@ -65,7 +66,7 @@ def run_service(service: str, settings: Settings) -> NoReturn:
             loop.run_until_complete(module.serve(settings, loaded))
     except (StartupError, MemoryError) as error:
         exit_code = 1
-        message = str(error) or f"the {service} ran out of memory"
+        message = redact(str(error)) or f"the {service} ran out of memory"
         _report_fatal_error(message, launcher_socket, settings.log_format)
     except KeyboardInterrupt:
         exit_code = _EXIT_CODE_SIGINT

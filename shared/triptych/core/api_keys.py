@@ -12,6 +12,8 @@ class ApiKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         # Digests are compared in place of keys, so that timing reveals nothing about a key.
         self._digests = {_digest(key) for key in keys}
+        if _digest("") in self._digests:
+            raise ValueError("an API key is empty, which would let every client in")
 
     def is_authorized(self, authorization: str | None) -> bool:
         """Returns whether an `Authorization` header value, `Bearer KEY`, grants access."""
@@ -28,4 +30,4 @@ class ApiKeys:
 
 
 def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()

@@ -8,6 +8,7 @@ import ipaddress
 import json
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +17,16 @@ from triptych.core.sizes import GIB, KIB, parse_size
 
 _MAX_INT32 = 2**31 - 1
 _TRUE_WORDS = ("true", "yes", "on", "1")
+_VARIABLE_REFERENCE = re.compile(
+    r"""
+    \$\{ [A-Za-z_][\w.]* (:?[-?=+:] .*)? \}             # ${KEY} and ${KEY:-default}, anywhere in the text
+    | \$\( [A-Za-z_]\w* (\s .*)? \)                     # Kubernetes' $(KEY), and $(cat file)
+    | \{\{ [\w\s.|]+ \}\}                               # A template's {{ key }}
+    | ^\$ ([A-Z_][A-Z0-9_]+ | (?i:[a-z_:]*key))$        # $KEY and $api_key, but not $ecret
+    | ^% [A-Z_][A-Z0-9_]+ %$                            # Windows' %KEY%
+    """,
+    re.VERBOSE,
+)
 
 
 class OneOf:
@@ -156,9 +167,11 @@ def existing_file(text: str) -> str:
 
 
 def api_key(text: str) -> str:
-    """Parses a key of printable ASCII characters without spaces."""
+    """Parses a key of printable ASCII characters without spaces. Errors never quote it."""
     # A key from a file or a Kubernetes Secret often ends in a line break.
     key = text.strip()
+    if _VARIABLE_REFERENCE.search(key):
+        raise ValueError("variables are not expanded; give the key itself, here or in TRIPTYCH_API_KEY")
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key must be printable ASCII without spaces, and not empty")
     return key
@@ -178,8 +191,19 @@ def ip_network(text: str) -> str:
 
 
 def proxy_url(text: str) -> str:
-    """Parses the http or https URL of a proxy."""
-    url = urlsplit(text.strip())
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError("expected a URL such as http://proxy.example.com:3128")
-    return text.strip()
+    """Parses the http or https URL of a proxy. Errors never quote it, since it may hold a password."""
+    with suppress(ValueError):
+        url = urlsplit(text.strip())
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            return text.strip()
+    raise ValueError(
+        "expected a URL such as http://proxy.example.com:3128, with any password percent-encoded"
+    )
+
+
+def endpoint_url(text: str) -> str:
+    """Parses a URL or `HOST:PORT`. Errors never quote it, since it may hold a password."""
+    with suppress(ValueError):
+        if urlsplit(text).port != 0:
+            return text
+    raise ValueError("expected a URL such as http://collector:4317, with any password percent-encoded")

@@ -22,8 +22,8 @@ _ALL_COMMANDS = (GATEWAY, *_STAGES, SERVE)
 _PUBLIC_API_COMMANDS = (GATEWAY, TOKENIZER, SERVE)
 """The commands whose processes take requests from clients."""
 
-SECRETS = ("api_key", "media_proxy")
-"""The settings that are never put on a command line, because every user of a machine can read those."""
+SECRETS = ("api_key", "media_proxy", "otlp_traces_endpoint")
+"""The settings that may hold credentials. They are left out of reprs and of subprocesses' command lines."""
 
 _DEFAULT_MEDIA_LIMIT = 32
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
@@ -181,7 +181,7 @@ class Settings:
     )
     otlp_traces_endpoint: str | None = _setting(
         default=None,
-        parse=str,
+        parse=parsers.endpoint_url,
         metavar="URL",
         commands=_ALL_COMMANDS,
         help="Send traces to this OTLP collector.",
@@ -617,6 +617,10 @@ class Settings:
         stages=(TOKENIZER,),
         help="The model's way of writing tool calls: hermes. By default, the chat template tells.",
     )
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name not in SECRETS]
+        return f"Settings({', '.join(shown)})"
 
     def media_limit(self, modality: str) -> int:
         """Returns how many attachments of a modality, such as "image", one request may have."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry import trace
 
+from triptych.core.redaction import redact
 from triptych.core.request_ids import request_id
 
 
@@ -19,6 +20,10 @@ class _TextFormatter(logging.Formatter):
         super().__init__(fmt=f"%(asctime)s {escaped_process}: %(message)s", datefmt="%H:%M:%S")
         self._process = process
         self._redact_exceptions = redact_exceptions
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Libraries log the URLs that they fail to reach, with any password in them.
+        return redact(super().format(record))
 
     def formatException(self, ei: Any) -> str:
         """Formats a traceback. When redacting, omits the exception's message, which may quote a prompt."""
@@ -37,7 +42,7 @@ class _JsonFormatter(_TextFormatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "process": self._process,
-            "message": record.getMessage(),
+            "message": redact(record.getMessage()),
             "request_id": request_id.get(),
         }
         span_context = trace.get_current_span().get_span_context()
@@ -45,7 +50,7 @@ class _JsonFormatter(_TextFormatter):
             fields["trace_id"] = trace.format_trace_id(span_context.trace_id)
             fields["span_id"] = trace.format_span_id(span_context.span_id)
         if record.exc_info:
-            fields["exception"] = self.formatException(record.exc_info)
+            fields["exception"] = redact(self.formatException(record.exc_info))
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
