@@ -1,5 +1,6 @@
 """Audio files and raw live samples decode to mono at the model's rate, or are refused."""
 
+import asyncio
 import io
 import tracemalloc
 
@@ -10,6 +11,7 @@ import pytest
 from support import audio_files
 from support.audio_files import RATE, encoded, saved, tone
 from triptych.core.errors import InvalidRequest
+from triptych.tokenizer.media import audio
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.samples import PcmDecoder
 from triptych.v1.transcription_pb2 import SAMPLE_ENCODING_ALAW, SAMPLE_ENCODING_MULAW, LiveAudio
@@ -178,3 +180,73 @@ def test_a_dropout_keeps_its_length():
     samples = read(file.getvalue())
     assert len(samples) == pytest.approx(22 * RATE, abs=0.05 * RATE)
     assert not samples[2 * RATE : 20 * RATE].any()
+
+
+class CountingFile(io.BytesIO):
+    num_reads = 0
+
+    def read(self, size):
+        self.num_reads += 1
+        return super().read(size)
+
+
+def ogg_of_empty_pages(num_pages):
+    """Returns an Ogg file that is nearly all pages with nothing in them."""
+    return saved(tone(440, 2), format="OGG") + (b"OggS" + bytes(23)) * num_pages
+
+
+def test_a_file_that_is_all_work_and_no_sound_is_refused(monkeypatch):
+    monkeypatch.setattr(audio, "_BASE_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(audio, "_OPENING_CPU_SECONDS", 0.01)
+    with pytest.raises(InvalidRequest, match=r"^file: .*too long to decode"):
+        read(ogg_of_empty_pages(500_000))
+
+
+async def test_decoding_stops_at_a_hang_up(monkeypatch):
+    monkeypatch.setattr(audio, "_OPENING_CPU_SECONDS", 0.01)
+    num_pages = 2_000_000
+    file = CountingFile(ogg_of_empty_pages(num_pages))
+    chunks = AudioReader(file, RATE, 60, "file").chunks()
+    reading = asyncio.ensure_future(anext(chunks))
+    await asyncio.sleep(0.01)
+    reading.cancel()
+    num_reads = 0
+    while num_reads != file.num_reads:
+        num_reads = file.num_reads
+        await asyncio.sleep(0.1)
+    assert num_reads < num_pages / 4
+
+
+def test_too_many_samples_over_all_channels_are_refused_from_the_header():
+    flac = bytearray(saved(np.zeros((100, 8)), 384_000, "FLAC"))
+    # These bytes of STREAMINFO are the low bits of the number of samples in each channel.
+    flac[22:26] = (3600 * 384_000).to_bytes(4)
+    with pytest.raises(InvalidRequest, match="lower rate or with fewer channels"):
+        read(bytes(flac))
+
+
+def matroska_of_one_packet(num_samples, picture_side=None):
+    """Returns 8-bit silence at 1 kHz, after a black picture of `picture_side` pixels square if given."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as output:
+        sound = output.add_stream("pcm_u8", 1000, layout="mono")
+        if picture_side:
+            video = output.add_stream("mpeg4", width=picture_side, height=picture_side)
+            output.mux([*video.encode(av.VideoFrame(picture_side, picture_side)), *video.encode(None)])
+        packet = av.Packet(b"\x80" * num_samples)
+        packet.stream = sound
+        packet.pts = packet.dts = 0
+        output.mux(packet)
+    return file.getvalue()
+
+
+def test_one_long_packet_is_read_in_short_chunks_and_a_huge_one_is_refused():
+    lengths = [len(chunk) for chunk in read_chunks(matroska_of_one_packet(600_000))]
+    assert sum(lengths) == 600 * RATE
+    assert max(lengths) < 20 * RATE
+    with pytest.raises(InvalidRequest, match="a packet of sound is larger"):
+        read(matroska_of_one_packet(33 << 20))
+
+
+def test_a_videos_sound_track_is_read():
+    assert len(read(matroska_of_one_packet(2000, picture_side=64))) == 2 * RATE

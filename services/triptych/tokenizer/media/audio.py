@@ -6,7 +6,8 @@ libsndfile reads what it can. FFmpeg reads the rest, and is given the file's byt
 import io
 import math
 import os
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import suppress
 from typing import IO, Any, NoReturn
 
@@ -15,12 +16,24 @@ import numpy as np
 import soundfile
 
 from triptych.core.errors import invalid
+from triptych.core.sizes import MIB
 from triptych.models.processing import AudioAttachment, ProcessorOptions
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
 _CHUNK_SECONDS = 10
+_STEP_CPU_SECONDS = 0.05
+"""Decoding gives up its thread after this long, so that others get a turn and a hang-up stops it."""
+_OPENING_CPU_SECONDS = 0.5
+"""The longest that opening a file reads ahead."""
+# Decoding may take this much CPU time at first, and this much more for each second of audio that it gives.
+# Ordinary files take less than a tenth of that.
+_BASE_CPU_SECONDS = 5.0
+_CPU_SECONDS_PER_AUDIO_SECOND = 0.15
+_MAX_VALUES = 1 << 32
+"""The most samples in a file, over all channels: three hours of eight channels at 48 kHz."""
+_MAX_PACKET_BYTES = 32 * MIB
 _MAX_VALUES_PER_READ = 1 << 21
 """The most values, over all channels, to take from libsndfile at once."""
 _SAMPLE_RATES = range(1000, 768_001)
@@ -45,6 +58,9 @@ _OGG_HEADER_BYTES = 27
 _OGG_MAX_LACING_VALUES = 255
 _OGG_BEGINS_STREAM_FLAG = 2
 _MAX_CONCATENATED_FILES = 10_000
+
+_Block = tuple[Samples, int] | None
+"""[num_samples, num_channels] and their rate in Hz, or None after work that has given no samples."""
 
 
 class AudioFile(AudioAttachment):
@@ -82,18 +98,17 @@ class AudioReader:
         """The duration that the header gives, or 0 if it gives none."""
         self._max_seconds = max_seconds
         self._param = param
+        self._decoded_seconds = 0.0
+        self._cpu_seconds = 0.0
         self._chunks = self._resampled_chunks(file, sample_rate)
+        self._first_chunk: Samples | None = None
         # Reading ahead refuses a bad file now.
-        self._first_chunk = next(self._chunks, None)
-        if self._first_chunk is None:
-            raise invalid(param, "the recording has no samples that can be read")
+        self._first_chunk = self._step(_OPENING_CPU_SECONDS)
 
     def read(self) -> Samples:
         """Returns the next chunk, of about ten seconds, or no samples at the end."""
-        if self._first_chunk is None:
-            return next(self._chunks, NO_SAMPLES)
-        chunk = self._first_chunk
-        self._first_chunk = None
+        while (chunk := self._step()) is None:
+            pass
         return chunk
 
     def read_seconds(self, seconds: int) -> Samples:
@@ -102,37 +117,67 @@ class AudioReader:
         return np.concatenate([self.read() for _ in range(num_chunks)])
 
     async def chunks(self) -> AsyncIterator[Samples]:
-        """Yields the remaining chunks, each decoded on a media thread."""
-        while len(chunk := await run_in_media_pool(self.read)):
+        """Yields the remaining chunks, which are decoded in short steps on media threads."""
+        while True:
+            chunk = await run_in_media_pool(self._step)
+            if chunk is None:
+                continue
+            if not len(chunk):
+                return
             yield chunk
 
-    def _resampled_chunks(self, file: IO[bytes], sample_rate: int) -> Iterator[Samples]:
-        """Validates, downmixes and resamples the decoded audio, and gathers it into chunks."""
+    def _step(self, max_cpu_seconds: float = _STEP_CPU_SECONDS) -> Samples | None:
+        """Returns the next chunk, no samples at the end, or None if the time runs out before either."""
+        chunk = self._first_chunk
+        self._first_chunk = None
+        start = time.thread_time()
+        while chunk is None and time.thread_time() - start < max_cpu_seconds:
+            chunk = next(self._chunks, NO_SAMPLES)
+        self._cpu_seconds += time.thread_time() - start
+        if self._cpu_seconds > _BASE_CPU_SECONDS + _CPU_SECONDS_PER_AUDIO_SECOND * self._decoded_seconds:
+            raise invalid(self._param, "the file takes too long to decode for the sound that it holds")
+        return chunk
+
+    def _resampled_chunks(self, file: IO[bytes], sample_rate: int) -> Iterator[Samples | None]:
+        """Downmixes and resamples the audio, and yields it in chunks, with None after each block of work."""
         resampler = Resampler(sample_rate)
         pending: list[Samples] = []
-        decoded_seconds = 0.0
+        num_values = 0
         yielded_seconds = 0.0
-        with file:
-            for file_slice in _split_concatenated(file):
-                for samples, source_rate in self._decode(file_slice):
-                    if source_rate not in _SAMPLE_RATES:
-                        raise invalid(self._param, f"a sample rate of {source_rate} Hz is not one for speech")
-                    if not np.isfinite(samples).all():
-                        raise invalid(self._param, "the recording has samples that are not finite numbers")
-                    decoded_seconds += len(samples) / source_rate
-                    self._check_duration(decoded_seconds)
-                    mono = to_mono(samples.clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE))
-                    pending.append(resampler.push(mono, source_rate))
-                    if decoded_seconds - yielded_seconds >= _CHUNK_SECONDS:
-                        yield np.concatenate(pending)
-                        pending = []
-                        yielded_seconds = decoded_seconds
+        for block in self._decode_file(file):
+            if block:
+                samples, source_rate = block
+                if source_rate not in _SAMPLE_RATES:
+                    raise invalid(self._param, f"a sample rate of {source_rate} Hz is not one for speech")
+                if not np.isfinite(samples).all():
+                    raise invalid(self._param, "the recording has samples that are not finite numbers")
+                num_values += samples.size
+                self._decoded_seconds += len(samples) / source_rate
+                self._check_length(self._decoded_seconds, num_values)
+                mono = to_mono(samples.clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE))
+                pending.append(resampler.push(mono, source_rate))
+            if self._decoded_seconds - yielded_seconds < _CHUNK_SECONDS:
+                yield None
+                continue
+            yield np.concatenate(pending)
+            pending = []
+            yielded_seconds = self._decoded_seconds
         last_chunk = np.concatenate([*pending, resampler.flush()])
         if len(last_chunk):
             yield last_chunk
+        elif not yielded_seconds:
+            raise invalid(self._param, "the recording has no samples that can be read")
 
-    def _decode(self, file: "_FileSlice") -> Iterator[tuple[Samples, int]]:
-        """Yields [num_samples, num_channels] and their rate. FFmpeg resumes wherever libsndfile gives up."""
+    def _decode_file(self, file: IO[bytes]) -> Iterator[_Block]:
+        """Yields the blocks of each of the files that were joined into this one, and then closes it."""
+        with file:
+            file_slices = yield from _split_concatenated(file)
+            for file_slice in file_slices:
+                yield from self._decode(file_slice)
+                yield None
+
+    def _decode(self, file: "_FileSlice") -> Iterator[_Block]:
+        """Yields the blocks of one file. FFmpeg resumes wherever libsndfile gives up."""
         num_already_read = 0
         is_concatenable = file.read(4).startswith(_CONCATENABLE_SIGNATURES)
         file.seek(0)
@@ -140,7 +185,7 @@ class AudioReader:
             with suppress(soundfile.LibsndfileError), soundfile.SoundFile(file) as sound:
                 if sound.frames < _UNKNOWN_LENGTH:
                     self.expected_seconds = sound.frames / sound.samplerate
-                    self._check_duration(self.expected_seconds)
+                    self._check_length(self.expected_seconds, sound.frames * sound.channels)
                 samples_per_read = min(sound.samplerate, _MAX_VALUES_PER_READ // sound.channels)
                 while len(samples := sound.read(samples_per_read, dtype="float32", always_2d=True)):
                     num_already_read += len(samples)
@@ -150,16 +195,25 @@ class AudioReader:
         decoder = _FFmpegDecoder(file, self._param)
         self.expected_seconds = decoder.expected_seconds
         num_to_skip = num_already_read
-        for samples, source_rate in decoder.decode():
-            if len(samples) > num_to_skip:
-                yield samples[num_to_skip:], source_rate
+        for block in decoder.decode():
+            yield None
+            if not block:
+                continue
+            samples, source_rate = block
+            # One packet can hold hours.
+            max_samples = min(_CHUNK_SECONDS * source_rate, _MAX_VALUES_PER_READ // samples.shape[1])
+            for start in range(num_to_skip, len(samples), max_samples):
+                yield samples[start : start + max_samples], source_rate
             num_to_skip = max(num_to_skip - len(samples), 0)
 
-    def _check_duration(self, seconds: float) -> None:
+    def _check_length(self, seconds: float, num_values: int) -> None:
         if seconds > self._max_seconds + 1e-3:
             raise invalid(
                 self._param, f"the recording is longer than {self._max_seconds:g} s (--max-audio-seconds)"
             )
+        if num_values > _MAX_VALUES:
+            problem = f"the recording has more than {_MAX_VALUES} samples over all its channels"
+            raise invalid(self._param, f"{problem}; send it at a lower rate or with fewer channels")
 
 
 class _FileSlice:
@@ -187,8 +241,11 @@ class _FileSlice:
         return self._position
 
 
-def _split_concatenated(file: IO[bytes]) -> list[_FileSlice]:
-    """Splits Ogg files that were joined, and skips an ID3 tag that was put before another container."""
+def _split_concatenated(file: IO[bytes]) -> Generator[None, None, list[_FileSlice]]:
+    """Splits Ogg files that were joined, and skips an ID3 tag that was put before another container.
+
+    It yields after each Ogg page, of which there can be millions, and returns the slices.
+    """
     size = file.seek(0, os.SEEK_END)
     starts = [_container_start(file, size)]
     position = 0
@@ -206,6 +263,7 @@ def _split_concatenated(file: IO[bytes]) -> list[_FileSlice]:
         num_lacing_values = page[_OGG_HEADER_BYTES - 1]
         body_bytes = sum(page[_OGG_HEADER_BYTES : _OGG_HEADER_BYTES + num_lacing_values])
         position += _OGG_HEADER_BYTES + num_lacing_values + body_bytes
+        yield None
     ends = [*starts[1:], size]
     return [_FileSlice(file, start, end) for start, end in zip(starts, ends, strict=True)]
 
@@ -226,6 +284,7 @@ class _FFmpegDecoder:
     """Decodes the best audio track of a container through PyAV."""
 
     def __init__(self, file: _FileSlice, param: str) -> None:
+        self._param = param
         file.seek(0)
         is_mp4 = file.read(8)[4:] == b"ftyp"
         file.seek(0)
@@ -234,6 +293,8 @@ class _FFmpegDecoder:
                 file,
                 "r",
                 container_options={"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"},
+                # Opening a video would otherwise decode its first pictures, however large.
+                options={"max_pixels": "1"},
                 metadata_errors="ignore",
                 io_open=_refuse_to_open,
             )
@@ -248,13 +309,16 @@ class _FFmpegDecoder:
         self.expected_seconds: float = max(self._container.duration or 0, 0) / av.time_base
         """The container's duration, which is often only a guess from the bit rate."""
 
-    def decode(self) -> Iterator[tuple[Samples, int]]:
-        """Yields [num_samples, num_channels] and their rate, with silence for a late start or a dropout."""
+    def decode(self) -> Iterator[_Block]:
+        """Yields the track's blocks, with silence for a late start or a dropout."""
         fills_gaps = self._container.format.name not in _FORMATS_WITH_UNRELIABLE_TIMESTAMPS
         expected_time = (self._container.start_time or 0) / av.time_base
         to_float = av.AudioResampler()
         previous_format = None
         for frame in self._decode_frames():
+            if frame is None:
+                yield None
+                continue
             gap_seconds = (frame.time or expected_time) - expected_time
             if fills_gaps and _MIN_GAP_SECONDS < gap_seconds < _MAX_GAP_SECONDS:
                 for num_remaining in range(round(gap_seconds * frame.rate), 0, -frame.rate):
@@ -272,9 +336,17 @@ class _FFmpegDecoder:
                     yield interleaved.reshape(converted.samples, -1), frame.rate
 
     def _decode_frames(self) -> Iterator[Any]:
-        """Yields the track's non-empty frames. It skips damaged packets, and stops where demuxing fails."""
+        """Yields the track's non-empty frames, and None before each packet of any track.
+
+        It skips damaged packets, and stops where demuxing fails.
+        """
         with self._container, suppress(av.FFmpegError, OSError, IndexError):
-            for packet in self._container.demux(self._stream):
+            for packet in self._container.demux():
+                yield None
+                if packet.stream.index != self._stream.index:
+                    continue
+                if packet.size > _MAX_PACKET_BYTES:
+                    raise invalid(self._param, f"a packet of sound is larger than {_MAX_PACKET_BYTES} bytes")
                 with suppress(av.FFmpegError):
                     yield from (frame for frame in packet.decode() if frame.rate and frame.samples)
 
