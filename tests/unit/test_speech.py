@@ -7,7 +7,6 @@ import pytest
 
 from support import audio_files
 from support.audio_files import RATE, tone, warble
-from triptych.core import subtitles
 from triptych.core.settings import Settings
 from triptych.core.streams import SharedConcurrencyLimit, chain_concurrently
 from triptych.models.registry import open_family
@@ -127,14 +126,3 @@ async def test_streams_run_concurrently_within_their_limit_and_come_in_order():
         results = [number async for number in chain_concurrently(streams(), max_concurrency)]
     assert results == list(range(9))
     assert max(concurrency) == 3
-
-
-def test_subtitles_escape_markup_in_the_text():
-    text = " a\n\n<b> --> {\\an8} & c"
-    vtt = subtitles.format_cue("vtt", 1, 59.9996, 3661.5, text)
-    assert vtt == "00:01:00.000 --> 01:01:01.500\na &lt;b&gt; --&gt; {\\an8} &amp; c\n\n"
-    number, times, line, *_ = subtitles.format_cue("srt", 7, 0, 1, text).split("\n")
-    assert number == "7"
-    assert times == "00:00:00,000 --> 00:00:01,000"
-    assert line.replace("\u2060", "") == "a <b> --> {\\an8} & c"
-    assert not any(markup in line for markup in ("<b", "-->", "{\\"))

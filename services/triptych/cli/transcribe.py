@@ -10,6 +10,7 @@ import click
 
 from triptych.cli.connection import EXISTING_FILE, connect, connection_options
 from triptych.core import subtitles
+from triptych.core.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from triptych.v1.transcription_pb2 import TranscribeResponse
@@ -27,6 +28,24 @@ _SENTENCE_BREAK = re.compile(r"(?<=[.?!])( |$)")
 @click.option(
     "--format", type=click.Choice(["text", *_SUBTITLE_FORMATS]), help="By default, as the output's name says."
 )
+@click.option(
+    "--max-line-width",
+    default=subtitles.CueLimits.max_line_width,
+    show_default=True,
+    help="The most characters in a line of subtitles.",
+)
+@click.option(
+    "--max-line-count",
+    default=subtitles.CueLimits.max_line_count,
+    show_default=True,
+    help="The most lines in a cue.",
+)
+@click.option(
+    "--max-cue-seconds",
+    default=subtitles.CueLimits.max_cue_seconds,
+    show_default=True,
+    help="The longest that a cue is shown.",
+)
 @connection_options
 def transcribe(
     file: Path,
@@ -35,9 +54,16 @@ def transcribe(
     translate: bool,
     output: Path | None,
     format: Any,
+    max_line_width: int,
+    max_line_count: int,
+    max_cue_seconds: float,
     **connection: Any,
 ) -> None:
     """Have a running server write down a recording."""
+    try:
+        cue_limits = subtitles.CueLimits(max_line_width, max_line_count, max_cue_seconds)
+    except InvalidRequest as error:
+        raise click.UsageError("--" + str(error).replace("_", "-")) from None
     if output:
         _check_output_path(output, input_path=file)
     if not format:
@@ -51,11 +77,11 @@ def transcribe(
             language=language,
             prompt=prompt,
             translate=translate,
-            timestamps="segments" if is_subtitles else None,
+            timestamps="words" if is_subtitles else None,
         )
         chunks = _with_progress_bar(responses, label=file.name, to_terminal=to_terminal)
         if is_subtitles:
-            deltas = _format_subtitles(chunks, format)
+            deltas = _format_subtitles(chunks, format, cue_limits)
         else:
             # A terminal shows only complete lines above the progress bar.
             deltas = _format_text(chunks, one_sentence_per_line=to_terminal)
@@ -108,13 +134,12 @@ def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_lin
     yield "\n"
 
 
-def _format_subtitles(chunks: Iterable["TranscribeResponse"], format: subtitles.Format) -> Iterator[str]:
-    """Yields a subtitle file's heading, and then one cue for each segment."""
+def _format_subtitles(
+    chunks: Iterable["TranscribeResponse"], format: subtitles.Format, limits: subtitles.CueLimits
+) -> Iterator[str]:
+    """Yields a subtitle file's heading, and then the cues of each segment."""
     yield subtitles.format_header(format)
-    num_cues = 0
+    writer = subtitles.CueWriter(format, limits)
     for chunk in chunks:
         for segment in chunk.segments:
-            num_cues += 1
-            yield subtitles.format_cue(
-                format, num_cues, segment.start_seconds, segment.end_seconds, segment.text
-            )
+            yield writer.format_segment(segment.words)

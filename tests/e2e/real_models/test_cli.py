@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.cues import parse_cues
 from support.processes import free_port, run_triptych
 
 
@@ -26,13 +27,15 @@ def test_transcribe_prints_the_transcript(whisper, wav_path, transcript):
 
 
 def test_transcribe_shows_progress_and_writes_subtitles(whisper, wav_path, spoken, tmp_path):
-    arguments = [wav_path.name, "-o", "a.SRT", "--address", whisper.grpc_address]
+    arguments = [wav_path.name, "-o", "a.SRT", "--max-line-width", 20, "--address", whisper.grpc_address]
     result = run_triptych("transcribe", *arguments, cwd=tmp_path, env={"TTY_COMPATIBLE": "1"})
     assert result.returncode == 0
     assert result.stdout == ""
     assert "100%" in result.stderr
     assert wav_path.name in result.stderr
-    assert (tmp_path / "a.SRT").read_text() == whisper.transcribe(spoken, response_format="srt")
+    subtitles = (tmp_path / "a.SRT").read_text()
+    assert subtitles == whisper.transcribe(spoken, response_format="srt", extra_body={"max_line_width": 20})
+    assert len(parse_cues(subtitles, max_line_width=20)) == 2
 
 
 def test_transcribe_reports_a_wrong_address(server, wav_path):

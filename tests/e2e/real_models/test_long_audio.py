@@ -1,7 +1,6 @@
 """Whisper on files that take several windows: timestamps, cuts, streaming and fairness."""
 
 import itertools
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,18 +8,10 @@ import pytest
 from support import speaker
 from support.audio_api import assert_concurrent_transcriptions_match_sequential
 from support.audio_files import RATE, saved
+from support.cues import parse_cues
 from support.scoring import count_word_errors, normalized_words, timestamp_errors
 
 SENTENCES = speaker.sentences(12, seed=1)
-
-
-def parse_cues(subtitles):
-    """Returns the start in seconds and the text of each cue of an SRT or VTT file."""
-    cues = []
-    for minutes, seconds, text in re.findall(r"00:(\d\d):([\d,.]{6}) --> .*\n(.*)", subtitles):
-        start = 60 * int(minutes) + float(seconds.replace(",", "."))
-        cues.append((start, text))
-    return cues
 
 
 @pytest.mark.parametrize(
@@ -50,11 +41,11 @@ def test_timestamps_do_not_drift_in_any_response_format(whisper, pauses, min_del
     assert done.type == "transcript.text.done"
     assert done.text == result.text
 
-    segment_starts = [segment.start for segment in result.segments]
+    word_starts = [word.start for word in result.words]
     for response_format in ("srt", "vtt"):
         cues = parse_cues(whisper.transcribe(wav, response_format=response_format))
-        assert " ".join(text for _, text in cues) == result.text
-        assert [start for start, _ in cues] == pytest.approx(segment_starts, abs=0.5)
+        assert " ".join(cue.text for cue in cues) == result.text
+        assert all(round(cue.start, 3) in word_starts for cue in cues)
 
 
 @pytest.mark.slow

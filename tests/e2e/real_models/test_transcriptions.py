@@ -120,6 +120,7 @@ def test_repetitive_output_falls_back_to_a_higher_temperature_repeatably(whisper
         ({"temperature": -1}, "temperature"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"response_format": "srt", "extra_body": {"max_line_count": 0}}, "max_line_count"),
         ({"include": ["logprobs"]}, "include[]"),
     ],
 )

@@ -52,6 +52,9 @@ class AudioForm(OpenAIBaseModel):
     # OpenAI's SDKs put brackets after the name of a list, and hand-written requests often do not.
     bracketed_granularities: list[Granularity] = Field([], alias="timestamp_granularities[]")
     timestamp_granularities: list[Granularity] = Field([])
+    max_line_width: int = subtitles.CueLimits.max_line_width
+    max_line_count: int = subtitles.CueLimits.max_line_count
+    max_cue_seconds: float = subtitles.CueLimits.max_cue_seconds
 
     def to_config(self, *, translate: bool) -> TranscriptionConfig:
         """Builds the gRPC config, or raises `InvalidRequest`."""
@@ -62,7 +65,8 @@ class AudioForm(OpenAIBaseModel):
             raise invalid("timestamp_granularities", "words need the response_format verbose_json")
         if self.stream and wants_segments:
             raise invalid("stream", "it needs the response_format json or text")
-        if wants_words:
+        # Subtitles are cut at word times.
+        if wants_words or self.response_format in ("srt", "vtt"):
             timestamps = transcription_pb2.TIMESTAMPS_WORDS
         elif wants_segments:
             timestamps = transcription_pb2.TIMESTAMPS_SEGMENTS
@@ -99,6 +103,7 @@ async def create_translation(form: _MultipartAudioForm, raw_request: Request) ->
 async def _transcribe(model: RemoteModel, form: AudioForm, *, translate: bool) -> Response:
     """Uploads the form's file to a tokenizer, and returns the transcript, streamed if the form asks."""
     config = form.to_config(translate=translate)
+    cue_limits = subtitles.CueLimits(form.max_line_width, form.max_line_count, form.max_cue_seconds)
 
     async def upload(call: Any) -> None:
         await send(call, TranscribeRequest(config=config))
@@ -117,6 +122,8 @@ async def _transcribe(model: RemoteModel, form: AudioForm, *, translate: bool) -
     await form.file.close()
     if form.stream:
         return sse_response(_stream_events(deltas))
+    if form.response_format == "srt" or form.response_format == "vtt":
+        return PlainTextResponse(await _collect_subtitles(deltas, form.response_format, cue_limits))
     return _full_response(await _collect(deltas), form, config)
 
 
@@ -156,24 +163,25 @@ async def _collect(deltas: AsyncIterator[TranscribeResponse]) -> TranscribeRespo
     return transcript
 
 
+async def _collect_subtitles(
+    deltas: AsyncIterator[TranscribeResponse], format: subtitles.Format, limits: subtitles.CueLimits
+) -> str:
+    """Returns a subtitle file. Each delta is formatted as it comes, so no step holds the event loop long."""
+    writer = subtitles.CueWriter(format, limits)
+    cues = [writer.format_segment(segment.words) async for delta in deltas for segment in delta.segments]
+    return subtitles.format_header(format) + "".join(cues)
+
+
 def _full_response(transcript: TranscribeResponse, form: AudioForm, config: TranscriptionConfig) -> Response:
-    """Returns a finished transcript in the form's `response_format`."""
+    """Returns a finished transcript as `json`, `text` or `verbose_json`."""
     usage = {"type": "duration", "seconds": math.ceil(transcript.summary.duration_seconds)}
     match form.response_format:
         case "json":
             return JSONResponse({"text": transcript.text, "usage": usage})
         case "text":
             return PlainTextResponse(transcript.text + "\n")
-        case "verbose_json":
+        case _:
             return JSONResponse(_format_verbose(transcript, config) | {"usage": usage})
-        case subtitle_format:
-            cues = [
-                subtitles.format_cue(
-                    subtitle_format, number, segment.start_seconds, segment.end_seconds, segment.text
-                )
-                for number, segment in enumerate(transcript.segments, start=1)
-            ]
-            return PlainTextResponse(subtitles.format_header(subtitle_format) + "".join(cues))
 
 
 def _format_verbose(transcript: TranscribeResponse, config: TranscriptionConfig) -> JsonObject:
