@@ -343,7 +343,7 @@ class _FFmpegDecoder:
         with self._container, suppress(av.FFmpegError, OSError, IndexError):
             for packet in self._container.demux():
                 yield None
-                if packet.stream.index != self._stream.index:
+                if packet.stream is not self._stream:
                     continue
                 if packet.size > _MAX_PACKET_BYTES:
                     raise invalid(self._param, f"a packet of sound is larger than {_MAX_PACKET_BYTES} bytes")
