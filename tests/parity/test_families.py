@@ -3,8 +3,10 @@
 import json
 import queue
 import shutil
+from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,10 +17,12 @@ from support.models import SMOLLM, save_random
 from support.oracle import ChatOracle
 from support.processes import Command, free_port
 from triptych.client import image, message
+from triptych.core.settings import Settings
 from triptych.internal.v1.decoder_pb2 import GenerateRequest, SpanChunk
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from triptych.kernels.raw import from_torch
 from triptych.kernels.reference import ReferenceKernels
+from triptych.models.registry import open_family
 from triptych.rpc.prompts import to_start
 from triptych.rpc.tensors import to_chunk
 from triptych.v1 import inference_pb2
@@ -75,6 +79,28 @@ def test_aria_splits_a_image_when_asked(folders, cpu_kernels):
         images,
         **options,
     )
+
+
+@pytest.mark.parametrize("size", [(1500, 1101), (333, 1700), (701, 701), (40, 9)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("aria", {}),
+        ("aria", {"split_image": True, "max_image_size": 490}),
+        ("gemma3", {"do_pan_and_scan": True}),
+    ],
+)
+def test_resizing_ahead_of_transformers_changes_no_bit(folders, name, options, size):
+    processor = open_family(Settings(str(folders[name]))).load_processor("image")
+    pixels = image_files.noise_image(0, size)
+    attachment = SimpleNamespace(width=size[0], height=size[1], decode=pixels.copy, cache_key=str)
+    layout = processor.layout(
+        attachment, processor.resolve_options(options, low_detail=False, num_attachments=1)
+    )
+    actual = np.concatenate([item.preprocess()["pixel_values"][:, :3] for item in layout.items])
+    if name == "gemma3":
+        options = options | processor._pan_and_scan_settings
+    assert np.array_equal(actual, processor._image_processor([pixels], **options)["pixel_values"])
 
 
 def test_qwen_as_transformers_saves_it(folders, cpu_kernels, tmp_path):

@@ -1,5 +1,6 @@
 """Fetching media, with a stubbed resolver and servers on loopback."""
 
+import asyncio
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -132,6 +133,22 @@ async def test_time_and_size_are_bounded(site):
     for paths in (["/huge"], ["/long", "/long"]):
         with pytest.raises(TooLarge, match="--max-request-bytes"):
             await fetch(*(site.url + path for path in paths))
+
+
+async def test_slow_urls_on_every_shared_connection_do_not_hold_up_another_request(site, monkeypatch):
+    monkeypatch.setattr("triptych.tokenizer.media.fetcher._MAX_SHARED_CONNECTIONS", 2)
+    fetcher = MediaFetcher(
+        Settings(allowed_media_networks=("127.0.0.1/32",), media_fetch_timeout=30), resolve
+    )
+    slow = asyncio.create_task(fetcher.fetch_all({name: Image(url=f"{site.url}/slow") for name in "abcde"}))
+    sources = {name: Image(url=f"{site.url}/image") for name in "abc"}
+    async with asyncio.timeout(10):
+        while len(site.requests) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await fetcher.fetch_all(sources)
+    assert [source.data for source in sources.values()] == [b"image"] * 3
+    assert [path for _, path in site.requests].count("/slow") == 3
+    slow.cancel()
 
 
 async def test_allowed_domains_bind_redirects_too(site):

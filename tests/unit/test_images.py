@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from support import image_files
-from support.image_files import saved
+from support.image_files import png_chunk, png_claiming_size, saved
 from triptych.core.errors import InvalidRequest
 from triptych.tokenizer.media.images import decode_image
 
@@ -32,10 +32,6 @@ def assert_looks_like(pixels, expected):
     assert pixels.mode == "RGB"
     assert pixels.size == expected.size
     assert np.abs(np.asarray(pixels, int) - np.asarray(expected.convert("RGB"))).mean() < 4
-
-
-def png_chunk(kind, body):
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
 def png_with_transparent_color(depth, color_type, pixel, key):
@@ -159,11 +155,6 @@ def test_a_fax_gets_square_pixels(dpi, orientation, size):
 )
 def test_damage_that_leaves_every_pixel_is_ignored(data):
     assert_looks_like(decode(data), scene())
-
-
-def png_claiming_size(width, height):
-    data = image_files.plain("red")
-    return data[:8] + png_chunk(b"IHDR", struct.pack(">II", width, height) + data[24:29]) + data[33:]
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,13 @@ REQUEST_ID_HEADER = "data:image/png;base64,"
         REQUEST_ID_HEADER + BASE64.replace("+", " "),
         "data:image/png," + quote(FILE),
         BASE64,
+        REQUEST_ID_HEADER + base64.encodebytes(FILE).decode().replace("\n", "\\n").replace("/", "\\/"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
-def test_spellings_of_a_data_url(url):
+@pytest.mark.parametrize("chunk_bytes", [4, 8, 2**18])
+def test_spellings_of_a_data_url(url, chunk_bytes, monkeypatch):
+    monkeypatch.setattr("triptych.tokenizer.media.sources._CHUNK_BYTES", chunk_bytes)
     assert read_source(Image(url=url), "part") == FILE
 
 

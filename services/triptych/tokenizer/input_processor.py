@@ -1,5 +1,6 @@
 """Validates public requests, fetches their media, and turns them into `ProcessedRequest`s."""
 
+import functools
 import io
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from triptych.core.admission import charge_bytes
+from triptych.core.admission import charge_bytes, charged_bytes
 from triptych.core.errors import TooLarge, invalid
 from triptych.core.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOKENIZE_LENGTH
 from triptych.core.prompt import Prompt
@@ -20,12 +21,13 @@ from triptych.tokenizer.chat.conversation import MODALITY_NOUNS, ROLES, MediaPar
 from triptych.tokenizer.chat.structured_output import build_grammar, resolve_tool_choice
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.fetcher import MediaFetcher
+from triptych.tokenizer.media.images import RequestImages
 from triptych.tokenizer.media.sources import MediaSource, read_source
 from triptych.tokenizer.request import OutputOptions, ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.thread_pools import run_in_media_pool, run_in_text_pool
 from triptych.v1 import inference_pb2
-from triptych.v1.content_pb2 import Message
+from triptych.v1.content_pb2 import Image, Message
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest, RawPrompt
 from triptych.v1.tokenizer_pb2 import TokenizeRequest
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscriptionConfig
@@ -36,6 +38,8 @@ _MAX_CACHE_SALT_LENGTH = 1024
 _MAX_PARTS_ON_EVENT_LOOP = 64
 """A conversation with more messages or content parts than this is validated on a thread."""
 _MAX_UPLOAD_BYTES_IN_MEMORY = 2 * MIB
+_PREPARE_SECONDS_PER_BYTE = 1e-7
+"""The estimated CPU time to prepare a request with media: between that of base64 and that of tokenizing."""
 _ENCODE_AUDIO_SECONDS = 70
 """How much of a file Encode reads. It is longer than any window, so it shows whether the audio fits one."""
 
@@ -131,7 +135,9 @@ class InputProcessor:
         transcriber = self._model.require_transcriber()
         return await run_in_media_pool(transcriber.open_audio, file, "audio", span_name="open audio")
 
-    def build_request(self, request: GenerateRequest) -> ProcessedRequest:
+    def build_request(
+        self, request: GenerateRequest, images: RequestImages | None = None
+    ) -> ProcessedRequest:
         """Tokenizes a chat model's request, whose media has been fetched, and resolves its parameters."""
         chat = self._model.require_chat()
         builder = chat.prompt_builder
@@ -144,7 +150,7 @@ class InputProcessor:
         if is_raw:
             prompt = self._build_raw_prompt(request.prompt)
         else:
-            prompt, media = builder.build(request.messages, request.chat)
+            prompt, media = builder.build(request.messages, request.chat, images)
         builder.check_num_tokens(prompt_param, len(prompt.token_ids))
 
         tool_choice = resolve_tool_choice(request.chat, builder.template, self._settings)
@@ -176,11 +182,22 @@ class InputProcessor:
     async def _fetch_and_run(
         self, sources: Mapping[str, MediaSource], function: Callable[..., Result], *args: Any
     ) -> Result:
-        """Downloads the URLs among `sources`, then calls `function(*args)` in the thread pool that suits."""
+        """Downloads the URLs among `sources`, then calls `function(*args)` in the thread pool that suits.
+
+        If there are images, `function` gets their `RequestImages` as one more argument. It first runs on
+        their headers alone, so no image is decoded for a request that it refuses.
+        """
         if not sources:
             return await run_in_text_pool(function, *args, span_name="prepare")
         await self._fetcher.fetch_all(sources)
-        return await run_in_media_pool(function, *args, span_name="prepare")
+        seconds = charged_bytes() * _PREPARE_SECONDS_PER_BYTE
+        prepare = functools.partial(run_in_media_pool, function, *args, span_name="prepare", seconds=seconds)
+        if not any(isinstance(source, Image) for source in sources.values()):
+            return await prepare()
+        images = self._model.require_chat().prompt_builder.mm_processor.new_request_images()
+        result = await prepare(images)
+        have_layouts_changed = await images.check()
+        return await prepare(images) if have_layouts_changed else result
 
     async def _find_media(self, messages: Sequence[Message]) -> dict[str, MediaSource]:
         """Runs `_validate_messages`, on a thread if the conversation is long."""

@@ -78,3 +78,9 @@ def charge_bytes(num_bytes: int) -> None:
     if request is not None:
         request.num_bytes += num_bytes
         request.admission.num_bytes += num_bytes
+
+
+def charged_bytes() -> int:
+    """Returns the bytes that have been charged to the current request, or 0 outside a request."""
+    request = _current_request.get()
+    return request.num_bytes if request else 0

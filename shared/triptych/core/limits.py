@@ -20,3 +20,15 @@ MAX_TOWER_INPUT_BYTES = 256 * MIB
 """Maximum size of one image or audio item after preprocessing."""
 ENCODER_INPUT_BUDGET_BYTES = 256 * MIB
 """Maximum size of the preprocessed items that an encoder holds, besides one item of any size."""
+MEDIA_POOL_BUDGET_BYTES = 1024 * MIB
+"""Maximum memory of the images that a tokenizer is decoding and preprocessing, besides one of any size."""
+MAX_IMAGE_SIDE = 1_000_000
+"""Maximum width or height of an image. Resizing takes about 50 bytes for each row and each column."""
+MAX_JPEG_SCANS = 500
+"""Maximum number of scans in a JPEG file. Each is a pass over the image, and encoders write about ten."""
+
+
+def max_bytes_per_image(max_image_pixels: int) -> int:
+    """Returns the most memory that decoding or preprocessing one image may take."""
+    # WebP's decoder holds four copies of 4 bytes a pixel. The minimum leaves room for the largest tensors.
+    return 16 * max(max_image_pixels, 64_000_000) + 256 * MIB

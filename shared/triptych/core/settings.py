@@ -26,6 +26,8 @@ SECRETS = ("api_key", "media_proxy", "otlp_traces_endpoint")
 """The settings that may hold credentials. They are left out of reprs and of subprocesses' command lines."""
 
 _DEFAULT_MEDIA_LIMIT = 32
+_DEFAULT_REQUEST_PIXELS = 500_000_000
+"""Room for 32 phone photos of 15 megapixels, or ten of 50."""
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _parse_device = parsers.OneOf("auto", "cpu", "cuda")
 
@@ -516,6 +518,14 @@ class Settings:
         stages=(TOKENIZER,),
         help="The most pixels in a picture.",
     )
+    max_request_pixels: int | None = _model_setting(
+        default=None,
+        parse=parsers.positive_int,
+        metavar="N",
+        stages=(TOKENIZER,),
+        help="The most pixels in all of a request's pictures. "
+        f"By default {_DEFAULT_REQUEST_PIXELS}, or --max-image-pixels if that is more.",
+    )
     max_audio_seconds: float = _model_setting(
         default=3 * 3600.0,
         parse=parsers.seconds,
@@ -621,6 +631,11 @@ class Settings:
     def __repr__(self) -> str:
         shown = [f"{name}={value!r}" for name, value in vars(self).items() if name not in SECRETS]
         return f"Settings({', '.join(shown)})"
+
+    @property
+    def request_pixel_limit(self) -> int:
+        """The most pixels that one request's images may have together."""
+        return self.max_request_pixels or max(_DEFAULT_REQUEST_PIXELS, self.max_image_pixels)
 
     def media_limit(self, modality: str) -> int:
         """Returns how many attachments of a modality, such as "image", one request may have."""

@@ -45,6 +45,10 @@ class MediaItem:
     """For M-RoPE, the width of the 2-D grid that the item's tokens form. 0 means no grid."""
     is_bidirectional: bool = False
     """Whether the item's tokens attend to each other in both directions."""
+    preprocess_seconds: float = 0
+    """An estimate of the CPU time of `preprocess`. The tokenizer service fills it in, not the processor."""
+    preprocess_bytes: int = 0
+    """An estimate of the peak memory of `preprocess`, which the tokenizer service also fills in."""
 
     def to_span(self, start: int = 0, is_embed: bytes = b"") -> MediaSpan:
         """Returns the span that places the item at position `start`. `is_embed` is as in `MediaSpan`."""
@@ -80,7 +84,7 @@ class Attachment(Protocol):
 
 
 class ImageAttachment(Attachment, Protocol):
-    """An image file that is known to decode. `width` and `height` are those of the decoded pixels."""
+    """An image file. `width` and `height` are those of the decoded pixels."""
 
     width: int
     height: int

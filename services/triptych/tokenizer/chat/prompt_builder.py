@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import InvalidRequest, StartupError, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.limits import MAX_TOOLS
 from triptych.core.prompt import MediaSpan, Modality, Prompt
 from triptych.core.settings import Settings
-from triptych.models.processing import Attachment, MediaItem, MediaLayout, MediaProcessor, ProcessorOptions
+from triptych.models.processing import MediaItem, MediaLayout, MediaProcessor, ProcessorOptions
 from triptych.tokenizer.chat.conversation import MediaPart, parse_messages
 from triptych.tokenizer.chat.template import ChatTemplate, TemplateOptions
 from triptych.tokenizer.media.audio import AudioFile
-from triptych.tokenizer.media.images import ImageFile
+from triptych.tokenizer.media.images import RequestImages
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.sources import read_source
 from triptych.tokenizer.vocabulary import Vocabulary
@@ -56,28 +57,49 @@ class MultiModalProcessor:
         except ValueError as error:
             raise invalid(param, str(error)) from None
 
+    def new_request_images(self) -> RequestImages:
+        """Returns an empty set of images for one request to a model that takes them."""
+        return RequestImages(self._keys["image"], self._settings)
+
     def layouts(
-        self, parts: Sequence[MediaPart], overrides: Mapping[Modality, ProcessorOptions]
+        self,
+        parts: Sequence[MediaPart],
+        overrides: Mapping[Modality, ProcessorOptions],
+        images: RequestImages | None = None,
     ) -> list[MediaLayout]:
-        """Returns the layout of each of a prompt's attachments. Refuses any that cannot be decoded."""
+        """Returns the layout of each of a prompt's attachments. Refuses any that cannot be decoded.
+
+        A caller that gives `images` checks them itself afterwards, so only their headers are read here.
+        """
+        image_sources = {part.param: part.source for part in parts if part.modality == "image"}
+        image_files = {}
+        if images is not None:
+            image_files = images.open(image_sources)
+        elif image_sources:
+            image_files = self.new_request_images().open(image_sources)
+            for image in image_files.values():
+                image.check()
+
         num_attachments = Counter(part.modality for part in parts)
         layouts = []
         for part in parts:
+            raise_if_cancelled()
             processor = self._processors[part.modality]
             options = processor.resolve_options(
                 overrides[part.modality],
                 low_detail=_is_low_detail(part),
                 num_attachments=num_attachments[part.modality],
             )
-            layouts.append(processor.layout(self._open(part), options))
+            if part.modality == "image":
+                image = image_files[part.param]
+                layouts.append(image.with_preprocess_costs(processor.layout(image, options)))
+            else:
+                layouts.append(processor.layout(self._open_audio(part), options))
         return layouts
 
-    def _open(self, part: MediaPart) -> Attachment:
+    def _open_audio(self, part: MediaPart) -> AudioFile:
         data = read_source(part.source, part.param)
-        keys = self._keys[part.modality]
-        if part.modality == "image":
-            return ImageFile(data, part.param, keys, max_pixels=self._settings.max_image_pixels)
-        return AudioFile(data, part.param, keys, max_seconds=self._settings.max_audio_seconds)
+        return AudioFile(data, part.param, self._keys["audio"], max_seconds=self._settings.max_audio_seconds)
 
     def _split_overrides(self, overrides: ProcessorOptions) -> dict[Modality, ProcessorOptions]:
         """Gives each processor its own overrides and any that none reads. Raises its ValueError."""
@@ -102,9 +124,12 @@ class PromptBuilder:
     max_json_depth: int
 
     def build(
-        self, messages: Sequence[Message], options: ChatOptions
+        self, messages: Sequence[Message], options: ChatOptions, images: RequestImages | None = None
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
-        """Returns the prompt of validated messages whose URLs have been fetched, and each span's item."""
+        """Returns the prompt of validated messages whose URLs have been fetched, and each span's item.
+
+        `images` is as in `MultiModalProcessor.layouts`.
+        """
         self.check_num_chars("messages", sum(map(_count_chars, messages)))
         self.check_num_chars("tools", sum(len(tool.description) for tool in options.tools))
         overrides = self.mm_processor.parse_overrides(options.mm_processor_kwargs)
@@ -113,7 +138,7 @@ class PromptBuilder:
 
         items: tuple[MediaItem, ...] = ()
         if parts:
-            layouts = self.mm_processor.layouts(parts, overrides)
+            layouts = self.mm_processor.layouts(parts, overrides, images)
             text, items = self._expand_placeholders(text, parts, layouts)
         token_ids = self.vocabulary.encode_rendered(text)
         return Prompt(tuple(token_ids), self._find_spans(token_ids, items)), items

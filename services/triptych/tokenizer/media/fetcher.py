@@ -6,6 +6,7 @@ nothing. No cookies are kept, and the environment's proxy variables are not read
 
 import asyncio
 import base64
+from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -23,7 +24,8 @@ from triptych.core.sizes import format_size
 from triptych.telemetry.traces import span
 from triptych.tokenizer.media.sources import MediaSource, has_http_url
 
-_MAX_CONNECTIONS = 64
+_MAX_SHARED_CONNECTIONS = 64
+"""The most downloads at once, besides one for each request."""
 _CONNECT_TIMEOUT_SECONDS = 2
 """How long to wait for one of a host's addresses before trying the next. The last has no such limit."""
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
@@ -100,7 +102,7 @@ class MediaFetcher:
         # Connections are pooled by address, so one that was kept alive could serve another host name.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(proxy=settings.media_proxy, limits=limits)
-        self._connection_slots = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._shared_connections = asyncio.Semaphore(_MAX_SHARED_CONNECTIONS)
         self._headers = {
             "User-Agent": f"Triptych/{version('triptych')}",
             "Accept": "image/*, audio/*, */*;q=0.5",
@@ -110,20 +112,34 @@ class MediaFetcher:
     async def fetch_all(self, sources: Mapping[str, MediaSource]) -> None:
         """Replaces each http(s) URL, in place, with the file's bytes. The keys name the sources in errors."""
         budget = _ByteBudget(self._settings.max_request_bytes)
+        pending = deque((param, source) for param, source in sources.items() if has_http_url(source))
+        waiting: set[asyncio.Task[None]] = set()
+
+        async def fetch_on_shared_connection() -> None:
+            async with self._shared_connections:
+                waiting.discard(asyncio.current_task())
+                if pending:
+                    await self._fetch(*pending.pop(), budget)
+
         try:
             async with asyncio.TaskGroup() as tasks:
-                for param, source in sources.items():
-                    if has_http_url(source):
-                        tasks.create_task(self._fetch(source, param, budget))
+                waiting.update(
+                    tasks.create_task(fetch_on_shared_connection()) for _ in range(len(pending) - 1)
+                )
+                # The request's own connection goes on while others' slow URLs hold all the shared ones.
+                while pending:
+                    await self._fetch(*pending.popleft(), budget)
+                for task in waiting:
+                    task.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _fetch(self, source: MediaSource, param: str, budget: _ByteBudget) -> None:
+    async def _fetch(self, param: str, source: MediaSource, budget: _ByteBudget) -> None:
         """Downloads one source, and turns any failure into an error that names `param`."""
         timeout = self._settings.media_fetch_timeout
         try:
             with span("fetch"):
-                async with self._connection_slots, asyncio.timeout(timeout):
+                async with asyncio.timeout(timeout):
                     response = await self._get_following_redirects(httpx.URL(source.url.strip()))
                     async with aclosing(response):
                         source.data = await _read_body(response, param, budget)

@@ -1,22 +1,30 @@
 """Reads the file that a request carries, as bytes or in any of the ways that clients write a data URL."""
 
 import binascii
+import io
 import re
+from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
+from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
 from triptych.v1.content_pb2 import Audio, Image
 
 MediaSource = Image | Audio
 """A request's message for one attachment, which has either `data` or a `url`."""
 
-_HTTP_URL = re.compile(r"\s*https?://", re.IGNORECASE)
+_HTTP_URL = re.compile(r"\s{0,1000}https?://", re.IGNORECASE)
 _URL_SCHEME = re.compile(rb"([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
-_BASE64_HEADER = re.compile(rb"(data:|image/|audio/).{0,1000}?base64\s*(;[^,]{0,100})?,\s*", re.IGNORECASE)
+_BASE64_HEADER = re.compile(
+    rb"(data:|image/|audio/).{0,1000}?base64\s{0,1000}(;[^,]{0,100})?,\s{0,1000}", re.IGNORECASE
+)
 _PLAIN_HEADER = re.compile(rb"data:[^,]{0,1000},", re.IGNORECASE)
 _BASE64_TEXT = re.compile(rb"[\w+/=-]+")
 _FILE_PATH = re.compile(rb"[\w ./\\~-]{1,500}\.\w{2,5}")
+_UNFINISHED_ESCAPE = re.compile(rb"%[0-9a-fA-F]?\Z|\\\Z")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_CHUNK_BYTES = 256 * 1024
+"""How much text is decoded in one call, which holds the GIL. It is a multiple of base64's 4 characters."""
 
 
 def has_http_url(source: MediaSource) -> bool:
@@ -34,7 +42,7 @@ def read_source(source: MediaSource, param: str) -> bytes:
         header = _BASE64_HEADER.match(url, header.end()) or header
         return _decode_base64(url[header.end() :], param)
     if header := _PLAIN_HEADER.match(url):
-        data = unquote_to_bytes(url[header.end() :])
+        data = b"".join(map(unquote_to_bytes, _split_between_escapes(url[header.end() :])))
         # No media file begins with base64's characters alone, so the client has only forgotten ";base64".
         if _BASE64_TEXT.fullmatch(data[:64]):
             return _decode_base64(data, param)
@@ -49,18 +57,51 @@ def _decode_base64(text: bytes, param: str) -> bytes:
     if text.startswith(b"b'") and text.endswith(b"'"):
         # The client has put Python bytes into a string without decoding them.
         text = text[2:-1]
+    chunks = [_unescape_base64(chunk) for chunk in _split_between_escapes(text)]
+    # Passing through a web form turns plus signs into spaces.
+    are_spaces_plus_signs = not any(b"+" in chunk or b"\n" in chunk for chunk in chunks)
+    for index, chunk in enumerate(chunks):
+        if are_spaces_plus_signs:
+            chunk = chunk.replace(b" ", b"+")
+        chunks[index] = chunk.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n\f")
+    text = b"".join(chunks).rstrip(b"=")
+    chunks.clear()
+    try:
+        return _decode_unpadded_base64(text)
+    except binascii.Error:
+        raise invalid(param, "the data is not valid base64") from None
+
+
+def _split_between_escapes(text: bytes) -> Iterator[bytes]:
+    """Yields a text in chunks, none of which ends inside a percent or backslash escape."""
+    start = 0
+    while start < len(text):
+        raise_if_cancelled()
+        end = start + _CHUNK_BYTES
+        if escape := _UNFINISHED_ESCAPE.search(text, end - 2, end):
+            end = escape.start()
+        yield text[start:end]
+        start = end
+
+
+def _unescape_base64(text: bytes) -> bytes:
+    """Undoes the escapes that a URL or a second round of JSON adds to base64."""
     if b"%" in text:
         for character in b"+/=\r\n":
             for escape in (b"%%%02X" % character, b"%%%02x" % character):
                 text = text.replace(escape, bytes([character]))
     if b"\\" in text:
         text = text.replace(b"\\n", b"").replace(b"\\r", b"").replace(b"\\/", b"/")
-    if b"+" not in text and b"\n" not in text:
-        # Passing through a web form turns plus signs into spaces.
-        text = text.replace(b" ", b"+")
-    text = text.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n\f").rstrip(b"=")
-    padding = b"=" * (-len(text) % 4)
-    try:
-        return binascii.a2b_base64(text + padding, strict_mode=True)
-    except binascii.Error:
-        raise invalid(param, "the data is not valid base64") from None
+    return text
+
+
+def _decode_unpadded_base64(text: bytes) -> bytes:
+    """Decodes standard base64 that has no padding. Raises binascii.Error for anything else."""
+    if b"=" in text:
+        raise binascii.Error
+    data = io.BytesIO()
+    for start in range(0, len(text), _CHUNK_BYTES):
+        chunk = text[start : start + _CHUNK_BYTES]
+        padding = b"=" * (-len(chunk) % 4)
+        data.write(binascii.a2b_base64(chunk + padding, strict_mode=True))
+    return data.getvalue()

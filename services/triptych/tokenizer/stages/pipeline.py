@@ -163,7 +163,12 @@ def _request_key(request: ProcessedRequest) -> str:
 
 async def _send_inputs(encoder_call: Any, item: MediaItem) -> None:
     """Preprocesses an item and sends its tensors to the encoder. The tensors are freed on return."""
-    inputs = await run_in_media_pool(item.preprocess, span_name="preprocess")
+    inputs = await run_in_media_pool(
+        item.preprocess,
+        span_name="preprocess",
+        seconds=item.preprocess_seconds,
+        num_bytes=item.preprocess_bytes,
+    )
     for request in _input_requests(inputs):
         await send(encoder_call, request)
 

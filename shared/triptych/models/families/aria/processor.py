@@ -1,7 +1,10 @@
 """Aria's image processor, which fits an image, or each crop of it, into a square of 490 or 980 pixels."""
 
 import numpy as np
+import PIL.Image
 from PIL.Image import Image
+from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
+from transformers.image_utils import ChannelDimension
 from transformers.models.aria.image_processing_pil_aria import AriaImageProcessorPil
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -76,6 +79,30 @@ class AriaProcessor(MediaProcessor[ImageAttachment]):
 
     def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
         """Returns `pixel_values` of shape [num_crops, 4, size, size]. The last channel is the pixel mask."""
+        # transformers would copy the whole image to an array and back to resize it, holding the GIL.
+        if options["split_image"]:
+            image = self._fit_to_grid(image)
+            options = {**options, "split_resolutions": [[image.height, image.width]]}
+        else:
+            image = self._fit_to_crop(image, options["max_image_size"])
         output = self._image_processor([image], **options)
         channels = [output["pixel_values"], output["pixel_mask"][:, None]]
         return {"pixel_values": np.concatenate(channels, axis=1, dtype=np.float32)}
+
+    def _fit_to_grid(self, image: Image) -> Image:
+        """Resizes an image to the grid of crops that suits it best, and centers it there on black."""
+        resolution = select_best_resolution((image.height, image.width), self.settings["split_resolutions"])
+        no_pixels = np.empty((0, image.height, image.width))
+        height, width = get_patch_output_size(no_pixels, resolution, ChannelDimension.FIRST)
+        grid_height, grid_width = resolution
+        grid = PIL.Image.new("RGB", (grid_width, grid_height))
+        resized = image.resize((width, height), self.settings["resample"])
+        grid.paste(resized, ((grid_width - width) // 2, (grid_height - height) // 2))
+        return grid
+
+    def _fit_to_crop(self, image: Image, crop_size: int) -> Image:
+        """Resizes an image's longer side to `crop_size`, and its shorter to at least `min_image_size`."""
+        scale = crop_size / max(image.size)
+        shorter_side = max(int(min(image.size) * scale), self.settings["min_image_size"])
+        size = (crop_size, shorter_side) if image.width >= image.height else (shorter_side, crop_size)
+        return image.resize(size, self.settings["resample"])

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -57,8 +56,7 @@ class Gemma3Processor(MediaProcessor[ImageAttachment]):
     def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
         num_crops = 0
         if options["do_pan_and_scan"]:
-            no_pixels = np.empty((0, image.height, image.width))
-            num_crops = len(self._pan_and_scan(no_pixels))
+            num_crops = len(self._crop_boxes(image.width, image.height))
 
         item_text = f"\n\n{START_OF_IMAGE}{IMAGE_SOFT_TOKEN * self._num_tokens}{END_OF_IMAGE}\n\n"
         text = item_text
@@ -83,15 +81,28 @@ class Gemma3Processor(MediaProcessor[ImageAttachment]):
         )
         return MediaLayout(text, items)
 
-    def _pan_and_scan(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """Returns the crops of [channels, height, width] pixels. A small or nearly square image has none."""
-        return list(self._image_processor.pan_and_scan(pixels, **self._pan_and_scan_settings))
+    def _crop_boxes(self, width: int, height: int) -> list[tuple[int, int, int, int]]:
+        """Returns each crop's (left, top, right, bottom). A small or nearly square image has none."""
+        no_pixels = np.empty((0, height, width))
+        boxes = []
+        left = top = 0
+        # The crops lie side by side along the longer edge.
+        for crop in self._image_processor.pan_and_scan(no_pixels, **self._pan_and_scan_settings):
+            _, crop_height, crop_width = crop.shape
+            boxes.append((left, top, left + crop_width, top + crop_height))
+            if width >= height:
+                left += crop_width
+            else:
+                top += crop_height
+        return boxes
 
     def _preprocess(self, attachment: ImageAttachment, index: int) -> MediaInputs:
         """Returns [1, 3, size, size] `pixel_values` of the whole image for index 0, and else of a crop."""
         image = attachment.decode()
         if index:
-            crop = self._pan_and_scan(np.asarray(image).transpose(2, 0, 1))[index - 1]
-            image = Image.fromarray(crop.transpose(1, 2, 0))
+            image = image.crop(self._crop_boxes(image.width, image.height)[index - 1])
+        # transformers would first copy the whole image to an array and back, holding the GIL.
+        size = self.settings["size"]
+        image = image.resize((size["width"], size["height"]), self.settings["resample"])
         output = self._image_processor([image], do_pan_and_scan=False)
         return {"pixel_values": np.stack(output["pixel_values"], dtype=np.float32)}

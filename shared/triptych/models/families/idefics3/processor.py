@@ -73,7 +73,10 @@ class Idefics3Processor(MediaProcessor[ImageAttachment]):
 
     def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
         """Returns `pixel_values` of shape [num_crops, 3, crop_size, crop_size]."""
-        output = self._image_processor([image], do_pad=False, **options)
+        if self.settings["do_resize"]:
+            # transformers would first copy the whole image to an array and back, holding the GIL.
+            image = image.resize(_resized_size(image.width, image.height, options), self.settings["resample"])
+        output = self._image_processor([image], do_resize=False, do_pad=False, **options)
         return {"pixel_values": np.stack(output["pixel_values"][0], dtype=np.float32)}
 
     def _crop_grid(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
@@ -81,8 +84,7 @@ class Idefics3Processor(MediaProcessor[ImageAttachment]):
         if not options["do_image_splitting"]:
             return 1, 1
         if self.settings["do_resize"]:
-            no_pixels = np.empty((0, height, width))
-            height, width = get_resize_output_image_size(no_pixels, options["size"]["longest_edge"])
+            width, height = _resized_size(width, height, options)
         aspect_ratio = width / height
         if width >= height:
             num_columns = math.ceil(width / self._crop_size)
@@ -93,6 +95,13 @@ class Idefics3Processor(MediaProcessor[ImageAttachment]):
             new_width = int(num_rows * self._crop_size * aspect_ratio)
             num_columns = max(math.ceil(new_width / self._crop_size), 1)
         return num_rows, num_columns
+
+
+def _resized_size(width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
+    """Returns the (width, height) that an image is scaled to before it is split."""
+    no_pixels = np.empty((0, height, width))
+    height, width = get_resize_output_image_size(no_pixels, options["size"]["longest_edge"])
+    return width, height
 
 
 def _check_overrides(overrides: ProcessorOptions) -> None:
