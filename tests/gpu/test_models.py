@@ -104,12 +104,13 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["qwen2_5", "deepseek"])
-def test_a_step_waits_once_and_copies_only_from_pinned_memory(fake_gpu, folders, name):
+def test_a_decode_step_waits_once_and_copies_only_from_pinned_memory(fake_gpu, folders, name):
     engine = engine_for(folders[name], "cuda", max_num_seqs=1)
     requests = make_requests(folders[name], 1)
     fake_gpu.waits = fake_gpu.unpinned_copies = 0
     [result] = run_requests(engine, requests)
-    assert (fake_gpu.waits, fake_gpu.unpinned_copies) == (len(result.tokens), 0) == (3, 0)
+    # Each of the prompt's two chunks also waits to learn whether its hidden states are finite.
+    assert (fake_gpu.waits, fake_gpu.unpinned_copies) == (len(result.tokens) + 2, 0) == (5, 0)
 
 
 @pytest.mark.triton

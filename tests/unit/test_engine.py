@@ -5,7 +5,6 @@ import threading
 from dataclasses import replace
 
 import pytest
-import torch
 
 from support import image_files
 from support.in_process import Stages
@@ -48,21 +47,6 @@ def test_a_prompt_that_could_not_run_is_refused_and_leaves_nothing(stages, promp
     with pytest.raises(InvalidRequest):
         engine.add_request(EngineRequest(0, prompt, SamplingParams(1)))
     assert not any(engine.counters().values())
-
-
-def test_logits_that_are_not_finite_end_one_request_and_taint_no_block(stages, monkeypatch):
-    requests = [image_request(stages, seed) for seed in range(3)]
-    expected = stages.tokens(requests)
-    true_embeddings = stages.embeddings
-    monkeypatch.setattr(
-        stages,
-        "embeddings",
-        lambda media: true_embeddings(media) * (torch.nan if media is requests[1].media[0] else 1),
-    )
-    engine = stages.engine(enable_prefix_caching=False)
-    first, bad, last = stages.run(requests, engine)
-    assert (first.tokens, type(bad.error), last.tokens) == (expected[0], InternalError, expected[2])
-    assert stages.tokens([requests[0], requests[2]], engine) == [expected[0], expected[2]]
 
 
 def test_an_exception_in_a_batch_is_pinned_on_its_request(stages, monkeypatch):

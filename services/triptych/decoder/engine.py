@@ -95,6 +95,8 @@ class Engine:
         self._backoff.throttle(step)
         model_output = self._execute_isolating_errors(step.scheduled)
         for request_id in model_output.errors:
+            # What it computed in earlier steps may be the cause, and would fail whoever hits it.
+            self.scheduler.kv_cache_manager.evict_computed_blocks(self.scheduler.requests[request_id])
             self.abort_request(request_id)
         outputs = self.scheduler.update_from_output(step, model_output.sampled_token_ids)
         for output in outputs:

@@ -6,6 +6,7 @@ from torch import Tensor
 from triptych.core.errors import InternalError, invalid
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.kernels.raw import is_finite
 from triptych.kernels.transfer import to_device
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.specs import LanguageModelSpec
@@ -25,13 +26,15 @@ class MediaEmbeddings:
     def add(self, span_index: int, embeddings: Tensor) -> None:
         """Stores a span's embeddings or, for a streaming prompt, the next part of them."""
         num_embeds = self._prompt.spans[span_index].num_embeds
+        # The cast comes before the check, since it can overflow.
+        embeddings = embeddings.to(self._dtype)
         if not self._prompt.is_streaming:
-            self._check_shape(span_index, embeddings, num_embeds)
-            self.by_span[span_index] = embeddings.to(self._dtype)
+            self._check(span_index, embeddings, num_embeds)
+            self.by_span[span_index] = embeddings
             return
         start = self._num_streamed_tokens
         end = min(start + len(embeddings), num_embeds)
-        self._check_shape(span_index, embeddings, end - start)
+        self._check(span_index, embeddings, end - start)
         if span_index not in self.by_span:
             self.by_span[span_index] = torch.empty(num_embeds, self._hidden_size, dtype=self._dtype)
         self.by_span[span_index][start:end] = embeddings
@@ -51,12 +54,15 @@ class MediaEmbeddings:
             elif span.use is SpanUse.REPLACE and span.start < chunk.end and chunk.start < span.end:
                 _replace_placeholders(inputs_embeds, chunk, span, self.by_span[span_index])
 
-    def _check_shape(self, span_index: int, embeddings: Tensor, num_embeds: int) -> None:
+    def _check(self, span_index: int, embeddings: Tensor, num_embeds: int) -> None:
+        """Raises InternalError unless the embeddings are [num_embeds, hidden_size] and finite."""
         expected = [num_embeds, self._hidden_size]
         if list(embeddings.shape) != expected:
             raise InternalError(
                 f"media span {span_index} takes {expected} embeddings, but got {list(embeddings.shape)}"
             )
+        if num_embeds and not is_finite(embeddings):
+            raise InternalError(f"the embeddings of media span {span_index} are not finite in {self._dtype}")
 
 
 def _replace_placeholders(

@@ -21,6 +21,7 @@ from triptych.decoder.execution.worker_group import WorkerGroup
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
+from triptych.kernels.raw import is_finite
 from triptych.kernels.transfer import to_device
 from triptych.models.layers.language_model import LanguageModel
 
@@ -38,6 +39,7 @@ class ModelRunnerOutput:
     """The draft tokens that were accepted, and one token more."""
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     errors: dict[int, RequestError] = field(default_factory=dict)
+    """The requests that have failed. Any tokens that were sampled for them do not count."""
 
     def merge(self, other: "ModelRunnerOutput") -> None:
         """Adds the results of other requests."""
@@ -101,7 +103,10 @@ class ModelRunner:
         else:
             forward.replay()
         self._collect_prompt_outputs(chunks, forward.hidden_states)
-        return self._sample(chunks, forward.logits)
+        errors = _check_hidden_states(chunks, forward.hidden_states)
+        output = self._sample(chunks, forward.logits)
+        output.errors |= errors
+        return output
 
     def _embed_inputs(self, chunks: Sequence[ScheduledRequest], forward: CapturedForward) -> None:
         """Writes the step's token and media embeddings, and its M-RoPE positions if the model has them."""
@@ -202,3 +207,24 @@ class ModelRunner:
             output.sampled_token_ids.setdefault(request_id, []).append(result.token_id)
             if result.logprobs:
                 output.logprobs.setdefault(request_id, []).append(result.logprobs)
+
+
+def _check_hidden_states(
+    chunks: Sequence[ScheduledRequest], hidden_states: Tensor
+) -> dict[int, RequestError]:
+    """Returns an error for each request whose chunk has a NaN or an infinity in the last layer's output.
+
+    Such a chunk must not reach the prefix cache. Attention masks a value by multiplying it with 0, so a NaN
+    also spreads to the chunk's earlier tokens, whose blocks other prompts may share.
+    """
+    # The sampler's check of the logits covers a decode step.
+    if all(len(chunk.token_ids) == 1 and OutputKind.SAMPLE in chunk.outputs for chunk in chunks):
+        return {}
+    if is_finite(hidden_states):
+        return {}
+    states_by_chunk = hidden_states.split([len(chunk.token_ids) for chunk in chunks])
+    return {
+        chunk.request_id: InternalError("the model's hidden states are not finite for this request")
+        for chunk, states in zip(chunks, states_by_chunk, strict=True)
+        if not is_finite(states)
+    }

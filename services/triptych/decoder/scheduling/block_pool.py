@@ -47,6 +47,16 @@ class BlockPool:
             self._block_by_key[key] = block
             self._key_by_block[block] = key
 
+    def evict(self, key: Hashable) -> None:
+        """Removes the block under `key` from the prefix cache, if there is one. Its holders keep it."""
+        block = self._block_by_key.pop(key, None)
+        if block is None:
+            return
+        del self._key_by_block[block]
+        if block in self._evictable_blocks:
+            del self._evictable_blocks[block]
+            self._empty_blocks.append(block)
+
     def free(self, blocks: Sequence[int]) -> None:
         """Drops one reference to each block."""
         # In reverse, so that the end of a prompt is evicted before its start, which others may share.

@@ -92,6 +92,13 @@ class KVCacheManager:
                 block = table.block_ids[index - num_evicted_blocks]
                 self.block_pool.cache_block(block, (hashes[index], group_index))
 
+    def evict_computed_blocks(self, request: EngineRequest) -> None:
+        """Removes from the prefix cache the blocks that a request has computed, but not those that it hit."""
+        first_block = (request.num_cached_tokens or 0) // self._block_size
+        for block_hash in self._block_hashes(request, request.num_computed_tokens)[first_block:]:
+            for group_index in range(len(self._groups)):
+                self.block_pool.evict((block_hash, group_index))
+
     def free_blocks_outside_window(self, request: EngineRequest) -> None:
         """Frees the blocks that no later token of the request attends to. They stay in the prefix cache."""
         for index, group in enumerate(self._groups):
