@@ -4,7 +4,7 @@ A small decode step is bound by memory bandwidth: half the threads do it nearly 
 would cost little more. So while a tower runs, such steps use half the threads and come no faster than anyone
 reads. The tower then finishes sooner, and its requests join steps that were going to run anyway. Any other
 step takes twice as long on shared cores, so prefill chunks are shortened, and streams pause no longer than
-usual.
+usual. None of this happens while the encoders' threads and the decoder's fit the cores together.
 """
 
 import time
@@ -15,6 +15,8 @@ from triptych.kernels.interface import Kernels
 
 MAX_THROTTLED_REQUESTS = 8
 MIN_STEP_INTERVAL_SECONDS = 1 / 30
+MAX_PAUSE_IN_STEPS = 2
+"""The longest pause, as a multiple of a step's time. A longer one would cost streams more than it frees."""
 MAX_PREFILL_TOKENS = 64
 
 
@@ -27,14 +29,18 @@ class EncoderBackoff:
         self._last_step_time = time.monotonic()
 
     def max_prefill_tokens(self) -> int | None:
-        """The limit on prefill tokens for the next step, or None if the encoder is idle."""
-        return MAX_PREFILL_TOKENS if self._shared_cores.is_encoding() else None
+        """The limit on prefill tokens for the next step, or None if no encoder competes for the cores."""
+        cores = self._shared_cores
+        return MAX_PREFILL_TOKENS if cores.would_slow_encoders(cores.num_threads) else None
 
     def throttle(self, step: SchedulerOutput) -> None:
-        """Before a small decode step beside a busy encoder, halves the threads and waits out the interval."""
+        """Before a small decode step that would slow an encoder, halves the threads and may pause."""
+        cores = self._shared_cores
         is_small = step.is_decode_only and len(step.scheduled) <= MAX_THROTTLED_REQUESTS
-        is_throttled = is_small and self._shared_cores.is_encoding()
+        is_throttled = is_small and cores.would_slow_encoders(cores.num_threads)
         self._kernels.halve_threads(is_throttled)
-        if is_throttled:
-            time.sleep(max(self._last_step_time + MIN_STEP_INTERVAL_SECONDS - time.monotonic(), 0))
+        if is_throttled and cores.would_slow_encoders(max(cores.num_threads // 2, 1)):
+            step_seconds = time.monotonic() - self._last_step_time
+            pause_seconds = min(MIN_STEP_INTERVAL_SECONDS - step_seconds, MAX_PAUSE_IN_STEPS * step_seconds)
+            time.sleep(max(pause_seconds, 0))
         self._last_step_time = time.monotonic()

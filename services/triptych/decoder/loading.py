@@ -56,7 +56,7 @@ def load_engine(family: Family, settings: Settings) -> Engine:
         config.num_blocks * config.block_size // _num_self_attention_groups(model),
         config.max_request_len,
     )
-    engine = Engine(model, config, SharedCores(settings.shared_cores_file), workers)
+    engine = Engine(model, config, SharedCores.from_settings(settings), workers)
     if budget:
         # torch keeps the memory of this peak, so another process cannot take it later.
         _profile_run(engine.model_runner, model, config)

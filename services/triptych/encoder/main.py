@@ -47,7 +47,7 @@ async def serve(_: Settings, model: LoadedModel) -> None:
     """Serves the towers over gRPC until the server is stopped."""
     settings = model.settings
     server = Server(settings, get_progress=model.kernels.progress)
-    batcher = Batcher(server.watchdog, SharedCores(settings.shared_cores_file))
+    batcher = Batcher(server.watchdog, SharedCores.from_settings(settings))
     disk_cache = None
     if settings.encoder_cache_dir:
         dtype = model.family.dtype(settings)
