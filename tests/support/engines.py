@@ -72,6 +72,6 @@ def preempting(engine, every):
 
     def before_step():
         if next(steps) % every == 0 and len(engine.scheduler.running) > 1:
-            engine.scheduler.preempt_newest()
+            engine.scheduler.preempt(engine.scheduler.running[-1])
 
     return before_step

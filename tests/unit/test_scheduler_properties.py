@@ -80,6 +80,8 @@ class Simulation:
             max_bidirectional_tokens=MAX_SPAN_LENGTH,
             enable_prefix_caching=rng.random() < 0.8,
         )
+        self.has_parents = rng.random() < 0.6
+        self.abort_rate = 0.03
         self.scheduler = Scheduler(self.config)
         self.kv_cache = {}
         self.prompts = {}
@@ -87,6 +89,7 @@ class Simulation:
         self.held_spans = {}
         self.spans_in_transit = []
         self.ended = set()
+        self.num_steps = 0
         self.num_cached_tokens = 0
         self.num_accepted_drafts = 0
 
@@ -95,18 +98,28 @@ class Simulation:
             self.add_request(request_id)
             for _ in range(self.rng.choice([0, 0, 1, 6])):
                 self.step()
-        for _ in range(20_000):
-            if not self.scheduler.requests:
-                break
+        while self.scheduler.requests:
             self.step()
         return self
+
+    def run_under_load(self, max_requests):
+        """Keeps 12 requests in the scheduler until the first 12 have ended. Returns whether they have."""
+        self.abort_rate = 0
+        for request_id in range(max_requests):
+            self.add_request(request_id)
+            while len(self.scheduler.requests) == 12:
+                self.step()
+            if request_id >= 12 and min(self.scheduler.requests, default=12) >= 12:
+                return True
+        return False
 
     def add_request(self, request_id):
         has_cross_attention = not all(group.holds_decoder_tokens for group in self.config.kv_cache_groups)
         prompt = random_prompt(self.rng, has_cross_attention)
         params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID})
+        parent_id = self.rng.choice(["", "", "a", "a", "b"]) if self.has_parents else ""
         try:
-            self.scheduler.add_request(EngineRequest(request_id, prompt, params))
+            self.scheduler.add_request(EngineRequest(request_id, prompt, params, parent_id=parent_id))
         except InvalidRequest:
             assert self.config.num_blocks_needed(len(prompt.token_ids)) > self.config.num_blocks
             return
@@ -115,7 +128,7 @@ class Simulation:
         self.held_spans[request_id] = set()
 
     def maybe_abort(self):
-        if self.scheduler.requests and self.rng.random() < 0.03:
+        if self.scheduler.requests and self.rng.random() < self.abort_rate:
             request_id = self.rng.choice(list(self.scheduler.requests))
             self.scheduler.remove_request(request_id)
             self.ended.add(request_id)
@@ -145,6 +158,9 @@ class Simulation:
             self.spans_in_transit += [(request_id, span) for span in spans]
         self.check_limits(output.scheduled)
         self.check_accounts()
+
+        self.num_steps += 1
+        assert self.num_steps < 20_000, "the scheduler makes no progress"
 
         for chunk in output.scheduled:
             self.write_cache(chunk)
@@ -215,6 +231,7 @@ class Simulation:
         return sampled
 
     def check_limits(self, chunks):
+        assert len({chunk.request_id for chunk in chunks}) == len(chunks)
         overrun = MAX_SPAN_LENGTH - 1 if any(chunk.bidirectional_spans for chunk in chunks) else 0
         assert sum(len(chunk.token_ids) for chunk in chunks) <= self.config.max_num_batched_tokens + overrun
         num_logits = sum(len(chunk.outputs.get(OutputKind.SAMPLE, ())) for chunk in chunks)
@@ -230,7 +247,7 @@ class Simulation:
             sum(request.prompt.spans[span].num_embeds for span in self.held_spans[request_id])
             for request_id, request in self.scheduler.requests.items()
         ]
-        assert sum(num_embeds) <= max([self.config.max_embedding_tokens, *num_embeds])
+        assert sum(num_embeds) <= self.config.max_embedding_tokens + max(num_embeds, default=0)
 
 
 @pytest.mark.parametrize(
@@ -243,6 +260,21 @@ def test_every_request_ends_with_the_right_blocks_and_none_is_leaked(first_seed)
         assert simulation.ended == set(simulation.prompts)
         assert scheduler.kv_cache_manager.block_pool.num_free_blocks == simulation.config.num_blocks
         assert scheduler.embedding_manager.num_reserved_tokens == 0
+        assert scheduler.embedding_manager._num_free_tokens == simulation.config.max_embedding_tokens
+        policy = scheduler.policy
+        assert not any(
+            [policy.waiting, policy._num_requests, policy._num_prompt_tokens, policy._large_parents]
+        )
+        fair_queue = policy._fair_queue
+        assert all(time - fair_queue._virtual_time < 1e-6 for time in fair_queue._last_finish_times.values())
     assert any(simulation.scheduler.num_preemptions for simulation in simulations)
     assert any(simulation.num_cached_tokens for simulation in simulations)
     assert any(simulation.num_accepted_drafts for simulation in simulations)
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 200, 20))]
+)
+def test_no_request_starves_while_new_ones_keep_coming(first_seed):
+    for seed in range(first_seed, first_seed + 20):
+        assert Simulation(seed).run_under_load(max_requests=300), seed

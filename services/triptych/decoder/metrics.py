@@ -79,7 +79,7 @@ def publish_scheduler_metrics(scheduler: Scheduler) -> None:
     metrics.gauge(
         "vllm:num_requests_waiting",
         "Requests that wait for blocks or a place in a step. Those that wait for an encoder are its backlog.",
-        lambda: len(scheduler.waiting),
+        lambda: len(scheduler.policy.waiting),
     )
     metrics.gauge(
         "vllm:kv_cache_usage_perc",

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from triptych.core.errors import RequestError, invalid
+from triptych.core.request_ids import request_id
 from triptych.decoder.engine_loop import EngineLoop, RequestOutput, RequestOutputCollector
 from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind, PromptOutput
@@ -37,7 +38,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             raise invalid("start", "the first message must have it")
         prompt, params = from_start(first_message.start)
         grammar = await self._grammar_compiler.compile(params.grammar) if params.grammar else None
-        request = EngineRequest(next(self._request_ids), prompt, params)
+        request = EngineRequest(next(self._request_ids), prompt, params, parent_id=request_id.get())
         if prompt.alignment:
             # Attention weights are standardized over all tokens, even those before `alignment.start`.
             request.prompt_output = PromptOutput(OutputKind.ALIGN, range(len(prompt.token_ids)))

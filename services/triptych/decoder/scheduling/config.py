@@ -21,7 +21,7 @@ class SchedulerConfig:
     """The most requests that run at once."""
     max_model_len: int
     max_embedding_tokens: int
-    """The most media embeddings that the decoder holds for all requests together."""
+    """The most media embeddings that the decoder holds, besides those of one request of any size."""
     max_bidirectional_tokens: int = 0
     """The longest bidirectional span that a prompt may have."""
     enable_prefix_caching: bool = True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from triptych.core.prompt import Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
@@ -38,6 +39,8 @@ class EngineRequest:
     sampling_params: SamplingParams
     """`max_tokens` may be 0 for a request that wants only its `prompt_output`."""
     prompt_output: PromptOutput | None = None
+    parent_id: str = ""
+    """The id of the client's request, which may have other sequences too. By default this is its only one."""
 
     token_ids: list[int] = field(init=False)
     """The prompt's tokens, then the output's."""
@@ -52,12 +55,28 @@ class EngineRequest:
     block_hashes: list[bytes] = field(init=False, default_factory=list)
     """The hashes of its full blocks, as far as the KV cache manager has needed them."""
 
+    # The scheduling policy writes these.
+    finish_time: float = field(init=False, default=0)
+    """The virtual finish time of its prefill in the fair queue, or 0 until it first waits there."""
+    remaining_cost: int = field(init=False, default=0)
+    """The number of prefill tokens that the fair queue still expects of it."""
+    num_recomputed_tokens: int = field(init=False, default=0)
+    """The number of tokens that it has lost to preemptions and evictions, and had to compute after all."""
+    last_turn: int = field(init=False, default=0)
+    """The number of the last step in which it decoded while a limit on decodes applied."""
+
     def __post_init__(self) -> None:
+        self.parent_id = self.parent_id or f"#{self.request_id}"
         self.token_ids = [*self.prompt.token_ids, *self.prompt.resumed_token_ids]
 
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids)
+
+    @cached_property
+    def num_embeds(self) -> int:
+        """The number of media embeddings in all its spans."""
+        return sum(span.num_embeds for span in self.prompt.spans)
 
     @property
     def num_available_tokens(self) -> int:

@@ -1,15 +1,13 @@
 """Continuous batching with chunked prefill, under one token budget.
 
-As in vLLM, there is no prefill or decode phase. A request has tokens, some of them computed, and each step
-computes as many more as the budget allows. Running requests come first, then waiting ones in order of
-arrival. When blocks run out, the newest running request is preempted, and is later recomputed.
+As in vLLM, a request has tokens, some of them computed, and each step computes as many more as the budget
+allows. Decodes come first, and prefills take what is left. When blocks run out, a request is preempted, and
+is later recomputed. `policy.py` decides whose prefill is next, and who is preempted.
 
 A step is `schedule`, the model's forward pass, and `update_from_output`.
 """
 
-import bisect
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 
 from triptych.core.errors import invalid
 from triptych.core.sampling import FinishReason
@@ -17,23 +15,24 @@ from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.embedding_manager import EmbeddingManager
 from triptych.decoder.scheduling.kv_cache_manager import KVCacheManager, PrefixHit
 from triptych.decoder.scheduling.output import ScheduledRequest, SchedulerOutput, TokenOutput
+from triptych.decoder.scheduling.policy import FairPolicy
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 
 
 class Scheduler:
     """Decides which tokens each step computes.
 
-    Every request is in one of three places: `running`, `waiting` for blocks and budget, or in the embedding
-    manager, waiting for its media embeddings.
+    Every request is in one of three places: `running`, in the policy's queue, waiting for blocks and budget,
+    or in the embedding manager, waiting for its media embeddings.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.kv_cache_manager = KVCacheManager(config)
         self.embedding_manager = EmbeddingManager(config.max_embedding_tokens)
+        self.policy = FairPolicy(config)
         self.requests: dict[int, EngineRequest] = {}
         self.running: list[EngineRequest] = []
-        self.waiting: list[EngineRequest] = []
         self.num_preemptions = 0
         self._preempted_ids: list[int] = []
         self._has_cross_attention = any(not group.holds_decoder_tokens for group in config.kv_cache_groups)
@@ -42,6 +41,7 @@ class Scheduler:
         """Queues a request. Raises InvalidRequest, and changes nothing, if it could not run even alone."""
         self._check_length(request)
         self.requests[request.request_id] = request
+        self.policy.add_request(request)
         self._enqueue(request)
 
     def remove_request(self, request_id: int) -> None:
@@ -50,10 +50,9 @@ class Scheduler:
         if not request:
             return
         self.embedding_manager.free(request)
+        self.policy.remove_request(request)
         if request in self.running:
             self._stop_running(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
 
     def on_embeddings(self, request_id: int, span: int) -> None:
         """Notes that the embeddings of a span in `SchedulerOutput.spans_to_fetch` have arrived."""
@@ -76,37 +75,16 @@ class Scheduler:
         token_budget = self.config.max_num_batched_tokens
         if max_prefill_tokens is not None:
             token_budget = min(token_budget, len(self.running) + max_prefill_tokens)
-        # Draft tokens only use what the requests leave of the token budget and of the rows of logits.
-        draft_budget = min(token_budget, self.config.max_num_seqs) - len(self.running) - len(self.waiting)
-        scheduled: list[ScheduledRequest] = []
 
-        # A preemption shortens this list during the loop, but only from its end.
-        for request in self.running:
-            if token_budget <= 0:
-                break
-            if request.num_computed_tokens == request.num_available_tokens:
-                continue  # It waits for streamed audio.
-            if not self._append_slots_or_preempt(request):
-                break
-            chunk = self._next_chunk(request, token_budget)
-            if request.draft_token_ids:
-                max_draft_tokens = min(draft_budget, token_budget - len(chunk.token_ids))
-                draft_budget -= self._add_draft_tokens(request, chunk, max_draft_tokens)
-            scheduled.append(chunk)
-            token_budget -= len(chunk.token_ids)
-
-        # After a preemption nothing is admitted: the freed blocks are for the requests still running.
-        while token_budget > 0 and not self._preempted_ids:
-            admitted = self._admit_next()
-            if not admitted:
-                break
-            chunk = self._next_chunk(admitted, token_budget)
-            scheduled.append(chunk)
-            token_budget -= len(chunk.token_ids)
-            if self._has_cross_attention:
-                # Writing a request's cross-attention cache is a step's worth of work by itself.
-                chunk.writes_cross_cache = True
-                break
+        while (split := self._allocate_running()) is None:
+            self.preempt(self.policy.victim(self.running))
+        decodes, prefills = split
+        scheduled = self._schedule_decodes(self.policy.limit_decodes(decodes), token_budget)
+        token_budget -= sum([len(chunk.token_ids) for chunk in scheduled])
+        scheduled += self._schedule_prefills(prefills, token_budget)
+        if self._preempted_ids:
+            # An admission may have preempted a request that was scheduled already.
+            scheduled = [chunk for chunk in scheduled if chunk.request_id not in self._preempted_ids]
 
         output = SchedulerOutput(scheduled, self.embedding_manager.take_spans_to_fetch(), self._preempted_ids)
         self._preempted_ids = []
@@ -127,6 +105,8 @@ class Scheduler:
             is_first = not request.has_sampled
             new_token_ids: list[int] = []
             request.num_computed_tokens = chunk.end
+            if request.remaining_cost:
+                self.policy.on_prefilled(request, len(chunk.token_ids))
             if OutputKind.SAMPLE in chunk.outputs:
                 new_token_ids = self._append_tokens(request, sampled_token_ids[request.request_id])
                 # This takes back the positions of rejected draft tokens.
@@ -146,14 +126,12 @@ class Scheduler:
                 )
         return outputs
 
-    def preempt_newest(self) -> EngineRequest:
-        """Frees the blocks of the request that started to run last, queues it again, and returns it."""
-        request = self.running[-1]
+    def preempt(self, request: EngineRequest) -> None:
+        """Frees a running request's blocks, and queues it again."""
         self._stop_running(request)
         self._enqueue(request)
         self.num_preemptions += 1
         self._preempted_ids.append(request.request_id)
-        return request
 
     def _check_length(self, request: EngineRequest) -> None:
         """Raises InvalidRequest if the prompt leaves no room for a token in the context or the KV cache."""
@@ -170,11 +148,9 @@ class Scheduler:
 
     def _enqueue(self, request: EngineRequest) -> None:
         """Puts a request in the waiting queue, or in the embedding manager if it lacks embeddings."""
-        if request.prompt.spans:
-            hit = self.kv_cache_manager.find_prefix_hit(request)
-            if self._defer_if_missing_embeddings(request, hit):
-                return
-        bisect.insort(self.waiting, request, key=attrgetter("request_id"))
+        hit = self.kv_cache_manager.find_prefix_hit(request)
+        if not self._defer_if_missing_embeddings(request, hit):
+            self.policy.enqueue(request, request.num_tokens - hit.num_tokens)
 
     def _defer_if_missing_embeddings(self, request: EngineRequest, hit: PrefixHit) -> bool:
         """Hands the request to the embedding manager if it lacks the embeddings of a span after `hit`."""
@@ -184,29 +160,88 @@ class Scheduler:
         self.embedding_manager.wait_for(request, spans)
         return True
 
-    def _admit_next(self) -> EngineRequest | None:
-        """Moves the oldest waiting request to `running`, if there are blocks for all its tokens."""
-        while self.waiting and len(self.running) < self.config.max_num_seqs:
-            request = self.waiting[0]
-            hit = self.kv_cache_manager.find_prefix_hit(request)
-            if self._defer_if_missing_embeddings(request, hit):
-                # Cached blocks that covered one of its spans were evicted while it waited.
-                del self.waiting[0]
-                continue
-            if not self.kv_cache_manager.allocate(request, hit):
-                return None
-            request.num_computed_tokens = hit.num_tokens
-            if request.num_cached_tokens is None:
-                request.num_cached_tokens = hit.num_tokens
-            self.running.append(self.waiting.pop(0))
-            return request
-        return None
+    def _allocate_running(self) -> tuple[list[EngineRequest], list[EngineRequest]] | None:
+        """Gives the running requests' tokens their slots, or returns None if the blocks run out.
 
-    def _append_slots_or_preempt(self, request: EngineRequest) -> bool:
-        """Preempts requests until this one's tokens have slots. Returns False if it was preempted itself."""
-        while not self.kv_cache_manager.append_slots(request, request.num_tokens):
-            if self.preempt_newest() is request:
+        Returns the decodes, which have one token to compute, and the prefills, which have more.
+        """
+        decodes = []
+        prefills = []
+        for request in self.running:
+            if request.num_computed_tokens == request.num_available_tokens:
+                continue  # It waits for streamed audio.
+            num_tokens = request.num_tokens
+            if not self.kv_cache_manager.append_slots(request, num_tokens):
+                return None
+            if request.num_computed_tokens == num_tokens - 1:
+                decodes.append(request)
+            else:
+                prefills.append(request)
+        return decodes, prefills
+
+    def _schedule_decodes(self, decodes: list[EngineRequest], token_budget: int) -> list[ScheduledRequest]:
+        # Draft tokens only use what the requests leave of the token budget and of the rows of logits.
+        num_requests = len(self.running) + len(self.policy.waiting)
+        draft_budget = min(token_budget, self.config.max_num_seqs) - num_requests
+        scheduled = []
+        for request in decodes[:token_budget]:
+            chunk = self._next_chunk(request, token_budget=1)
+            if request.draft_token_ids:
+                draft_budget -= self._add_draft_tokens(request, chunk, draft_budget)
+            scheduled.append(chunk)
+        return scheduled
+
+    def _schedule_prefills(self, prefills: list[EngineRequest], token_budget: int) -> list[ScheduledRequest]:
+        """Spends the budget on running prefills and on waiting requests, in the policy's order."""
+        scheduled = []
+        # After a preemption nothing is admitted: the freed blocks are for the requests still running.
+        can_admit = not self._preempted_ids
+        while token_budget > 0:
+            request = self.policy.next_prefill(prefills, self.running, can_admit)
+            if not request:
+                break
+            is_new = request not in prefills
+            if is_new:
+                was_admitted = self._admit(request)
+                # A request that lacks blocks stays in the queue, and those behind it must not take them.
+                can_admit = not self._preempted_ids and request not in self.policy.waiting
+                prefills = [each for each in prefills if each.request_id not in self._preempted_ids]
+                if not was_admitted:
+                    continue
+            else:
+                prefills.remove(request)
+
+            token_budget = min(token_budget, self.policy.token_limit(request))
+            chunk = self._next_chunk(request, token_budget)
+            scheduled.append(chunk)
+            token_budget -= len(chunk.token_ids)
+            if is_new and self._has_cross_attention:
+                # Writing a request's cross-attention cache is a step's worth of work by itself.
+                chunk.writes_cross_cache = True
+                break
+        return scheduled
+
+    def _admit(self, request: EngineRequest) -> bool:
+        """Moves a waiting request to `running`, if it can get a place and blocks for all its tokens."""
+        while True:
+            if len(self.running) < self.config.max_num_seqs:
+                hit = self.kv_cache_manager.find_prefix_hit(request)
+                if self._defer_if_missing_embeddings(request, hit):
+                    # Cached blocks that covered one of its spans were evicted while it waited.
+                    self.policy.waiting.remove(request)
+                    return False
+                if self.kv_cache_manager.allocate(request, hit):
+                    break
+            victim = self.policy.victim_for(request, self.running)
+            if not victim:
                 return False
+            self.preempt(victim)
+
+        request.num_computed_tokens = hit.num_tokens
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = hit.num_tokens
+        self.policy.on_admitted(request)
+        self.running.append(request)
         return True
 
     def _next_chunk(self, request: EngineRequest, token_budget: int) -> ScheduledRequest:
