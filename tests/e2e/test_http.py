@@ -60,3 +60,22 @@ def test_oversized_body_is_rejected_before_it_is_sent(pods):
         response = connection.getresponse()
         assert response.status == 413
         assert "128 MiB" in json.load(response)["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_large_body_is_read_as_a_small_one_is(pods, encoding):
+    def tokenize(padding):
+        body = json.dumps({"prompt": 'Hi 🦩\n"é'}, ensure_ascii=False) + padding
+        return pods.http.post("/tokenize", content=body.encode(encoding), headers=JSON_CONTENT).json()
+
+    assert tokenize(" " * 9_000_000)["tokens"] == tokenize("")["tokens"]
+
+
+def test_body_in_chunks_of_one_byte_is_read_whole(pods):
+    body = json.dumps({"prompt": " word" * 4000}).encode()
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n"
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", pods.port, timeout=30)) as connection:
+        # The second request shows that the connection reads on after its pauses.
+        for _ in range(2):
+            connection.request("POST", "/tokenize", chunks, JSON_CONTENT | {"Transfer-Encoding": "chunked"})
+            assert json.load(connection.getresponse())["count"] == 4000

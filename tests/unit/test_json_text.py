@@ -5,7 +5,7 @@ import json
 import pytest
 
 from triptych.core.errors import InvalidRequest
-from triptych.core.json_text import read_json, read_json_object
+from triptych.core.json_text import check_json_limits, read_json, read_json_object
 
 
 def test_depth_limit_is_exact():
@@ -32,3 +32,27 @@ def test_too_many_values_are_rejected_before_parsing():
 def test_field_must_hold_a_valid_object(text):
     with pytest.raises(InvalidRequest, match=r"^tools: "):
         read_json_object(text, "tools", max_depth=64)
+
+
+def test_digits_are_bounded_outside_strings_only():
+    digits = "9" * 4000
+    with pytest.raises(ValueError, match="more than 8,000,000 digits"):
+        read_json("[" + f"{digits}," * 2001, max_depth=64)
+    assert read_json(f'"{digits * 2001}"', max_depth=64)
+
+
+def test_bytes_are_checked_as_their_text_is():
+    text = json.dumps(["🦩[é" * 50_000, [[]]], ensure_ascii=False).encode()
+    check_json_limits(text, max_depth=3)
+    with pytest.raises(ValueError, match="levels"):
+        check_json_limits(text, max_depth=2)
+
+
+@pytest.mark.parametrize("emoji", ["🦩", r"\ud83e\udda9"])
+def test_only_strings_beyond_latin_1_count_as_text(monkeypatch, emoji):
+    monkeypatch.setattr("triptych.core.json_text.MAX_TEXT_BYTES", 600_000)
+    base64 = r"AAAA\u002B" * 200_000
+    text = "a\\n" * 149_000 + emoji
+    check_json_limits(f'["{text}", "{base64}", "{text}"]'.encode(), max_depth=1)
+    with pytest.raises(ValueError, match="of text"):
+        check_json_limits(f'["{text}", "{text}", "{emoji}{"a" * 5000}"]'.encode(), max_depth=1)

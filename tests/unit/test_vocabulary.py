@@ -125,3 +125,11 @@ def test_any_tokens_stream_to_the_text_that_they_decode_to(vocabulary, seed):
 def test_stop_strings_are_held_back_then_dropped_or_flushed(vocabulary, stop_strings, expected):
     token_ids = vocabulary.encode_raw("one two three four")
     assert "".join(detokenize(vocabulary, token_ids, stop_strings)) == expected
+
+
+@pytest.mark.parametrize("unit", ["word ", "🦩", "<image>", " "])
+def test_token_count_of_a_long_text_is_never_overstated(vocabulary, plain_text_tokenizer, unit):
+    text = unit * (70_000 // len(unit))
+    num_tokens = len(plain_text_tokenizer.encode(text).ids)
+    assert not vocabulary.has_more_tokens(text, num_tokens)
+    assert vocabulary.has_more_tokens(text, num_tokens - 500)

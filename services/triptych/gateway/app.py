@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from triptych.core.admission import Admission
 from triptych.core.api_keys import ApiKeys
+from triptych.core.limits import MAX_FORM_FIELDS
 from triptych.core.request_ids import REQUEST_ID_HEADER
 from triptych.core.settings import Settings
 from triptych.gateway import chat, completions, tokenization
@@ -36,6 +37,7 @@ _TELEMETRY: Any = {
     "exclude": lambda scope: scope.get("method") != "POST",
 }
 """The settings of FastAPI's OpenTelemetry support: one span for each POST request, and nothing else."""
+_FORM_LIMITS: Any = {"max_fields": MAX_FORM_FIELDS, "max_files": MAX_FORM_FIELDS}
 
 
 def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings) -> ASGIApp:
@@ -69,6 +71,7 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
         redoc_url=None,
         responses=ERROR_RESPONSES,
         telemetry=_TELEMETRY,
+        form_limits=_FORM_LIMITS,
     )
     # uvicorn's `root_path` option would refuse the requests of a proxy that does not strip the prefix.
     app.root_path = settings.root_path

@@ -4,7 +4,6 @@ Start at `create_chat_completion`, at the end of the file. An image is passed on
 (`Part.to_proto`), and the tokenizer fetches and decodes it.
 """
 
-import asyncio
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,21 +11,31 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
-from triptych.gateway.middleware import BoundedJsonRoute
+from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
+from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.protocol import (
     FailFastList,
     GenerationParams,
     Int32,
+    JsonField,
     JsonObject,
+    MediaText,
     OpenAIBaseModel,
     Text,
+    at_most,
     to_json_text,
 )
 from triptych.gateway.remote_models import get_remote_models
 from triptych.gateway.serving import Generation, create_response
 from triptych.v1 import content_pb2
 from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image
-from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, TokenLogprob, ToolCallDelta
+from triptych.v1.inference_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    TokenLogprob,
+    TokenLogprobs,
+    ToolCallDelta,
+)
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
@@ -45,7 +54,7 @@ class MediaUrl(OpenAIBaseModel):
 
     ignored_params = ("format",)
 
-    url: Text
+    url: MediaText
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
@@ -54,7 +63,7 @@ class InputAudio(OpenAIBaseModel):
 
     ignored_params = ("format",)
 
-    data: Text
+    data: MediaText
 
 
 def _wrap_url(url: Any) -> Any:
@@ -110,7 +119,7 @@ class FunctionCall(OpenAIBaseModel):
     ignored_params = ("parsed_arguments",)
 
     name: Text
-    arguments: Text | JsonObject | None = None
+    arguments: JsonField | Text | None = None
 
 
 class ToolCall(OpenAIBaseModel):
@@ -168,12 +177,30 @@ class Message(OpenAIBaseModel):
         )
 
 
+def _check_num_parts(messages: Any) -> Any:
+    """Refuses messages that have too many content parts and tool calls, before any is validated."""
+    if not isinstance(messages, list):
+        return messages
+    num_parts = 0
+    for message in messages:
+        if isinstance(message, dict):
+            members = (message.get("content"), message.get("tool_calls"))
+            num_parts += sum(len(member) for member in members if isinstance(member, list))
+    if num_parts > MAX_MESSAGE_PARTS:
+        raise ValueError(f"they have more than the limit of {MAX_MESSAGE_PARTS} parts and tool calls")
+    return messages
+
+
+# Of several `BeforeValidator`s, the last runs first.
+Messages = Annotated[FailFastList[Message], BeforeValidator(_check_num_parts), at_most(MAX_MESSAGES)]
+
+
 class Function(OpenAIBaseModel):
     """The definition of a function that the model may call. `parameters` is a JSON Schema."""
 
     name: Text
     description: Text | None = None
-    parameters: JsonObject | None = None
+    parameters: JsonField | None = None
     strict: bool | None = None
 
 
@@ -219,7 +246,7 @@ def _wrap_tool_choice(tool_choice: Any) -> Any:
 class ChatParams(OpenAIBaseModel):
     """The tools and chat template options that `ChatRequest` and `TokenizeRequest` take with messages."""
 
-    tools: FailFastList[Tool] | None = None
+    tools: Annotated[FailFastList[Tool], at_most(MAX_TOOLS)] | None = None
     tool_choice: Annotated[
         ToolChoice | None,
         BeforeValidator(
@@ -229,8 +256,8 @@ class ChatParams(OpenAIBaseModel):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: JsonObject | None = None
-    mm_processor_kwargs: JsonObject | None = None
+    chat_template_kwargs: JsonField | None = None
+    mm_processor_kwargs: JsonField | None = None
 
     def to_chat_options(self) -> ChatOptions:
         """Builds the gRPC `ChatOptions`. Without tools, options that only restrict calls are dropped."""
@@ -265,7 +292,7 @@ class ChatRequest(GenerationParams, ChatParams):
         "modalities": (["text"],),
     }
 
-    messages: FailFastList[Message]
+    messages: Messages
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
 
@@ -343,12 +370,11 @@ def _format_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[JsonObject]:
 
 
 def _format_logprobs(response: GenerateResponse) -> JsonObject:
-    content = []
-    for logprobs in response.logprobs:
-        entry = _format_token(logprobs.chosen)
-        entry["top_logprobs"] = [_format_token(token) for token in logprobs.top]
-        content.append(entry)
-    return {"content": content, "refusal": None}
+    return {"content": map(_format_position, response.logprobs), "refusal": None}
+
+
+def _format_position(logprobs: TokenLogprobs) -> JsonObject:
+    return _format_token(logprobs.chosen) | {"top_logprobs": [_format_token(token) for token in logprobs.top]}
 
 
 def _format_token(token: TokenLogprob) -> JsonObject:
@@ -359,7 +385,8 @@ def _format_token(token: TokenLogprob) -> JsonObject:
 async def create_chat_completion(request: ChatRequest, raw_request: Request) -> Response:
     """Generates the next assistant message of a conversation, which may hold images and audio."""
     model = get_remote_models(raw_request).find(request.model)
-    # A body may hold megabytes of base64, so it is translated off the event loop.
-    generate_request = await asyncio.to_thread(request.to_proto)
+    generate_request = await run_by_size(request.to_proto)
+    # FastAPI keeps the body until the response ends, and the messages may hold megabytes of base64.
+    request.messages.clear()
     generation = Generation(model, [generate_request], request.param_names())
     return await create_response(generation, request, ChatFormatter(request))

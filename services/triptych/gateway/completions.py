@@ -1,6 +1,5 @@
 """POST /v1/completions: the request body, its translation to `GenerateRequest`s, and a choice's JSON."""
 
-import asyncio
 from collections import Counter
 from typing import Annotated, Any, ClassVar
 
@@ -9,12 +8,13 @@ from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_CHOICES, MAX_JSON_FIELD_LENGTH
-from triptych.gateway.middleware import BoundedJsonRoute
-from triptych.gateway.protocol import FailFastList, GenerationParams, Int32, JsonObject, Text
+from triptych.core.sampling import check_sampling_entries
+from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
+from triptych.gateway.protocol import FailFastList, GenerationParams, Int32, JsonObject, Text, at_most
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
 from triptych.gateway.serving import Generation, create_response
 from triptych.gateway.tokenization import DetokenizeRequest, detokenize
-from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, RawPrompt
+from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, RawPrompt, TokenLogprobs
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
@@ -40,6 +40,7 @@ class CompletionRequest(GenerationParams):
 
     prompt: Annotated[
         FailFastList[Text | FailFastList[Int32]],
+        at_most(MAX_CHOICES),
         BeforeValidator(
             _wrap_single_prompt, json_schema_input_type=str | list[str] | list[int] | list[list[int]]
         ),
@@ -60,6 +61,12 @@ class CompletionRequest(GenerationParams):
         if is_batch and len(self.prompt) * max(self.n or 1, 1) > MAX_CHOICES:
             raise invalid(
                 "prompt", f"the prompts, times n, make more than the limit of {MAX_CHOICES} choices"
+            )
+        if is_batch:
+            check_sampling_entries(
+                num_biases=len(self.logit_bias or ()),
+                num_stop_tokens=len(self.stop_token_ids or ()),
+                num_choices=len(self.prompt) * (self.n or 1),
             )
         without_prompt = GenerateRequest(
             model=self.model or "",
@@ -114,19 +121,21 @@ class CompletionFormatter:
 
     def _format_logprobs(self, response: GenerateResponse) -> JsonObject:
         """Formats log-probabilities as parallel lists, and advances the choice's text offset."""
+        chosen = [logprobs.chosen for logprobs in response.logprobs]
         text_offsets = []
-        top_logprobs = []
-        for logprobs in response.logprobs:
+        for token in chosen:
             text_offsets.append(self._text_offsets[response.index])
-            self._text_offsets[response.index] += _count_characters(logprobs.chosen.utf8)
-            candidates = [*logprobs.top, logprobs.chosen]
-            top_logprobs.append({_token_text(token.utf8): token.logprob for token in candidates})
+            self._text_offsets[response.index] += _count_characters(token.utf8)
         return {
-            "tokens": [_token_text(logprobs.chosen.utf8) for logprobs in response.logprobs],
-            "token_logprobs": [logprobs.chosen.logprob for logprobs in response.logprobs],
-            "top_logprobs": top_logprobs,
-            "text_offset": text_offsets,
+            "tokens": (_token_text(token.utf8) for token in chosen),
+            "token_logprobs": (token.logprob for token in chosen),
+            "top_logprobs": map(_format_top_logprobs, response.logprobs),
+            "text_offset": iter(text_offsets),
         }
+
+
+def _format_top_logprobs(logprobs: TokenLogprobs) -> JsonObject:
+    return {_token_text(token.utf8): token.logprob for token in (*logprobs.top, logprobs.chosen)}
 
 
 def _count_characters(utf8: bytes) -> int:
@@ -145,8 +154,7 @@ def _token_text(utf8: bytes) -> str:
 async def _prompt_texts(model: RemoteModel, request: CompletionRequest) -> list[str]:
     """Returns the text of each prompt, detokenizing those that were sent as token ids."""
     texts = []
-    # A request with more prompts is refused later, and must not cost a call for each before that.
-    for prompt in request.prompt[:MAX_CHOICES]:
+    for prompt in request.prompt:
         if isinstance(prompt, str):
             texts.append(prompt)
         else:
@@ -159,11 +167,12 @@ async def _prompt_texts(model: RemoteModel, request: CompletionRequest) -> list[
 async def create_completion(request: CompletionRequest, raw_request: Request) -> Response:
     """Continues one or more prompts, given as text or token ids, with no chat template."""
     model = get_remote_models(raw_request).find(request.model)
-    echo_texts = await _prompt_texts(model, request) if request.echo else []
-    generate_requests = await asyncio.to_thread(request.to_protos)
+    generate_requests = await run_by_size(request.to_protos)
     num_prompts = len(generate_requests)
     limit = model.max_concurrent_requests
     if num_prompts > 1 and num_prompts * (request.n or 1) > limit:
         raise invalid("prompt", f"each choice is a request, and --max-concurrent-requests allows {limit}")
+    echo_texts = await _prompt_texts(model, request) if request.echo else []
+    request.prompt.clear()
     generation = Generation(model, generate_requests, request.param_names())
     return await create_response(generation, request, CompletionFormatter(request, echo_texts))

@@ -90,10 +90,13 @@ def from_pydantic_error(location: Sequence[int | str], message: str) -> errors.I
             path += f"[{step}]"
         # A step with a bracket is not a field: it is the member of a union that pydantic tried.
         elif "[" not in step:
-            path += f".{step}"
+            path += f".{step[:200]}"
+    problem = message.removeprefix("Value error, ")
+    if not path and problem != message:
+        return errors.InvalidRequest(f"the request: {problem}")
     if not path:
         return errors.InvalidRequest("the body must be a JSON object, sent as Content-Type: application/json")
-    return errors.invalid(path.lstrip(".")[:200], message.removeprefix("Value error, "))
+    return errors.invalid(path.lstrip(".")[:200], problem)
 
 
 def add_error_handlers(app: FastAPI) -> None:

@@ -12,11 +12,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from triptych.core.errors import StartupError
+from triptych.core.limits import MAX_WEBSOCKET_MESSAGE_BYTES
 from triptych.core.ports import join_address, listen
 from triptych.core.settings import Settings
 from triptych.core.tls import Certificate
 from triptych.gateway.app import build_app, build_health_app
 from triptych.gateway.metrics import MetricsScraper
+from triptych.gateway.paced_connection import PacedConnection
 from triptych.gateway.remote_models import RemoteModels
 
 logger = logging.getLogger(__name__)
@@ -78,8 +80,10 @@ class _HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: Settings, certificate: Certificate | None = None) -> None:
         config = uvicorn.Config(
             app,
-            # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
-            http="h11",
+            http=PacedConnection,
+            ws_max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
+            # A message of 16 kB could inflate to the largest size, and audio hardly compresses.
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,

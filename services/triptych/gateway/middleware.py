@@ -1,16 +1,11 @@
 """What an HTTP request passes through before its route, in the order of this file.
 
 The middleware gives it an id, counts its response, checks its API key, admits it within the limits on
-requests and bytes, and cancels it if the client disconnects. `BoundedJsonRoute` then parses its body.
+requests and bytes, and cancels it if the client disconnects. `json_body` then parses its body.
 """
 
 import asyncio
-import json
-from collections.abc import Callable, Coroutine
-from typing import Any
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
 from prometheus_client import Counter
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -19,17 +14,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from triptych.core.admission import Admission, charge_bytes, check_queued_bytes
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import (
-    InvalidRequest,
     Overloaded,
     RequestError,
     TooLarge,
     Unauthenticated,
     Unavailable,
 )
-from triptych.core.json_text import read_json
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
-from triptych.core.sizes import KIB, MIB, format_size
+from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
 from triptych.gateway.serving import sse_event
 
@@ -41,8 +34,6 @@ _BODY_IDLE_SECONDS = 60
 """How long a client may pause in the middle of its body before it loses its place among the requests."""
 _FORM_FIELDS_BYTES = 1 * MIB
 """The allowance for the form fields beside an uploaded file. The tokenizer checks the file's exact size."""
-_PARSE_IN_THREAD_BYTES = 64 * KIB
-"""The size from which a JSON body is parsed off the event loop."""
 _DRAIN_TIMEOUT_ERROR = Unavailable("the server is stopping, and this request outlasted --drain-timeout")
 
 _RESPONSES = Counter("triptych_http_responses", "Responses to POST requests.", ["status"])
@@ -229,37 +220,3 @@ class CancellationMiddleware:
 def _is_event_stream(response_start: Message) -> bool:
     content_type = Headers(raw=response_start["headers"]).get("content-type", "")
     return content_type.startswith("text/event-stream")
-
-
-class BoundedJsonRoute(APIRoute):
-    """A route whose JSON body is parsed within the limits on nesting depth and number of values."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
-
-        async def bounded_handler(request: Request) -> Response:
-            return await handler(_BoundedJsonRequest(request.scope, request.receive))
-
-        return bounded_handler
-
-
-class _BoundedJsonRequest(Request):
-    """A request whose `json()` applies the limits, and parses a large body off the event loop."""
-
-    async def json(self) -> Any:
-        body = await self.body()
-        max_depth = self.app.state.max_json_depth
-        if len(body) < _PARSE_IN_THREAD_BYTES:
-            return _parse_json(body, max_depth)
-        return await asyncio.to_thread(_parse_json, body, max_depth)
-
-
-def _parse_json(body: bytes, max_depth: int) -> Any:
-    """Parses a body, or raises `BodyReadError` if it is not JSON or is over a limit."""
-    try:
-        return read_json(body.decode(json.detect_encoding(body)), max_depth)
-    except UnicodeDecodeError as error:
-        message = f"the body is not JSON: byte {error.start} is not valid UTF-8"
-        raise BodyReadError(InvalidRequest(message)) from None
-    except ValueError as error:
-        raise BodyReadError(InvalidRequest(f"the body {error}")) from None

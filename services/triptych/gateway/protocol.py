@@ -4,33 +4,93 @@ A model's class name is its name in the OpenAPI schema, which is public, and its
 """
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from triptych.core.errors import invalid
+from triptych.core.json_text import min_json_length
+from triptych.core.limits import MAX_JSON_FIELD_LENGTH, MAX_OBJECT_FIELDS, MAX_TEXT_BYTES
+from triptych.core.sizes import format_size
+from triptych.gateway.errors import from_pydantic_error
 from triptych.v1.inference_pb2 import SamplingParams, StructuredOutput, TextChoice
 
 T = TypeVar("T")
 
+_MAX_KEY_LENGTH = 100
 
-def _require_utf8(text: str) -> str:
-    """Refuses a string with a lone surrogate, which JSON can carry but protobuf cannot."""
+
+@dataclass
+class _TextBudget:
+    """The validation context of one request, which counts down the bytes of text that it may still have."""
+
+    num_bytes: int = MAX_TEXT_BYTES
+
+
+def _count_text(num_bytes: int, info: ValidationInfo) -> None:
+    if info.context is None:
+        return
+    info.context.num_bytes -= num_bytes
+    if info.context.num_bytes < 0:
+        raise ValueError(f"the request has more than the limit of {format_size(MAX_TEXT_BYTES)} of text")
+
+
+def _check_text(text: str, info: ValidationInfo) -> str:
+    """Counts a text, and refuses one with a lone surrogate, which JSON can carry but protobuf cannot."""
+    _count_text(len(text), info)
     if not text.isascii():
         try:
-            text.encode()
+            num_bytes = len(text.encode())
         except UnicodeEncodeError:
             raise ValueError("it has half of a surrogate pair, which is not text") from None
+        _count_text(num_bytes - len(text), info)
     return text
 
 
-Text = Annotated[str, AfterValidator(_require_utf8)]
-"""A string that can be encoded as UTF-8."""
+def _check_media(text: str, info: ValidationInfo) -> str:
+    return text if text.isascii() else _check_text(text, info)
+
+
+def _check_json_field(value: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    length = min_json_length(value)
+    if length > MAX_JSON_FIELD_LENGTH:
+        raise ValueError(f"it is longer than the limit of {MAX_JSON_FIELD_LENGTH} characters")
+    _count_text(length, info)
+    return value
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Returns a validator that refuses a list of more than `limit` elements before any is validated."""
+
+    def check_length(value: Any) -> Any:
+        if isinstance(value, list) and len(value) > limit:
+            raise ValueError(f"there are more than the limit of {limit}")
+        return value
+
+    return BeforeValidator(check_length)
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+"""A string that can be encoded as UTF-8, and counts towards the request's limit on text."""
+MediaText = Annotated[str, AfterValidator(_check_media)]
+"""A URL or base64. As long as it is ASCII, only the size of the body bounds it."""
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 """A list whose validation stops at the first bad element, since only one error is reported."""
 JsonObject = dict[str, Any]
+JsonField = Annotated[JsonObject, AfterValidator(_check_json_field)]
+"""A JSON object of a request, such as a schema, that is passed on as text."""
 
 
 def to_json_text(value: Any) -> str:
@@ -53,13 +113,32 @@ class OpenAIBaseModel(BaseModel):
     noop_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Unsupported parameters that clients send by default, each with the values that turn it off."""
 
+    @classmethod
+    def from_json_value(cls, value: Any) -> Self:
+        """Validates a parsed request within the limit on text, or raises `InvalidRequest`."""
+        try:
+            return cls.model_validate(value, context=_TextBudget())
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise from_pydantic_error(first["loc"], first["msg"]) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_ignored_params(cls, value: Any) -> Any:
+        """Refuses an object with too many fields, and frees the ignored ones, which may be of any size."""
+        if not isinstance(value, dict):
+            return value
+        if len(value) > MAX_OBJECT_FIELDS:
+            raise ValueError(f"it has more than the limit of {MAX_OBJECT_FIELDS} fields")
+        return {name: member for name, member in value.items() if name not in cls.ignored_params}
+
     def refuse_unsupported(self, path: str = "") -> None:
         """Raises `InvalidRequest` for the first unsupported parameter of this object or a nested one.
 
         `path` is this object's place in the request with a trailing dot, such as `messages[0].`.
         """
         for name, value in (self.model_extra or {}).items():
-            if value is None or name in self.ignored_params:
+            if value is None:
                 continue
             noop_values = self.noop_values.get(name, ())
             if value in noop_values:
@@ -91,7 +170,7 @@ class NamedSchema(OpenAIBaseModel):
 
     ignored_params = ("name", "description", "strict")
 
-    json_schema: JsonObject = Field(alias="schema")
+    json_schema: JsonField = Field(alias="schema")
 
 
 class ResponseFormat(OpenAIBaseModel):
@@ -107,7 +186,7 @@ class StructuredOutputs(OpenAIBaseModel):
     ignored_params = ("disable_fallback", "disable_any_whitespace")
     noop_values: ClassVar = {"disable_additional_properties": (False,)}
 
-    json_schema: JsonObject | Text | None = Field(None, alias="json")
+    json_schema: JsonField | Text | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: Text | None = None
     choice: FailFastList[Text] | None = None
@@ -115,6 +194,13 @@ class StructuredOutputs(OpenAIBaseModel):
 
 def _wrap_stop_string(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
+
+
+def _check_key_lengths(logit_bias: Any) -> Any:
+    """Refuses a key that is too long for a token id, since pydantic would copy all of it into its error."""
+    if isinstance(logit_bias, dict) and any(len(str(key)) > _MAX_KEY_LENGTH for key in logit_bias):
+        raise ValueError("its keys must be token ids")
+    return logit_bias
 
 
 class GenerationParams(OpenAIBaseModel):
@@ -147,7 +233,7 @@ class GenerationParams(OpenAIBaseModel):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     # Older vLLM clients send these three in place of `structured_outputs`.
-    guided_json: JsonObject | Text | None = None
+    guided_json: JsonField | Text | None = None
     guided_regex: Text | None = None
     guided_choice: FailFastList[Text] | None = None
 
@@ -169,7 +255,9 @@ class GenerationParams(OpenAIBaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[Int32, float] | None = None
+    logit_bias: (
+        Annotated[dict[Int32, float], Field(fail_fast=True), BeforeValidator(_check_key_lengths)] | None
+    ) = None
     stop: Annotated[
         FailFastList[Text] | None,
         BeforeValidator(_wrap_stop_string, json_schema_input_type=str | list[str] | None),

@@ -9,18 +9,21 @@ import functools
 import json
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Protocol
 
 import grpc
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 
-from triptych.core.admission import charge_bytes
-from triptych.core.errors import RequestError, Unavailable, renaming_params
+from triptych.core.admission import charge_bytes, record_bytes
+from triptych.core.errors import RequestError, TooLarge, Unavailable, renaming_params
+from triptych.core.limits import MAX_RESPONSE_BYTES
 from triptych.core.request_ids import request_id
+from triptych.core.sizes import KIB, format_size
 from triptych.core.streams import merge
 from triptych.gateway.errors import error_body
+from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import GenerationParams, JsonObject, StreamOptions
 from triptych.gateway.remote_models import RemoteModel
 from triptych.rpc.channels import CallOptions
@@ -34,6 +37,8 @@ StartCall = Callable[[grpc.aio.Channel, CallOptions], Any]
 
 SSE_DONE = "data: [DONE]\n\n"
 """The server-sent event that ends a successful stream."""
+_LARGE_WRITE_BYTES = 64 * KIB
+"""The size from which a stream's first chunks, which may each echo a prompt, are not held for one write."""
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
@@ -119,18 +124,34 @@ class Generation:
 
         return all_deltas()
 
-    async def collect(self) -> list[GenerateResponse]:
-        """Waits for the calls to end, and returns each choice as one message, in the order of the indices."""
-        choices: defaultdict[int, GenerateResponse] = defaultdict(GenerateResponse)
+    async def collect(self) -> Iterator[GenerateResponse]:
+        """Waits for the calls to end, and returns each choice as one message, in the order of the indices.
+
+        Raises `TooLarge` if the answer is over `MAX_RESPONSE_BYTES`.
+        """
+        # Serialized, log-probabilities take a quarter of the memory.
+        serialized: defaultdict[int, bytearray] = defaultdict(bytearray)
         texts: defaultdict[int, list[str]] = defaultdict(list)
+        num_bytes = 0
         async with aclosing(self._merged_deltas()) as deltas:
             async for delta in deltas:
-                # MergeFrom appends to repeated fields, but overwrites the text.
-                choices[delta.index].MergeFrom(delta)
-                texts[delta.index].append(delta.text)
-        for index, choice in choices.items():
-            choice.text = "".join(texts[index])
-        return [choices[index] for index in sorted(choices)]
+                data = delta.SerializeToString()
+                num_bytes += len(data)
+                if num_bytes > MAX_RESPONSE_BYTES:
+                    limit = format_size(MAX_RESPONSE_BYTES)
+                    raise TooLarge(f"the answer is larger than {limit}, so it must be streamed", "stream")
+                record_bytes(len(data))
+                serialized[delta.index] += data
+                if delta.text:
+                    texts[delta.index].append(delta.text)
+
+        def join_deltas(index: int) -> GenerateResponse:
+            # Parsing joined messages appends their repeated fields, but keeps only the last text.
+            choice = GenerateResponse.FromString(bytes(serialized.pop(index)))
+            choice.text = "".join(texts.pop(index, ()))
+            return choice
+
+        return map(join_deltas, sorted(serialized))
 
     def usage(self) -> Usage:
         """Returns the token counts so far, summed over the prompts."""
@@ -162,6 +183,7 @@ class ChoiceFormatter(Protocol):
     """The parts of OpenAI's response format in which chat and completions differ.
 
     Each method returns the fields of one entry of `choices`, apart from `index` and `finish_reason`.
+    An array that grows with the answer is an iterator, as `json_response` takes it.
     """
 
     id_prefix: str
@@ -203,18 +225,11 @@ async def _full_response(
 ) -> Response:
     """Waits for every choice to finish, and returns them in one JSON body."""
     choices = await generation.collect()
-
-    def render() -> Response:
-        entries = [
-            _choice_entry(choice.index, formatter.format_choice(choice), choice.finish_reason)
-            for choice in choices
-        ]
-        return JSONResponse(common_fields | {"choices": entries, "usage": _format_usage(generation.usage())})
-
-    # Log-probabilities make the body large enough to stall the event loop.
-    if any(choice.logprobs for choice in choices):
-        return await asyncio.to_thread(render)
-    return render()
+    entries = (
+        _choice_entry(choice.index, formatter.format_choice(choice), choice.finish_reason)
+        for choice in choices
+    )
+    return json_response(common_fields | {"choices": entries, "usage": _format_usage(generation.usage())})
 
 
 async def _stream_chunks(
@@ -236,6 +251,10 @@ async def _stream_chunks(
     for index in range(generation.num_choices):
         if first_delta := formatter.format_first_delta(index):
             unsent += chunk(index, first_delta)
+        if len(unsent) > _LARGE_WRITE_BYTES:
+            yield unsent
+            unsent = ""
+            await asyncio.sleep(0)
     try:
         async for delta in deltas:
             if delta.text or delta.tool_calls or delta.logprobs:
@@ -246,6 +265,9 @@ async def _stream_chunks(
             if unsent:
                 yield unsent
                 unsent = ""
+            if delta.logprobs:
+                # Deltas that have queued up come without a wait, and these are slow to format.
+                await asyncio.sleep(0)
     except RequestError as error:
         yield sse_event(error_body(error))
         return
@@ -270,9 +292,9 @@ def _format_usage(usage: Usage) -> JsonObject:
 
 
 def sse_event(data: JsonObject) -> str:
-    """Formats a JSON object as one server-sent event."""
+    """Formats a JSON object, whose arrays may be iterators, as one server-sent event."""
     # The JSON is ASCII only, because some clients split lines at U+2028 and the like.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {json.dumps(data, separators=(',', ':'), default=list)}\n\n"
 
 
 def sse_response(events: AsyncIterator[str]) -> StreamingResponse:

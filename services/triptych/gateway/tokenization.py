@@ -1,15 +1,14 @@
 """POST /tokenize and /detokenize, with the same bodies as vLLM's."""
 
-import asyncio
 from contextlib import aclosing
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from triptych.core.errors import invalid, renaming_params
-from triptych.gateway.chat import ChatParams, Message
-from triptych.gateway.middleware import BoundedJsonRoute
+from triptych.gateway.chat import ChatParams, Messages
+from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
+from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import FailFastList, Int32, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
 from triptych.gateway.serving import StartCall, call_with_failover
@@ -25,7 +24,7 @@ class TokenizeRequest(ChatParams):
 
     model: str | None = None
     prompt: Text | None = None
-    messages: FailFastList[Message] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 
@@ -74,17 +73,18 @@ async def _call_unary(model: RemoteModel, start_call: StartCall) -> Any:
 async def create_tokens(request: TokenizeRequest, raw_request: Request) -> Response:
     """Returns the token ids of a text, or of the prompt that a conversation renders to."""
     model = get_remote_models(raw_request).find(request.model)
-    proto = await asyncio.to_thread(request.to_proto)
+    proto = await run_by_size(request.to_proto)
+    request.messages = None
     response = await _call_unary(
         model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(proto, **options)
     )
     body = {
         "count": len(response.token_ids),
         "max_model_len": model.info.max_model_len,
-        "tokens": list(response.token_ids),
-        "token_strs": list(response.token_strs) if request.return_token_strs else None,
+        "tokens": iter(response.token_ids),
+        "token_strs": iter(response.token_strs) if request.return_token_strs else None,
     }
-    return JSONResponse(body)
+    return json_response(body)
 
 
 @router.post("/detokenize")

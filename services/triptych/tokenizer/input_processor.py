@@ -5,15 +5,24 @@ import io
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from triptych.core.admission import charge_bytes, charged_bytes
 from triptych.core.errors import TooLarge, invalid
-from triptych.core.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS, MAX_TOKENIZE_LENGTH
+from triptych.core.limits import (
+    MAX_CHOICES,
+    MAX_MESSAGE_PARTS,
+    MAX_MESSAGES,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_TOKENIZE_LENGTH,
+    MAX_TOOLS,
+    MIN_PROMPT_TOKEN_LIMIT,
+)
 from triptych.core.prompt import Prompt
-from triptych.core.sampling import SamplingParams, check_token_ids
+from triptych.core.sampling import SamplingParams, check_sampling_entries, check_token_ids
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.models.processing import MediaItem
@@ -27,7 +36,7 @@ from triptych.tokenizer.request import OutputOptions, ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.thread_pools import run_in_media_pool, run_in_text_pool
 from triptych.v1 import inference_pb2
-from triptych.v1.content_pb2 import Image, Message
+from triptych.v1.content_pb2 import ChatOptions, Image, Message
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest, RawPrompt
 from triptych.v1.tokenizer_pb2 import TokenizeRequest
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscriptionConfig
@@ -108,9 +117,11 @@ class InputProcessor:
             raise invalid("prompt", "give either a prompt or messages")
         if not request.messages:
             return await self._fetch_and_run({}, self._tokenize_prompt, request)
-        builder = self._model.require_chat().prompt_builder
+        self._model.require_chat()
         sources = await self._find_media(request.messages)
-        prompt, _ = await self._fetch_and_run(sources, builder.build, request.messages, request.chat)
+        prompt, _ = await self._fetch_and_run(
+            sources, self._build_chat_prompt, request.messages, request.chat
+        )
         return prompt.token_ids
 
     async def receive_audio(self, requests: AsyncIterator[TranscribeRequest]) -> AudioReader:
@@ -150,7 +161,7 @@ class InputProcessor:
         if is_raw:
             prompt = self._build_raw_prompt(request.prompt)
         else:
-            prompt, media = builder.build(request.messages, request.chat, images)
+            prompt, media = self._build_chat_prompt(request.messages, request.chat, images)
         builder.check_num_tokens(prompt_param, len(prompt.token_ids))
 
         tool_choice = resolve_tool_choice(request.chat, builder.template, self._settings)
@@ -213,6 +224,12 @@ class InputProcessor:
         """Checks a conversation's shape before any costly work. Returns its media by path in the request."""
         if not messages:
             raise invalid("messages", "there must be at least one")
+        if len(messages) > MAX_MESSAGES:
+            raise invalid("messages", f"there are more than the limit of {MAX_MESSAGES}")
+        if sum(len(message.content) + len(message.tool_calls) for message in messages) > MAX_MESSAGE_PARTS:
+            raise invalid(
+                "messages", f"they have more than the limit of {MAX_MESSAGE_PARTS} parts and tool calls"
+            )
         max_parts = self._model.context_length
         num_parts = 0
         num_attachments: Counter[str] = Counter()
@@ -253,6 +270,11 @@ class InputProcessor:
             raise invalid(
                 "n", f"each choice is a request, and --max-concurrent-requests allows {max_requests}"
             )
+        check_sampling_entries(
+            num_biases=len(request.sampling.logit_bias),
+            num_stop_tokens=len(request.sampling.stop_token_ids),
+            num_choices=output.num_choices,
+        )
         if request.HasField("prompt") and (request.messages or request.chat.ListFields()):
             raise invalid("prompt", "it cannot be combined with messages or chat options")
 
@@ -266,11 +288,37 @@ class InputProcessor:
                 "stop_token_ids", "with structured output or enforced calls, give only control tokens"
             )
 
+    def _build_chat_prompt(
+        self, messages: Sequence[Message], options: ChatOptions, images: RequestImages | None = None
+    ) -> tuple[Prompt, tuple[MediaItem, ...]]:
+        """Returns a conversation's prompt and items, unless its texts are far too long to be worth it."""
+        if len(options.tools) > MAX_TOOLS:
+            raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}")
+        self._check_text_length("messages", _message_texts(messages))
+        self._check_text_length("tools", (tool.description + tool.parameters for tool in options.tools))
+        self._check_text_length("chat_template_kwargs", [options.chat_template_kwargs])
+        return self._model.require_chat().prompt_builder.build(messages, options, images)
+
+    def _check_text_length(self, param: str, texts: Iterable[str]) -> None:
+        """Refuses texts with many more tokens than the context, before the memory to tokenize them is taken.
+
+        The margin is wide because a template may shorten a text, and Tokenize counts past the context.
+        """
+        context_length = self._model.context_length
+        limit = max(2 * context_length, MIN_PROMPT_TOKEN_LIMIT)
+        if self._model.vocabulary.has_more_tokens("\n".join(texts), limit):
+            raise invalid(
+                param,
+                f"the prompt has more than {limit} tokens, and the model's maximum context length is "
+                f"{context_length} tokens, with the answer",
+            )
+
     def _build_raw_prompt(self, raw: RawPrompt) -> Prompt:
         """Returns the prompt of a text completion, to which no chat template applies."""
         builder = self._model.require_chat().prompt_builder
         builder.check_num_tokens("prompt", len(raw.token_ids))
         builder.check_num_chars("prompt", len(raw.text))
+        self._check_text_length("prompt", [raw.text])
         token_ids = self._raw_token_ids(raw)
         if not token_ids:
             raise invalid("prompt", "it has no tokens")
@@ -283,6 +331,8 @@ class InputProcessor:
             raise invalid(field.name, "it goes with messages, not with a prompt")
         if max(len(request.prompt.text), len(request.prompt.token_ids)) > MAX_TOKENIZE_LENGTH:
             raise invalid("prompt", f"it is longer than the limit of {MAX_TOKENIZE_LENGTH} characters")
+        if self._model.vocabulary.has_more_tokens(request.prompt.text, MAX_TOKENIZE_LENGTH):
+            raise invalid("prompt", f"it has more than the limit of {MAX_TOKENIZE_LENGTH} tokens")
         return self._raw_token_ids(request.prompt)
 
     def _raw_token_ids(self, raw: RawPrompt) -> list[int]:
@@ -325,6 +375,14 @@ class InputProcessor:
         transcriber = self._model.require_transcriber()
         reader = transcriber.open_audio(io.BytesIO(read_source(part.source, part.param)), part.param)
         return transcriber.clip_item(reader.read_seconds(_ENCODE_AUDIO_SECONDS))
+
+
+def _message_texts(messages: Sequence[Message]) -> Iterator[str]:
+    """Yields every text of a conversation that a chat template may put in the prompt."""
+    for message in messages:
+        yield message.name + message.tool_call_id
+        yield from (part.text for part in message.content)
+        yield from (call.id + call.name + call.arguments for call in message.tool_calls)
 
 
 def _parse_output_options(params: inference_pb2.SamplingParams) -> OutputOptions:

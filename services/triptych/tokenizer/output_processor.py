@@ -29,7 +29,8 @@ GenerateTokens = Callable[[ProcessedRequest], AsyncGenerator[decoder_pb2.Generat
 """A function that runs a request and streams its tokens, such as `Pipeline.generate`."""
 
 _MAX_TOKENS_PER_RESPONSE = 256
-"""With their log-probabilities, many more tokens would exceed a client's message size limit."""
+_MAX_TOKENS_WITH_LOGPROBS = 16
+"""Each choice may have two responses waiting for a slow client, and a token may have 21 log-probabilities."""
 _MAX_PENDING_TOKENS = 8
 """A character has at most four bytes, so one that is still incomplete after this many tokens is invalid."""
 _NUM_PROMPT_CONTEXT_TOKENS = 4
@@ -46,6 +47,7 @@ class OutputProcessor:
         self._generate = generate
         self._usage = Usage(prompt_tokens=len(request.prompt.token_ids))
         self._prompt_is_cached = asyncio.Event()
+        self._turn = asyncio.Lock()
 
     def stream(self) -> AsyncGenerator[GenerateResponse]:
         """Yields the responses of all choices as they come. Closing the stream aborts the request."""
@@ -57,6 +59,9 @@ class OutputProcessor:
             request = _with_choice_seed(request, index)
             # The other choices reuse the first one's prefill through the prefix cache.
             await self._prompt_is_cached.wait()
+            await self._wait_for_turn()
+        has_logprobs = request.sampling.logprobs is not None
+        max_tokens = _MAX_TOKENS_WITH_LOGPROBS if has_logprobs else _MAX_TOKENS_PER_RESPONSE
         choice = ChoiceState(index, request, self._vocabulary)
         async with aclosing(self._generate(request)) as outputs:
             async for output in outputs:
@@ -65,8 +70,10 @@ class OutputProcessor:
                     self._prompt_is_cached.set()
                 num_tokens = len(output.token_ids)
                 # An output without tokens still makes a response, since it may have the finish reason.
-                for start in range(0, max(num_tokens, 1), _MAX_TOKENS_PER_RESPONSE):
-                    end = start + _MAX_TOKENS_PER_RESPONSE
+                for start in range(0, max(num_tokens, 1), max_tokens):
+                    if num_tokens >= max_tokens:
+                        await self._wait_for_turn()
+                    end = start + max_tokens
                     response = choice.process_tokens(
                         token_ids=output.token_ids[start:end],
                         logprobs=output.logprobs[start:end],
@@ -80,6 +87,11 @@ class OutputProcessor:
                     if response.finish_reason:
                         return
         raise InternalError("the decoder's stream ended before the answer did")
+
+    async def _wait_for_turn(self) -> None:
+        """Lets one choice go on in each pass of the event loop, where all of them at once would stall it."""
+        async with self._turn:
+            await asyncio.sleep(0)
 
 
 def _with_choice_seed(request: ProcessedRequest, index: int) -> ProcessedRequest:

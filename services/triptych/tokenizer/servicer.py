@@ -1,13 +1,15 @@
 """The public gRPC services. Whatever takes more than a moment of CPU runs off the event loop."""
 
 import functools
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_TOKENIZE_LENGTH
+from triptych.core.limits import MAX_TEXT_BYTES, MAX_TOKENIZE_LENGTH
 from triptych.core.sampling import check_token_ids
+from triptych.core.sizes import format_size
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.output_processor import GenerateTokens, OutputProcessor
 from triptych.tokenizer.served_model import ServedModel
@@ -143,4 +145,11 @@ class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
         if len(token_ids) > MAX_TOKENIZE_LENGTH:
             raise invalid("token_ids", f"there are more than the limit of {MAX_TOKENIZE_LENGTH}")
         check_token_ids("token_ids", token_ids, self._model.vocab_size)
-        return self._model.vocabulary.decode(token_ids, skip_special_tokens=False)
+        vocabulary = self._model.vocabulary
+        counts = Counter(token_ids)
+        num_bytes = sum(count * len(vocabulary.token_bytes(token_id)) for token_id, count in counts.items())
+        if num_bytes > MAX_TEXT_BYTES:
+            raise invalid(
+                "token_ids", f"their text is larger than the limit of {format_size(MAX_TEXT_BYTES)}"
+            )
+        return vocabulary.decode(token_ids, skip_special_tokens=False)

@@ -9,12 +9,15 @@ transformers.
 import json
 import re
 import secrets
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from triptych.core.cancellation import raise_if_cancelled
 from triptych.telemetry.traces import span
 
 _BYTE_DECODER = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -22,6 +25,13 @@ _BYTE_DECODER = {character: byte for byte, character in bytes_to_unicode().items
 _BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _METASPACE = "\u2581"
 _NEVER_MATCHES = "(?!)"
+_PIECE_LENGTH = 1 << 15
+"""The characters that are tokenized at a time to count the tokens of a long text."""
+_MAX_TOKENS_PER_CUT = 128
+"""More tokens than cutting a text in two ever adds to it."""
+_LONG_TEXT_LENGTH = 1 << 17
+_LONG_TEXT_LOCK = threading.Lock()
+"""Lets one thread at a time tokenize a long text, which takes up to 400 bytes for each token."""
 
 
 class Vocabulary:
@@ -50,6 +60,7 @@ class Vocabulary:
         self._special_token_prefixes = {
             token[:length] for token in special_tokens for length in range(1, len(token))
         }
+        self._special_token_initials = {token[0] for token in special_tokens}
 
         self._escape_marker = _random_digits()
         secret = _random_digits()
@@ -70,6 +81,8 @@ class Vocabulary:
         text = self._special_token_pattern.sub(lambda match: self._escape_marker.join(match[0]), text)
         # The next text could complete a special token that begins at the end of this one.
         stripped = text.rstrip()
+        if self._special_token_initials.isdisjoint(stripped[-self.max_token_length :]):
+            return text
         suffixes = (stripped[-length:] for length in range(1, self.max_token_length))
         if self._special_token_prefixes.isdisjoint(suffixes):
             return text
@@ -96,11 +109,33 @@ class Vocabulary:
         """Encodes a text as the model's own tokenizer does, so special tokens in it stay special."""
         return _encode(self._tokenizer, text, add_special_tokens)
 
+    def has_more_tokens(self, text: str, limit: int) -> bool:
+        """Returns whether a plain text surely has more than `limit` tokens. It may miss a slight excess.
+
+        It takes little memory, and stops at the limit, so it may be given a text of any length.
+        """
+        # A token has at least one byte.
+        if len(text) <= limit and len(text.encode()) <= limit:
+            return False
+        num_tokens = 0
+        for start in range(0, len(text), _PIECE_LENGTH):
+            raise_if_cancelled()
+            [encoding] = self._aliased_tokenizer.encode_batch_fast([text[start : start + _PIECE_LENGTH]])
+            num_tokens += len(encoding) - _MAX_TOKENS_PER_CUT
+            if num_tokens > limit:
+                return True
+        return False
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Returns the text of the tokens. Task tokens are never skipped."""
         if skip_special_tokens:
             token_ids = [token_id for token_id in token_ids if token_id not in self._special_token_ids]
-        return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
+        if len(token_ids) < _PIECE_LENGTH:
+            return self._tokenizer.decode(list(token_ids), skip_special_tokens=False)
+        with _LONG_TEXT_LOCK:
+            # Only the batch call releases the GIL.
+            [text] = self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)
+        return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the UTF-8 bytes that a token adds to a text, which may be only part of a character."""
@@ -136,7 +171,7 @@ def _random_digits() -> str:
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    with span("tokenize"):
+    with span("tokenize"), _LONG_TEXT_LOCK if len(text) > _LONG_TEXT_LENGTH else nullcontext():
         # Only the batch call releases the GIL.
         [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

@@ -42,6 +42,7 @@ class Admission:
         finally:
             self.num_requests -= 1
             self.num_bytes -= request.num_bytes
+            request.has_ended = True
 
 
 @dataclass
@@ -50,6 +51,7 @@ class _AdmittedRequest:
 
     admission: Admission
     num_bytes: int = 0
+    has_ended: bool = False
 
 
 _current_request: ContextVar[_AdmittedRequest | None] = ContextVar("admitted_request", default=None)
@@ -74,8 +76,28 @@ def check_queued_bytes(num_bytes: int) -> None:
 def charge_bytes(num_bytes: int) -> None:
     """Counts `num_bytes` against the byte limit until the current request ends, or raises `Overloaded`."""
     check_queued_bytes(num_bytes)
+    record_bytes(num_bytes)
+
+
+def record_bytes(num_bytes: int) -> None:
+    """Like `charge_bytes`, but never refuses. It is for an answer, whose work has been done already."""
+    _add_bytes(_current_request.get(), num_bytes)
+
+
+@contextmanager
+def holding_bytes(num_bytes: int) -> Iterator[None]:
+    """Like `charge_bytes`, but only for the length of the block."""
     request = _current_request.get()
-    if request is not None:
+    charge_bytes(num_bytes)
+    try:
+        yield
+    finally:
+        _add_bytes(request, -num_bytes)
+
+
+def _add_bytes(request: _AdmittedRequest | None, num_bytes: int) -> None:
+    # A request's tasks may outlive it by a moment, and its bytes have been released by then.
+    if request is not None and not request.has_ended:
         request.num_bytes += num_bytes
         request.admission.num_bytes += num_bytes
 

@@ -10,12 +10,32 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 """Maximum number of top log-probabilities for each token."""
 MAX_TOOLS = 128
+MAX_MESSAGES = 16_384
+MAX_MESSAGE_PARTS = 32_768
+"""Maximum number of content parts and tool calls in all of a conversation's messages."""
+MAX_TEXT_BYTES = 32 * MIB
+"""Maximum size in UTF-8 of all the text in a request, or of a detokenized text. Media is not text."""
+MAX_SAMPLING_ENTRIES = 1 << 20
+"""Maximum number of entries in `logit_bias` and `stop_token_ids`, over all choices' copies."""
+MAX_OBJECT_FIELDS = 256
+"""Maximum number of fields, known or not, in one object of a request, such as a message."""
+MAX_FORM_FIELDS = 64
+"""Maximum number of text fields in a form, and of files. Up to 1 MiB of each is held in memory."""
+MAX_RESPONSE_BYTES = 256 * MIB
+"""Maximum size, as protobuf, of an answer that the gateway holds because it is not streamed."""
+MAX_WEBSOCKET_MESSAGE_BYTES = 16 * MIB
 MAX_JSON_VALUES = 500_000
-"""Maximum number of values in a JSON text. A parsed value takes about fifty times the bytes of its text."""
+"""Maximum number of values in a JSON text, or of fields in a gRPC message."""
+PARSED_VALUE_BYTES = 100
+"""About the memory that one such value takes once it is parsed, however short its text is."""
+MAX_JSON_DIGITS = 16 * MAX_JSON_VALUES
+"""Maximum number of digits in all of a JSON text's numbers. Parsing one takes the square of its length."""
 MAX_JSON_FIELD_LENGTH = 1 * MIB
 """Maximum number of characters in a schema, a tool call's arguments or a grammar."""
 MAX_TOKENIZE_LENGTH = 1 * MIB
-"""Maximum number of characters to tokenize, or of tokens to detokenize."""
+"""Maximum number of characters in a raw prompt to tokenize, and of tokens to return or to detokenize."""
+MIN_PROMPT_TOKEN_LIMIT = 1 << 18
+"""A prompt's texts are tokenized only if they have at most this many tokens, or twice the context."""
 MAX_TOWER_INPUT_BYTES = 256 * MIB
 """Maximum size of one image or audio item after preprocessing."""
 ENCODER_INPUT_BUDGET_BYTES = 256 * MIB

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_LOGPROBS
+from triptych.core.limits import MAX_LOGPROBS, MAX_SAMPLING_ENTRIES
 
 MAX_LOGIT_BIAS = 100
 MAX_PENALTY = 2
@@ -123,6 +123,16 @@ class SamplingParams:
                 raise invalid("logit_bias", f"{bias} is outside -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}")
         for rule in self.rules:
             check_token_ids("rules", rule.token_ids, vocab_size)
+
+
+def check_sampling_entries(*, num_biases: int, num_stop_tokens: int, num_choices: int) -> None:
+    """Raises InvalidRequest if the choices' copies of `logit_bias` and `stop_token_ids` are too large."""
+    if (num_biases + num_stop_tokens) * num_choices > MAX_SAMPLING_ENTRIES:
+        param = "logit_bias" if num_biases >= num_stop_tokens else "stop_token_ids"
+        problem = (
+            f"its entries, times the {num_choices} choices, are over the limit of {MAX_SAMPLING_ENTRIES:,}"
+        )
+        raise invalid(param, problem)
 
 
 def check_token_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:

@@ -1,23 +1,27 @@
 """The server interceptor, which gives every call a key check, admission, a span, a deadline and a status."""
 
 import asyncio
+import inspect
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
 from google.protobuf.message import DecodeError
 from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode
 from prometheus_client import Counter
 
-from triptych.core.admission import Admission, charge_bytes
+from triptych.core.admission import Admission, charge_bytes, holding_bytes
 from triptych.core.api_keys import ApiKeys
-from triptych.core.errors import InternalError, InvalidRequest, RequestError
+from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
+from triptych.core.sizes import KIB, MIB, format_size
 from triptych.rpc.channels import current_deadline
+from triptych.rpc.message_limits import check_message
 from triptych.rpc.status import to_status
 from triptych.telemetry.traces import tracer
 
@@ -26,10 +30,13 @@ logger = logging.getLogger(__name__)
 _HEALTH_METHOD_PREFIX = "grpc.health."
 _PROBE_METHODS = ("GetStatus", "GetMetrics", "GetModel")
 """The methods that are polled, which are neither traced nor refused when the server is full."""
+_MAX_PROBE_BYTES = 64 * KIB
 _DISCARD_IDLE_SECONDS = 0.1
 """The pause after which a refused client is taken to have stopped writing."""
 _DISCARD_TIMEOUT_SECONDS = 5
 """The longest that a refused client's messages are read before it is sent the error."""
+_UNCHARGED_CHUNK_BYTES = 4 * MIB
+"""A stream's message of up to this size is never refused, so that a full server ends no ordinary stream."""
 
 _ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or failed.", ["type"])
 
@@ -44,26 +51,24 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
-        """Returns the wrapped handler. Health checks, and reflection with a valid key, are not wrapped."""
+        """Returns the wrapped handler. A health check needs no key."""
         handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
         method = handler_call_details.method.lstrip("/")
-        if handler is None or method.startswith(_HEALTH_METHOD_PREFIX):
-            return handler
         metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
-        authorization = metadata.get("authorization")
-        if not method.startswith("triptych.") and self._keys.is_authorized(authorization):
-            return handler
 
-        async def serve(requests: AsyncIterator[bytes], context: Any) -> None:
+        async def serve(_: AsyncIterator[bytes], context: Any) -> None:
             try:
-                self._keys.require(authorization)
-                if method.endswith(_PROBE_METHODS):
-                    await _run_handler(handler, requests, context)
+                if not method.startswith(_HEALTH_METHOD_PREFIX):
+                    self._keys.require(metadata.get("authorization"))
+                if _is_probe(method):
+                    await _run_handler(method, handler, context)
                     return
                 with self._admission.admit(), _request_context(method, metadata, context) as request_id:
                     # This also tells the client that its call has been taken up.
                     await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
-                    await _run_handler(handler, requests, context)
+                    await _run_handler(method, handler, context)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
                 if handler.request_streaming:
@@ -76,25 +81,39 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(serve, response_serializer=handler.response_serializer)
 
 
-async def _run_handler(handler: Any, requests: AsyncIterator[bytes], context: Any) -> None:
-    """Runs a unary or streaming handler on a call's serialized requests, and writes its responses."""
+def _is_probe(method: str) -> bool:
+    """Returns whether a method is a health check, reflection or one of `_PROBE_METHODS`."""
+    return not method.startswith("triptych.") or method.endswith(_PROBE_METHODS)
 
-    def parse(data: bytes) -> Any:
+
+async def _run_handler(method_name: str, handler: Any, context: Any) -> None:
+    """Runs a unary or streaming handler on a call's serialized requests, and writes its responses."""
+    request_type = descriptor_pool.Default().FindMethodByName(method_name.replace("/", ".")).input_type
+
+    async def parse(data: bytes) -> Any:
+        if len(data) > _MAX_PROBE_BYTES and _is_probe(method_name):
+            raise TooLarge(f"the message is too large; this call takes {format_size(_MAX_PROBE_BYTES)}")
+        parsed_bytes = await check_message(data, request_type)
+        if not handler.request_streaming:
+            charge_bytes(parsed_bytes)
         try:
             return handler.request_deserializer(data)
         except DecodeError as error:
             raise InvalidRequest(f"the message is damaged: {error}") from None
 
     async def parse_stream() -> AsyncIterator[Any]:
-        async for data in requests:
-            yield parse(data)
+        while (data := await context.read()) is not grpc.aio.EOF:
+            with holding_bytes(len(data)) if len(data) > _UNCHARGED_CHUNK_BYTES else nullcontext():
+                message = await parse(data)
+                del data
+                yield message
 
     async def read_one() -> Any:
         data = await context.read()
         if data is grpc.aio.EOF:
             raise InvalidRequest("the call has no message")
         charge_bytes(len(data))
-        return parse(data)
+        return await parse(data)
 
     request = parse_stream() if handler.request_streaming else await read_one()
     if not handler.response_streaming:
@@ -102,6 +121,10 @@ async def _run_handler(handler: Any, requests: AsyncIterator[bytes], context: An
         await context.write(await method(request, context))
         return
     method = handler.unary_stream or handler.stream_stream
+    if inspect.iscoroutinefunction(method):
+        # The health service's Watch writes its responses itself.
+        await method(request, context)
+        return
     # gRPC would leave a cancelled call's generator to the garbage collector, with its work still running.
     async with aclosing(method(request, context)) as responses:
         async for response in responses:

@@ -3,6 +3,7 @@
 import asyncio
 import binascii
 import json
+import string
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ MAX_TRANSCRIPT_LENGTH = 1 << 20
 """The most characters that are kept for the event that ends an utterance. A longer one loses its start."""
 _AUDIO_CHUNK_BYTES = 64 * KIB
 """The most live audio that goes in one gRPC message."""
+_WHITESPACE = string.whitespace.encode()
 
 
 class RealtimeConnection:
@@ -99,7 +101,7 @@ async def validate_config(model: RemoteModel, config: TranscriptionConfig) -> No
 def decode_audio(event: JsonObject) -> bytes:
     """Returns the samples in an append event's base64 `audio`, or raises `InvalidRequest`."""
     try:
-        without_whitespace = "".join(event["audio"].split())
+        without_whitespace = event["audio"].encode("ascii").translate(None, _WHITESPACE)
         return binascii.a2b_base64(without_whitespace, strict_mode=True)
     except (KeyError, AttributeError, ValueError):
         raise invalid("audio", "it must be samples in base64") from None

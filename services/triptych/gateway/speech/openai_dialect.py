@@ -7,10 +7,10 @@ In this file an `item` is OpenAI's conversation item, which is one utterance.
 import secrets
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
 from triptych.core.errors import InvalidRequest, RequestError, invalid
-from triptych.gateway.errors import error_body, from_pydantic_error
+from triptych.gateway.errors import error_body
 from triptych.gateway.protocol import Int32, JsonObject, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModels
 from triptych.gateway.speech.connection import (
@@ -223,11 +223,7 @@ class OpenAIDialect:
 
     async def _update_session(self, event: JsonObject) -> None:
         """Applies a `session.update` event. If it is refused, the session stays as it was."""
-        try:
-            update = SessionUpdate.model_validate(event)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise from_pydantic_error(first["loc"], first["msg"]) from None
+        update = SessionUpdate.from_json_value(event)
         update.refuse_unsupported()
         new_input = self._input.updated_with(update.session.audio.input)
         model = self._models.find_audio_model(new_input.transcription.model)

@@ -1,16 +1,16 @@
 """The WebSocket /v1/realtime, which reads a client's events and hands them to OpenAI's or vLLM's dialect."""
 
 import asyncio
-import json
 import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from fastapi import WebSocket, WebSocketDisconnect, status
 
-from triptych.core.errors import InvalidRequest, RequestError
+from triptych.core.errors import InvalidRequest, RequestError, invalid
 from triptych.core.json_text import read_json
 from triptych.core.settings import Settings
+from triptych.gateway.json_body import run_by_size
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import RemoteModels
 from triptych.gateway.speech.connection import RealtimeConnection
@@ -88,15 +88,20 @@ class _EventDispatcher:
 
     async def _receive_event(self) -> JsonObject:
         """Returns the client's next event, or raises `InvalidRequest` or `WebSocketDisconnect`."""
+        # Events that have queued up come without a wait, and must not keep other connections waiting.
+        await asyncio.sleep(0)
         message = await self._websocket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
+        text = message.get("text") or ""
         try:
-            event = read_json(message.get("text") or "", self._max_json_depth)
+            event = await run_by_size(read_json, text, self._max_json_depth, num_bytes=len(text))
         except ValueError as error:
             raise InvalidRequest(f"the event {error}") from None
         if not isinstance(event, dict):
-            raise InvalidRequest(f"the event must be a JSON object, not {json.dumps(event):.40}")
+            raise InvalidRequest(f"the event must be a JSON object, not {text[:40]}")
+        if not isinstance(event.get("type"), str | None):
+            raise invalid("type", "it must be a string")
         return event
 
 

@@ -7,7 +7,12 @@ a deployment whose peak would not fit is warned about, and not refused.
 import sys
 from dataclasses import dataclass
 
-from triptych.core.limits import ENCODER_INPUT_BUDGET_BYTES, MAX_TOWER_INPUT_BYTES
+from triptych.core.limits import (
+    ENCODER_INPUT_BUDGET_BYTES,
+    MAX_TEXT_BYTES,
+    MAX_TOKENIZE_LENGTH,
+    MAX_TOWER_INPUT_BYTES,
+)
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.models.family import Family, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.memory_plan import (
@@ -20,6 +25,13 @@ from triptych.models.planning.memory_plan import (
 
 _ENCODER_INPUT_BYTES = ENCODER_INPUT_BUDGET_BYTES + MAX_TOWER_INPUT_BYTES
 _EMBEDDING_FLAGS = ("--max-model-len", "--limit-mm-per-prompt")
+_COPIES_OF_HELD_REQUEST = 2
+"""Its message, and either gRPC's buffer or the files that its base64 decodes to."""
+_COPIES_WHILE_READING = 4
+"""Python keeps four bytes for every character of a string that has an emoji."""
+_TOKENIZING_BYTES_PER_TOKEN = 400
+_TOKENIZING_BYTES_PER_CHAR = 64
+_MAX_CHARS_PER_TOKEN = 128
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Transient:
 
 def gateway_transients(settings: Settings) -> list[Transient]:
     """The transient memory of the gateway."""
-    return []
+    return [_request_bodies(settings)]
 
 
 def stage_transients(stage: str, family: Family, settings: Settings) -> list[Transient]:
@@ -43,8 +55,23 @@ def stage_transients(stage: str, family: Family, settings: Settings) -> list[Tra
     return planners[stage](family, settings)
 
 
+def _request_bodies(settings: Settings) -> Transient:
+    """The requests that a gateway or a tokenizer holds, and the further copies of one that it is reading."""
+    num_bytes = _COPIES_OF_HELD_REQUEST * settings.max_queued_bytes
+    num_bytes += _COPIES_WHILE_READING * settings.max_request_bytes
+    return Transient("requests", num_bytes, ("--max-queued-bytes", "--max-request-bytes"))
+
+
+def _tokenizing_bytes(context_length: int) -> int:
+    """The memory of the one long text that a tokenizer encodes at a time."""
+    num_tokens = max(MAX_TOKENIZE_LENGTH, 2 * context_length)
+    num_chars = min(MAX_TEXT_BYTES, _MAX_CHARS_PER_TOKEN * context_length)
+    return num_tokens * _TOKENIZING_BYTES_PER_TOKEN + num_chars * _TOKENIZING_BYTES_PER_CHAR
+
+
 def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]:
-    transients = []
+    tokenizing_bytes = _tokenizing_bytes(settings.context_length(family.context_length))
+    transients = [_request_bodies(settings), Transient("tokenizing", tokenizing_bytes, ("--max-model-len",))]
     if family.modalities:
         # Each is made only once the stage that it goes to has reserved room for it.
         input_bytes = settings.encoder_replicas * _ENCODER_INPUT_BYTES
