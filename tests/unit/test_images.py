@@ -6,10 +6,10 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 from support import image_files
-from support.image_files import png_chunk, png_claiming_size, saved
+from support.image_files import png_chunk, png_claiming_size, saved, writing
 from triptych.core.errors import InvalidRequest
 from triptych.tokenizer.media.images import decode_image
 
@@ -94,6 +94,73 @@ def test_transparent_noise_is_white(format):
 )
 def test_a_transparent_color_is_white(data):
     assert decode(data).getpixel((0, 0)) == WHITE
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF"), ("RGBA", "TIFF")]
+)
+@pytest.mark.parametrize("color", ["white", "#f0f0f0"])
+def test_white_writing_is_on_black(mode, format, color):
+    pixels = decode(saved(writing(color, mode=mode), format))
+    assert pixels.getpixel((0, 0)) == (0, 0, 0)
+    assert pixels.convert("L").getextrema()[1] >= 240
+
+
+def test_small_white_writing_on_a_large_ground_or_beside_a_logo_is_on_black():
+    assert decode(saved(writing("white", (2500, 1500)))).getpixel((0, 0)) == (0, 0, 0)
+    logo = writing("white")
+    ImageDraw.Draw(logo).circle((160, 30), 25, fill="red")
+    assert decode(saved(logo)).getpixel((0, 0)) == (0, 0, 0)
+
+
+def test_white_and_black_writing_together_are_on_gray():
+    both = writing("white", (400, 60))
+    both.paste(writing("black"), (200, 0))
+    assert decode(saved(both)).getpixel((0, 0)) == (128, 128, 128)
+
+
+def window_with_text():
+    window = Image.new("RGBA", (300, 300))
+    ImageDraw.Draw(window).rounded_rectangle((0, 0, 299, 299), 12, fill="white")
+    ImageDraw.Draw(window).text((20, 20), "File Edit View Help\n" * 8, fill="black", font_size=20)
+    return window
+
+
+def shape_with_white_fringe():
+    shape = Image.new("RGBA", (100, 100))
+    ImageDraw.Draw(shape).circle((50, 50), 40, fill="blue", outline="white")
+    return shape
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        *map(writing, ("black", "red", "yellow", "silver")),
+        writing("white", stroke_width=2, stroke_fill="black"),
+        window_with_text(),
+        shape_with_white_fringe(),
+    ],
+    ids=["black", "red", "yellow", "silver", "outlined", "window", "fringe"],
+)
+def test_what_shows_on_white_stays_on_white(image):
+    assert decode(saved(image)).getpixel((0, 0)) == WHITE
+
+
+@pytest.mark.parametrize("mode", ["P", "L", "1", "RGB", "RGBA", "I;16"])
+def test_converting_by_palette_or_in_strips_is_exact(mode, monkeypatch):
+    monkeypatch.setattr("triptych.tokenizer.media.imaging.colors._STRIP_PIXELS", 200)
+    image = image_files.noise_image(0).convert("RGBA" if mode == "I;16" else mode)
+    stored = image
+    if mode == "RGBA":
+        image.putalpha(image.getchannel("G"))
+    if mode == "I;16":
+        image = image.convert("L")
+        stored = Image.fromarray(np.asarray(image, np.uint16) * 257)
+    expected = Image.new("RGB", image.size, WHITE)
+    colors = image.convert("RGB").point(lambda level: round(255 * (level / 255) ** (1 / 2.2)))
+    expected.paste(colors, mask=image if mode == "RGBA" else None)
+    linear = insert_chunk(saved(stored), png_chunk(b"gAMA", struct.pack(">I", 100_000)))
+    assert decode(linear).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize(

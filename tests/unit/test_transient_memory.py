@@ -9,7 +9,7 @@ import pytest
 
 from support import deepseek, families, gemma3
 from triptych.cli.check import check
-from triptych.core.settings import DECODER, ENCODER, Settings
+from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB
 from triptych.models.planning import placement
 from triptych.models.planning.memory_plan import host_plan
@@ -59,6 +59,12 @@ def test_a_decoder_holds_its_budget_of_embeddings_and_one_request_more(qwen):
     assert beyond_budget() == 100_000 * bytes_per_token
     assert beyond_budget(max_model_len=1000) == 1000 * bytes_per_token
     assert beyond_budget(limit_mm_per_prompt={"image": 2}) == 2 * 16_384 * bytes_per_token
+
+
+def test_a_tokenizer_holds_its_budget_of_pixels_and_one_image_more(qwen):
+    by_default = transient_bytes(TOKENIZER, qwen)["decoded images"]
+    assert 3 * GIB < by_default < 3.2 * GIB
+    assert transient_bytes(TOKENIZER, qwen, max_image_pixels=64_000_000)["decoded images"] < by_default
 
 
 def test_a_request_that_raises_max_pixels_is_within_the_peak(qwen):

@@ -140,6 +140,7 @@ class FairThreadPool:
                 self._num_free_bytes += job.num_bytes
             self._fair_queue.advance(job.seconds)
             self._start_waiting()
+        # As in `run`, an error's traceback holds this frame.
         del job
 
 

@@ -12,6 +12,8 @@ from triptych.core.limits import (
     MAX_TEXT_BYTES,
     MAX_TOKENIZE_LENGTH,
     MAX_TOWER_INPUT_BYTES,
+    MEDIA_POOL_BUDGET_BYTES,
+    max_bytes_per_image,
 )
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.models.family import Family, TowerSpec, VariableLengthTowerSpec
@@ -78,6 +80,9 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
         embedding_bytes = settings.decoder_replicas * _decoder_embedding_bytes(family, settings)
         transients.append(Transient("preprocessed media", input_bytes))
         transients.append(Transient("embeddings", embedding_bytes, _EMBEDDING_FLAGS))
+    if "image" in family.modalities:
+        pixel_bytes = MEDIA_POOL_BUDGET_BYTES + max_bytes_per_image(settings.max_image_pixels)
+        transients.append(Transient("decoded images", pixel_bytes, ("--max-image-pixels",)))
     return transients
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from PIL import Image
 
 from triptych.tokenizer.media.imaging.background import DEFAULT_BACKGROUND, choose_background
+from triptych.tokenizer.media.imaging.channels import CORRECTION
 from triptych.tokenizer.media.imaging.colors import ColorConverter
 from triptych.tokenizer.media.imaging.files import refusing_bad_image
 from triptych.tokenizer.media.imaging.geometry import TRANSPOSE_BY_ORIENTATION, Geometry, read_orientation
@@ -25,8 +26,8 @@ class ImageSummary:
 def check(data: bytes, header: ImageHeader) -> ImageSummary:
     """Reads all of a file without converting its colors. Raises `ImageError` if `decode` would."""
     with refusing_bad_image(data, header.max_pixels):
-        image = load_image(data, header.max_seconds, is_draft=True)
-        corrections = []
+        image = load_image(data, header.max_pixels, header.max_seconds, is_draft=True)
+        corrections = [image.info[CORRECTION]] if CORRECTION in image.info else []
         background = choose_background(image)
         if background != DEFAULT_BACKGROUND:
             corrections.append(f"{background} background")
@@ -36,7 +37,7 @@ def check(data: bytes, header: ImageHeader) -> ImageSummary:
 def decode(data: bytes, header: ImageHeader) -> Image.Image:
     """Returns a file's RGB pixels. Raises `ImageError` for a bad file."""
     with refusing_bad_image(data, header.max_pixels):
-        image = load_image(data, header.max_seconds)
+        image = load_image(data, header.max_pixels, header.max_seconds)
         geometry = _read_geometry(image, header)
         # Each step replaces `image`, so that at most two copies exist at a time.
         image = ColorConverter(image).convert(choose_background(image))

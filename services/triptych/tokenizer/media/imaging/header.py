@@ -5,16 +5,18 @@ import math
 import struct
 from dataclasses import dataclass, replace
 
-from PIL import BmpImagePlugin, IcoImagePlugin, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from PIL import BmpImagePlugin, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from triptych.core.limits import MAX_IMAGE_SIDE, MAX_JPEG_SCANS, max_bytes_per_image
 from triptych.core.sizes import MIB
 from triptych.tokenizer.media.imaging import png
+from triptych.tokenizer.media.imaging.channels import Reader
 from triptych.tokenizer.media.imaging.files import (
+    ICO_SIGNATURE,
     PNG_SIGNATURE,
     ImageError,
-    InterruptibleFile,
     open_image,
+    read_largest_icon,
     refusing_bad_image,
 )
 from triptych.tokenizer.media.imaging.geometry import (
@@ -23,13 +25,14 @@ from triptych.tokenizer.media.imaging.geometry import (
     read_orientation,
     square_pixel_size,
 )
+from triptych.tokenizer.media.imaging.loader import find_reader
 
 _MAX_HEADER_SECONDS = 2
 _MAX_DECODE_SECONDS = 120
-_ICO_SIGNATURE = b"\0\0\1\0"
 _JPEG_START_OF_SCAN = b"\xff\xda\x00"
 """A scan's marker and the first byte of its length. Compressed pixels never contain it."""
 _USUAL_JPEG_SCANS = 32
+_MAX_SAMPLE_BYTES_ON_THREAD = 16 * MIB
 _WORKER_SECONDS = 0.3
 _WORKER_BYTES = 128 * MIB
 """The time to start a subprocess for decoding, and its memory before it reads the file."""
@@ -116,8 +119,10 @@ def _identify(data: bytes, max_pixels: int) -> tuple[Geometry, _Codec]:
     # Pillow allocates a whole frame as it opens an icon or an animated PNG.
     if data.startswith(PNG_SIGNATURE):
         return _identify_png(data)
-    if data.startswith(_ICO_SIGNATURE):
+    if data.startswith(ICO_SIGNATURE):
         return _identify_icon(data)
+    if reader := find_reader(data, max_pixels, _MAX_HEADER_SECONDS):
+        return reader.geometry, _reader_codec(reader)
     image = open_image(data, _MAX_HEADER_SECONDS)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return _identify_tiff(image, max_pixels)
@@ -149,8 +154,7 @@ def _identify_png(data: bytes) -> tuple[Geometry, _Codec]:
 
 def _identify_icon(data: bytes) -> tuple[Geometry, _Codec]:
     """Identifies an icon by its largest image, whose size the directory may understate."""
-    largest = IcoImagePlugin.IcoFile(InterruptibleFile(data, _MAX_HEADER_SECONDS)).entry[0]
-    embedded = data[largest.offset :]
+    embedded = read_largest_icon(data, _MAX_HEADER_SECONDS)
     if embedded.startswith(PNG_SIGNATURE):
         return _identify_png(embedded)
     width, height = BmpImagePlugin.DibImageFile(io.BytesIO(embedded)).size
@@ -172,6 +176,17 @@ def _identify_tiff(image: TiffImagePlugin.TiffImageFile, max_pixels: int) -> tup
     if tile_width * tile_height > max(image.width * image.height, 2048**2):
         return geometry, replace(_WHOLE_FRAME, max_pixels_on_thread=0)
     return geometry, _WHOLE_FRAME
+
+
+def _reader_codec(reader: Reader) -> _Codec:
+    """Returns the costs of one of this package's own readers, which grow with the size of the samples."""
+    sample_bytes = reader.num_sample_bytes / math.prod(reader.geometry.size)
+    return _Codec(
+        ns_per_pixel=30 + 15 * sample_bytes,
+        ns_per_file_byte=30,
+        bytes_per_pixel=12 + 3 * sample_bytes,
+        max_pixels_on_thread=_MAX_SAMPLE_BYTES_ON_THREAD / sample_bytes,
+    )
 
 
 def _jpeg_codec(data: bytes) -> _Codec:
