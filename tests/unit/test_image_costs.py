@@ -110,7 +110,7 @@ async def test_an_orientation_after_a_pngs_pixels_reaches_the_layout(tokenizer):
 async def test_an_item_says_what_its_pixels_cost(tokenizer):
     [small] = (await process(tokenizer, saved(Image.new("1", (30, 30))))).media
     [large] = (await process(tokenizer, saved(Image.new("1", (3000, 3000))))).media
-    assert large.preprocess_bytes > 4 * 3000**2 > small.preprocess_bytes
+    assert large.preprocess_bytes - small.preprocess_bytes > 4 * 3000**2
     assert large.preprocess_seconds > 10 * small.preprocess_seconds
 
 

@@ -80,8 +80,8 @@ def test_tiff_of_any_type_and_layout(kind, monkeypatch):
     dtypes = ["u1", "u2", "u4", "i1", "i2", "f2", "f4", "f8"]
     for dtype, planar, order, deflate in itertools.product(dtypes, (False, True), "<>", (False, True)):
         options = {"planar": planar, "order": order, "deflate": deflate, "tile": rng.choice([0, 16])}
-        # A signed byte has 7 bits, so its color and its alpha may each be off by a level more.
-        tolerance = 4 if dtype == "i1" else 2
+        # A signed byte has 7 bits, and Pillow rounds down at each step of undoing premultiplied alpha.
+        tolerance = 3 if dtype == "i1" or kind == "premultiplied" else 2
         assert_shows(tiff(stored(levels, dtype), photometric, extra=extra, **options), expected, tolerance)
 
 
@@ -224,7 +224,10 @@ def twelve_bit_jpeg():
         (tiff(stored(COLORS, "f4"), variants.RGB, tags={256: [60_000], 257: [60_000]}), "1 megapixels"),
         (tiff(stored(COLORS, "f4"), variants.RGB, tile=32, tags={322: [65520], 323: [65520]}), "more memory"),
         (psd(stored(COLORS), variants.PSD_MULTICHANNEL), "multichannel PSD"),
-        (psd(stored(COLORS), variants.PSD_RGB, num_layers=1, resources={1057: b"\0\0\0\1\0"}), "Maximize Compatibility"),
+        (
+            psd(stored(COLORS), variants.PSD_RGB, num_layers=1, resources={1057: b"\0\0\0\1\0"}),
+            "Maximize Compatibility",
+        ),
         (psd(stored(COLORS, "u2"), variants.PSD_RGB)[:-50], "damaged"),
         (bmp(np.zeros((9, 9), "<u2"), masks=(0xF, 0xF0, 0xF00, 0))[:-9], "damaged"),
         (tiff(stored(COLORS), variants.RGB, tags={273: [8] * 300_000}), "tag with more than 262144 values"),

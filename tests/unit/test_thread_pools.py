@@ -66,12 +66,13 @@ async def test_a_short_job_does_not_wait_for_long_ones():
 
 async def test_one_job_exceeds_the_memory_budget_and_small_ones_still_fit():
     jobs = Jobs(num_long_threads=8, max_bytes=100)
-    for name, num_bytes in {"a": 500, "b": 500, "c": 50, "d": 50, "e": 25}.items():
+    for name, num_bytes in {"a": 500, "b": 500, "c": 50, "d": 50, "e": 25, "f": 5}.items():
         await jobs.add(name, num_bytes=num_bytes)
-    await jobs.wait_for("a", "c", "e")
-    assert sorted(jobs.started) == ["a", "c", "e"]
+    await jobs.add("short", SHORT, num_bytes=25)
+    await jobs.wait_for("a", "c", "e", "short")
+    assert sorted(jobs.started) == ["a", "c", "e", "short"]
     await jobs.finish()
-    assert len(jobs.started) == 5
+    assert len(jobs.started) == 7
 
 
 async def test_a_cancelled_job_never_starts_and_is_not_held_against_its_request():

@@ -49,6 +49,8 @@ _MAX_PARTS_ON_EVENT_LOOP = 64
 _MAX_UPLOAD_BYTES_IN_MEMORY = 2 * MIB
 _PREPARE_SECONDS_PER_BYTE = 1e-7
 """The estimated CPU time to prepare a request with media: between that of base64 and that of tokenizing."""
+_PREPARE_COPIES = 4
+"""How many times over a data URL exists while it is decoded."""
 _ENCODE_AUDIO_SECONDS = 70
 """How much of a file Encode reads. It is longer than any window, so it shows whether the audio fits one."""
 
@@ -201,8 +203,14 @@ class InputProcessor:
         if not sources:
             return await run_in_text_pool(function, *args, span_name="prepare")
         await self._fetcher.fetch_all(sources)
-        seconds = charged_bytes() * _PREPARE_SECONDS_PER_BYTE
-        prepare = functools.partial(run_in_media_pool, function, *args, span_name="prepare", seconds=seconds)
+        prepare = functools.partial(
+            run_in_media_pool,
+            function,
+            *args,
+            span_name="prepare",
+            seconds=charged_bytes() * _PREPARE_SECONDS_PER_BYTE,
+            num_bytes=charged_bytes() * _PREPARE_COPIES,
+        )
         if not any(isinstance(source, Image) for source in sources.values()):
             return await prepare()
         images = self._model.require_chat().prompt_builder.mm_processor.new_request_images()

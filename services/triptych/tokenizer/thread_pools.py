@@ -28,6 +28,7 @@ from triptych.telemetry.traces import span
 Result = TypeVar("Result")
 
 _MIN_JOB_SECONDS = 0.001
+_MAX_SHORT_JOB_SECONDS = 0.3
 _TEXT_SECONDS_PER_BYTE = 1e-6
 """About how long tokenizing takes."""
 
@@ -52,8 +53,9 @@ class FairThreadPool:
 
     A running job cannot be preempted, so each size class has threads of its own, and a short job never waits
     for a long one. `threads_by_size` maps the longest estimate of each class, in seconds, to its number of
-    threads. A job may take half of the memory that is free, so there is always room for a smaller one. One
-    job at a time runs beyond the budget, so that a job of any size gets its turn.
+    threads. A long job may take half of the memory that is free, and never the last quarter of the budget,
+    so there is always room for a short one. One job at a time runs beyond the budget, so that a job of any
+    size gets its turn.
     """
 
     def __init__(self, name: str, threads_by_size: Mapping[float, int], max_bytes: int = 0) -> None:
@@ -61,6 +63,7 @@ class FairThreadPool:
         self._lock = threading.Lock()
         self._num_free_threads = Counter(threads_by_size)
         self._num_free_bytes = max_bytes
+        self._num_bytes_for_short_jobs = max_bytes // 4
         self._over_budget: _Job | None = None
         self._waiting: list[_Job] = []
         self._fair_queue = FairQueue()
@@ -114,7 +117,10 @@ class FairThreadPool:
         """Gives a job its thread and its memory if the rules allow that now. Returns whether they did."""
         if not self._num_free_threads[job.size_class]:
             return False
-        if job.num_bytes <= self._num_free_bytes // 2:
+        max_bytes = self._num_free_bytes
+        if job.seconds > _MAX_SHORT_JOB_SECONDS:
+            max_bytes = min(max_bytes // 2, max(max_bytes - self._num_bytes_for_short_jobs, 0))
+        if job.num_bytes <= max_bytes:
             self._num_free_bytes -= job.num_bytes
         elif self._over_budget is None:
             self._over_budget = job
@@ -154,7 +160,12 @@ def _clear_locals(error: BaseException | None) -> None:
 def _threads_by_size(max_threads: int) -> dict[float, int]:
     """Returns a pool's size classes. The longest jobs get the fewest threads, to leave cores for the rest."""
     num_threads = min(max(usable_cores(), 2), max_threads)
-    return {0.03: num_threads + 1, 0.3: num_threads, 2.0: num_threads, math.inf: num_threads // 2}
+    return {
+        0.03: num_threads + 1,
+        _MAX_SHORT_JOB_SECONDS: num_threads,
+        2.0: num_threads,
+        math.inf: num_threads // 2,
+    }
 
 
 _TEXT_POOL = FairThreadPool("text", _threads_by_size(max_threads=16))

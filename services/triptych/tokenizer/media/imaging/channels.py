@@ -14,10 +14,10 @@ from triptych.tokenizer.media.imaging.geometry import Geometry
 Channel = NDArray[Any]
 """One channel's samples, of shape [height, width], in any numeric type."""
 
-CORRECTION = ("triptych", "correction")
+CORRECTION = "\0correction"
 """The key in `Image.info` that says how an image's pixels differ from those that version 0.1.0 decoded.
 
-It is no string, since a PNG's text chunks can set any key that is one.
+A PNG's text chunks can set any key that has no zero byte.
 """
 NUM_COLOR_CHANNELS = {"L": 1, "P": 1, "RGB": 3, "YCbCr": 3, "LAB": 3, "CMYK": 4}
 

@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import pillow_heif
-from PIL import AvifImagePlugin, IcoImagePlugin, Image, ImageFile, PngImagePlugin, TiffImagePlugin, TiffTags, UnidentifiedImageError
+from PIL import (
+    AvifImagePlugin,
+    IcoImagePlugin,
+    Image,
+    ImageFile,
+    PngImagePlugin,
+    TiffImagePlugin,
+    TiffTags,
+    UnidentifiedImageError,
+)
 
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.sizes import MIB

@@ -33,6 +33,8 @@ _JPEG_START_OF_SCAN = b"\xff\xda\x00"
 """A scan's marker and the first byte of its length. Compressed pixels never contain it."""
 _USUAL_JPEG_SCANS = 32
 _MAX_SAMPLE_BYTES_ON_THREAD = 16 * MIB
+_STRIP_BYTES = 16 * MIB
+"""The memory of the copies of one strip, while its colors are converted."""
 _WORKER_SECONDS = 0.3
 _WORKER_BYTES = 128 * MIB
 """The time to start a subprocess for decoding, and its memory before it reads the file."""
@@ -101,7 +103,7 @@ def read_header(data: bytes, max_pixels: int) -> ImageHeader:
         raise ImageError(f"the picture is more than {MAX_IMAGE_SIDE} pixels wide or high")
 
     seconds = (num_pixels * codec.ns_per_pixel + len(data) * codec.ns_per_file_byte) / 1e9
-    num_bytes = int(num_pixels * codec.bytes_per_pixel) + 3 * len(data)
+    num_bytes = int(num_pixels * codec.bytes_per_pixel) + 3 * len(data) + _STRIP_BYTES
     needs_subprocess = num_pixels > codec.max_pixels_on_thread
     if needs_subprocess:
         seconds += _WORKER_SECONDS

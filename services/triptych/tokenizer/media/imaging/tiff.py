@@ -87,7 +87,7 @@ def _is_misread(image: Tiff.TiffImageFile) -> bool:
     bit_depth = tags.get(Tiff.BITSPERSAMPLE, (1,))[0]
     photometric = tags.get(Tiff.PHOTOMETRIC_INTERPRETATION, _WHITE_IS_ZERO)
     is_planar = tags.get(Tiff.PLANAR_CONFIGURATION) == _PLANAR
-    is_big_endian = tags.prefix == b"MM"
+    is_big_endian: bool = tags.prefix == b"MM"
     is_signed = _KIND_BY_SAMPLE_FORMAT.get(tags.get(Tiff.SAMPLEFORMAT, (1,))[0]) == "i"
     if image.mode == "La" or (image.mode == "L" and is_signed) or (image.mode in ("LA", "PA") and is_planar):
         return True
