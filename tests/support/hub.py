@@ -7,12 +7,30 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
+from triptych.core.settings import DECODER, ENCODER
+
 MODEL = "owner/tiny"
 COMMIT = "c0ffee" + "0" * 34
 DROP = "drop"
 """A fault: the connection is closed without an answer."""
 CUT = "cut"
 """A fault: the connection is closed halfway through the body."""
+
+
+def shard_by_stage(folder):
+    """Splits a checkpoint into a shard for each stage, and one that has a tensor of both."""
+    shards = {"encoder.safetensors": {}, "decoder.safetensors": {}, "both.safetensors": {}}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        stage = ENCODER if name.startswith("model.vision_model") else DECODER
+        is_shared = name.startswith(("model.connector", "lm_head"))
+        shards[f"{'both' if is_shared else stage}.safetensors"][name] = tensor
+    for filename, tensors in shards.items():
+        save_file(tensors, folder / filename)
+    (folder / "model.safetensors").unlink()
+    weight_map = {name: filename for filename, tensors in shards.items() for name in tensors}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Fixtures that run the command line, and a mock hub."""
 
 import shutil
+import socket
 
 import pytest
 from click.testing import CliRunner
@@ -30,6 +31,14 @@ def parse(monkeypatch):
 @pytest.fixture
 def config_path(tmp_path):
     return tmp_path / "config.yaml"
+
+
+@pytest.fixture
+def closed_address():
+    """A loopback `HOST:PORT` that refuses connections, held so that nothing else can listen on it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -1,16 +1,14 @@
 """A start survives a busy hub, and without the hub it needs only the files that it reads."""
 
-import json
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 from huggingface_hub import constants
-from safetensors.torch import load_file, save_file
 
-from support.hub import CUT, DROP, MODEL
-from support.processes import fake_hub, free_port
+from support.hub import CUT, DROP, MODEL, shard_by_stage
+from support.processes import fake_hub
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, Settings
@@ -119,14 +117,14 @@ def test_a_busy_hub_is_waited_for_only_if_the_cache_lacks_something(hub, waits):
 @pytest.mark.parametrize(
     "is_offline", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["offline", "unreachable"]
 )
-def test_files_that_nothing_reads_may_be_missing(hub, use_endpoint, waits, is_offline):
+def test_files_that_nothing_reads_may_be_missing(hub, use_endpoint, closed_address, waits, is_offline):
     unread = ["LICENSE.txt", "trainer_state.json", "merges.txt"]
     for name in unread:
         (hub.folder / name).write_text("{}")
     snapshot = first_start()
     for name in unread:
         (snapshot / name).unlink(missing_ok=True)
-    use_endpoint(None if is_offline else f"http://127.0.0.1:{free_port()}")
+    use_endpoint(None if is_offline else f"http://{closed_address}")
     assert load_tokenizer().chat
     family, _ = open_and_check(SETTINGS, DECODER)
     assert family.checkpoint.folder == snapshot
@@ -165,20 +163,6 @@ def test_the_tokenizer_needs_no_weights_and_missing_ones_are_named(hub, use_endp
     assert load_tokenizer().chat
     with pytest.raises(StartupError, match=r"model\.safetensors is not cached.*HF_HUB_OFFLINE"):
         open_and_check(SETTINGS, DECODER)
-
-
-def shard_by_stage(folder):
-    """Splits a checkpoint into a shard for each stage, and one that has a tensor of both."""
-    shards = {"encoder.safetensors": {}, "decoder.safetensors": {}, "both.safetensors": {}}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        stage = ENCODER if name.startswith("model.vision_model") else DECODER
-        is_shared = name.startswith(("model.connector", "lm_head"))
-        shards[f"{'both' if is_shared else stage}.safetensors"][name] = tensor
-    for filename, tensors in shards.items():
-        save_file(tensors, folder / filename)
-    (folder / "model.safetensors").unlink()
-    weight_map = {name: filename for filename, tensors in shards.items() for name in tensors}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.mark.parametrize(("stage", "other_stage"), [(ENCODER, DECODER), (DECODER, ENCODER)])

@@ -169,7 +169,6 @@ def test_an_empty_key_is_never_accepted():
         ("ask question --api-key hunter2é", "printable ASCII"),
         ("transcribe --api-key k hunter2", "Invalid value"),
         ("bench --api-key k hunter2", "Invalid value"),
-        ("bench text --base-url http://user:hunter2@127.0.0.1:1", "cannot list the models at http://***@127"),
     ],
 )
 def test_command_line_errors_show_no_secret(run, line, message):
@@ -213,6 +212,12 @@ def test_config_file_errors_show_no_secret(parse, config_path, text, message):
     config_path.write_text(f"models: [a]\n{text}\n")
     output = parse("serve", "--config", config_path)
     assert message in output
+    assert SECRET not in output
+
+
+def test_bench_does_not_show_the_password_of_its_url(run, closed_address):
+    output = run(f"bench text --base-url http://user:{SECRET}@{closed_address}")
+    assert f"cannot list the models at http://***@{closed_address}" in output
     assert SECRET not in output
 
 

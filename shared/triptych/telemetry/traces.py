@@ -1,5 +1,6 @@
 """Sets up OpenTelemetry tracing. With no endpoint, spans cost almost nothing and the SDK is not imported."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 
 from triptych.core.errors import StartupError
+from triptych.core.redaction import REDACTED
 
 tracer = trace.get_tracer("triptych")
 _FLUSH_TIMEOUT_SECONDS = 2
@@ -33,6 +35,8 @@ def tracing(service: str, endpoint: str | None) -> Iterator[None]:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+    logging.getLogger("opentelemetry.util.re").addFilter(_redact_header)
+
     # OTEL_SERVICE_NAME is only a prefix, since the processes that inherit it must still be told apart.
     prefix = os.environ.get("OTEL_SERVICE_NAME") or "triptych"
     resource = Resource.create({"service.name": f"{prefix}-{service}"})
@@ -46,6 +50,12 @@ def tracing(service: str, endpoint: str | None) -> Iterator[None]:
         flush_thread = threading.Thread(target=provider.shutdown, daemon=True)
         flush_thread.start()
         flush_thread.join(_FLUSH_TIMEOUT_SECONDS)
+
+
+def _redact_header(record: logging.LogRecord) -> bool:
+    """Hides the entry of `OTEL_EXPORTER_OTLP_HEADERS`, often a token, that the SDK logs as malformed."""
+    record.args = tuple(REDACTED for _ in record.args or ())
+    return True
 
 
 def _otlp_variable(name: str) -> str | None:
