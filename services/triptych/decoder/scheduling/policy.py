@@ -20,6 +20,8 @@ LARGE_BUDGET_DIVISOR = 16
 
 On a CPU the share is 16 tokens, which take about as long as a decode step of one request.
 """
+MAX_PREFILL_TOKEN_COST = 4
+"""The most tokens that a prefill's token counts as at a long context. Shorter chunks would be inefficient."""
 
 _queue_order = attrgetter("finish_time", "request_id")
 
@@ -72,19 +74,14 @@ class FairPolicy:
         request.remaining_cost -= cost
         self._fair_queue.advance(cost)
 
-    def token_limit(self, request: EngineRequest) -> int:
-        """The most tokens that the request's parent may prefill in a step, and the most that it may decode.
-
-        A small parent's every token waits for a whole step, so beside one a large parent gets only a share.
-        It gets a share for each other parent, whose own tokens make the step longer anyway.
-        """
-        num_parents = len(self._num_requests)
-        if request.parent_id in self._large_parents and len(self._large_parents) < num_parents:
-            return min(self._share * (num_parents - 1), self._token_budget)
-        return self._token_budget
+    def max_chunk_tokens(self, request: EngineRequest) -> int:
+        """The most tokens of a request's prefill in one step."""
+        # Attention makes a token cost more the later it is, and a newcomer waits for the step under way.
+        token_cost = 1 + request.num_computed_tokens // (2 * self._max_small_tokens)
+        return cdiv(self._token_limit(request), min(token_cost, MAX_PREFILL_TOKEN_COST))
 
     def limit_decodes(self, decodes: list[EngineRequest]) -> list[EngineRequest]:
-        """Returns the decodes within each parent's `token_limit`. A large parent's requests take turns."""
+        """Returns the decodes within each parent's limit. A large parent's requests take turns."""
         if not self._large_parents or len({request.parent_id for request in decodes}) == len(decodes):
             return decodes
         self._num_limited_steps += 1
@@ -92,7 +89,7 @@ class FairPolicy:
         selected = []
         for request in sorted(decodes, key=attrgetter("last_turn")):
             if request.parent_id in self._large_parents:
-                if used[request.parent_id] >= self.token_limit(request):
+                if used[request.parent_id] >= self._token_limit(request):
                     continue
                 # A decode reads its whole context, so a long one counts as several tokens.
                 used[request.parent_id] += cdiv(request.num_tokens, self._max_small_tokens)
@@ -140,6 +137,17 @@ class FairPolicy:
             if is_later and request.num_recomputed_tokens < request.num_tokens:
                 return request
         return None
+
+    def _token_limit(self, request: EngineRequest) -> int:
+        """The most tokens that the request's parent may prefill in a step, and the most that it may decode.
+
+        A small parent's every token waits for a whole step, so beside one a large parent gets only a share.
+        It gets a share for each other parent, whose own tokens make the step longer anyway.
+        """
+        num_parents = len(self._num_requests)
+        if request.parent_id in self._large_parents and len(self._large_parents) < num_parents:
+            return min(self._share * (num_parents - 1), self._token_budget)
+        return self._token_budget
 
     def _next_block_is_shared(self, prefill: EngineRequest, other: EngineRequest) -> bool:
         """Whether the block that `prefill` computes next is also in the prefix of `other`."""

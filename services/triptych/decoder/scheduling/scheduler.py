@@ -211,7 +211,7 @@ class Scheduler:
             else:
                 prefills.remove(request)
 
-            token_budget = min(token_budget, self.policy.token_limit(request))
+            token_budget = min(token_budget, self.policy.max_chunk_tokens(request))
             chunk = self._next_chunk(request, token_budget)
             scheduled.append(chunk)
             token_budget -= len(chunk.token_ids)
