@@ -34,6 +34,11 @@ SAVERS = {
     "aria": (families.save_aria, families.AriaOracle),
     "gemma3": (gemma3.save, gemma3.Gemma3Oracle),
     "deepseek": (deepseek.save, deepseek.DeepseekOracle),
+    "deepseek_sigmoid": (
+        lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),
+        deepseek.DeepseekOracle,
+    ),
+    "deepseek_tiny": (lambda folder: deepseek.save(folder, **deepseek.WITHOUT_MLA), deepseek.DeepseekOracle),
 }
 
 
@@ -136,7 +141,13 @@ def test_only_the_latent_is_cached(folders, cpu_kernels):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("Qwen2", {}), ("Qwen3", {"head_dim": 24}), ("Mistral", {"sliding_window": 20})]
+    ("name", "options"),
+    [
+        ("Qwen2", {}),
+        ("Qwen3", {"head_dim": 24}),
+        ("Qwen3", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        ("Mistral", {"sliding_window": 20}),
+    ],
 )
 def test_text_models(tmp_path, cpu_kernels, name, options):
     config = getattr(transformers, f"{name}Config")(**families.TEXT | options | {"vocab_size": 49152})
@@ -173,7 +184,7 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek", "nf4", 2), ("gemma3", "fp8", 2)]
+    ("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek_sigmoid", "nf4", 2), ("gemma3", "fp8", 2)]
 )
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
     packed, _ = quantizing.quantize(folders[name], tmp_path, method)

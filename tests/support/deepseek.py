@@ -1,4 +1,4 @@
-"""DeepSeek-VL2, which transformers lacks, joined from its DeepseekV2 and SigLIP as the authors describe."""
+"""DeepSeek-VL2, which transformers lacks, joined from its language models and its SigLIP."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from support.families import TEXT, Oracle, save_tokenizer
-from support.models import save_random
+from support.models import randomize, save_random
 
 EDGE = 76
 WIDTH = 32
@@ -30,6 +30,23 @@ LANGUAGE = TEXT | {
     "v_head_dim": 20,
     "topk_method": "greedy",
 }
+SIGMOID_ROUTING = {
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_group": 4,
+    "topk_group": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.0,
+}
+"""The largest size's routing, with groups too."""
+WITHOUT_MLA = {
+    "use_mla": False,
+    "kv_lora_rank": None,
+    "qk_nope_head_dim": 0,
+    "qk_rope_head_dim": 0,
+    "v_head_dim": 0,
+}
+"""The smallest size's attention, which is Llama's."""
 GRIDS = [(across, down) for across in range(1, 10) for down in range(1, 10) if across * down <= 9]
 _TIMM_NAMES = {
     r"^(vision_model\.)?": "vision.",
@@ -55,8 +72,41 @@ def published_names(language, vision, projector):
     return tensors
 
 
-def save(folder):
-    """Saves the checkpoint, with the oracle's copies of its two parts in subfolders."""
+def language_model(fields):
+    """Builds the model of transformers that a `language_config` describes."""
+    name = "DeepseekV3" if fields["topk_method"] == "noaux_tc" else "DeepseekV2"
+    with_mla = {name: value for name, value in fields.items() if name not in WITHOUT_MLA}
+    config = getattr(transformers, f"{name}Config")(**fields if fields.get("use_mla", True) else with_mla)
+    model = getattr(transformers, f"{name}ForCausalLM")(config)
+    if not fields.get("use_mla", True):
+        llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**with_mla))
+        for layer, with_experts in zip(llama.model.layers, model.model.layers, strict=True):
+            layer.mlp = with_experts.mlp
+        return llama
+    return model
+
+
+def unfuse_experts(tensors):
+    """Gives each expert its own three weights, as published, where transformers stacks them."""
+    for name in [each for each in tensors if ".experts." in each]:
+        prefix, _, kind = name.rpartition(".")
+        names = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for part, stacked in zip(names, tensors.pop(name).chunk(len(names), dim=1), strict=True):
+            tensors |= {f"{prefix}.{index}.{part}.weight": each for index, each in enumerate(stacked)}
+    return tensors
+
+
+def _random_language_model(fields):
+    torch.manual_seed(0)
+    model = randomize(language_model(fields)).eval()
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.3)
+    return model
+
+
+def save(folder, **language_changes):
+    """Saves the checkpoint, with the oracle's copies of its two parts beside it."""
     save_tokenizer(
         folder,
         [
@@ -70,9 +120,8 @@ def save(folder):
             "<|Assistant|>",
         ],
     )
-    save_random(
-        transformers.DeepseekV2ForCausalLM, transformers.DeepseekV2Config(**LANGUAGE), folder / "language"
-    )
+    language = _random_language_model(LANGUAGE | language_changes).state_dict()
+    torch.save(language, folder / "language.pt")
     sizes = {"hidden_size": WIDTH, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.SiglipVisionConfig(**sizes, image_size=EDGE, patch_size=14, vision_use_head=False)
     vision = save_random(transformers.SiglipVisionModel, config, folder / "vision")
@@ -86,11 +135,11 @@ def save(folder):
     projector |= {
         name: torch.randn(64) for name in ("image_newline", "view_seperator", "vision.attn_pool.latent")
     }
-    language = load_file(folder / "language/model.safetensors")
+    language = {name: each.clone() for name, each in unfuse_experts(language).items()}
     save_file(published_names(language, vision.state_dict(), projector), folder / "model.safetensors")
     config = {
         "model_type": "deepseek_vl_v2",
-        "language_config": LANGUAGE,
+        "language_config": LANGUAGE | language_changes,
         "vision_config": {"layers": 2, "width": WIDTH, "heads": 2, "mlp_ratio": 1.76, "image_size": EDGE},
         "projector_config": {"n_embed": 64},
         "candidate_resolutions": [[EDGE * across, EDGE * down] for across, down in GRIDS],
@@ -103,7 +152,9 @@ class DeepseekOracle(Oracle):
     def load(self, folder):
         self.vision = transformers.SiglipVisionModel.from_pretrained(folder / "vision")
         self.tensors = load_file(folder / "model.safetensors")
-        return transformers.DeepseekV2ForCausalLM.from_pretrained(folder / "language")
+        model = language_model(json.loads((folder / "config.json").read_text())["language_config"])
+        model.load_state_dict(torch.load(folder / "language.pt"))
+        return model.eval()
 
     def inputs(self, text, images):
         embeddings = [self._embed(image, is_cropped=len(images) <= 2) for image in images]

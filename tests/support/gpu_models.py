@@ -29,7 +29,7 @@ def save_whisper(folder):
 SAVERS = {
     "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
     "aria": families.save_aria,
-    "deepseek": deepseek.save,
+    "deepseek": lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),
     "gemma3": lambda folder: gemma3.save(folder, num_hidden_layers=2, sliding_window_pattern=2),
     "whisper": save_whisper,
     "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),

@@ -34,15 +34,19 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def save_random(model_class, config, folder, **options):
-    torch.manual_seed(0)
-    model = model_class(config)
+def randomize(model):
     # The default initialisation is so small that a wrong position or image hardly moves the logits.
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.data.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
         else:
             parameter.data.normal_(0, 1 if "embed_" in name else 1.5 / parameter[0].numel() ** 0.5)
+    return model
+
+
+def save_random(model_class, config, folder, **options):
+    torch.manual_seed(0)
+    model = randomize(model_class(config))
     model.save_pretrained(folder, **options)
     return model
 

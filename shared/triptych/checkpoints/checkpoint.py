@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from triptych.checkpoints.config import apply_defaults, apply_overrides
+from triptych.checkpoints.config import ConfigSection, apply_overrides
 from triptych.core.errors import StartupError
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
@@ -87,11 +87,11 @@ class Checkpoint:
         self._is_wanted = is_wanted
         self.clear_cached_headers()
 
-    def config_section(self, name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    def config_section(self, name: str, defaults: Mapping[str, Any]) -> ConfigSection:
         """Returns a sub-config such as "text_config", or the whole config for "", with `defaults` added."""
         if not name:
-            return apply_defaults(self.config, defaults, prefix="")
-        return apply_defaults(dict(self.config[name]), defaults, prefix=f"{name}.")
+            return ConfigSection(self.config, defaults, prefix="")
+        return ConfigSection(dict(self.config[name]), defaults, prefix=f"{name}.")
 
     @property
     def quantization_config(self) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Applies defaults and overrides to config.json, and traces tensor dimensions back to its fields."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-_NULLABLE_FIELDS = ("head_dim", "num_key_value_heads", "q_lora_rank", "sliding_window")
+_NULLABLE_FIELDS = ("head_dim", "max_window_layers", "num_key_value_heads", "q_lora_rank", "sliding_window")
 """The integer fields that a config may set to null or 0."""
 
 
@@ -43,19 +43,33 @@ def sources_of(number: Any) -> tuple[str, ...]:
     return number.sources if isinstance(number, ConfigInt) else ()
 
 
-def apply_defaults(config: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Returns `config` completed with `defaults`, with each integer turned into a `ConfigInt`.
+class ConfigSection(Mapping[str, Any]):
+    """A config completed with defaults, whose integers are read as `ConfigInt`s.
 
-    `prefix` precedes field names in messages, as in "text_config.". Raises TypeError if a field whose default
-    is an integer holds anything else, or a value that is too small.
+    Reading a field whose default is an integer raises TypeError if it holds anything else, or a value that is
+    too small. A field that is never read is never checked: published configs fill those with null or 0.
     """
-    result = {**defaults, **config}
-    for name, value in result.items():
-        _check_int_field(name, value, default=defaults.get(name), prefix=prefix)
-        if type(value) is int:
-            suffix = "" if name in config else ", by default"
-            result[name] = ConfigInt(value, f"{prefix}{name} = {value}{suffix}")
-    return result
+
+    def __init__(self, config: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> None:
+        """`prefix` precedes field names in messages, as in "text_config."."""
+        self._config = config
+        self._defaults = defaults
+        self._prefix = prefix
+        self._fields = {**defaults, **config}
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._fields[name]
+        _check_int_field(name, value, default=self._defaults.get(name), prefix=self._prefix)
+        if type(value) is not int:
+            return value
+        suffix = "" if name in self._config else ", by default"
+        return ConfigInt(value, f"{self._prefix}{name} = {value}{suffix}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
 
 
 def _check_int_field(name: str, value: Any, *, default: Any, prefix: str) -> None:

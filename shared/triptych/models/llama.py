@@ -1,10 +1,18 @@
 """Turns a Llama-style config into layer specs. Most families start from these and replace a part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from triptych.core.errors import StartupError
-from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
+from triptych.models.specs import (
+    AttentionSpec,
+    LanguageModelSpec,
+    LayerSpec,
+    MLPSpec,
+    MoESpec,
+    NormSpec,
+    RopeSpec,
+)
 
 LLAMA_DEFAULTS = {
     "hidden_act": "silu",
@@ -26,18 +34,44 @@ def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     return parameters | {"rope_theta": float(theta)}
 
 
+def layer_types(config: Mapping[str, Any], is_sliding: Callable[[int], bool]) -> list[str]:
+    """Returns "sliding_attention" or "full_attention" for each layer.
+
+    `is_sliding` takes a layer's index, and decides for the older configs that have no `layer_types`.
+    """
+    num_layers = config["num_hidden_layers"]
+    types: list[str] = config.get("layer_types") or [
+        "sliding_attention" if is_sliding(index) else "full_attention" for index in range(num_layers)
+    ]
+    if len(types) != num_layers or not set(types) <= {"sliding_attention", "full_attention"}:
+        raise ValueError(f"layer_types must be sliding_attention or full_attention for {num_layers} layers")
+    return types
+
+
+def sliding_windows(config: Mapping[str, Any], is_sliding: Callable[[int], bool]) -> list[int]:
+    """Returns each layer's sliding window, or 0 for full attention. `is_sliding` is as in `layer_types`."""
+    types = layer_types(config, is_sliding)
+    return [(config["sliding_window"] or 0) if each == "sliding_attention" else 0 for each in types]
+
+
+def qwen_windows(config: Mapping[str, Any]) -> list[int]:
+    """Returns the sliding windows of Qwen's layers, of which the first `max_window_layers` have none."""
+    if not config.get("use_sliding_window") or not config.get("sliding_window"):
+        return [0] * int(config["num_hidden_layers"])
+    return sliding_windows(config, lambda index: index >= config["max_window_layers"])
+
+
 def llama_layer(
     config: Mapping[str, Any],
     *,
     sliding_window: int = 0,
     has_qk_norms: bool = False,
     mrope_section: tuple[int, ...] = (),
+    experts: MoESpec | None = None,
 ) -> LayerSpec:
-    """Describes a layer with RMSNorms, grouped-query attention, RoPE and a SwiGLU MLP."""
+    """Describes a layer with RMSNorms, grouped-query attention, RoPE, and a SwiGLU MLP or else `experts`."""
     if config["hidden_act"] != "silu":
         raise StartupError(f"config.json names the activation {config['hidden_act']!r}; supported: silu")
-    if config.get("use_sliding_window") and config.get("sliding_window"):
-        raise StartupError("config.json sets use_sliding_window, which is not supported")
     eps = config["rms_norm_eps"]
     num_heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
@@ -52,7 +86,7 @@ def llama_layer(
         mixer_norm=NormSpec("input_layernorm", eps),
         mixer=attention,
         mlp_norm=NormSpec("post_attention_layernorm", eps),
-        mlp=MLPSpec(config["intermediate_size"]),
+        mlp=experts or MLPSpec(config["intermediate_size"]),
         rope=RopeSpec(head_dim, rope_parameters(config), mrope_section),
     )
 

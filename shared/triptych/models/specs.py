@@ -6,7 +6,7 @@ A family turns its config into these specs. They hold sizes and tensor names, an
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import (
@@ -112,24 +112,47 @@ class MLPSpec:
 
 
 @dataclass(frozen=True)
+class RouterSpec:
+    """How a mixture of experts scores a token's experts, chooses among them and weighs their outputs."""
+
+    name: str
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    has_correction_bias: bool = False
+    """Whether `e_score_correction_bias` is added to the scores for choosing. It never changes a weight."""
+    num_groups: int = 1
+    """The number of equal runs of consecutive experts."""
+    topk_groups: int = 1
+    """The number of groups that a token may choose from. A group counts by its best expert or, with a
+    correction bias, by the sum of its best two."""
+    renormalize: bool = False
+    """Whether the weights of a token's top-k experts are scaled to add up to 1."""
+    routed_scaling_factor: float = 1.0
+    """The factor on the weights, after any renormalization."""
+
+
+@dataclass(frozen=True)
 class MoESpec:
-    """A mixture of SwiGLU experts with a softmax router, beside shared experts that every token uses."""
+    """A mixture of SwiGLU experts, beside shared experts that every token uses."""
 
     num_experts: int
     top_k: int
     intermediate_size: int
     """The width of one routed expert."""
     shared_experts: MLPSpec
-    renormalize: bool
-    """Whether the weights of a token's top-k experts are scaled to add up to 1."""
-    routed_scaling_factor: float = 1.0
-    router_name: str = "mlp.gate"
+    router: RouterSpec
     has_fused_weights: bool = False
     """Whether the tensors `fc1` and `fc2` hold the matrices of all experts, as Aria's do."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.top_k <= self.num_experts:
-            raise ValueError(f"a token cannot choose {self.top_k} of {self.num_experts} experts")
+        num_groups = self.router.num_groups
+        topk_groups = self.router.topk_groups
+        if self.num_experts % num_groups or topk_groups > num_groups:
+            raise ValueError(
+                f"{self.num_experts} experts cannot form {num_groups} groups to choose {topk_groups} from"
+            )
+        num_candidates = self.num_experts // num_groups * topk_groups
+        if not 0 < self.top_k <= num_candidates:
+            raise ValueError(f"a token cannot choose {self.top_k} of {num_candidates} experts")
 
 
 @dataclass(frozen=True)

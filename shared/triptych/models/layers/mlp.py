@@ -10,6 +10,7 @@ from torch import Tensor
 from triptych.kernels.interface import Activation, Linear
 from triptych.models.layers.forward_batch import Workspace
 from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.layers.router import Router
 from triptych.models.specs import MLPSpec, MoESpec
 
 
@@ -37,7 +38,7 @@ class MoE:
         self._kernels = loader.kernels
         self._spec = spec
         self._shared_experts = MLP(loader, spec.shared_experts, hidden_size)
-        self._router = loader.unquantized.linear({spec.router_name: spec.num_experts}, hidden_size)
+        self._router = Router(loader, spec, hidden_size)
         load_experts = _load_fused_experts if spec.has_fused_weights else _load_separate_experts
         up_projs, down_projs = load_experts(loader.child("mlp.experts"), spec, hidden_size)
         self._up_projs = loader.kernels.group_experts(up_projs)
@@ -46,15 +47,13 @@ class MoE:
     def forward(self, x: Tensor, workspace: Workspace, out: Tensor, add: bool) -> None:
         self._shared_experts.forward(x, workspace, out, add)
         router_logits = workspace.get("router_logits", len(x), self._spec.num_experts)
-        self._kernels.linear(x, self._router, router_logits)
+        self._kernels.linear(x, self._router.gate, router_logits)
         self._kernels.call_eagerly(lambda: self._add_routed_experts(x, router_logits, out))
 
     def _add_routed_experts(self, x: Tensor, router_logits: Tensor, out: Tensor) -> None:
         """Sorts the tokens by expert, runs the experts, and adds their weighted outputs to `out`."""
         spec = self._spec
-        topk_weights, topk_ids = router_logits.float().softmax(dim=1).topk(spec.top_k)
-        if spec.renormalize:
-            topk_weights /= topk_weights.sum(dim=1, keepdim=True)
+        topk_weights, topk_ids = self._router.select_experts(router_logits)
         expert_ids = topk_ids.flatten()
         order = expert_ids.argsort(stable=True)
         # bincount would wait for a GPU.
@@ -65,7 +64,7 @@ class MoE:
         intermediate = x.new_empty(len(order), self._up_projs[0].out_features)
         self._kernels.grouped_linear(sorted_states, self._up_projs, tokens_per_expert, intermediate)
         self._kernels.grouped_linear(intermediate, self._down_projs, tokens_per_expert, sorted_states)
-        sorted_states *= spec.routed_scaling_factor * topk_weights.flatten()[order, None]
+        sorted_states *= topk_weights.flatten()[order, None]
 
         expert_outputs = sorted_states[order.argsort()].view(*topk_ids.shape, -1)
         # One of the top k at a time, so that a token's sum has the same order in any batch.

@@ -1,12 +1,10 @@
 """Aria: a SigLIP tower, a projector with learned queries, and a mixture of experts."""
 
-from dataclasses import replace
-
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.idefics3 import vision_config
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
-from triptych.models.specs import MLPSpec, MoESpec
+from triptych.models.specs import MLPSpec, MoESpec, RouterSpec
 
 _DEFAULTS = LLAMA_DEFAULTS | {
     "intermediate_size": 4096,
@@ -48,11 +46,10 @@ def describe(checkpoint: Checkpoint) -> Family:
         top_k=config["moe_topk"],
         intermediate_size=expert_size,
         shared_experts=MLPSpec.gated("mlp.shared_experts", expert_size * config["moe_num_shared_experts"]),
-        renormalize=True,
-        router_name="mlp.router",
+        router=RouterSpec("mlp.router", renormalize=True),
         has_fused_weights=True,
     )
-    layer = replace(llama_layer(config), mlp=moe)
+    layer = llama_layer(config, experts=moe)
     language_model = llama_model(
         config, layer, prefix="language_model.model", lm_head_name="language_model.lm_head"
     )

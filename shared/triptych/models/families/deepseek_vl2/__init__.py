@@ -1,5 +1,6 @@
-"""DeepSeek-VL2: a global view and up to nine crops through SigLIP, and an MoE with latent attention."""
+"""DeepSeek-VL2: a global view and up to nine crops through SigLIP, and a mixture of experts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
-from triptych.models.specs import LayerSpec, MLASpec, MLPSpec, MoESpec, RopeSpec
+from triptych.models.specs import LayerSpec, MLASpec, MLPSpec, MoESpec, RopeSpec, RouterSpec
 
 MERGE_SIZE = 2
 """The side, in patches, of the square that the projector merges into one token."""
@@ -18,10 +19,17 @@ _DEFAULTS = LLAMA_DEFAULTS | {
     "first_k_dense_replace": 0,
     "kv_lora_rank": 512,
     "moe_intermediate_size": 1407,
+    "moe_layer_freq": 1,
+    "n_group": 1,
     "num_hidden_layers": 30,
     "q_lora_rank": 1536,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "softmax",
+    "topk_group": 1,
+    "topk_method": "greedy",
+    "use_mla": True,
     "v_head_dim": 128,
     "vocab_size": 102400,
 }
@@ -33,11 +41,8 @@ _VISION_DEFAULTS = {
     "patch_size": 14,
     "width": 1152,
 }
-_SUPPORTED_VALUES = {
-    "scoring_func": ("softmax",),
-    "topk_method": ("greedy", "gready"),
-    "moe_layer_freq": (1,),
-}
+_TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc", "gready")
+"""The last is how DeepSeek-V2's code spells the first."""
 _TASK_TOKENS = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
 _CHAT_TEMPLATE = """\
 {{ bos_token }}
@@ -53,7 +58,7 @@ _CHAT_TEMPLATE = """\
 {%- if add_generation_prompt %}<|Assistant|>:{% endif %}"""
 
 
-def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """Returns the tower's config, with the authors' defaults filled in."""
     return checkpoint.config_section("vision_config", _VISION_DEFAULTS)
 
@@ -61,9 +66,8 @@ def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a DeepSeek-VL2 checkpoint."""
     config = checkpoint.config_section("language_config", _DEFAULTS)
-    language_model = llama_model(
-        config, _layers(config), prefix="language.model", lm_head_name="language.lm_head"
-    )
+    layers = [_layer(config, index) for index in range(config["num_hidden_layers"])]
+    language_model = llama_model(config, layers, prefix="language.model", lm_head_name="language.lm_head")
     tower = TowerSpec(
         implementation=f"{__name__}.tower:DeepseekTower",
         weight_prefixes=("vision.", "projector.", "image_newline", "view_seperator"),
@@ -97,40 +101,56 @@ def _max_image_tokens(checkpoint: Checkpoint) -> int:
     return int(max_views * tokens_per_side * (tokens_per_side + 1) + 1)
 
 
-def _layers(config: dict[str, Any]) -> list[LayerSpec]:
-    """Describes the layers: `first_k_dense_replace` dense ones, then MoE ones."""
-    uses_mla = config.get("use_mla", True)
-    supported_values = _SUPPORTED_VALUES | ({"q_lora_rank": (None,)} if uses_mla else {})
-    for name, values in supported_values.items():
-        if config.get(name, values[0]) not in values:
-            raise StartupError(
-                f"config.json has language_config.{name} = {config[name]!r}; supported: {values[0]}"
-            )
+def _layer(config: Mapping[str, Any], index: int) -> LayerSpec:
+    """Describes one layer. The first `first_k_dense_replace` have no experts."""
+    has_experts = (
+        config.get("n_routed_experts") is not None
+        and index >= config["first_k_dense_replace"]
+        and index % config["moe_layer_freq"] == 0
+    )
+    layer = llama_layer(config, experts=_experts(config) if has_experts else None)
+    if not config["use_mla"]:
+        return layer
+    _supported_value(config, "q_lora_rank", (None,))
+    mla = MLASpec(
+        num_heads=config["num_attention_heads"],
+        kv_lora_rank=config["kv_lora_rank"],
+        qk_nope_head_dim=config["qk_nope_head_dim"],
+        qk_rope_head_dim=config["qk_rope_head_dim"],
+        v_head_dim=config["v_head_dim"],
+    )
+    return replace(layer, mixer=mla, rope=RopeSpec(mla.qk_rope_head_dim, rope_parameters(config)))
 
-    dense_layer = llama_layer(config)
-    if uses_mla:
-        mla = MLASpec(
-            num_heads=config["num_attention_heads"],
-            kv_lora_rank=config["kv_lora_rank"],
-            qk_nope_head_dim=config["qk_nope_head_dim"],
-            qk_rope_head_dim=config["qk_rope_head_dim"],
-            v_head_dim=config["v_head_dim"],
-        )
-        rope = RopeSpec(mla.qk_rope_head_dim, rope_parameters(config))
-        dense_layer = replace(dense_layer, mixer=mla, rope=rope)
 
+def _experts(config: Mapping[str, Any]) -> MoESpec:
     expert_size = config["moe_intermediate_size"]
-    renormalize = bool(config.get("norm_topk_prob"))
-    moe = MoESpec(
+    return MoESpec(
         num_experts=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
         intermediate_size=expert_size,
         shared_experts=MLPSpec.gated("mlp.shared_experts", expert_size * config["n_shared_experts"]),
-        renormalize=renormalize,
-        routed_scaling_factor=1.0 if renormalize else float(config.get("routed_scaling_factor", 1)),
+        router=_router(config),
     )
-    moe_layer = replace(dense_layer, mlp=moe)
-    return [
-        dense_layer if index < config["first_k_dense_replace"] else moe_layer
-        for index in range(config["num_hidden_layers"])
-    ]
+
+
+def _router(config: Mapping[str, Any]) -> RouterSpec:
+    topk_method = _supported_value(config, "topk_method", _TOPK_METHODS)
+    router = RouterSpec(
+        name="mlp.gate",
+        scoring_func=_supported_value(config, "scoring_func", ("softmax", "sigmoid")),
+        has_correction_bias=topk_method == "noaux_tc",
+        # The authors leave the weight of a single expert as it is.
+        renormalize=bool(config.get("norm_topk_prob")) and config["num_experts_per_tok"] > 1,
+        routed_scaling_factor=float(config["routed_scaling_factor"]),
+    )
+    if topk_method in ("group_limited_greedy", "noaux_tc"):
+        return replace(router, num_groups=config["n_group"], topk_groups=config["topk_group"])
+    return router
+
+
+def _supported_value(config: Mapping[str, Any], name: str, supported: tuple[Any, ...]) -> Any:
+    """Returns a field of the language model's config. Raises StartupError if its value is not supported."""
+    if config[name] not in supported:
+        choices = ", ".join(map(str, supported))
+        raise StartupError(f"config.json has language_config.{name} = {config[name]!r}; supported: {choices}")
+    return config[name]

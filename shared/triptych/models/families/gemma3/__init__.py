@@ -1,12 +1,13 @@
 """Gemma 3: sliding-window and full attention layers, and images whose tokens attend in both directions."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
-from triptych.models.llama import llama_model
+from triptych.models.llama import layer_types, llama_model
 from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
 
 START_OF_IMAGE = "<start_of_image>"
@@ -54,7 +55,7 @@ _RENAMES = (
 )
 
 
-def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """Returns the SigLIP config, with defaults filled in."""
     return checkpoint.config_section("vision_config", _VISION_DEFAULTS)
 
@@ -98,32 +99,21 @@ def describe(checkpoint: Checkpoint) -> Family:
     )
 
 
-def _language_model(config: dict[str, Any]) -> LanguageModelSpec:
+def _language_model(config: Mapping[str, Any]) -> LanguageModelSpec:
     for name in _UNSUPPORTED_FIELDS:
         if config.get(name):
             raise StartupError(f"config.json sets {name}, which is not supported")
+    types = layer_types(config, lambda index: (index + 1) % config["sliding_window_pattern"] != 0)
     return llama_model(
         config,
-        [_layer(config, layer_type) for layer_type in _layer_types(config)],
+        [_layer(config, layer_type) for layer_type in types],
         final_norm=gemma_norm("norm", config["rms_norm_eps"]),
         embedding_scale=config["hidden_size"] ** 0.5,
         required_biases=r"\.self_attn\." if config.get("attention_bias") else "",
     )
 
 
-def _layer_types(config: dict[str, Any]) -> list[str]:
-    """Returns "sliding_attention" or "full_attention" for each layer. Older configs give only a period."""
-    num_layers = config["num_hidden_layers"]
-    layer_types: list[str] = config.get("layer_types") or [
-        "sliding_attention" if (index + 1) % config["sliding_window_pattern"] else "full_attention"
-        for index in range(num_layers)
-    ]
-    if len(layer_types) != num_layers or not set(layer_types) <= {"sliding_attention", "full_attention"}:
-        raise ValueError(f"layer_types must be sliding_attention or full_attention for {num_layers} layers")
-    return layer_types
-
-
-def _layer(config: dict[str, Any], layer_type: str) -> LayerSpec:
+def _layer(config: Mapping[str, Any], layer_type: str) -> LayerSpec:
     eps = config["rms_norm_eps"]
     sliding_window = config["sliding_window"] if layer_type == "sliding_attention" else None
     attention = AttentionSpec(
@@ -145,7 +135,7 @@ def _layer(config: dict[str, Any], layer_type: str) -> LayerSpec:
     )
 
 
-def _rope_parameters(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
+def _rope_parameters(config: Mapping[str, Any], layer_type: str) -> dict[str, Any]:
     """Returns one layer type's rotary settings, from `rope_parameters` or from the older flat fields."""
     given = (config.get("rope_parameters") or {}).get(layer_type) or {}
     if layer_type == "sliding_attention":

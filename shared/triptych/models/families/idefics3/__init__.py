@@ -1,5 +1,6 @@
 """Idefics3, SmolVLM and SmolVLM2: images cut into square crops, a SigLIP tower and a Llama."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ MAX_LONGEST_EDGE = 4096
 """The largest size, in pixels, to which `mm_processor_kwargs` may have an image resized."""
 
 
-def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """Returns the SigLIP config, with defaults filled in."""
     return checkpoint.config_section("vision_config", _VISION_DEFAULTS)
 

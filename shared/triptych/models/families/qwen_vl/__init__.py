@@ -1,14 +1,20 @@
 """Qwen2-VL and Qwen2.5-VL: images at their own resolution, and M-RoPE positions for their tokens."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
-from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
+from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_windows, rope_parameters
 
 MAX_TOKENS = 16_384
 """The most tokens for one image, as in the published processor settings."""
-_TEXT_DEFAULTS = LLAMA_DEFAULTS | {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+_TEXT_DEFAULTS = LLAMA_DEFAULTS | {
+    "max_position_embeddings": 32768,
+    "max_window_layers": 80,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
 _VISION_DEFAULTS = {
     "depth": 32,
     "embed_dim": 1280,
@@ -26,16 +32,19 @@ _TASK_TOKENS = tuple(
 )
 
 
-def vision_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """Returns the tower's config with defaults, under Qwen2.5-VL's field names for both generations."""
     config = checkpoint.config_section("vision_config", _VISION_DEFAULTS)
     if checkpoint.config["model_type"] == "qwen2_5_vl":
         return config
-    return config | {
+    shared_names = ("depth", "num_heads", "patch_size", "spatial_merge_size", "temporal_patch_size")
+    return {name: config[name] for name in shared_names} | {
         "hidden_act": config.get("hidden_act", "quick_gelu"),
         "hidden_size": config["embed_dim"],
         "intermediate_size": config["embed_dim"] * config.get("mlp_ratio", 4),
         "fullatt_block_indexes": range(config["depth"]),
+        "window_size": _VISION_DEFAULTS["window_size"],
+        "rope_parameters": rope_parameters(config),
     }
 
 
@@ -49,7 +58,10 @@ def describe(checkpoint: Checkpoint) -> Family:
     is_tied = bool(config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
     language_model = llama_model(
         config,
-        llama_layer(config, mrope_section=mrope_section),
+        [
+            llama_layer(config, sliding_window=window, mrope_section=mrope_section)
+            for window in qwen_windows(config)
+        ],
         tie_word_embeddings=is_tied,
         required_biases=r"\.[qkv]_proj$",
     )

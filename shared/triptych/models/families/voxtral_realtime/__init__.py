@@ -1,5 +1,6 @@
 """Voxtral Realtime: a causal audio tower, whose embeddings are added to every token's."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ MAX_TOWER_TOKENS = 128
 """The most tokens in one batch of the tower."""
 
 
-def audio_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def audio_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """Returns the tower's config, with defaults filled in."""
     return checkpoint.config_section("audio_config", _AUDIO_DEFAULTS)
 

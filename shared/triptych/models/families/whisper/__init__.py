@@ -1,5 +1,6 @@
 """Whisper: a tower over 30 s of log-mel frames, and a decoder that cross-attends to its output."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ def layer_norm(name: str) -> NormSpec:
     return NormSpec(name, eps=1e-5, is_layer_norm=True)
 
 
-def whisper_layer(config: dict[str, Any], part: Literal["encoder", "decoder"]) -> LayerSpec:
+def whisper_layer(config: Mapping[str, Any], part: Literal["encoder", "decoder"]) -> LayerSpec:
     """Describes a layer of the encoder or, but for its cross-attention, of the decoder."""
     hidden_size = config["d_model"]
     num_heads = config[f"{part}_attention_heads"]
