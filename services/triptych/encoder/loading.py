@@ -9,6 +9,7 @@ from torch import Tensor
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
+from triptych.encoder.photo_time import warn_if_photos_are_slow
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.interface import Kernels
 from triptych.kernels.selection import load_kernels
@@ -51,6 +52,7 @@ def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, 
             raise StartupError(f"the encoder's warm-up failed: the embeddings are not finite in {dtype}")
     if budget:
         _profile_run(towers.values(), budget)
+    warn_if_photos_are_slow(family, kernels)
     return kernels, {modality: towers[each.tower] for modality, each in family.modalities.items()}
 
 

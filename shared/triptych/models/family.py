@@ -70,6 +70,15 @@ class ModalitySpec:
 
 
 @dataclass(frozen=True)
+class ResizableImageSpec(ModalitySpec):
+    """How a model takes images, if `mm_processor_kwargs` can make them less work for its tower."""
+
+    photo_costs: str
+    """A function, as `module:name`, from the checkpoint to a list of `PhotoCost`s. The first is under the
+    server's settings, and the others are under settings to suggest."""
+
+
+@dataclass(frozen=True)
 class TokenizerOverrides:
     """Tokenizer behaviour that a model's authors keep in their code instead of in the checkpoint."""
 

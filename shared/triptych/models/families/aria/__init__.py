@@ -2,7 +2,7 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.idefics3 import vision_config
-from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
+from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides, VariableLengthTowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 from triptych.models.specs import MLPSpec, MoESpec, RouterSpec
 
@@ -70,7 +70,11 @@ def describe(checkpoint: Checkpoint) -> Family:
     return Family(
         checkpoint,
         language_model,
-        {"image": ModalitySpec(f"{__name__}.processor:AriaProcessor", tower)},
+        {
+            "image": ResizableImageSpec(
+                f"{__name__}.processor:AriaProcessor", tower, f"{__name__}.cost:photo_costs"
+            )
+        },
         tokenizer_overrides,
         ignored_weights=r"^vision_tower\.post_layernorm\.",
     )

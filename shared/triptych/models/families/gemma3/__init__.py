@@ -6,7 +6,7 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides, TowerSpec
 from triptych.models.llama import layer_types, llama_model
 from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
 
@@ -93,7 +93,11 @@ def describe(checkpoint: Checkpoint) -> Family:
     return Family(
         checkpoint,
         language_model,
-        {"image": ModalitySpec(f"{__name__}.processor:Gemma3Processor", tower)},
+        {
+            "image": ResizableImageSpec(
+                f"{__name__}.processor:Gemma3Processor", tower, f"{__name__}.cost:photo_costs"
+            )
+        },
         TokenizerOverrides(special_tokens=(START_OF_IMAGE, IMAGE_SOFT_TOKEN, END_OF_IMAGE)),
         ignored_weights=r"^vision_tower\.head\.",
     )

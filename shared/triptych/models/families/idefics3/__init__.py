@@ -6,7 +6,7 @@ from typing import Any
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
-from triptych.models.family import Family, ModalitySpec, TowerSpec
+from triptych.models.family import Family, ResizableImageSpec, TowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model
 
 _VISION_DEFAULTS = {
@@ -54,5 +54,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         required_biases=r"^model\.vision_model\.",
         max_output_tokens=max_crops * tokens_per_crop,
     )
-    image = ModalitySpec(f"{__name__}.processor:Idefics3Processor", tower)
+    image = ResizableImageSpec(
+        f"{__name__}.processor:Idefics3Processor", tower, f"{__name__}.cost:photo_costs"
+    )
     return Family(checkpoint, language_model, {"image": image})

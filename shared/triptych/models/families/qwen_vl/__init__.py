@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, VariableLengthTowerSpec
+from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides, VariableLengthTowerSpec
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_windows, rope_parameters
 
 MAX_TOKENS = 16_384
 """The most tokens for one image, as in the published processor settings."""
+DEFAULT_MAX_TOKENS = 1280
+"""transformers' limit, for a checkpoint that has none."""
 _TEXT_DEFAULTS = LLAMA_DEFAULTS | {
     "max_position_embeddings": 32768,
     "max_window_layers": 80,
@@ -78,7 +80,11 @@ def describe(checkpoint: Checkpoint) -> Family:
     return Family(
         checkpoint,
         language_model,
-        {"image": ModalitySpec(f"{__name__}.processor:QwenProcessor", tower)},
+        {
+            "image": ResizableImageSpec(
+                f"{__name__}.processor:QwenProcessor", tower, f"{__name__}.cost:photo_costs"
+            )
+        },
         TokenizerOverrides(task_tokens=_TASK_TOKENS),
     )
 

@@ -8,7 +8,7 @@ from PIL.Image import Image, Resampling
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.families.qwen_vl import MAX_TOKENS, vision_config
+from triptych.models.families.qwen_vl import DEFAULT_MAX_TOKENS, MAX_TOKENS, vision_config
 from triptych.models.pixels import normalize_image
 from triptych.models.processing import (
     ImageAttachment,
@@ -44,7 +44,10 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
         self._token_size = int(config["patch_size"] * config["spatial_merge_size"])
         self._token_area = self._token_size**2
         saved_limits = {name: saved[name] for name in self.override_names if saved.get(name)}
-        self._default_limits = {"min_pixels": 4 * self._token_area, "max_pixels": 1280 * self._token_area}
+        self._default_limits = {
+            "min_pixels": 4 * self._token_area,
+            "max_pixels": DEFAULT_MAX_TOKENS * self._token_area,
+        }
         self._default_limits |= _flatten_size(saved_limits)
         self.settings = {name: saved.get(name, default) for name, default in _DEFAULT_SETTINGS.items()}
 
