@@ -98,7 +98,7 @@ def warnings(tmp_path, monkeypatch, caplog):
 def test_the_warning_names_the_time_and_a_flag_that_ends_it(warnings):
     [warning] = warnings(min_pixels=5000)
     assert "about 13 minutes" in warning
-    assert warning.endswith("about 15 s")
+    assert warning.endswith("about 14 s")
     suggested = json.loads(re.search("--mm-processor-kwargs '(.*)'", warning)[1])
     assert suggested == {"min_pixels": 5000, "max_pixels": 512 * 28 * 28}
     assert not warnings(**suggested)

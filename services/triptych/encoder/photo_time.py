@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 _SLOW_SECONDS = 60
 _QUICK_SECONDS = 20
-_GEMM_FEATURES = 768
-_GEMM_RUNS = 8
+_GEMM_FEATURES = 512
+_GEMM_RUNS = 20
 """The fastest run counts, since the other services are loading on the same cores."""
 
 

@@ -43,7 +43,7 @@ class Router:
     def _keep_best_groups(self, scores: Tensor) -> Tensor:
         """Returns [num_tokens, num_experts] scores with -inf outside each token's best groups."""
         spec = self._spec
-        grouped = scores.unflatten(1, (int(spec.num_groups), -1))
+        grouped: Tensor = scores.unflatten(1, (int(spec.num_groups), -1))
         num_counted = min(2 if spec.has_correction_bias else 1, grouped.shape[2])
         group_scores = grouped.topk(num_counted).values.sum(dim=2)
         best_groups = group_scores.topk(int(spec.topk_groups)).indices

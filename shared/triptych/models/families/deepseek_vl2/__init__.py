@@ -43,6 +43,7 @@ _VISION_DEFAULTS = {
 }
 _TOPK_METHODS = ("greedy", "group_limited_greedy", "noaux_tc", "gready")
 """The last is how DeepSeek-V2's code spells the first."""
+_IMAGE_LAYOUT = {"tile_tag": "2D", "global_view_pos": "head"}
 _TASK_TOKENS = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
 _CHAT_TEMPLATE = """\
 {{ bos_token }}
@@ -65,6 +66,9 @@ def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
 
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a DeepSeek-VL2 checkpoint."""
+    for name, value in _IMAGE_LAYOUT.items():
+        if checkpoint.config.get(name, value) != value:
+            raise StartupError(f"config.json has {name} = {checkpoint.config[name]!r}; supported: {value}")
     config = checkpoint.config_section("language_config", _DEFAULTS)
     layers = [_layer(config, index) for index in range(config["num_hidden_layers"])]
     language_model = llama_model(config, layers, prefix="language.model", lm_head_name="language.lm_head")

@@ -1,6 +1,6 @@
 """Voxtral Realtime's tower: two causal convolutions, a sliding-window transformer and an MLP projector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,7 +95,7 @@ class VoxtralTower(StreamingTower):
         return conv1_input[-2:], conv2_input[-1:]
 
 
-def _audio_layer(config: dict[str, Any]) -> LayerSpec:
+def _audio_layer(config: Mapping[str, Any]) -> LayerSpec:
     """Describes one layer of the audio transformer."""
     attention = AttentionSpec(
         num_heads=config["num_attention_heads"],
