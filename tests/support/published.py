@@ -199,8 +199,8 @@ PUBLISHED = {
         qwen_vl("qwen2_5_vl", 28, 3584, 28, 4, 18944, 152064, 128000, vision=MLP_3420), 8_292_166_656),
     "Voxtral-Mini-4B-Realtime": (voxtral_realtime(), 4_429_679_360),
 
-    # The fields of the three configs, as alibaba/rtp-llm's tests list them. The parameter count of the
-    # small size needs the default vocabulary.
+    # The fields of the three configs, as alibaba/rtp-llm's tests list them. They give the small size a
+    # vocabulary of 129,280, but its 16.1 billion parameters need the default one.
     "DeepSeek-VL2-tiny": (
         deepseek_vl2(12, 1280, 10, 10, 6848, 129280, experts=64, expert_size=896, **WITHOUT_MLA),
         3_370_501_440),
