@@ -62,3 +62,13 @@ def test_required_call_may_be_to_any_of_the_tools(pods):
     calls = [only_tool_call(chat(pods, **options, temperature=50, seed=seed)) for seed in range(8)]
     assert {name for name, _ in calls} == {"describe", "ring"}
     assert ("ring", {}) in calls
+
+
+def test_call_that_max_tokens_cut_off_is_accepted_as_history(pods):
+    num_tokens = chat(pods, **CALL_DESCRIBE).usage.completion_tokens
+    [choice] = chat(pods, **CALL_DESCRIBE | {"max_tokens": num_tokens - 8}).choices
+    [call] = choice.message.tool_calls
+    assert choice.finish_reason == "length"
+    assert not call.function.arguments.endswith("}")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "The arguments are not JSON"}
+    assert chat_text(pods, messages=[user("Hello"), choice.message.model_dump(), result])

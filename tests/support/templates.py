@@ -27,3 +27,15 @@ ONLY_ALTERNATES = """\
 READS_FIRST_PART = "{% for turn in messages %}{{ turn.role }}: {{ turn.content[0].text }}{% endfor %}"
 
 READS_LAST_TURN = "Q: {{ messages[-1].content }} A:"
+
+QUOTES_ARGUMENTS = """\
+{% for turn in messages %}{{ turn.role }}: {{ turn.reasoning_content }}{{ turn.content }}
+{% for call in turn.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}
+{% endfor %}
+{% endfor %}"""
+
+LISTS_ARGUMENTS = """\
+{% for turn in messages %}{{ turn.role }}: {{ turn.reasoning }}{{ turn.content }}
+{% for call in turn.tool_calls or [] %}{{ call.function.name }}
+{% for name, value in call.function.arguments | items %}{{ name }}={{ value }}{% endfor %}
+{% endfor %}{% endfor %}"""

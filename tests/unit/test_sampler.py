@@ -104,7 +104,7 @@ def test_unset_fields_come_from_the_generation_config():
     "asked",
     [
         {"max_tokens": 0},
-        {"max_tokens": 61},
+        {"min_tokens": 61},
         {"temperature": -1},
         {"temperature": math.nan},
         {"top_p": 0},
@@ -119,6 +119,14 @@ def test_a_bad_value_is_refused_by_name(asked):
     with pytest.raises(InvalidRequest) as refusal:
         complete({}, **asked)
     assert [refusal.value.param] == list(asked)
+
+
+def test_max_tokens_is_a_ceiling_and_min_tokens_follows_it():
+    assert complete({}, max_tokens=64_000).max_tokens == 60
+    assert complete({}, max_tokens=64_000, min_tokens=5).min_tokens == 5
+    assert complete({}, max_tokens=64_000, min_tokens=1000).min_tokens == 60
+    with pytest.raises(InvalidRequest, match="min_tokens"):
+        complete({}, max_tokens=1000, min_tokens=1001)
 
 
 def test_a_bad_generation_config_stops_the_start():

@@ -128,6 +128,9 @@ def generate_request(
     stop = sampling.get("stop")
     if isinstance(stop, str):
         sampling_fields["stop"] = [stop]
+    if max_tokens := sampling.get("max_tokens"):
+        # It is a ceiling, so a value such as sys.maxsize means the same as int32's largest.
+        sampling_fields["max_tokens"] = min(max_tokens, 2**31 - 1)
     if isinstance(prompt, str):
         prompt = [message("user", prompt)]
     return GenerateRequest(

@@ -177,10 +177,15 @@ class StructuredOutput(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """The answer is JSON that fits this JSON Schema. {"type": "object"} allows any object."""
     regex: _builtins.str
     """The whole answer matches this regular expression, in the syntax of Rust's regex crate."""
+    strict: _builtins.bool
+    """Whether a `json_schema` with a keyword that cannot be enforced is refused. If not, the rest of it is
+    enforced, and `GenerateResponse.unenforced_keywords` names the keyword.
+    """
     @_builtins.property
     def choice(self) -> Global___TextChoice:
         """The answer is one of these texts."""
@@ -191,10 +196,11 @@ class StructuredOutput(_message.Message):
         json_schema: _builtins.str = ...,
         regex: _builtins.str = ...,
         choice: Global___TextChoice | None = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "form", b"form", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "form", b"form", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "form", b"form", "json_schema", b"json_schema", "regex", b"regex", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_form: _TypeAlias = _typing.Literal["json_schema", "regex", "choice"]  # noqa: Y015
     _WhichOneofArgType_form: _TypeAlias = _typing.Literal["form", b"form"]  # noqa: Y015
@@ -271,8 +277,8 @@ class SamplingParams(_message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens to generate. If the checkpoint sets no limit either, the limit is the rest of the
-    context.
+    """The most tokens to generate. The answer also ends when the context is full, which is the only limit if
+    the checkpoint sets none either.
     """
     temperature: _builtins.float
     """The sampling temperature. 0 is greedy, and higher is more random. If the checkpoint sets none, it is 1."""
@@ -408,6 +414,7 @@ class GenerateResponse(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    UNENFORCED_KEYWORDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The new text, in whole characters. It may lag behind `token_ids` while a character or a stop string is
     incomplete.
@@ -432,6 +439,14 @@ class GenerateResponse(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCallDelta]:
         """The new deltas of tool calls."""
 
+    @_builtins.property
+    def unenforced_keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In the first message, the keywords of the request's JSON Schemas that are not enforced. Each is a field and
+        a percent-encoded JSON Pointer, as in "structured_output#/properties/tags/uniqueItems" or
+        "tools[0]#/properties/file/format". A field alone means that none of it is enforced. After 12 entries,
+        one such as "+3 more" counts the others.
+        """
+
     def __init__(
         self,
         *,
@@ -442,10 +457,11 @@ class GenerateResponse(_message.Message):
         index: _builtins.int = ...,
         logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         tool_calls: _abc.Iterable[Global___ToolCallDelta] | None = ...,
+        unenforced_keywords: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -528,7 +544,7 @@ class ToolCallDelta(_message.Message):
     name: _builtins.str
     """The tool's name. Set only in a call's first delta."""
     arguments: _builtins.str
-    """The next text of the arguments. A call's deltas join into one JSON object."""
+    """The next text of the arguments. A call's deltas join into one JSON object, unless the answer is cut short."""
     def __init__(
         self,
         *,

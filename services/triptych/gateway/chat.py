@@ -113,19 +113,24 @@ class Part(OpenAIBaseModel):
         return ContentPart(text=self.text or self.refusal or "")
 
 
+def _non_object_to_text(arguments: Any) -> Any:
+    """Converts arguments that a client parsed into a list, a number or a boolean back to text."""
+    return to_json_text(arguments) if isinstance(arguments, list | int | float) else arguments
+
+
 class FunctionCall(OpenAIBaseModel):
-    """The function that a tool call names, and its arguments as a JSON object or as JSON text."""
+    """The function that a tool call names, and its arguments as text or as a JSON value."""
 
     ignored_params = ("parsed_arguments",)
 
     name: Text
-    arguments: JsonField | Text | None = None
+    arguments: Annotated[JsonField | Text | None, BeforeValidator(_non_object_to_text)] = None
 
 
 class ToolCall(OpenAIBaseModel):
     """A tool call that an earlier assistant message made."""
 
-    ignored_params = ("index",)
+    ignored_params = ("cache_control", "extra_content", "index", "provider_specific_fields")
 
     id: Text | None = None
     type: Literal["function"] | None = None
@@ -150,8 +155,18 @@ class Message(OpenAIBaseModel):
     """One message of a conversation."""
 
     # Clients send assistant messages back with every field that a server or an SDK added.
-    ignored_params = ("annotations", "cache_control", "parsed", "provider_specific_fields")
-    noop_values: ClassVar = {"reasoning": ("",), "reasoning_content": ("",)}
+    ignored_params = (
+        "annotations",
+        "cache_control",
+        "extra_content",
+        "id",
+        "parsed",
+        "provider_specific_fields",
+        # Signed or structured copies of `reasoning`, which only the server that wrote them can use.
+        "reasoning_details",
+        "thinking_blocks",
+    )
+    noop_values: ClassVar = {"images": ([],), "prefix": (False,)}
 
     role: Text
     content: Annotated[
@@ -159,6 +174,9 @@ class Message(OpenAIBaseModel):
         BeforeValidator(_wrap_text_parts, json_schema_input_type=str | list[Part] | None),
     ] = None
     refusal: Text | None = None
+    # vLLM's name for an assistant's reasoning, and the older one that DeepSeek's API also has.
+    reasoning: Text | None = None
+    reasoning_content: Text | None = None
     name: Text | None = None
     tool_calls: FailFastList[ToolCall] | None = None
     tool_call_id: Text | None = None
@@ -174,6 +192,7 @@ class Message(OpenAIBaseModel):
             tool_calls=[call.to_proto() for call in self.tool_calls or ()],
             tool_call_id=self.tool_call_id or "",
             name=self.name or "",
+            reasoning=self.reasoning or self.reasoning_content or "",
         )
 
 

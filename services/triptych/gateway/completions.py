@@ -10,7 +10,15 @@ from triptych.core.errors import invalid
 from triptych.core.limits import MAX_CHOICES, MAX_JSON_FIELD_LENGTH
 from triptych.core.sampling import check_sampling_entries
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
-from triptych.gateway.protocol import FailFastList, GenerationParams, Int32, JsonObject, Text, at_most
+from triptych.gateway.protocol import (
+    FailFastList,
+    GenerationParams,
+    Int32,
+    JsonObject,
+    Text,
+    TokenLimit,
+    at_most,
+)
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
 from triptych.gateway.serving import Generation, create_response
 from triptych.gateway.tokenization import DetokenizeRequest, detokenize
@@ -45,7 +53,7 @@ class CompletionRequest(GenerationParams):
             _wrap_single_prompt, json_schema_input_type=str | list[str] | list[int] | list[list[int]]
         ),
     ]
-    max_tokens: Int32 | None = _DEFAULT_MAX_TOKENS
+    max_tokens: TokenLimit | None = _DEFAULT_MAX_TOKENS
     logprobs: Annotated[Int32 | None, BeforeValidator(_false_to_none)] = None
     echo: bool | None = None
     add_special_tokens: bool | None = None

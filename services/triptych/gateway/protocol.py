@@ -69,6 +69,10 @@ def _check_json_field(value: dict[str, Any], info: ValidationInfo) -> dict[str, 
     return value
 
 
+def _clamp_to_int32(value: Any) -> Any:
+    return min(value, 2**31 - 1) if isinstance(value, int | float) else value
+
+
 def at_most(limit: int) -> BeforeValidator:
     """Returns a validator that refuses a list of more than `limit` elements before any is validated."""
 
@@ -86,6 +90,8 @@ MediaText = Annotated[str, AfterValidator(_check_media)]
 """A URL or base64. As long as it is ASCII, only the size of the body bounds it."""
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+TokenLimit = Annotated[Int32, BeforeValidator(_clamp_to_int32)]
+"""A limit on an answer's length. One that is past int32 is also past every context, so it is clamped."""
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
 """A list whose validation stops at the first bad element, since only one error is reported."""
 JsonObject = dict[str, Any]
@@ -241,12 +247,12 @@ class GenerationParams(OpenAIBaseModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     cache_salt: Text | None = None
-    max_completion_tokens: Int32 | None = None
+    max_completion_tokens: TokenLimit | None = None
 
     # Each field below is copied to the field of the same name in `SamplingParams`.
     n: Int32 | None = None
-    max_tokens: Int32 | None = None
-    min_tokens: Int32 | None = None
+    max_tokens: TokenLimit | None = None
+    min_tokens: TokenLimit | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: Int32 | None = None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from triptych.core.errors import invalid
+from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.prompt import Modality
 from triptych.tokenizer.media.sources import MediaSource
@@ -35,11 +35,12 @@ Part = str | MediaPart
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call that an assistant's message made, with its arguments parsed."""
+    """A call that an assistant's message made."""
 
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, Any] | str
+    """The parsed arguments, or their text if that is not a JSON object, as when the call was cut short."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class ChatMessage:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    reasoning: str = ""
 
 
 Conversation = Sequence[ChatMessage]
@@ -67,6 +69,8 @@ def parse_messages(messages: Sequence[Message], vocabulary: Vocabulary, max_json
 def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json_depth: int) -> ChatMessage:
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{path}.tool_calls", "only an assistant's turn may have them")
+    if message.reasoning and message.role != "assistant":
+        raise invalid(f"{path}.reasoning", "only an assistant's turn may have it")
     parts: list[Part] = []
     for index, part in enumerate(message.content):
         kind = part.WhichOneof("part")
@@ -78,8 +82,8 @@ def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json
                 MediaPart(modality=kind, param=f"{path}.content[{index}]", source=getattr(part, kind))
             )
     tool_calls = []
-    for index, call in enumerate(message.tool_calls):
-        arguments = read_json_object(call.arguments, f"{path}.tool_calls[{index}]", max_json_depth)
+    for call in message.tool_calls:
+        arguments = _parse_arguments(call.arguments, max_json_depth)
         tool_call = ToolCall(
             id=vocabulary.escape(call.id),
             name=vocabulary.escape(call.name),
@@ -92,7 +96,18 @@ def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json
         tool_calls=tuple(tool_calls),
         tool_call_id=vocabulary.escape(message.tool_call_id),
         name=vocabulary.escape(message.name),
+        reasoning=vocabulary.escape(message.reasoning),
     )
+
+
+def _parse_arguments(text: str, max_json_depth: int) -> dict[str, Any] | str:
+    """Returns a call's arguments as an object, or else as text. A model wrote them, so none are refused."""
+    if text == "null":
+        return {}
+    try:
+        return read_json_object(text, "arguments", max_json_depth)
+    except InvalidRequest:
+        return text
 
 
 def media_parts(conversation: Conversation) -> list[MediaPart]:
@@ -180,12 +195,15 @@ def _append_tool_calls_as_text(message: ChatMessage) -> ChatMessage:
 
 
 def _format_tool_call(call: ToolCall) -> str:
-    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-    return f"{TOOL_CALL_START}\n{body}\n{TOOL_CALL_END}"
+    name = json.dumps(call.name, ensure_ascii=False)
+    arguments = call.arguments
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return f'{TOOL_CALL_START}\n{{"name": {name}, "arguments": {arguments}}}\n{TOOL_CALL_END}'
 
 
 def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessage:
-    """Returns the first message with the tool calls of all, and their contents joined by `separator`."""
+    """Returns the first message with the tool calls of all, and their texts joined by `separator`."""
     parts: list[Part] = []
     tool_calls: list[ToolCall] = []
     for message in messages:
@@ -195,7 +213,8 @@ def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessa
         if parts:
             parts.append(separator)
         parts.extend(_join_texts(message.parts, separator="\n"))
-    return replace(messages[0], parts=_join_texts(parts), tool_calls=tuple(tool_calls))
+    reasoning = separator.join(message.reasoning for message in messages if message.reasoning)
+    return replace(messages[0], parts=_join_texts(parts), tool_calls=tuple(tool_calls), reasoning=reasoning)
 
 
 def _join_texts(parts: Sequence[Part], separator: str = "") -> tuple[Part, ...]:

@@ -94,13 +94,6 @@ class SamplingDefaults:
 
     def complete(self, requested: inference_pb2.SamplingParams, num_prompt_tokens: int) -> SamplingParams:
         """Validates a request's parameters, and fills in each that it left out, including a random seed."""
-        num_free_tokens = self._context_length - num_prompt_tokens
-        if requested.max_tokens > num_free_tokens:
-            raise invalid(
-                "max_tokens",
-                f"{requested.max_tokens} and the prompt's {num_prompt_tokens} "
-                f"exceed the context of {self._context_length}",
-            )
         for name in ("logit_bias", "stop_token_ids"):
             if len(getattr(requested, name)) > self._vocab_size:
                 raise invalid(name, "it lists more tokens than the vocabulary has")
@@ -109,16 +102,22 @@ class SamplingDefaults:
         values = {name: given.get(name, default) for name, default in self._defaults.items()}
         if values["top_k"] == -1:
             values["top_k"] = 0
+        # `max_tokens` is a ceiling: agents send one large value to every model.
+        num_free_tokens = self._context_length - num_prompt_tokens
         max_tokens = given.get("max_tokens", self._default_max_tokens)
+        max_tokens = min(max_tokens, num_free_tokens, self._max_tokens_cap)
+        min_tokens = requested.min_tokens
+        if min_tokens <= requested.max_tokens:
+            min_tokens = min(min_tokens, max_tokens)
         stop_token_ids = frozenset(requested.stop_token_ids)
         if not requested.ignore_eos:
             stop_token_ids |= self._eos_token_ids
         sampling = SamplingParams(
-            max_tokens=min(max_tokens, num_free_tokens, self._max_tokens_cap),
+            max_tokens=max_tokens,
             seed=given.get("seed", secrets.randbits(63)),
             stop_token_ids=stop_token_ids,
             logit_bias=dict(requested.logit_bias),
-            min_tokens=requested.min_tokens,
+            min_tokens=min_tokens,
             logprobs=given.get("logprobs"),
             **values,
         )

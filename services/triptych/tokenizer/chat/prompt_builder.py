@@ -248,7 +248,7 @@ def _is_low_detail(part: MediaPart) -> bool:
 
 def _count_chars(message: Message) -> int:
     """Returns the number of characters in all of a message's texts."""
-    num_chars = len(message.name) + len(message.tool_call_id)
+    num_chars = len(message.name) + len(message.tool_call_id) + len(message.reasoning)
     num_chars += sum(len(part.text) for part in message.content)
     num_chars += sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
     return num_chars

@@ -86,6 +86,10 @@ class _MessageFormat:
             result["tool_call_id"] = message.tool_call_id
         if message.name:
             result["name"] = message.name
+        if message.reasoning:
+            # Templates read it under either name.
+            result["reasoning"] = message.reasoning
+            result["reasoning_content"] = message.reasoning
         return result
 
 
@@ -241,11 +245,13 @@ def _make_probe(conversation: Conversation) -> tuple[Conversation, set[str]]:
     probe = []
     for message in conversation:
         parts = [new_marker() if isinstance(part, str) and part.strip() else part for part in message.parts]
-        tool_calls = [
-            ToolCall(id=call.id, name=new_marker(), arguments={"key": new_marker()})
-            for call in message.tool_calls
-        ]
-        probe.append(replace(message, parts=tuple(parts), tool_calls=tuple(tool_calls)))
+        tool_calls = []
+        for call in message.tool_calls:
+            arguments = new_marker() if isinstance(call.arguments, str) else {"key": new_marker()}
+            tool_calls.append(ToolCall(id=call.id, name=new_marker(), arguments=arguments))
+        # Reasoning gets no marker, since templates leave out that of earlier turns on purpose.
+        reasoning = "reasoning" if message.reasoning else ""
+        probe.append(replace(message, parts=tuple(parts), tool_calls=tuple(tool_calls), reasoning=reasoning))
     return probe, markers
 
 
