@@ -8,18 +8,12 @@ from support.chat_api import chat, chat_text
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
-@pytest.mark.parametrize("limit", [64_000, 2**31, 2**70, 1e12])
+@pytest.mark.parametrize("limit", [64_000, 2**70])
 def test_limit_past_the_context_is_answered(pods, name, limit):
-    options = {name: limit, "extra_body": {"guided_choice": ["yes"]}}
-    assert chat_text(pods, **options) == "yes"
-    assert (
-        pods.openai.completions.create(
-            model="model", prompt="Hi", extra_body={name: limit, "guided_choice": ["yes"]}
-        )
-        .choices[0]
-        .text.strip()
-        == "yes"
-    )
+    options = {name: limit, "guided_choice": ["yes"]}
+    assert chat_text(pods, extra_body=options) == "yes"
+    completion = pods.http.post("/v1/completions", json={"prompt": "Hi"} | options).json()
+    assert completion["choices"][0]["text"].strip() == "yes"
 
 
 def test_python_client_takes_a_limit_past_int32(pods):

@@ -26,6 +26,7 @@ from triptych.gateway.middleware import (
     ResponseCountMiddleware,
 )
 from triptych.gateway.remote_models import RemoteModel, RemoteModels
+from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
 from triptych.gateway.speech.realtime import serve_realtime
 from triptych.telemetry.metrics import publish_requests
@@ -57,7 +58,7 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
             allow_credentials=settings.allow_credentials,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=[REQUEST_ID_HEADER, "retry-after"],
+            expose_headers=[REQUEST_ID_HEADER, UNENFORCED_KEYWORDS_HEADER, "retry-after"],
         )
     # These two wrap the app from outside, so that they also see the 500 for an unhandled exception.
     return RequestIdMiddleware(ResponseCountMiddleware(app))

@@ -172,11 +172,12 @@ class StreamOptions(OpenAIBaseModel):
 
 
 class NamedSchema(OpenAIBaseModel):
-    """The JSON Schema of a `response_format`. The schema is enforced whatever `strict` says."""
+    """The JSON Schema of a `response_format`. With `strict`, it is enforced in full or refused."""
 
-    ignored_params = ("name", "description", "strict")
+    ignored_params = ("name", "description")
 
     json_schema: JsonField = Field(alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(OpenAIBaseModel):
@@ -321,7 +322,8 @@ def _response_format_constraint(response_format: ResponseFormat | None) -> Struc
     if (response_format.type == "json_schema") != bool(named_schema):
         raise invalid("response_format", "the type json_schema, and no other, takes the field json_schema")
     if named_schema:
-        return _schema_constraint(named_schema.json_schema)
+        schema = to_json_text(named_schema.json_schema)
+        return StructuredOutput(json_schema=schema, strict=bool(named_schema.strict))
     if response_format.type == "json_object":
         return _any_object_constraint()
     return None

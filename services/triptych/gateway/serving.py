@@ -39,6 +39,8 @@ SSE_DONE = "data: [DONE]\n\n"
 """The server-sent event that ends a successful stream."""
 _LARGE_WRITE_BYTES = 64 * KIB
 """The size from which a stream's first chunks, which may each echo a prompt, are not held for one write."""
+UNENFORCED_KEYWORDS_HEADER = "x-unenforced-keywords"
+"""The response header that names the keywords of the request's JSON Schemas which are not enforced."""
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
@@ -100,6 +102,8 @@ class Generation:
         self.model_name = requests[0].model or model.name
         self._choices_per_prompt = requests[0].sampling.n or 1
         self.num_choices = len(requests) * self._choices_per_prompt
+        self.unenforced_keywords: list[str] = []
+        """As in `GenerateResponse`, with the HTTP parameters' names. It is known from the first delta on."""
         self._param_names = param_names
         self._usage_by_prompt: dict[int, Usage] = {}
         self._calls = [
@@ -171,8 +175,14 @@ class Generation:
             async with aclosing(self._calls[prompt_index]) as deltas:
                 async for delta in deltas:
                     self._usage_by_prompt[prompt_index] = delta.usage
+                    if delta.unenforced_keywords:
+                        self.unenforced_keywords = list(map(self._rename_field, delta.unenforced_keywords))
                     delta.index += prompt_index * self._choices_per_prompt
                     yield delta
+
+    def _rename_field(self, keyword: str) -> str:
+        field, separator, pointer = keyword.partition("#")
+        return self._param_names.get(field, field) + separator + pointer
 
 
 def _start_generate(request: GenerateRequest, channel: grpc.aio.Channel, options: CallOptions) -> Any:
@@ -213,11 +223,16 @@ async def create_response(
         "created": int(time.time()),
         "model": generation.model_name,
     }
-    if not request.stream:
-        return await _full_response(generation, formatter, common_fields)
-    deltas = await generation.stream()
-    options = request.stream_options or StreamOptions()
-    return sse_response(_stream_chunks(generation, deltas, formatter, common_fields, options))
+    response: Response
+    if request.stream:
+        deltas = await generation.stream()
+        options = request.stream_options or StreamOptions()
+        response = sse_response(_stream_chunks(generation, deltas, formatter, common_fields, options))
+    else:
+        response = await _full_response(generation, formatter, common_fields)
+    if generation.unenforced_keywords:
+        response.headers[UNENFORCED_KEYWORDS_HEADER] = ", ".join(generation.unenforced_keywords)
+    return response
 
 
 async def _full_response(

@@ -27,6 +27,7 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.chat.conversation import MODALITY_NOUNS, ROLES, MediaPart
+from triptych.tokenizer.chat.json_schema.preparer import SchemaPreparer
 from triptych.tokenizer.chat.structured_output import build_grammar, resolve_tool_choice
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.fetcher import MediaFetcher
@@ -78,9 +79,13 @@ class InputProcessor:
         self._model = model
         self._settings = settings
         self._fetcher = MediaFetcher(settings)
+        self._schema_preparer = SchemaPreparer()
 
     async def process_generate(self, request: GenerateRequest) -> ProcessedRequest:
         """Prepares a Generate request, which has either a conversation or a raw prompt."""
+        return await self._schema_preparer.prepare(await self._process_prompt(request))
+
+    async def _process_prompt(self, request: GenerateRequest) -> ProcessedRequest:
         if request.HasField("prompt"):
             self._model.require_chat()
             return await self._fetch_and_run({}, self.build_request, request)
@@ -171,7 +176,7 @@ class InputProcessor:
         grammar = build_grammar(
             request.structured_output, tool_choice, self._model.vocabulary, self._settings.max_json_depth
         )
-        if grammar:
+        if grammar.source:
             self._check_params_with_grammar(request.sampling)
         grammar_param = "tools"
         if request.structured_output.ListFields() and not (tool_call_rules and tool_call_rules.is_required):
@@ -183,13 +188,15 @@ class InputProcessor:
             eos_strings=() if is_raw or request.sampling.ignore_eos else chat.eos_strings,
             continues_prompt=is_raw or request.chat.continue_final_message,
             tool_call_rules=tool_call_rules,
+            unenforced_keywords=grammar.unenforced_keywords,
         )
         return ProcessedRequest(
             prompt=replace(prompt, cache_salt=request.cache_salt),
-            sampling=replace(sampling, grammar=grammar),
+            sampling=replace(sampling, grammar=grammar.source),
             media=media,
             output=output,
             param_names={"messages": prompt_param, "grammar": grammar_param},
+            schemas_to_rewrite=grammar.schemas_to_rewrite,
         )
 
     async def _fetch_and_run(

@@ -48,6 +48,7 @@ class OutputProcessor:
         self._usage = Usage(prompt_tokens=len(request.prompt.token_ids))
         self._prompt_is_cached = asyncio.Event()
         self._turn = asyncio.Lock()
+        self._unsent_keywords = request.output.unenforced_keywords
 
     def stream(self) -> AsyncGenerator[GenerateResponse]:
         """Yields the responses of all choices as they come. Closing the stream aborts the request."""
@@ -83,6 +84,8 @@ class OutputProcessor:
                     )
                     self._usage.completion_tokens += len(response.token_ids)
                     response.usage.CopyFrom(self._usage)
+                    response.unenforced_keywords.extend(self._unsent_keywords)
+                    self._unsent_keywords = ()
                     yield response
                     if response.finish_reason:
                         return

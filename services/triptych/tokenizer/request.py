@@ -31,6 +31,19 @@ class OutputOptions:
     strip_leading_whitespace: bool = False
     tool_call_rules: ToolCallRules | None = None
     """None if the output is not parsed for tool calls."""
+    unenforced_keywords: tuple[str, ...] = ()
+    """What the first response reports in the field of this name."""
+
+
+@dataclass(frozen=True)
+class SchemaField:
+    """A JSON Schema within a request's grammar."""
+
+    grammar_index: int
+    """Its index in llguidance's list of grammars."""
+    param: str
+    """The field of the request that gave it."""
+    is_strict: bool
 
 
 class StreamingFeatures:
@@ -77,6 +90,8 @@ class ProcessedRequest:
     output: OutputOptions = OutputOptions()
     param_names: Mapping[str, str] = field(default_factory=dict)
     """Maps the parameters that a decoder's errors name to the fields that the caller sent."""
+    schemas_to_rewrite: tuple[SchemaField, ...] = ()
+    """The schemas in `sampling.grammar` that `SchemaPreparer` has yet to fit to llguidance."""
     streaming_features: StreamingFeatures | None = None
     """For a streaming speech model, the audio of the prompt's only span. `media` is then empty."""
     audio_files: Mapping[str, bytes] = field(default_factory=dict)

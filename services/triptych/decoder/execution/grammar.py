@@ -1,23 +1,19 @@
 """Compiles a request's grammar with llguidance, and tells which tokens it allows at each position."""
 
-import asyncio
-import hashlib
 import json
 import re
 import secrets
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from triptych.core.errors import invalid
-from triptych.decoder.execution.grammar_precheck import find_compile_problem
+from triptych.core.limited_process import NUM_QUICK_SLOTS, LimitedProcessPool, LimitExceeded, WorkQueue
 from triptych.models.family import Family
 
-_NUM_COMPILER_THREADS = 2
-_MAX_REMEMBERED_GRAMMARS = 1024
+_PRECHECK_MODULE = f"{__package__}.grammar_precheck"
+_MAX_CPU_SECONDS = 5
 _PARSER_LIMITS = LLParserLimits(verbose_errors=False)
 _DEAD_END_ERROR = "NoExtension"
 
@@ -59,11 +55,15 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Compiles grammars on its own threads and without the GIL, so the engine keeps running."""
+    """Compiles grammars on its own threads and without the GIL, so the engine keeps running.
+
+    Those whose precheck was slow have a thread apart, so they delay only each other.
+    """
 
     def __init__(self, family: Family) -> None:
-        self._executor = ThreadPoolExecutor(_NUM_COMPILER_THREADS, "grammar")
-        self._prechecked_digests: deque[bytes] = deque(maxlen=_MAX_REMEMBERED_GRAMMARS)
+        self._precheck_pool = LimitedProcessPool(_PRECHECK_MODULE, _MAX_CPU_SECONDS)
+        self._quick_queue = WorkQueue(NUM_QUICK_SLOTS, "quick-grammar")
+        self._slow_queue = WorkQueue(1, "slow-grammar")
         self._tokenizer: LLTokenizer | None = None
         self._unavailable_reason = "a speech model takes none"
         if list(family.modalities) == ["audio"]:
@@ -76,18 +76,15 @@ class GrammarCompiler:
 
     async def compile(self, source: str) -> Grammar:
         """Compiles an llguidance grammar. Raises InvalidRequest if it cannot be enforced."""
-        return await asyncio.get_running_loop().run_in_executor(self._executor, self._compile, source)
-
-    def _compile(self, source: str) -> Grammar:
         if not self._tokenizer:
             raise invalid("grammar", f"it cannot be enforced: {self._unavailable_reason}")
-        digest = hashlib.sha256(source.encode()).digest()
-        # A copy, since the other thread may append meanwhile.
-        if digest not in self._prechecked_digests.copy():
-            if problem := find_compile_problem(source):
-                raise invalid("grammar", f"it cannot be enforced: {problem}")
-            self._prechecked_digests.append(digest)
-        return Grammar(self._tokenizer, source)
+        try:
+            precheck = await self._precheck_pool.run(source.encode())
+        except LimitExceeded as error:
+            raise invalid("grammar", f"it cannot be enforced: it {error} to compile") from None
+        queue = self._slow_queue if precheck.is_slow else self._quick_queue
+        async with queue.slot(source):
+            return await queue.run_in_thread(Grammar, self._tokenizer, source)
 
 
 def _load_tokenizer(family: Family) -> LLTokenizer:

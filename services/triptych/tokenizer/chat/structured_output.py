@@ -10,7 +10,9 @@ from triptych.core.errors import invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.limits import MAX_JSON_FIELD_LENGTH
 from triptych.core.settings import Settings
+from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.template import ChatTemplate
+from triptych.tokenizer.request import SchemaField
 from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START, ToolCallRules
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, ChatOptions, Tool, ToolChoice
@@ -34,24 +36,36 @@ _ONE_LINE_JSON = {
 class ResolvedToolChoice:
     """The tools that a request's output may call, and the form that the calls take."""
 
-    tools: list[Tool]
+    tools: dict[str, Tool]
+    """The tools by their fields in the request, such as `tools[0]`."""
     rules: ToolCallRules
+
+
+@dataclass(frozen=True)
+class RequestGrammar:
+    """The grammar of a request's output, with its JSON Schemas as the request gave them."""
+
+    source: str = ""
+    """llguidance's JSON, or "" if the output is unconstrained."""
+    schemas_to_rewrite: tuple[SchemaField, ...] = ()
+    unenforced_keywords: tuple[str, ...] = ()
+    """The fields whose schemas the grammar does not include at all."""
 
 
 def resolve_tool_choice(
     options: ChatOptions, template: ChatTemplate, settings: Settings
 ) -> ResolvedToolChoice | None:
     """Validates a request's tools and `tool_choice` for this model. Returns None if no tool may be called."""
-    tools = list(options.tools)
+    tools = {f"tools[{index}]": tool for index, tool in enumerate(options.tools)}
     is_required = options.tool_choice == TOOL_CHOICE_REQUIRED
     if options.tool_choice not in ToolChoice.values():
         raise invalid("tool_choice", f"{options.tool_choice} is unknown")
-    if len({tool.name for tool in tools}) < len(tools):
+    if len({tool.name for tool in tools.values()}) < len(tools):
         raise invalid("tools", "two have the same name")
     if options.tool_name:
         if not is_required:
             raise invalid("tool_name", "it goes with TOOL_CHOICE_REQUIRED")
-        tools = [tool for tool in tools if tool.name == options.tool_name]
+        tools = {param: tool for param, tool in tools.items() if tool.name == options.tool_name}
         if not tools:
             raise invalid("tool_choice", f"{options.tool_name[:128]!r} is not among the tools")
     if is_required and not tools:
@@ -81,22 +95,27 @@ def build_grammar(
     tool_choice: ResolvedToolChoice | None,
     vocabulary: Vocabulary,
     max_json_depth: int,
-) -> str:
-    """Returns the request's grammar as llguidance's JSON, or "" if its output is unconstrained."""
+) -> RequestGrammar:
+    """Returns the grammar of a request's structured output and tool calls."""
     content = _content_grammar(structured_output, max_json_depth)
-    if tool_choice and (
-        tool_choice.rules.is_required or content or any(tool.strict for tool in tool_choice.tools)
-    ):
+    grammars: list[Grammar] = []
+    fields = []
+    if tool_choice:
+        has_strict_tool = any(tool.strict for tool in tool_choice.tools.values())
+        if not (tool_choice.rules.is_required or content or has_strict_tool):
+            return RequestGrammar(unenforced_keywords=("tools",))
         lark = _tool_calls_lark(tool_choice, vocabulary, has_content_grammar=bool(content))
-        grammars = [{"lark_grammar": lark}]
-        for index, tool in enumerate(tool_choice.tools):
+        grammars.append({"lark_grammar": lark})
+        for index, (param, tool) in enumerate(tool_choice.tools.items()):
+            fields.append(SchemaField(len(grammars), param, tool.strict))
             grammars.append(_arguments_grammar(tool, max_json_depth) | {"name": f"tool{index}"})
-        if content:
-            grammars.append(content | {"name": "answer"})
-        return json.dumps({"grammars": grammars})
     if content:
-        return json.dumps({"grammars": [content]})
-    return ""
+        fields.append(SchemaField(len(grammars), _PARAM, structured_output.strict))
+        grammars.append(content | {"name": "answer"})
+    if not grammars:
+        return RequestGrammar()
+    to_rewrite = [field for field in fields if not is_plain(grammars[field.grammar_index].get("json_schema"))]
+    return RequestGrammar(json.dumps({"grammars": grammars}), tuple(to_rewrite))
 
 
 def _content_grammar(structured_output: StructuredOutput, max_json_depth: int) -> Grammar | None:
@@ -118,18 +137,18 @@ def _content_grammar(structured_output: StructuredOutput, max_json_depth: int) -
     return {"lark_grammar": f"start: CHOICE\nCHOICE: {alternatives}"}
 
 
-def _json_grammar(schema: dict[str, Any], **options: bool) -> Grammar:
-    return {"json_schema": schema | {"x-guidance": _ONE_LINE_JSON | options}}
+def _json_grammar(schema: dict[str, Any]) -> Grammar:
+    return {"json_schema": schema | {"x-guidance": _ONE_LINE_JSON}}
 
 
 def _arguments_grammar(tool: Tool, max_json_depth: int) -> Grammar:
-    """Returns the grammar of a tool's arguments. Only a strict tool's schema must be fully supported."""
+    """Returns the grammar of a tool's arguments."""
     schema = read_json_object(tool.parameters, "tools", max_json_depth)
     lists_its_arguments = "properties" in schema or schema.keys() <= {"type", "title", "description"}
     if lists_its_arguments and (tool.strict or "patternProperties" not in schema):
         # A function takes the arguments that it lists, though JSON Schema would allow others.
         schema.setdefault("additionalProperties", False)
-    return _json_grammar(schema | {"type": "object"}, lenient=not tool.strict, coerce_one_of=not tool.strict)
+    return _json_grammar(schema | {"type": "object"})
 
 
 def _tool_calls_lark(
@@ -141,7 +160,7 @@ def _tool_calls_lark(
     end_tag = _lark_tag(TOOL_CALL_END, vocabulary)
 
     alternatives = []
-    for index, tool in enumerate(tool_choice.tools):
+    for index, tool in enumerate(tool_choice.tools.values()):
         header = _lark_literal(f'{{"name": "{tool.name}", "arguments": ')
         alternatives.append(f"{header} @tool{index}")
     call_lines = [f'body: ({" | ".join(alternatives)}) "}}"']
