@@ -132,6 +132,7 @@ RECURSIVE = {"type": "object", "properties": {"a": {"$ref": "#", "required": ["a
         ({"properties": {"a/b": UNIQUE}}, "/properties/a~1b/uniqueItems", {"a/b": [1, 2]}),
         ({"$ref": "#/$defs/a", "$defs": {"a": UNIQUE, "unused": UNIQUE}}, "/$defs/a/uniqueItems", []),
         ({"type": "string", "format": "zoneinfo"}, "/format", "UTC"),
+        ({"type": "string", "pattern": "a)b"}, "/pattern", "a"),
         ({"type": "number", "maximum": 1e308}, "/maximum", 1),
         ({"not": UNIQUE}, "/not", [1, 1]),
         ({"if": UNIQUE, "then": False}, "/if", [1, 1]),

@@ -3,6 +3,7 @@
 A rewritten schema never forbids a valid value, and allows an invalid one only if it names a keyword.
 """
 
+import contextlib
 import itertools
 import random
 import re
@@ -12,6 +13,7 @@ import pytest
 
 from support.schemas import allows, matcher_of
 from triptych.core.errors import InvalidRequest
+from triptych.tokenizer.chat.json_schema.document import KEYWORD_TYPES
 from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.json_schema.worker import fit_schema
 
@@ -89,6 +91,26 @@ def test_random_schemas_are_enforced_exactly_unless_a_keyword_is_named():
             is_allowed = allows_in_some_order(matcher, value)
             assert is_allowed == is_valid(value) or (is_allowed and unenforced), (schema, value)
     assert num_exact > NUM_CASES / 3
+
+
+def test_malformed_schemas_are_refused_or_rewritten_to_what_compiles():
+    junk = [None, "x", "#", -1, 0.5, 10**400, True, [], [[]], [None], {}, {"a": 1}, {"a": [{}]}, {"type": 1}]
+    keywords = [*KEYWORD_TYPES, "$id", "$anchor", "$schema", "then", "minContains", "discriminator"]
+
+    def damage(value, rng):
+        if isinstance(value, list):
+            return [damage(element, rng) for element in value]
+        if not isinstance(value, dict):
+            return value
+        damaged = {key: damage(member, rng) for key, member in value.items()}
+        return damaged | {rng.choice(keywords): rng.choice(junk)} if rng.random() < 0.3 else damaged
+
+    for seed in range(NUM_CASES):
+        rng = random.Random(seed)
+        schema = damage(random_schema(rng, depth=2) | {"$defs": {"leaf": {}}}, rng)
+        is_plain(schema)
+        with contextlib.suppress(InvalidRequest):
+            matcher_of(fit_schema(schema, "schema", is_strict=False)[0])
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,14 @@ def rewrite_pattern(pattern: str) -> tuple[list[str], bool]:
 
     A look-ahead at the start becomes a pattern of its own. Other look-arounds and backreferences are omitted.
     """
-    if pattern.count("(") > _MAX_GROUPS:
+    tokens = _TOKEN.findall(pattern)
+    num_groups = sum(map(_opens_group, tokens))
+    if num_groups > _MAX_GROUPS or num_groups != tokens.count(")"):
         return [], False
-    alternatives = _parse(iter(_TOKEN.findall(pattern)))
+    unread_tokens = iter(tokens)
+    alternatives = _parse(unread_tokens)
+    if next(unread_tokens, None):
+        return [], False
     terms = alternatives[0]
     patterns = []
     omitted: list[_Term] = []
@@ -68,6 +73,10 @@ def anything_but(text: str) -> str:
     return _not_starting_with([_escape(character) for character in text], is_whole=True)
 
 
+def _opens_group(token: str) -> bool:
+    return token.startswith("(") and not token.endswith(")")
+
+
 def _parse(tokens: Iterator[str]) -> list[list[_Term]]:
     """Reads the alternatives up to the end of the current group."""
     alternatives: list[list[_Term]] = [[]]
@@ -79,7 +88,7 @@ def _parse(tokens: Iterator[str]) -> list[list[_Term]]:
             alternatives.append([])
         elif _QUANTIFIER.fullmatch(token) and terms:
             terms[-1].quantifier += token.replace("{,", "{0,")
-        elif token.startswith("(") and not token.endswith(")"):
+        elif _opens_group(token):
             terms.append(_Term(token, _parse(tokens)))
         elif token.startswith("[") and token != "[^]":
             # To Rust, a bracket within a class opens another class.
