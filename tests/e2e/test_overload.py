@@ -26,6 +26,16 @@ def test_full_queue_rejects_requests_but_still_lists_models(pods):
     assert len({future.result() for future in queued}) == 1
 
 
+def test_a_request_is_answered_while_anothers_choices_fill_the_decoder(pods):
+    expected = chat_text(pods)
+    tokens_before = pods.counters("decoder")["computed_tokens"]
+    with unread_request(pods, n=16, max_tokens=1400, ignore_eos=True):
+        eventually(lambda: pods.counters("decoder")["requests"] == 16)
+        assert chat_text(pods) == expected
+        # Behind the choices, it would have waited for over 20,000 tokens.
+        assert pods.counters("decoder")["computed_tokens"] < tokens_before + 8 * 1400
+
+
 @pytest.mark.slow
 def test_unread_stream_is_buffered_as_tokens_and_not_as_json(pods):
     rss_before = pods.rss_bytes("gateway", "tokenizer")

@@ -110,15 +110,15 @@ def test_a_long_prefill_takes_only_a_share_of_each_step_while_a_small_request_is
 
 
 def test_a_prefills_chunks_shrink_to_a_quarter_as_its_context_grows():
-    scheduler = make_scheduler(max_num_batched_tokens=12, max_model_len=1024, num_blocks=256)
-    add(scheduler, 0, 1000)
-    lengths = [end - start for _ in range(200) for _, start, end in step(scheduler)]
-    assert lengths == [12] * 16 + [6] * 32 + [4] * 48 + [3] * 104
+    scheduler = make_scheduler(max_num_batched_tokens=256, max_model_len=20_000, block_size=1024)
+    add(scheduler, 0, 19_000)
+    lengths = [end - start for _ in range(180) for _, start, end in step(scheduler)]
+    assert lengths == [256] * 16 + [128] * 32 + [86] * 48 + [64] * 84
 
 
-@pytest.mark.parametrize(("prompt_length", "num_per_step"), [(9, 4), (601, 2)])
+@pytest.mark.parametrize(("prompt_length", "num_per_step"), [(9, 4), (2101, 2)])
 def test_many_choices_take_turns_beside_a_small_request(prompt_length, num_per_step):
-    scheduler = make_scheduler(max_num_seqs=32, max_model_len=1024, num_blocks=256)
+    scheduler = make_scheduler(max_num_seqs=32, max_model_len=4096, num_blocks=1024)
     choices = add_choices(scheduler, 16, prompt_length)
     step(scheduler)
     assert len(step(scheduler)) == 16

@@ -20,6 +20,8 @@ LARGE_BUDGET_DIVISOR = 16
 
 On a CPU the share is 16 tokens, which take about as long as a decode step of one request.
 """
+MIN_LONG_CONTEXT = 2048
+"""Within this much context attention is a small part of a token's cost, however small the budget."""
 MAX_PREFILL_TOKEN_COST = 4
 """The most tokens that a prefill's token counts as at a long context. Shorter chunks would be inefficient."""
 
@@ -35,6 +37,7 @@ class FairPolicy:
         self._block_size = config.block_size
         self._token_budget = config.max_num_batched_tokens
         self._max_small_tokens = LARGE_PREFILL_STEPS * self._token_budget
+        self._long_context = max(self._max_small_tokens, MIN_LONG_CONTEXT)
         self._share = max(self._token_budget // LARGE_BUDGET_DIVISOR, 1)
         self._fair_queue = FairQueue()
         # These three are by parent id, and count all unfinished requests.
@@ -77,7 +80,7 @@ class FairPolicy:
     def max_chunk_tokens(self, request: EngineRequest) -> int:
         """The most tokens of a request's prefill in one step."""
         # Attention makes a token cost more the later it is, and a newcomer waits for the step under way.
-        token_cost = 1 + request.num_computed_tokens // (2 * self._max_small_tokens)
+        token_cost = 1 + request.num_computed_tokens // (2 * self._long_context)
         return cdiv(self._token_limit(request), min(token_cost, MAX_PREFILL_TOKEN_COST))
 
     def limit_decodes(self, decodes: list[EngineRequest]) -> list[EngineRequest]:
@@ -92,7 +95,7 @@ class FairPolicy:
                 if used[request.parent_id] >= self._token_limit(request):
                     continue
                 # A decode reads its whole context, so a long one counts as several tokens.
-                used[request.parent_id] += cdiv(request.num_tokens, self._max_small_tokens)
+                used[request.parent_id] += cdiv(request.num_tokens, self._long_context)
                 request.last_turn = self._num_limited_steps
             selected.append(request)
         return selected
