@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from triptych.core import limits
-from triptych.core.admission import Admission, holding_bytes, record_bytes
+from triptych.core.admission import Admission, holding_chunk, record_bytes
 from triptych.core.errors import InvalidRequest, Overloaded
 from triptych.gateway.chat import ChatRequest
 from triptych.gateway.completions import CompletionRequest
@@ -123,21 +123,22 @@ async def test_damaged_message_is_refused(ending):
         await check_message(data, GenerateRequest.DESCRIPTOR)
 
 
-async def test_answer_is_never_refused_for_its_bytes_and_all_are_released():
+async def test_full_server_refuses_only_a_large_chunk_and_releases_every_byte():
     admission = Admission(max_requests=2, max_bytes=100)
 
     async def other_request():
         with admission.admit():
-            with pytest.raises(Overloaded), holding_bytes(50):
+            with pytest.raises(Overloaded), holding_chunk(5_000_000):
                 pass
-            record_bytes(50)
-            assert admission.num_bytes == 110
+            with holding_chunk(1000):
+                record_bytes(50)
+                assert admission.num_bytes == 1110
 
     with admission.admit():
-        with holding_bytes(60):
+        with holding_chunk(60):
             await asyncio.create_task(other_request())
         assert admission.num_bytes == 0
-        outliving_block = holding_bytes(10)
+        outliving_block = holding_chunk(10)
         outliving_block.__enter__()
     outliving_block.__exit__(None, None, None)
     assert admission.num_bytes == 0

@@ -14,17 +14,23 @@ from triptych.core.sizes import KIB
 _SLICE_BYTES = 16 * KIB
 _TURN_SECONDS = 0.005
 """How long a connection may parse slices before the other connections have their turn."""
+_HEARTBEAT_SECONDS = 0.5
+_PONG_FRAME = b"\x8a\x00"
+"""An empty WebSocket pong, which RFC 6455 allows as a heartbeat that needs no answer."""
 
 
 class PacedConnection(asyncio.Protocol):
     """uvicorn's HTTP protocol, given the received bytes in slices, with a pause after each few milliseconds.
 
-    It is also the transport of that protocol, and of the WebSocket protocol that may replace it.
+    It is also the transport of that protocol, and of the WebSocket protocol that may replace it. The app
+    finds an event in `state.disconnected`, since ASGI reports a disconnect only after all queued messages.
     """
 
-    def __init__(self, **uvicorn_arguments: Any) -> None:
+    def __init__(self, app_state: dict[str, Any], **uvicorn_arguments: Any) -> None:
+        self._disconnected = asyncio.Event()
+        app_state = app_state | {"disconnected": self._disconnected}
         # httptools drops the body of a request that offers an upgrade to HTTP/2, as Java's clients do.
-        self._protocol: asyncio.Protocol = H11Protocol(**uvicorn_arguments)
+        self._protocol: asyncio.Protocol = H11Protocol(app_state=app_state, **uvicorn_arguments)
         self._transport: Any = None
         self._unparsed = bytearray()
         self._next_turn: asyncio.Handle | None = None
@@ -45,6 +51,7 @@ class PacedConnection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._unparsed.clear()
+        self._disconnected.set()
         self._protocol.connection_lost(error)
 
     def pause_writing(self) -> None:
@@ -58,7 +65,9 @@ class PacedConnection(asyncio.Protocol):
         return getattr(self._transport, name)
 
     def set_protocol(self, protocol: asyncio.Protocol) -> None:
+        """Switches to the WebSocket protocol."""
         self._protocol = protocol
+        asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
 
     def pause_reading(self) -> None:
         self._is_paused = True
@@ -68,6 +77,14 @@ class PacedConnection(asyncio.Protocol):
         self._is_paused = False
         if not self._next_turn:
             self._next_turn = asyncio.get_running_loop().call_soon(self._parse)
+
+    def _send_heartbeat(self) -> None:
+        """Writes to a WebSocket that is not being read, where only a failed write can show a hang-up."""
+        if self._disconnected.is_set() or self._transport.is_closing():
+            return
+        if self._is_paused:
+            self._transport.write(_PONG_FRAME)
+        asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._send_heartbeat)
 
     def _parse(self) -> None:
         """Takes one turn at parsing. The socket is read again only when all its bytes have been parsed."""

@@ -6,7 +6,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from triptych.core.errors import Overloaded, Unavailable
-from triptych.core.sizes import format_size
+from triptych.core.sizes import MIB, format_size
+
+_ORDINARY_CHUNK_BYTES = 4 * MIB
+"""A stream's message of up to this size is never refused, so that a full server ends no ordinary stream."""
 
 
 class Admission:
@@ -85,10 +88,12 @@ def record_bytes(num_bytes: int) -> None:
 
 
 @contextmanager
-def holding_bytes(num_bytes: int) -> Iterator[None]:
-    """Like `charge_bytes`, but only for the length of the block."""
+def holding_chunk(num_bytes: int) -> Iterator[None]:
+    """Charges one message of a stream for the length of the block. Only a large one may be refused."""
     request = _current_request.get()
-    charge_bytes(num_bytes)
+    if num_bytes > _ORDINARY_CHUNK_BYTES:
+        check_queued_bytes(num_bytes)
+    record_bytes(num_bytes)
     try:
         yield
     finally:

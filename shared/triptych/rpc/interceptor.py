@@ -5,7 +5,7 @@ import inspect
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager, nullcontext, suppress
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -15,11 +15,11 @@ from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode
 from prometheus_client import Counter
 
-from triptych.core.admission import Admission, charge_bytes, holding_bytes
+from triptych.core.admission import Admission, charge_bytes, holding_chunk
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
-from triptych.core.sizes import KIB, MIB, format_size
+from triptych.core.sizes import KIB, format_size
 from triptych.rpc.channels import current_deadline
 from triptych.rpc.message_limits import check_message
 from triptych.rpc.status import to_status
@@ -35,8 +35,6 @@ _DISCARD_IDLE_SECONDS = 0.1
 """The pause after which a refused client is taken to have stopped writing."""
 _DISCARD_TIMEOUT_SECONDS = 5
 """The longest that a refused client's messages are read before it is sent the error."""
-_UNCHARGED_CHUNK_BYTES = 4 * MIB
-"""A stream's message of up to this size is never refused, so that a full server ends no ordinary stream."""
 
 _ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or failed.", ["type"])
 
@@ -103,7 +101,7 @@ async def _run_handler(method_name: str, handler: Any, context: Any) -> None:
 
     async def parse_stream() -> AsyncIterator[Any]:
         while (data := await context.read()) is not grpc.aio.EOF:
-            with holding_bytes(len(data)) if len(data) > _UNCHARGED_CHUNK_BYTES else nullcontext():
+            with holding_chunk(len(data)):
                 message = await parse(data)
                 del data
                 yield message

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from fastapi import WebSocket, WebSocketDisconnect, status
 
+from triptych.core.admission import holding_chunk
 from triptych.core.errors import InvalidRequest, RequestError, invalid
 from triptych.core.json_text import read_json
 from triptych.core.settings import Settings
@@ -16,6 +17,9 @@ from triptych.gateway.remote_models import RemoteModels
 from triptych.gateway.speech.connection import RealtimeConnection
 from triptych.gateway.speech.openai_dialect import OpenAIDialect
 from triptych.gateway.speech.vllm_dialect import VllmDialect, is_vllm_event
+
+_COPIES_OF_EVENT = 2
+"""An event's audio is held as base64 and as samples until the tokenizer has taken it."""
 
 
 async def serve_realtime(websocket: WebSocket, models: RemoteModels, settings: Settings) -> None:
@@ -30,6 +34,7 @@ async def serve_realtime(websocket: WebSocket, models: RemoteModels, settings: S
     dispatcher = _EventDispatcher(websocket, connection, models, settings.max_json_depth)
     try:
         async with tasks:
+            tasks.create_task(_raise_on_disconnect(websocket))
             await dispatcher.run()
     except* WebSocketDisconnect:
         pass
@@ -37,6 +42,12 @@ async def serve_realtime(websocket: WebSocket, models: RemoteModels, settings: S
         with suppress(WebSocketDisconnect, RuntimeError):
             await dispatcher.send_error(failures.exceptions[0], client_event={})  # type: ignore[arg-type]
             await websocket.close(status.WS_1011_INTERNAL_ERROR)
+
+
+async def _raise_on_disconnect(websocket: WebSocket) -> None:
+    """Ends the session as soon as its client has left, though minutes of its audio may still be queued."""
+    await websocket.state.disconnected.wait()
+    raise WebSocketDisconnect
 
 
 class _EventDispatcher:
@@ -60,10 +71,13 @@ class _EventDispatcher:
         while True:
             event: JsonObject = {}
             try:
-                event = await self._receive_event()
-                if not is_dialect_fixed:
-                    self._choose_dialect(event)
-                await self._dialect.handle_event(event)
+                text = await self._receive_text()
+                with holding_chunk(_COPIES_OF_EVENT * len(text)):
+                    event = await self._parse_event(text)
+                    del text
+                    if not is_dialect_fixed:
+                        self._choose_dialect(event)
+                    await self._dialect.handle_event(event)
                 is_dialect_fixed = True
             except RequestError as error:
                 await self.send_error(error, event)
@@ -86,14 +100,17 @@ class _EventDispatcher:
         elif "session" in event:
             self._dialect = self._openai_dialect
 
-    async def _receive_event(self) -> JsonObject:
-        """Returns the client's next event, or raises `InvalidRequest` or `WebSocketDisconnect`."""
+    async def _receive_text(self) -> str:
+        """Returns the client's next message, or raises `WebSocketDisconnect`."""
         # Events that have queued up come without a wait, and must not keep other connections waiting.
         await asyncio.sleep(0)
         message = await self._websocket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
-        text = message.get("text") or ""
+        return message.get("text") or ""
+
+    async def _parse_event(self, text: str) -> JsonObject:
+        """Parses a client event, or raises `InvalidRequest`."""
         try:
             event = await run_by_size(read_json, text, self._max_json_depth, num_bytes=len(text))
         except ValueError as error:
