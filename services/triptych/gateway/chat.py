@@ -1,13 +1,14 @@
 """POST /v1/chat/completions: the request body, its translation to a `GenerateRequest`, and a choice's JSON.
 
 Start at `create_chat_completion`, at the end of the file. An image is passed on as its URL
-(`Part.to_proto`), and the tokenizer fetches and decodes it.
+(`Part.write_to`), and the tokenizer fetches and decodes it.
 """
 
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
@@ -28,7 +29,7 @@ from triptych.gateway.protocol import (
 from triptych.gateway.remote_models import get_remote_models
 from triptych.gateway.serving import Generation, create_response
 from triptych.v1 import content_pb2
-from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image
+from triptych.v1.content_pb2 import ChatOptions, ContentPart
 from triptych.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -100,17 +101,18 @@ class Part(OpenAIBaseModel):
                 raise invalid(path + name, f"it has no place in a part of the type {self.type}")
         super().refuse_unsupported(path)
 
-    def to_proto(self) -> ContentPart:
-        """Builds the gRPC content part. Media stays a URL."""
+    def write_to(self, part: ContentPart) -> None:
+        """Fills in an empty gRPC content part. Media stays a URL."""
         if self.image_url:
-            is_low = self.image_url.detail == "low"
-            detail = content_pb2.IMAGE_DETAIL_LOW if is_low else content_pb2.IMAGE_DETAIL_UNSPECIFIED
-            return ContentPart(image=Image(url=self.image_url.url, detail=detail))
-        if self.audio_url:
-            return ContentPart(audio=Audio(url=self.audio_url.url))
-        if self.input_audio:
-            return ContentPart(audio=Audio(url=f"data:;base64,{self.input_audio.data}"))
-        return ContentPart(text=self.text or self.refusal or "")
+            part.image.url = self.image_url.url
+            if self.image_url.detail == "low":
+                part.image.detail = content_pb2.IMAGE_DETAIL_LOW
+        elif self.audio_url:
+            part.audio.url = self.audio_url.url
+        elif self.input_audio:
+            part.audio.url = f"data:;base64,{self.input_audio.data}"
+        else:
+            part.text = self.text or self.refusal or ""
 
 
 def _non_object_to_text(arguments: Any) -> Any:
@@ -181,19 +183,20 @@ class Message(OpenAIBaseModel):
     tool_calls: FailFastList[ToolCall] | None = None
     tool_call_id: Text | None = None
 
-    def to_proto(self) -> content_pb2.Message:
-        """Builds the gRPC message. A refusal becomes a last text part."""
-        parts = [part.to_proto() for part in self.content or ()]
-        if self.refusal:
-            parts.append(ContentPart(text=self.refusal))
-        return content_pb2.Message(
+    def add_to(self, messages: RepeatedCompositeFieldContainer[content_pb2.Message]) -> None:
+        """Appends the gRPC message to a request's. A refusal becomes a last text part."""
+        # It is built in place, since each message that took it as an argument would copy its media.
+        message = messages.add(
             role=self.role,
-            content=parts,
             tool_calls=[call.to_proto() for call in self.tool_calls or ()],
             tool_call_id=self.tool_call_id or "",
             name=self.name or "",
             reasoning=self.reasoning or self.reasoning_content or "",
         )
+        for part in self.content or ():
+            part.write_to(message.content.add())
+        if self.refusal:
+            message.content.add(text=self.refusal)
 
 
 def _check_num_parts(messages: Any) -> Any:
@@ -326,14 +329,16 @@ class ChatRequest(GenerationParams, ChatParams):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         num_logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return GenerateRequest(
+        request = GenerateRequest(
             model=self.model or "",
-            messages=[message.to_proto() for message in self.messages],
             chat=self.to_chat_options(),
             sampling=self.to_sampling_params(num_logprobs),
             structured_output=self.to_structured_output(),
             cache_salt=self.cache_salt or "",
         )
+        for message in self.messages:
+            message.add_to(request.messages)
+        return request
 
 
 class ChatFormatter:

@@ -36,13 +36,15 @@ class TokenizeRequest(ChatParams):
         prompt = None
         if self.prompt is not None:
             prompt = RawPrompt(text=self.prompt, add_special_tokens=self.add_special_tokens)
-        return tokenizer_pb2.TokenizeRequest(
+        request = tokenizer_pb2.TokenizeRequest(
             model=self.model or "",
             prompt=prompt,
-            messages=[message.to_proto() for message in self.messages or ()],
             chat=self.to_chat_options(),
             return_token_strs=bool(self.return_token_strs),
         )
+        for message in self.messages or ():
+            message.add_to(request.messages)
+        return request
 
 
 class DetokenizeRequest(OpenAIBaseModel):

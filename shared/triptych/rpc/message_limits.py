@@ -12,7 +12,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.limits import MAX_JSON_VALUES, MAX_TEXT_BYTES, MAX_TOKENIZE_LENGTH, PARSED_VALUE_BYTES
-from triptych.core.sizes import KIB, format_size
+from triptych.core.sizes import KIB, MIB, format_size
 
 _UNCHECKED_BYTES = 16 * KIB
 """A message of this size is too short to be over any of the limits."""
@@ -62,7 +62,7 @@ async def check_message(data: bytes, message_type: Descriptor) -> int:
             packed_bytes += field.end - field.start
             if packed_bytes > _MAX_PACKED_BYTES:
                 raise invalid(descriptor.name, f"there are more than the limit of {MAX_TOKENIZE_LENGTH}")
-        elif descriptor.name != _MEDIA_FIELD or not data[field.start : field.end].isascii():
+        elif descriptor.name != _MEDIA_FIELD or not _is_ascii(data, field.start, field.end):
             text_bytes += field.end - field.start
             if text_bytes > MAX_TEXT_BYTES:
                 limit = format_size(MAX_TEXT_BYTES)
@@ -94,6 +94,11 @@ def _fields(data: bytes, position: int, end: int, message_type: Descriptor) -> I
         # An ordinary entry of a map counts once, as it does in JSON.
         if inner_type and (position - start > _MAX_ENTRY_BYTES or not inner_type.GetOptions().map_entry):
             yield from _fields(data, start, position, inner_type)
+
+
+def _is_ascii(data: bytes, start: int, end: int) -> bool:
+    # One slice would be a copy of all the media.
+    return all(data[offset : min(offset + MIB, end)].isascii() for offset in range(start, end, MIB))
 
 
 def _read_varint(data: bytes, start: int, end: int) -> tuple[int, int]:

@@ -1,0 +1,63 @@
+"""Large answers arrive whole, and a request that would take too much work is refused before that work."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from support.chat_api import greedy_request, user
+from triptych.client import message
+from triptych.core.errors import TooLarge
+from triptych.core.limits import MAX_MESSAGE_PARTS
+from triptych.core.settings import Settings
+from triptych.gateway.remote_models import RemoteModels
+from triptych.gateway.serving import Generation
+from triptych.v1.inference_pb2 import GenerateRequest
+
+LOGPROBS = {"n": 2, "max_tokens": 80, "temperature": 1, "seed": 1, "logprobs": True, "top_logprobs": 20}
+
+
+def test_answer_written_in_pieces_has_the_logprobs_of_the_stream(pods):
+    request = greedy_request(**LOGPROBS, extra_body={"ignore_eos": True})
+    response = pods.openai.chat.completions.with_raw_response.create(**request)
+    assert "content-length" not in response.headers
+
+    streamed = [[], []]
+    for chunk in pods.openai.chat.completions.create(**request, stream=True):
+        [choice] = chunk.choices
+        streamed[choice.index] += choice.logprobs.content if choice.logprobs else []
+    assert [choice.logprobs.content for choice in response.parse().choices] == streamed
+
+
+async def test_answer_too_large_to_hold_is_ended_with_advice_to_stream(pods, monkeypatch):
+    monkeypatch.setattr("triptych.gateway.serving.MAX_RESPONSE_BYTES", 10_000)
+    models = RemoteModels(Settings(tokenizer_address=(pods.address,)))
+    watch = asyncio.create_task(models.replicas.watch())
+    await models.wait_for_tokenizers(30)
+    request = GenerateRequest(prompt={"text": "Hi"}, sampling={"logprobs": 20, "ignore_eos": True})
+    with pytest.raises(TooLarge, match="must be streamed"):
+        await Generation(models.find(None), [request], {}).collect()
+    watch.cancel()
+
+
+@pytest.mark.parametrize(
+    ("path", "make_body", "param"),
+    [
+        ("/v1/chat/completions", lambda text: {"messages": [user(text)]}, "messages"),
+        ("/v1/completions", lambda text: {"prompt": text}, "prompt"),
+    ],
+)
+def test_text_of_few_characters_and_many_tokens_is_refused_before_all_is_tokenized(
+    pods, path, make_body, param
+):
+    error = pods.http.post(path, json=make_body("🦩" * 300_000)).json()["error"]
+    assert error["param"] == param
+    assert "more than 262144 tokens, and the model's maximum context length is 4096" in error["message"]
+
+
+def test_grpc_has_the_limits_of_rest(pods):
+    with pods.client() as client:
+        with pytest.raises(grpc.RpcError, match=f"limit of {MAX_MESSAGE_PARTS} parts"):
+            list(client.generate([message("user", *["a"] * (MAX_MESSAGE_PARTS + 1))]))
+        with pytest.raises(grpc.RpcError, match=r"logit_bias: .* 24 choices"):
+            list(client.generate("Hi", n=24, logit_bias=dict.fromkeys(range(44_000), 1)))
