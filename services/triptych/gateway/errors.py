@@ -104,6 +104,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(errors.RequestError)
     async def request_error(_: Request, error: errors.RequestError) -> JSONResponse:
+        errors.drop_tracebacks(error)
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)

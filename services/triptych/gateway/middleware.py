@@ -19,6 +19,7 @@ from triptych.core.errors import (
     TooLarge,
     Unauthenticated,
     Unavailable,
+    drop_tracebacks,
 )
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
@@ -203,7 +204,8 @@ class CancellationMiddleware:
         )
         try:
             await route_task
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            drop_tracebacks(error)
             if is_response_complete or (disconnect and disconnect.done()):
                 return
             # The client is still waiting, so it was the server that cancelled the request.

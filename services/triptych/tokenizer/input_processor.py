@@ -1,5 +1,6 @@
 """Validates public requests, fetches their media, and turns them into `ProcessedRequest`s."""
 
+import asyncio
 import functools
 import io
 import sys
@@ -48,6 +49,8 @@ _MAX_CACHE_SALT_LENGTH = 1024
 _MAX_PARTS_ON_EVENT_LOOP = 64
 """A conversation with more messages or content parts than this is validated on a thread."""
 _MAX_UPLOAD_BYTES_IN_MEMORY = 2 * MIB
+_WRITE_BYTES = 4 * MIB
+"""The most of an upload that is written before other calls have their turn on the event loop."""
 _PREPARE_SECONDS_PER_BYTE = 1e-7
 """The estimated CPU time to prepare a request with media: between that of base64 and that of tokenizing."""
 _PREPARE_COPIES = 4
@@ -142,11 +145,15 @@ class InputProcessor:
             async for request in requests:
                 if not request.HasField("audio"):
                     raise invalid("audio", "for a file, every message after the first must have it")
-                if file.tell() + len(request.audio) > max_bytes:
+                # Each access to the field copies it.
+                audio = memoryview(request.audio)
+                if file.tell() + len(audio) > max_bytes:
                     problem = f"the file is larger than {format_size(max_bytes)} (--max-audio-bytes)"
                     raise TooLarge(f"audio: {problem}", "audio")
-                charge_bytes(len(request.audio))
-                file.write(request.audio)
+                charge_bytes(len(audio))
+                for start in range(0, len(audio), _WRITE_BYTES):
+                    file.write(audio[start : start + _WRITE_BYTES])
+                    await asyncio.sleep(0)
         except BaseException:
             file.close()
             raise

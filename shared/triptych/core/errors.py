@@ -66,6 +66,16 @@ def invalid(param: str, problem: str) -> InvalidRequest:
     return InvalidRequest(f"{param}: {problem}", param)
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees the frames that a handled error and its causes hold.
+
+    They are often part of a cycle, which would keep a large request in memory until the next full collection.
+    """
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 @contextmanager
 def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
     """Rewrites the `param` of request errors raised in the block, so that they name the client's field.

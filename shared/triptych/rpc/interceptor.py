@@ -17,7 +17,7 @@ from prometheus_client import Counter
 
 from triptych.core.admission import Admission, charge_bytes, holding_chunk
 from triptych.core.api_keys import ApiKeys
-from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge
+from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge, drop_tracebacks
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.rpc.channels import current_deadline
@@ -69,10 +69,15 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                     await _run_handler(method, handler, context)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
+                drop_tracebacks(error)
                 if handler.request_streaming:
                     await _discard_requests(context)
                 await context.abort_with_status(to_status(error))
-            except grpc.aio.InternalError:
+            except asyncio.CancelledError as error:
+                drop_tracebacks(error)
+                raise
+            except grpc.aio.InternalError as error:
+                drop_tracebacks(error)
                 logger.debug("the caller of %s left during a write", method)
 
         # On the wire every call is a stream. Handled as one, it can be refused before its message is read.
