@@ -2,6 +2,8 @@
 
 import asyncio
 import struct
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -183,3 +185,35 @@ def test_the_check_refuses_a_truncated_file(format, num_missing_bytes):
     data = saved(NOISE, format)[:-num_missing_bytes]
     with pytest.raises(ImageError, match="damaged"):
         decoder.check(data, read_header(data, MAX_PIXELS))
+
+
+MEASURE_MEMORY = """
+import sys, threading, psutil
+from triptych.cli.service_runner import _tune_malloc
+from triptych.tokenizer.media.imaging import decoder, header
+
+def peak_bytes():
+    return next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+
+_tune_malloc()
+data = sys.stdin.buffer.read()
+estimate = header.read_header(data, 10**8)
+before = psutil.Process().memory_info().rss
+for function in (decoder.check, decoder.decode):
+    thread = threading.Thread(target=function, args=(data, estimate))
+    thread.start()
+    thread.join()
+    print(peak_bytes() - before)
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+def test_a_large_palette_image_takes_one_copy_in_rgb_and_gives_it_back():
+    num_pixels = 8000**2
+    data = saved(Image.new("P", (8000, 8000)), transparency=0, bits=1)
+    command = [sys.executable, "-c", MEASURE_MEMORY]
+    output = subprocess.run(command, input=data, capture_output=True, check=True).stdout
+    check_bytes, decode_bytes, kept_bytes = map(int, output.split())
+    assert num_pixels < check_bytes < 1.5 * num_pixels
+    assert 5 * num_pixels < decode_bytes < 5.5 * num_pixels < read_header(data, MAX_PIXELS).decode_bytes
+    assert kept_bytes < num_pixels / 2
