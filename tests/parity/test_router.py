@@ -74,7 +74,8 @@ def test_softmax_weights_are_renormalized_then_scaled_unless_there_is_one(tmp_pa
 def test_a_tokens_weights_have_the_same_bits_in_any_batch(tmp_path):
     torch.manual_seed(0)
     router = load_router(tmp_path, PUBLISHED, torch.randn(72) / 20)
-    logits = torch.randn(300, 72)
+    # Two ways of computing a sigmoid differ most often where it is small.
+    logits = torch.randn(300, 72) - 3
     alone = torch.cat([router.select_experts(row[None])[0] for row in logits])
     assert torch.equal(router.select_experts(logits)[0], alone)
 

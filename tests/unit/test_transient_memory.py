@@ -67,6 +67,15 @@ def test_a_tokenizer_holds_its_budget_of_pixels_and_one_image_more(qwen):
     assert transient_bytes(TOKENIZER, qwen, max_image_pixels=64_000_000)["decoded images"] < by_default
 
 
+def test_only_the_decoder_keeps_a_streams_embeddings(tiny_voxtral):
+    keeping = [
+        stage
+        for stage in (TOKENIZER, ENCODER, DECODER)
+        if "embeddings" in transient_bytes(stage, tiny_voxtral)
+    ]
+    assert keeping == [DECODER]
+
+
 def test_a_request_that_raises_max_pixels_is_within_the_peak(qwen):
     def peak(**flags):
         settings = Settings(str(qwen), **flags)

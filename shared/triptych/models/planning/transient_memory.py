@@ -16,7 +16,7 @@ from triptych.core.limits import (
     max_bytes_per_image,
 )
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
-from triptych.models.family import Family, TowerSpec, VariableLengthTowerSpec
+from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.memory_plan import (
     element_size,
     kv_bytes_per_token,
@@ -74,7 +74,7 @@ def _tokenizing_bytes(context_length: int) -> int:
 def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]:
     tokenizing_bytes = _tokenizing_bytes(settings.context_length(family.context_length))
     transients = [_request_bodies(settings), Transient("tokenizing", tokenizing_bytes, ("--max-model-len",))]
-    if family.modalities:
+    if _item_towers(family):
         # Each is made only once the stage that it goes to has reserved room for it.
         input_bytes = settings.encoder_replicas * _ENCODER_INPUT_BYTES
         embedding_bytes = settings.decoder_replicas * _decoder_embedding_bytes(family, settings)
@@ -87,7 +87,10 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
 
 
 def _encoder_transients(family: Family, settings: Settings) -> list[Transient]:
-    num_tokens = max(_max_attachment_tokens(family, settings, tower) for tower in family.towers)
+    towers = _item_towers(family)
+    if not towers:
+        return []
+    num_tokens = max(_max_attachment_tokens(family, settings, tower) for tower in towers)
     # The batches' outputs are joined into a second copy.
     output_bytes = 2 * num_tokens * _bytes_per_embedding(family, settings)
     return [
@@ -101,6 +104,11 @@ def _decoder_transients(family: Family, settings: Settings) -> list[Transient]:
     if not family.modalities:
         return []
     return [Transient("embeddings", _decoder_embedding_bytes(family, settings), _EMBEDDING_FLAGS)]
+
+
+def _item_towers(family: Family) -> list[TowerSpec]:
+    """The towers that take whole items. A stream passes through the stages a few steps at a time."""
+    return [tower for tower in family.towers if not isinstance(tower, StreamingTowerSpec)]
 
 
 def _decoder_embedding_bytes(family: Family, settings: Settings) -> int:
