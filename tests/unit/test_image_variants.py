@@ -231,6 +231,7 @@ def twelve_bit_jpeg():
         (psd(stored(COLORS, "u2"), variants.PSD_RGB)[:-50], "damaged"),
         (bmp(np.zeros((9, 9), "<u2"), masks=(0xF, 0xF0, 0xF00, 0))[:-9], "damaged"),
         (tiff(stored(COLORS), variants.RGB, tags={273: [8] * 300_000}), "tag with more than 262144 values"),
+        (tiff(stored(COLORS), variants.RGB, tags={259: [50001]}), "compression webp"),
         (twelve_bit_jpeg(), "JPEG with more than 8 bits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

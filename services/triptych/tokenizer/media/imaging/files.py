@@ -64,7 +64,7 @@ _MAX_FRACTIONS_PER_TAG = 2**12
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 # malloc maps blocks of this size apart, and so returns them. Each thread would keep those of 16 MiB.
-Image.core.set_block_size(64 * MIB)
+Image.core.set_block_size(64 * MIB)  # type: ignore[attr-defined]
 # Editors' metadata and print profiles exceed the default of 1 MiB.
 PngImagePlugin.MAX_TEXT_CHUNK = 16 * MIB
 warnings.filterwarnings("ignore", module=r"PIL\.")

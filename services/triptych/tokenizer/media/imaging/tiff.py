@@ -51,6 +51,7 @@ _STRAIGHT_ALPHA = 2
 _PLANAR = 2
 _UNCOMPRESSED = 1
 _PACKBITS = 32773
+_WEBP = 50001
 _COMPRESSIONS_WITH_PREDICTOR = (5, 8, 32946, 34925, 50000)
 """LZW, two numbers for Deflate, LZMA and Zstandard."""
 _HORIZONTAL_PREDICTOR = 2
@@ -91,7 +92,11 @@ def _is_misread(image: Tiff.TiffImageFile) -> bool:
     is_signed = _KIND_BY_SAMPLE_FORMAT.get(tags.get(Tiff.SAMPLEFORMAT, (1,))[0]) == "i"
     if image.mode == "La" or (image.mode == "L" and is_signed) or (image.mode in ("LA", "PA") and is_planar):
         return True
-    if tags.get(Tiff.COMPRESSION, _UNCOMPRESSED) != _UNCOMPRESSED:
+    compression = tags.get(Tiff.COMPRESSION, _UNCOMPRESSED)
+    if compression == _WEBP:
+        # The libtiff in Pillow's wheels lacks it, and the error would be a bare number.
+        return True
+    if compression != _UNCOMPRESSED:
         # libtiff has swapped the bytes, and Pillow swaps them again.
         return is_big_endian and image.mode in ("I", "F")
     if photometric == _YCBCR and image.mode != "L" and tags.get(Tiff.YCBCRSUBSAMPLING, (1, 1)) != (1, 1):
