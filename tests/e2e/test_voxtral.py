@@ -1,5 +1,6 @@
 """Streaming transcription with a small random Voxtral, as four processes with a small KV cache."""
 
+import base64
 import itertools
 import queue
 
@@ -16,6 +17,7 @@ from support.audio_api import (
     receive_until,
 )
 from support.audio_files import RATE, pcm, saved, warble
+from support.chat_api import chat, user
 from support.processes import Pods, eventually
 from triptych.client import AsyncClient
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
@@ -173,3 +175,10 @@ def test_tokenizer_rejects_a_file_over_max_audio_bytes(api):
 def test_concurrent_transcriptions_match_sequential_ones_despite_preemption(api):
     files = [saved(warble(seconds, seconds=seconds)) for seconds in (50, 1, 9, 25, 4)]
     assert_concurrent_transcriptions_match_sequential(api, files)
+
+
+def test_max_tokens_in_chat_is_a_ceiling(voxtral_pods, expected_text):
+    audio = {"type": "input_audio", "input_audio": {"data": base64.b64encode(float_wav(SAMPLES)).decode()}}
+    [choice] = chat(voxtral_pods, messages=[user(audio)], max_tokens=2**40).choices
+    assert choice.finish_reason == "stop"
+    assert choice.message.content.strip() == expected_text.strip()

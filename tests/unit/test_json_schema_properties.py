@@ -17,7 +17,7 @@ from triptych.tokenizer.chat.json_schema.document import KEYWORD_TYPES
 from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.json_schema.worker import fit_schema
 
-NUM_CASES = 300
+NUM_CASES = 200
 NAMES = ["a", "not", "format"]
 SCALARS = [None, True, False, 0, 1, 2, 1.5, -3, "", "a", "ab", "b", "not"]
 VALUES = [

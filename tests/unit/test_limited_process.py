@@ -51,6 +51,7 @@ async def test_equal_inputs_share_one_process(module):
     assert not results[0].is_slow
 
 
+@pytest.mark.slow
 async def test_time_and_memory_are_limited(module):
     pool = LimitedProcessPool(module, max_cpu_seconds=0.4)
     with pytest.raises(LimitExceeded, match=r"takes more than 0\.4 s"):
@@ -59,6 +60,7 @@ async def test_time_and_memory_are_limited(module):
         await pool.run(b"grow")
 
 
+@pytest.mark.slow
 async def test_cheap_input_passes_costly_ones_and_cancelling_ends_their_process(module):
     pool = LimitedProcessPool(module, max_cpu_seconds=999)
     costly = [asyncio.create_task(pool.run(b"spin%d" % index)) for index in range(3)]

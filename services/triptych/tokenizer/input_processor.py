@@ -402,7 +402,7 @@ class InputProcessor:
 def _message_texts(messages: Sequence[Message]) -> Iterator[str]:
     """Yields every text of a conversation that a chat template may put in the prompt."""
     for message in messages:
-        yield message.name + message.tool_call_id
+        yield message.name + message.tool_call_id + message.reasoning
         yield from (part.text for part in message.content)
         yield from (call.id + call.name + call.arguments for call in message.tool_calls)
 
