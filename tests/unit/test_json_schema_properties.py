@@ -13,7 +13,7 @@ import pytest
 
 from support.schemas import allows, matcher_of
 from triptych.core.errors import InvalidRequest
-from triptych.tokenizer.chat.json_schema.document import KEYWORD_TYPES
+from triptych.tokenizer.chat.json_schema.document import BOUNDS, KEYWORD_TYPES
 from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.json_schema.worker import fit_schema
 
@@ -93,6 +93,14 @@ def test_random_schemas_are_enforced_exactly_unless_a_keyword_is_named():
     assert num_exact > NUM_CASES / 3
 
 
+@pytest.mark.parametrize("keyword", [*BOUNDS, "minLength", "maxLength", "minItems", "maxItems", "const"])
+def test_not_allows_exactly_what_its_subschema_rejects(keyword):
+    schema = {"not": {keyword: 1}}
+    matcher = matcher_of(fit_schema(schema, "schema", is_strict=True)[0])
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    assert [value for value in VALUES if allows(matcher, value)] == list(filter(is_valid, VALUES))
+
+
 def test_malformed_schemas_are_refused_or_rewritten_to_what_compiles():
     junk = [None, "x", "#", -1, 0.5, 10**400, True, [], [[]], [None], {}, {"a": 1}, {"a": [{}]}, {"type": 1}]
     keywords = [*KEYWORD_TYPES, "$id", "$anchor", "$schema", "then", "minContains", "discriminator"]
@@ -124,7 +132,7 @@ def test_malformed_schemas_are_refused_or_rewritten_to_what_compiles():
         (r"^(?!.*a)", True),
         (r"^(?!.*aa)", True),
         (r"^(?!a1$|-.|0)", True),
-        (r"\A[[a]{,2}\Z", True),
+        (r"\A[a[]{,2}\Z", True),
         (r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,1}|(?=[\d.]{1,3}0*$)\d{0,1}\.\d{0,1}0*$)", False),
         (r"^(?!a+1)a", False),
         (r"(?<!a)1", False),
