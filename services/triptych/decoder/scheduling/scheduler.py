@@ -10,6 +10,7 @@ A step is `schedule`, the model's forward pass, and `update_from_output`.
 from collections.abc import Mapping, Sequence
 
 from triptych.core.errors import invalid
+from triptych.core.kv_cache_spec import SlidingWindowGroup
 from triptych.core.sampling import FinishReason
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.embedding_manager import EmbeddingManager
@@ -36,6 +37,9 @@ class Scheduler:
         self.num_preemptions = 0
         self._preempted_ids: list[int] = []
         self._has_cross_attention = any(not group.holds_decoder_tokens for group in config.kv_cache_groups)
+        self._has_sliding_window = any(
+            isinstance(group, SlidingWindowGroup) for group in config.kv_cache_groups
+        )
 
     def add_request(self, request: EngineRequest) -> None:
         """Queues a request. Raises InvalidRequest, and changes nothing, if it could not run even alone."""
@@ -111,10 +115,11 @@ class Scheduler:
                 new_token_ids = self._append_tokens(request, sampled_token_ids[request.request_id])
                 # This takes back the positions of rejected draft tokens.
                 request.num_computed_tokens = request.num_tokens - 1
-                if not request.prompt.is_streaming:
+                if request.prompt.spans and not request.prompt.is_streaming:
                     self.embedding_manager.free(request)
             self.kv_cache_manager.cache_full_blocks(request, chunk.start)
-            self.kv_cache_manager.free_blocks_outside_window(request)
+            if self._has_sliding_window:
+                self.kv_cache_manager.free_blocks_outside_window(request)
 
             finish_reason = self._finish_reason(request, new_token_ids)
             if finish_reason:
@@ -168,7 +173,7 @@ class Scheduler:
         decodes = []
         prefills = []
         for request in self.running:
-            if request.num_computed_tokens == request.num_available_tokens:
+            if request.num_streamed_tokens and request.num_computed_tokens == request.num_available_tokens:
                 continue  # It waits for streamed audio.
             num_tokens = request.num_tokens
             if not self.kv_cache_manager.append_slots(request, num_tokens):
