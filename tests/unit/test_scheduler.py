@@ -66,7 +66,7 @@ def test_a_request_that_waits_for_embeddings_holds_up_nobody():
     add(scheduler, 0, 8, MediaSpan("red", 1, 4))
     add(scheduler, 1, 3)
     assert step(scheduler) == [(1, 0, 3)]
-    scheduler.on_embeddings(0, span=0)
+    scheduler.on_embeddings(0, span_index=0)
     assert step(scheduler) == [(1, 3, 4), (0, 0, 8)]
 
 
@@ -182,7 +182,7 @@ def test_a_chunk_overruns_the_budget_rather_than_end_inside_a_bidirectional_span
     add(scheduler, 0, 14, MediaSpan("red", 4, 8, is_bidirectional=True))
     add(scheduler, 1, 2)
     assert step(scheduler) == [(1, 0, 2)]
-    scheduler.on_embeddings(0, span=0)
+    scheduler.on_embeddings(0, span_index=0)
     assert [step(scheduler)[1] for _ in range(4)] == [(0, 0, 2), (0, 2, 4), (0, 4, 12), (0, 12, 14)]
 
 

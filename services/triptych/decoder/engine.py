@@ -63,7 +63,7 @@ class Engine:
             raise
 
     def add_embeddings(self, request_id: int, span_index: int, embeddings: Tensor) -> None:
-        """Takes the [num_embeds, hidden_size] embeddings of a span that the scheduler asked to fetch."""
+        """Takes the [num_embeds, media_width] embeddings of a span that the scheduler asked to fetch."""
         request = self.scheduler.requests.get(request_id)
         if not request:
             return
@@ -103,7 +103,7 @@ class Engine:
             # Tokens that were sampled after a stop token have been dropped.
             output.logprobs = model_output.logprobs.get(output.request_id, [])[: len(output.token_ids)]
             if output.finish_reason:
-                collector = self.model_runner.requests[output.request_id].collector
+                collector = self.model_runner.requests[output.request_id].prompt_output_collector
                 output.get_prompt_output = collector.result if collector else None
                 self.model_runner.remove_request(output.request_id)
         self.num_computed_tokens += sum(len(chunk.token_ids) for chunk in step.scheduled)

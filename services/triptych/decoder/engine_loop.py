@@ -103,7 +103,7 @@ class EngineLoop:
 
     def remove_request(self, request_id: int) -> None:
         """Records the request's trace, and aborts it if it has not finished."""
-        self._collectors.pop(request_id).timeline.record_spans()
+        self._collectors.pop(request_id).timeline.record_trace()
         self._commands.put((request_id, partial(self._engine.abort_request, request_id)))
 
     # These run on the engine thread.

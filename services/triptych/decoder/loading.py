@@ -68,7 +68,7 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
     """Returns the scheduler's limits for a model, the server's settings and a KV cache of `num_blocks`."""
     kernels = model.kernels
     num_cache_tokens = num_blocks * kernels.block_size // _num_self_attention_groups(model)
-    bytes_per_embedding = model.hidden_size * kernels.dtype.itemsize
+    bytes_per_embedding = model.spec.media_width * kernels.dtype.itemsize
     return SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
@@ -153,7 +153,7 @@ def _warm_up(engine: Engine, model: LanguageModel) -> None:
     if prompt.spans:
         # This step only asks for the embeddings.
         engine.scheduler.schedule()
-        embeddings = torch.zeros(prompt.spans[0].num_embeds, model.hidden_size)
+        embeddings = torch.zeros(prompt.spans[0].num_embeds, model.spec.media_width)
         engine.add_embeddings(_WARM_UP_REQUEST_ID, 0, embeddings)
     errors = engine.execute(engine.scheduler.schedule()).errors
     if errors:

@@ -56,7 +56,7 @@ class RequestTimeline:
         if self._phases[-1][0] != "decode":
             self._start_phase("decode")
 
-    def record_spans(self) -> None:
+    def record_trace(self) -> None:
         """Gives the current trace span a child for each phase."""
         if not trace.get_current_span().is_recording():
             return

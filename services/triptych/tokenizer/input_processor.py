@@ -113,7 +113,7 @@ class InputProcessor:
             return await self._fetch_and_run(sources, self._build_window_item, part)
         mm_processor = self._model.require_chat().prompt_builder.mm_processor
         overrides = await run_in_text_pool(
-            mm_processor.parse_overrides, request.mm_processor_kwargs, span_name="screen"
+            mm_processor.parse_overrides, request.mm_processor_kwargs, span_name="validate"
         )
         [layout] = await self._fetch_and_run(sources, mm_processor.layouts, [part], overrides)
         if len(layout.items) > 1:
@@ -240,7 +240,7 @@ class InputProcessor:
         )
         if is_short:
             return self._validate_messages(messages)
-        return await run_in_text_pool(self._validate_messages, messages, span_name="screen")
+        return await run_in_text_pool(self._validate_messages, messages, span_name="validate")
 
     def _validate_messages(self, messages: Sequence[Message]) -> dict[str, MediaSource]:
         """Checks a conversation's shape before any costly work. Returns its media by path in the request."""

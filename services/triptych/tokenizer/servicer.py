@@ -128,7 +128,7 @@ class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):
         self._model.check_name(request.model)
         token_ids = await self._input_processor.process_tokenize(request)
         return await run_in_text_pool(
-            self._tokenize_response, token_ids, request.return_token_strs, span_name="spell"
+            self._tokenize_response, token_ids, request.return_token_strs, span_name="prepare"
         )
 
     async def Detokenize(self, request: DetokenizeRequest, context: Any) -> DetokenizeResponse:

@@ -187,12 +187,19 @@ class LanguageModelSpec:
     """Whether the token embeddings serve as the head where the checkpoint has no head."""
     embedding_scale: float = 1.0
     """The factor on token embeddings. Media embeddings are not scaled."""
+    num_media_feature_sets: int = 1
+    """How many vectors of `hidden_size` a tower gives for each token. The family's class splits several."""
     position_embedding_name: str | None = None
     """The table of learned absolute positions, if the model has one."""
     max_bidirectional_tokens: int = 0
     """The length of the longest span whose tokens attend to each other in both directions."""
     required_biases: str = ""
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
+
+    @property
+    def media_width(self) -> int:
+        """The width of the embeddings that the towers return."""
+        return int(self.hidden_size) * self.num_media_feature_sets
 
     @cached_property
     def kv_cache_groups(self) -> tuple[KVCacheGroup, ...]:

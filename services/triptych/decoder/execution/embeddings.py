@@ -17,10 +17,11 @@ class MediaEmbeddings:
 
     def __init__(self, model: LanguageModel, prompt: Prompt) -> None:
         self._prompt = prompt
-        self._hidden_size = model.hidden_size
+        self._model = model
+        self._width = model.spec.media_width
         self._dtype = model.kernels.dtype
         self.by_span: dict[int, Tensor] = {}
-        """[num_embeds, hidden_size] for the index of each span whose embeddings are held."""
+        """[num_embeds, media_width] for the index of each span whose embeddings are held."""
         self._num_streamed_tokens = 0
 
     def add(self, span_index: int, embeddings: Tensor) -> None:
@@ -36,7 +37,7 @@ class MediaEmbeddings:
         end = min(start + len(embeddings), num_embeds)
         self._check(span_index, embeddings, end - start)
         if span_index not in self.by_span:
-            self.by_span[span_index] = torch.empty(num_embeds, self._hidden_size, dtype=self._dtype)
+            self.by_span[span_index] = torch.empty(num_embeds, self._width, dtype=self._dtype)
         self.by_span[span_index][start:end] = embeddings
         self._num_streamed_tokens = end
 
@@ -45,18 +46,24 @@ class MediaEmbeddings:
         if not self._prompt.is_streaming:
             self.by_span.clear()
 
-    def merge_into(self, inputs_embeds: Tensor, chunk: ScheduledRequest) -> None:
-        """Puts the media embeddings into a chunk's [num_tokens, hidden_size] token embeddings."""
+    def merge_into(self, inputs_embeds: Tensor, chunk: ScheduledRequest, batch_start: int) -> None:
+        """Puts a chunk's media embeddings into a step's token embeddings, where it is at `batch_start`."""
+        device = inputs_embeds.device
         for span_index, span in enumerate(self._prompt.spans):
             if span.use is SpanUse.ADD:
                 embeddings = self.by_span[span_index][chunk.start : chunk.end]
-                inputs_embeds += to_device(embeddings, inputs_embeds.device)
+                inputs_embeds[batch_start : batch_start + len(embeddings)] += to_device(embeddings, device)
             elif span.use is SpanUse.REPLACE and span.start < chunk.end and chunk.start < span.end:
-                _replace_placeholders(inputs_embeds, chunk, span, self.by_span[span_index])
+                token_indices, embeddings = _select_for_chunk(chunk, span, self.by_span[span_index])
+                self._model.merge_media_embeddings(
+                    inputs_embeds,
+                    to_device(batch_start + token_indices, device),
+                    to_device(embeddings, device),
+                )
 
     def _check(self, span_index: int, embeddings: Tensor, num_embeds: int) -> None:
-        """Raises InternalError unless the embeddings are [num_embeds, hidden_size] and finite."""
-        expected = [num_embeds, self._hidden_size]
+        """Raises InternalError unless the embeddings are [num_embeds, media_width] and finite."""
+        expected = [num_embeds, self._width]
         if list(embeddings.shape) != expected:
             raise InternalError(
                 f"media span {span_index} takes {expected} embeddings, but got {list(embeddings.shape)}"
@@ -65,17 +72,14 @@ class MediaEmbeddings:
             raise InternalError(f"the embeddings of media span {span_index} are not finite in {self._dtype}")
 
 
-def _replace_placeholders(
-    inputs_embeds: Tensor, chunk: ScheduledRequest, span: MediaSpan, embeddings: Tensor
-) -> None:
-    """Overwrites the embeddings of those of the span's placeholder tokens that lie in the chunk."""
+def _select_for_chunk(chunk: ScheduledRequest, span: MediaSpan, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the indices within a chunk of a span's placeholder tokens, and those tokens' embeddings."""
     is_embed = span.is_embed or b"\1" * span.length
     overlap = range(max(chunk.start, span.start), min(chunk.end, span.end))
     token_indices = [position - chunk.start for position in overlap if is_embed[position - span.start]]
     num_earlier_embeds = is_embed.count(1, 0, overlap.start - span.start)
     chunk_embeddings = embeddings[num_earlier_embeds : num_earlier_embeds + len(token_indices)]
-    indices = to_device(torch.tensor(token_indices, dtype=torch.int64), inputs_embeds.device)
-    inputs_embeds[indices] = to_device(chunk_embeddings, inputs_embeds.device)
+    return torch.tensor(token_indices, dtype=torch.int64), chunk_embeddings
 
 
 def mrope_positions(prompt: Prompt, chunk: ScheduledRequest) -> Tensor:
@@ -115,7 +119,7 @@ def check_spans(prompt: Prompt, spec: LanguageModelSpec) -> None:
     if alignment := prompt.alignment:
         is_in_prompt = 0 <= alignment.start < len(prompt.token_ids)
         if not (is_in_prompt and 0 < alignment.num_encoder_tokens <= num_encoder_tokens):
-            raise invalid("alignment", "it must lie within the prompt and the cross-attention table")
+            raise invalid("alignment", "it must lie within the prompt and the encoder output")
 
     previous_end = 0
     for span in prompt.spans:
@@ -131,4 +135,4 @@ def check_spans(prompt: Prompt, spec: LanguageModelSpec) -> None:
                 raise invalid("spans", "they must lie within the prompt, in order and apart")
             previous_end = span.end
         elif len(prompt.spans) > 1 or span.start or span.is_embed or span.length < 1:
-            raise invalid("spans", "one that is audio must be alone, and begin at 0")
+            raise invalid("spans", "one that is added or cross-attended to must be alone, and begin at 0")

@@ -39,7 +39,7 @@ class LogitsProcessor:
     """Changes one request's logits at each position. A subclass implements `is_needed` and `apply`."""
 
     precedes_logprobs: ClassVar[bool] = False
-    """Whether reported log-probabilities include this processor. Only the model's own rules are included."""
+    """Whether it runs before logprobs are computed. True only for a model's own rules, such as Whisper's."""
 
     def __init__(self, context: SamplingContext) -> None:
         self._params = context.params

@@ -55,7 +55,7 @@ class CachedRequestState:
     prompt: Prompt
     sampling: SamplingState
     embeddings: MediaEmbeddings
-    collector: PromptOutputCollector | None
+    prompt_output_collector: PromptOutputCollector | None
 
 
 class ModelRunner:
@@ -114,12 +114,11 @@ class ModelRunner:
         batch_start = 0
         for chunk in chunks:
             state = self.requests[chunk.request_id]
-            batch_end = batch_start + len(chunk.token_ids)
             if state.embeddings.by_span:
-                state.embeddings.merge_into(forward.hidden_states[batch_start:batch_end], chunk)
+                state.embeddings.merge_into(forward.hidden_states, chunk, batch_start)
             if chunk.writes_cross_cache:
                 self._write_cross_attention_cache(chunk, state)
-            batch_start = batch_end
+            batch_start += len(chunk.token_ids)
         if self._model.mrope:
             positions = [mrope_positions(self.requests[chunk.request_id].prompt, chunk) for chunk in chunks]
             self._model.mrope.set_positions(torch.cat(positions, dim=1))
@@ -133,13 +132,13 @@ class ModelRunner:
             if not group.holds_decoder_tokens
         }
         self._model.write_cross_attention_cache(encoder_output, slot_mappings, self._forward_runner.kv_caches)
-        if state.collector:
-            state.collector.on_encoder_output(encoder_output)
+        if state.prompt_output_collector:
+            state.prompt_output_collector.on_encoder_output(encoder_output)
 
     def _collect_prompt_outputs(self, chunks: Sequence[ScheduledRequest], hidden_states: Tensor) -> None:
         batch_start = 0
         for chunk in chunks:
-            collector = self.requests[chunk.request_id].collector
+            collector = self.requests[chunk.request_id].prompt_output_collector
             for kind, positions in chunk.outputs.items():
                 if collector and kind is not OutputKind.SAMPLE:
                     first_index = batch_start + positions.start - chunk.start

@@ -21,7 +21,7 @@ class SchedulerConfig:
     """The most requests that run at once."""
     max_model_len: int
     max_embedding_tokens: int
-    """The most media embeddings that the decoder holds, besides those of one request of any size."""
+    """The most media tokens whose embeddings the decoder holds, besides those of one request of any size."""
     max_bidirectional_tokens: int = 0
     """The longest bidirectional span that a prompt may have."""
     enable_prefix_caching: bool = True
@@ -34,6 +34,7 @@ class SchedulerConfig:
     @cached_property
     def max_request_len(self) -> int:
         """The most tokens, prompt and output, that one request can reach with the whole cache to itself."""
+        # A binary search for the longest length whose blocks fit the pool.
         # A request's last token is never computed, so it needs no slot.
         computed_lengths = range(self.max_model_len)
         return bisect.bisect_right(computed_lengths, self.num_blocks, key=self.num_blocks_needed)

@@ -35,19 +35,19 @@ class EmbeddingManager:
         # Most steps change neither the queue nor the free room, and need not look through the queue.
         self._has_changed = False
 
-    def has_embeddings(self, request: EngineRequest, spans: set[int]) -> bool:
+    def has_embeddings(self, request: EngineRequest, span_indices: set[int]) -> bool:
         """Whether the embeddings of all these spans have arrived."""
         reservation = self._reservations.get(request)
         if not reservation:
-            return not spans
-        return spans <= reservation.requested_spans - reservation.missing_spans
+            return not span_indices
+        return span_indices <= reservation.requested_spans - reservation.missing_spans
 
-    def wait_for(self, request: EngineRequest, spans: set[int]) -> None:
+    def wait_for(self, request: EngineRequest, span_indices: set[int]) -> None:
         """Keeps the request here until `mark_received` has been called for each span that it lacks."""
         if request in self._reservations:
-            self._ready_to_fetch[request] = spans
+            self._ready_to_fetch[request] = span_indices
         else:
-            self._waiting_for_room[request] = spans
+            self._waiting_for_room[request] = span_indices
             self._has_changed = True
 
     def take_spans_to_fetch(self) -> dict[int, list[int]]:
@@ -57,23 +57,23 @@ class EmbeddingManager:
             self._has_changed = False
 
         spans_to_fetch = {}
-        for request, spans in self._ready_to_fetch.items():
+        for request, span_indices in self._ready_to_fetch.items():
             reservation = self._reservations[request]
-            reservation.missing_spans = spans - reservation.requested_spans
-            reservation.requested_spans |= spans
+            reservation.missing_spans = span_indices - reservation.requested_spans
+            reservation.requested_spans |= span_indices
             spans_to_fetch[request.request_id] = sorted(reservation.missing_spans)
         self._ready_to_fetch.clear()
         return spans_to_fetch
 
-    def is_missing(self, request: EngineRequest, span: int) -> bool:
+    def is_missing(self, request: EngineRequest, span_index: int) -> bool:
         """Whether a span's embeddings have been asked for and have not arrived."""
         reservation = self._reservations.get(request)
-        return reservation is not None and span in reservation.missing_spans
+        return reservation is not None and span_index in reservation.missing_spans
 
-    def mark_received(self, request: EngineRequest, span: int) -> bool:
+    def mark_received(self, request: EngineRequest, span_index: int) -> bool:
         """Notes that a span's embeddings have arrived. Returns whether the request now has all it needs."""
         missing_spans = self._reservations[request].missing_spans
-        missing_spans.remove(span)
+        missing_spans.remove(span_index)
         return not missing_spans
 
     def free(self, request: EngineRequest) -> None:

@@ -58,23 +58,23 @@ class Scheduler:
         if request in self.running:
             self._stop_running(request)
 
-    def on_embeddings(self, request_id: int, span: int) -> None:
+    def on_embeddings(self, request_id: int, span_index: int) -> None:
         """Notes that the embeddings of a span in `SchedulerOutput.spans_to_fetch` have arrived."""
         request = self.requests[request_id]
-        if self.embedding_manager.mark_received(request, span):
+        if self.embedding_manager.mark_received(request, span_index):
             self._enqueue(request)
 
     def on_streamed_embeddings(self, request_id: int, num_tokens: int) -> None:
         """Notes that a streaming prompt's audio embeddings have arrived for `num_tokens` more positions."""
         request = self.requests[request_id]
         if not request.num_streamed_tokens:
-            self.on_embeddings(request_id, span=0)
+            self.on_embeddings(request_id, span_index=0)
         request.num_streamed_tokens += num_tokens
 
     def schedule(self, max_prefill_tokens: int | None = None) -> SchedulerOutput:
         """Plans the next step.
 
-        `max_prefill_tokens` shortens it to one token for each running request and that many more.
+        If `max_prefill_tokens` is given, the token budget is at most `len(running) + max_prefill_tokens`.
         """
         token_budget = self.config.max_num_batched_tokens
         if max_prefill_tokens is not None:
@@ -159,10 +159,10 @@ class Scheduler:
 
     def _defer_if_missing_embeddings(self, request: EngineRequest, hit: PrefixHit) -> bool:
         """Hands the request to the embedding manager if it lacks the embeddings of a span after `hit`."""
-        spans = request.spans_needed_from(hit.num_tokens)
-        if self.embedding_manager.has_embeddings(request, spans):
+        span_indices = request.spans_needed_from(hit.num_tokens)
+        if self.embedding_manager.has_embeddings(request, span_indices):
             return False
-        self.embedding_manager.wait_for(request, spans)
+        self.embedding_manager.wait_for(request, span_indices)
         return True
 
     def _allocate_running(self) -> tuple[list[EngineRequest], list[EngineRequest]] | None:
@@ -185,7 +185,7 @@ class Scheduler:
         return decodes, prefills
 
     def _schedule_decodes(self, decodes: list[EngineRequest], token_budget: int) -> list[ScheduledRequest]:
-        # Draft tokens only use what the requests leave of the token budget and of the rows of logits.
+        # Each draft token takes one of the `max_num_seqs` rows of logits, and every request needs one first.
         num_requests = len(self.running) + len(self.policy.waiting)
         draft_budget = min(token_budget, self.config.max_num_seqs) - num_requests
         scheduled = []

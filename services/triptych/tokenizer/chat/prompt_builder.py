@@ -35,11 +35,11 @@ class MultiModalProcessor:
         self._processors = processors
         self._settings = settings
         self.placeholder_tokens: dict[Modality, str] = {}
-        self.embed_tokens: dict[Modality, str] = {}
+        self.embed_token_by_modality: dict[Modality, str] = {}
         self._keys: dict[Modality, MediaKeys] = {}
         for modality, processor in processors.items():
             self.placeholder_tokens[modality] = processor.placeholder_token
-            self.embed_tokens[modality] = processor.embed_token
+            self.embed_token_by_modality[modality] = processor.embed_token
             self._keys[modality] = MediaKeys(revision, settings.requested_dtype, processor.settings)
         try:
             self._split_overrides(settings.mm_processor_kwargs)
@@ -102,7 +102,7 @@ class MultiModalProcessor:
         return AudioFile(data, part.param, self._keys["audio"], max_seconds=self._settings.max_audio_seconds)
 
     def _split_overrides(self, overrides: ProcessorOptions) -> dict[Modality, ProcessorOptions]:
-        """Gives each processor its own overrides and any that none reads. Raises its ValueError."""
+        """Splits overrides by modality. An unknown name goes to every processor, which raises ValueError."""
         known_names = {name for processor in self._processors.values() for name in processor.override_names}
         by_modality: dict[Modality, ProcessorOptions] = {}
         for modality, processor in self._processors.items():
@@ -187,7 +187,9 @@ class PromptBuilder:
         spans = []
         search_from = 0
         for item in items:
-            embed_token_id = self.vocabulary.token_id(self.mm_processor.embed_tokens[item.modality])
+            embed_token_id = self.vocabulary.token_id(
+                self.mm_processor.embed_token_by_modality[item.modality]
+            )
             positions = list(islice(_positions_of(embed_token_id, token_ids, search_from), item.num_tokens))
             start = positions[0]
             end = positions[item.num_tokens - 1] + 1

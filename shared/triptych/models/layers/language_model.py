@@ -47,6 +47,15 @@ class LanguageModel:
         if self._position_embeddings is not None:
             out.add_(self._position_embeddings.index_select(0, positions))
 
+    def merge_media_embeddings(
+        self, inputs_embeds: Tensor, token_indices: Tensor, embeddings: Tensor
+    ) -> None:
+        """Puts [num_embeds, media_width] embeddings at these indices of a step's token embeddings.
+
+        A family whose towers return several feature sets overrides this.
+        """
+        inputs_embeds[token_indices] = embeddings
+
     def apply_final_norm(self, hidden_states: Tensor, out: Tensor) -> None:
         """Normalizes the last layer's [num_tokens, hidden_size] output into `out`."""
         self.kernels.norm(hidden_states, self._final_norm, out)

@@ -138,7 +138,7 @@ def _max_attachment_tokens(family: Family, settings: Settings, tower: TowerSpec)
 
 
 def _bytes_per_embedding(family: Family, settings: Settings) -> int:
-    return int(family.language_model.hidden_size) * element_size(family, settings)
+    return family.language_model.media_width * element_size(family, settings)
 
 
 def _unplanned_activation_bytes(family: Family, settings: Settings) -> int:
