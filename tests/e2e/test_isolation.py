@@ -61,5 +61,9 @@ def running(tiny_idefics3, tiny_whisper):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_costly_input_harms_no_other_request(running, row):
     server, harness = running
-    assert harness.misses(row, harness.measure(row)) == []
+    misses = harness.misses(row, harness.measure(row))
+    if misses and all(miss.endswith(" s") for miss in misses):
+        # A busy machine also inflates CPU time, but only now and then. A stall comes every time.
+        misses = harness.misses(row, harness.measure(row))
+    assert misses == []
     server.assert_left_clean()

@@ -398,7 +398,7 @@ def _base64_bitmap():
     return base64.b64encode(_bitmap(_LARGEST // 4 * 3))
 
 
-@row(CHAT, "largest-picture-files", copies=4)
+@row(CHAT, "largest-picture-files", copies=3)
 def _(endpoint, _):
     part = {"type": "image_url", "image_url": {"url": f"data:;base64,{_FILLER}", "detail": "low"}}
     return _chat(endpoint, [_base64_bitmap()], messages=[user(_EMOJI, part)])
@@ -604,7 +604,7 @@ def _(method, _):
     return GrpcCall(method, [EncodeRequest(image={"data": _unique(_palette_png())})])
 
 
-@row(ENCODE, "grpc-largest-picture-file")
+@row(ENCODE, "grpc-largest-picture-files", copies=3)
 def _(method, _):
     return GrpcCall(method, [EncodeRequest(image={"data": _bitmap(_LARGEST), "detail": "IMAGE_DETAIL_LOW"})])
 

@@ -24,6 +24,7 @@ from triptych.gateway.protocol import (
     OpenAIBaseModel,
     Text,
     at_most,
+    check_json_length,
     to_json_text,
 )
 from triptych.gateway.remote_models import get_remote_models
@@ -117,7 +118,10 @@ class Part(OpenAIBaseModel):
 
 def _non_object_to_text(arguments: Any) -> Any:
     """Converts arguments that a client parsed into a list, a number or a boolean back to text."""
-    return to_json_text(arguments) if isinstance(arguments, list | int | float) else arguments
+    if not isinstance(arguments, list | int | float):
+        return arguments
+    check_json_length(arguments)
+    return to_json_text(arguments)
 
 
 class FunctionCall(OpenAIBaseModel):

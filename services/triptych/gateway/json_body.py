@@ -16,8 +16,8 @@ from fastapi.routing import APIRoute
 from triptych.core.admission import charge_bytes, charged_bytes
 from triptych.core.errors import InvalidRequest, RequestError
 from triptych.core.json_text import check_json_limits, read_json
-from triptych.core.limits import MAX_JSON_VALUES, PARSED_VALUE_BYTES
-from triptych.core.sizes import KIB, MIB
+from triptych.core.limits import LARGE_REQUEST_BYTES, MAX_JSON_VALUES, PARSED_VALUE_BYTES
+from triptych.core.sizes import KIB
 from triptych.gateway.errors import BodyReadError
 from triptych.gateway.protocol import OpenAIBaseModel
 
@@ -25,7 +25,6 @@ Result = TypeVar("Result")
 
 _SMALL_REQUEST_BYTES = 64 * KIB
 """Up to this size a request takes a few milliseconds, which it may spend on the event loop."""
-_LARGE_REQUEST_BYTES = 8 * MIB
 
 # Parsing holds the GIL, so more threads would only take turns from the loop, and hold more copies at once.
 _MEDIUM_POOL = ThreadPoolExecutor(1, thread_name_prefix="medium")
@@ -41,7 +40,7 @@ async def run_by_size(function: Callable[..., Result], *args: Any, num_bytes: in
         num_bytes = charged_bytes()
     if num_bytes <= _SMALL_REQUEST_BYTES:
         return function(*args)
-    pool = _MEDIUM_POOL if num_bytes <= _LARGE_REQUEST_BYTES else _LARGE_POOL
+    pool = _MEDIUM_POOL if num_bytes <= LARGE_REQUEST_BYTES else _LARGE_POOL
     context = contextvars.copy_context()
     return await asyncio.get_running_loop().run_in_executor(pool, lambda: context.run(function, *args))
 
@@ -103,7 +102,7 @@ class _BoundedJsonRequest(Request):
         max_depth = self.app.state.max_json_depth
         encoding = json.detect_encoding(body)
         try:
-            if len(body) > _LARGE_REQUEST_BYTES and encoding.startswith("utf-8"):
+            if len(body) > LARGE_REQUEST_BYTES and encoding.startswith("utf-8"):
                 return _read_large_json(body.removeprefix(codecs.BOM_UTF8), max_depth)
             return read_json(body.decode(encoding), max_depth)
         except UnicodeDecodeError as error:

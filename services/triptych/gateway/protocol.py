@@ -61,11 +61,16 @@ def _check_media(text: str, info: ValidationInfo) -> str:
     return text if text.isascii() else _check_text(text, info)
 
 
-def _check_json_field(value: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+def check_json_length(value: Any) -> int:
+    """Refuses a value that is too long to pass on as JSON text. Returns a lower bound on its length."""
     length = min_json_length(value)
     if length > MAX_JSON_FIELD_LENGTH:
         raise ValueError(f"it is longer than the limit of {MAX_JSON_FIELD_LENGTH} characters")
-    _count_text(length, info)
+    return length
+
+
+def _check_json_field(value: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    _count_text(check_json_length(value), info)
     return value
 
 

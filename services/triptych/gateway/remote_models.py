@@ -34,6 +34,8 @@ class RemoteModel:
         self.names = [info.name, *info.aliases]
         """Every name that a request may give as its `model`."""
         self.max_concurrent_requests = settings.max_concurrent_requests
+        self.large_request_lock = asyncio.Lock()
+        """Held while a request over `LARGE_REQUEST_BYTES` is sent, which takes two more copies of it."""
         self._replicas = replicas
         self._settings = settings
 

@@ -10,15 +10,15 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, nullcontext
 from typing import Any, Protocol
 
 import grpc
 from fastapi.responses import Response, StreamingResponse
 
-from triptych.core.admission import charge_bytes, record_bytes
+from triptych.core.admission import charge_bytes, charged_bytes, record_bytes
 from triptych.core.errors import RequestError, TooLarge, Unavailable, renaming_params
-from triptych.core.limits import MAX_RESPONSE_BYTES
+from triptych.core.limits import LARGE_REQUEST_BYTES, MAX_RESPONSE_BYTES
 from triptych.core.request_ids import request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.core.streams import merge
@@ -59,6 +59,7 @@ def call_with_failover(
     # The task is looked up now, because another task may be the one that iterates the generator.
     route_task = asyncio.current_task()
     assert route_task
+    is_large = charged_bytes() > LARGE_REQUEST_BYTES and not send_requests
 
     async def responses() -> AsyncGenerator[Any]:
         tried: list[Replica] = []
@@ -66,11 +67,16 @@ def call_with_failover(
         while True:
             replica = await model.choose_replica(tried)
             tried.append(replica)
-            call = start_call(replica.channel, model.call_options())
-            # An HTTP response that is cancelled before it has begun never closes this generator.
-            route_task.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
             try:
-                with replica.track_call(call):
+                with ExitStack() as tracking:
+                    async with model.large_request_lock if is_large else nullcontext():
+                        call = start_call(replica.channel, model.call_options())
+                        tracking.enter_context(replica.track_call(call))
+                        # An HTTP response that is cancelled before it has begun never closes this generator.
+                        route_task.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
+                        if is_large and isinstance(call, grpc.aio.UnaryStreamCall):
+                            # This returns once the message has been sent, and its copies have been freed.
+                            await call.wait_for_connection()
                     if send_requests:
                         await send_requests(call)
                     if isinstance(call, grpc.aio.UnaryUnaryCall):

@@ -24,6 +24,8 @@ MAX_FORM_FIELDS = 64
 MAX_RESPONSE_BYTES = 256 * MIB
 """Maximum size, as protobuf, of an answer that the gateway holds because it is not streamed."""
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 * MIB
+LARGE_REQUEST_BYTES = 8 * MIB
+"""Requests over this size are parsed and sent one at a time, since each copy of one holds the GIL."""
 MAX_JSON_VALUES = 500_000
 """Maximum number of values in a JSON text, or of fields in a gRPC message."""
 PARSED_VALUE_BYTES = 100

@@ -18,6 +18,7 @@ from prometheus_client import Counter
 from triptych.core.admission import Admission, charge_bytes, holding_chunk
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge, drop_tracebacks
+from triptych.core.limits import LARGE_REQUEST_BYTES
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.rpc.channels import current_deadline
@@ -31,6 +32,8 @@ _HEALTH_METHOD_PREFIX = "grpc.health."
 _PROBE_METHODS = ("GetStatus", "GetMetrics", "GetModel")
 """The methods that are polled, which are neither traced nor refused when the server is full."""
 _MAX_PROBE_BYTES = 64 * KIB
+_PAUSE_SECONDS_PER_BYTE = 3e-9
+"""About how long a message holds the loop, while it is copied out of gRPC, parsed and searched for URLs."""
 _DISCARD_IDLE_SECONDS = 0.1
 """The pause after which a refused client is taken to have stopped writing."""
 _DISCARD_TIMEOUT_SECONDS = 5
@@ -45,6 +48,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, admission: Admission, keys: ApiKeys) -> None:
         self._admission = admission
         self._keys = keys
+        self._large_message_lock = asyncio.Lock()
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: grpc.HandlerCallDetails
@@ -61,12 +65,12 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
                 if not method.startswith(_HEALTH_METHOD_PREFIX):
                     self._keys.require(metadata.get("authorization"))
                 if _is_probe(method):
-                    await _run_handler(method, handler, context)
+                    await _run_handler(method, handler, context, self._large_message_lock)
                     return
                 with self._admission.admit(), _request_context(method, metadata, context) as request_id:
                     # This also tells the client that its call has been taken up.
                     await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
-                    await _run_handler(method, handler, context)
+                    await _run_handler(method, handler, context, self._large_message_lock)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
                 drop_tracebacks(error)
@@ -89,7 +93,9 @@ def _is_probe(method: str) -> bool:
     return not method.startswith("triptych.") or method.endswith(_PROBE_METHODS)
 
 
-async def _run_handler(method_name: str, handler: Any, context: Any) -> None:
+async def _run_handler(
+    method_name: str, handler: Any, context: Any, large_message_lock: asyncio.Lock
+) -> None:
     """Runs a unary or streaming handler on a call's serialized requests, and writes its responses."""
     request_type = descriptor_pool.Default().FindMethodByName(method_name.replace("/", ".")).input_type
 
@@ -99,6 +105,10 @@ async def _run_handler(method_name: str, handler: Any, context: Any) -> None:
         parsed_bytes = await check_message(data, request_type)
         if not handler.request_streaming:
             charge_bytes(parsed_bytes)
+        if len(data) > LARGE_REQUEST_BYTES:
+            # Several large messages in a row would stall the loop, so other calls get a pause before each.
+            async with large_message_lock:
+                await asyncio.sleep(len(data) * _PAUSE_SECONDS_PER_BYTE)
         try:
             return handler.request_deserializer(data)
         except DecodeError as error:

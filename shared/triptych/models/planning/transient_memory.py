@@ -27,10 +27,10 @@ from triptych.models.planning.memory_plan import (
 
 _ENCODER_INPUT_BYTES = ENCODER_INPUT_BUDGET_BYTES + MAX_TOWER_INPUT_BYTES
 _EMBEDDING_FLAGS = ("--max-model-len", "--limit-mm-per-prompt")
-_COPIES_OF_HELD_REQUEST = 2
-"""Its message, and either gRPC's buffer or the files that its base64 decodes to."""
+_COPIES_OF_HELD_REQUEST = 3
+"""Its message, that message serialized, and either gRPC's buffer or the files that its base64 decodes to."""
 _COPIES_WHILE_READING = 4
-"""Python keeps four bytes for every character of a string that has an emoji."""
+"""The body, its parsed strings and their copies. Text with an emoji takes four bytes a character."""
 _TOKENIZING_BYTES_PER_TOKEN = 400
 _TOKENIZING_BYTES_PER_CHAR = 64
 _MAX_CHARS_PER_TOKEN = 128
