@@ -47,6 +47,28 @@ def warble(seed, seconds):
     return (np.round(samples * 32768) / 32768).astype(np.float32)
 
 
+def tune(seconds, seed=0):
+    """Returns the samples of random plucked notes of a major scale, 0.4 s each."""
+    time = np.arange(int(0.4 * RATE)) / RATE
+    envelope = 0.2 * np.exp(-3 * time) * np.minimum(100 * time, 1)
+    semitones = np.random.default_rng(seed).choice([0, 2, 4, 5, 7, 9, 11, 12], round(seconds / 0.4))
+    phases = 2 * np.pi * 262 * 2 ** (semitones[:, None] / 12) * time
+    notes = sum(np.sin(harmonic * phases) / harmonic for harmonic in (1, 2, 3))
+    return (notes * envelope).ravel().astype(np.float32)
+
+
+def ringing(seconds):
+    """Returns the samples of a telephone's ringing tone, which sounds for 2 s in every 6."""
+    is_on = np.arange(int(seconds * RATE)) % (6 * RATE) < 2 * RATE
+    return ((tone(440, seconds) + tone(480, seconds)) / 2 * is_on).astype(np.float32)
+
+
+def joined(*parts):
+    """Returns the samples of some parts in a row. A number is a pause of that many seconds."""
+    arrays = [np.zeros(round(part * RATE)) if np.isscalar(part) else part for part in parts]
+    return np.concatenate(arrays).astype(np.float32)
+
+
 def pcm(samples, rate=RATE, subtype="PCM_16"):
     """Returns samples as raw bytes at `rate` Hz, as a live session takes them."""
     if rate != RATE:

@@ -60,6 +60,11 @@ def test_overlapping_windows_are_joined_at_a_word_that_both_have(later_start):
     assert text.replace(",", "") == " zero one two three four five"
 
 
+def test_words_that_only_one_of_two_overlapping_windows_has_are_kept():
+    later = phrases_of_one_word_a_second("one two three four", start=1)
+    assert merge_overlap([], later, start=1, end=5) == ([], later)
+
+
 async def test_segments_are_bounded_and_the_same_at_any_chunk_size(tiny_voxtral):
     processor = open_family(Settings(str(tiny_voxtral))).load_processor("audio")
     samples = audio_with_pauses(25, pauses_at=[8])[:-77]

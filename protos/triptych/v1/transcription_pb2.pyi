@@ -174,7 +174,9 @@ class TranscriptionConfig(_message.Message):
     model: _builtins.str
     """A name or alias of the model, or empty for the model that this port serves."""
     language: _builtins.str
-    """The spoken language as an ISO 639-1 code, such as "en", or as its English name. If empty, it is detected."""
+    """The spoken language as an ISO 639-1 code, such as "en", or as its English name. If empty, it is detected,
+    and may change from segment to segment.
+    """
     temperature: _builtins.float
     """The first temperature to try. A decode that loops or has a low probability is retried at higher ones."""
     prompt: _builtins.str
@@ -358,6 +360,8 @@ class Segment(_message.Message):
     AVG_LOGPROB_FIELD_NUMBER: _builtins.int
     COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    LANGUAGE_NAME_FIELD_NUMBER: _builtins.int
     start_seconds: _builtins.float
     """The time at which the segment starts."""
     end_seconds: _builtins.float
@@ -376,6 +380,10 @@ class Segment(_message.Message):
     """
     no_speech_prob: _builtins.float
     """The model's probability that the window has no speech, or 0 for a model that gives none."""
+    language: _builtins.str
+    """The code of the language that is spoken in the segment, as given or detected, or empty if it is not known."""
+    language_name: _builtins.str
+    """That language's English name, in lower case."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens of the text."""
@@ -397,10 +405,12 @@ class Segment(_message.Message):
         avg_logprob: _builtins.float = ...,
         compression_ratio: _builtins.float = ...,
         no_speech_prob: _builtins.float = ...,
+        language: _builtins.str = ...,
+        language_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "window_start_seconds", b"window_start_seconds", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "language", b"language", "language_name", b"language_name", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "window_start_seconds", b"window_start_seconds", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -448,7 +458,7 @@ class TranscriptionSummary(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     language: _builtins.str
-    """The code of the language that was given or detected, or empty if it is not known."""
+    """The code of the language that was given or first detected, or empty if it is not known."""
     duration_seconds: _builtins.float
     """The duration of the audio."""
     language_name: _builtins.str

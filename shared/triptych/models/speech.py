@@ -51,6 +51,9 @@ class WindowProcessor(Protocol):
     def find_language(self, token_ids: Sequence[int]) -> str:
         """Returns the code of the language token among `token_ids`, or "" if there is none."""
 
+    def language_prompt(self) -> DecoderPrompt:
+        """Returns the prompt after which only a language token is allowed. The model must have some."""
+
     def decoder_prompt(
         self, language: str, *, translate: bool, with_timestamps: bool, previous_token_ids: Sequence[int]
     ) -> DecoderPrompt:

@@ -56,7 +56,8 @@ def test_container_that_ffmpeg_reads(whisper, sentence, container, codec):
 
 @pytest.mark.slow
 def test_segments_and_their_statistics_match_transformers(whisper, whisper_oracle):
-    wav = saved(speaker.say_with_pauses(SENTENCES, [0.2] * 3).samples)
+    # With the long pause, the clip is decoded with timestamps.
+    wav = saved(speaker.say_with_pauses(SENTENCES, [0.2, 2, 0.2]).samples)
     result = whisper.transcribe(wav, response_format="verbose_json")
     type(result).model_validate(result.to_dict())
     assert result.language == "english"

@@ -191,7 +191,9 @@ def _format_verbose(transcript: TranscribeResponse, config: TranscriptionConfig)
         "language": "english" if config.translate else transcript.summary.language_name,
         "duration": transcript.summary.duration_seconds,
         "text": transcript.text,
-        "segments": [_format_segment(index, segment) for index, segment in enumerate(transcript.segments)],
+        "segments": [
+            _format_segment(index, segment, config) for index, segment in enumerate(transcript.segments)
+        ],
     }
     if config.timestamps == transcription_pb2.TIMESTAMPS_WORDS:
         body["words"] = [
@@ -202,7 +204,7 @@ def _format_verbose(transcript: TranscribeResponse, config: TranscriptionConfig)
     return body
 
 
-def _format_segment(index: int, segment: Segment) -> JsonObject:
+def _format_segment(index: int, segment: Segment, config: TranscriptionConfig) -> JsonObject:
     return {
         "id": index,
         "seek": round(_SEEK_FRAMES_PER_SECOND * segment.window_start_seconds),
@@ -210,6 +212,7 @@ def _format_segment(index: int, segment: Segment) -> JsonObject:
         "end": segment.end_seconds,
         "tokens": list(segment.token_ids),
         "text": segment.text,
+        "language": "english" if config.translate else segment.language_name,
         "temperature": segment.temperature,
         "avg_logprob": segment.avg_logprob,
         "compression_ratio": segment.compression_ratio,

@@ -1,6 +1,5 @@
 """Transcribes with a streaming model, such as Voxtral Realtime, that writes one token per step of audio."""
 
-import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from statistics import fmean
@@ -20,6 +19,7 @@ from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.speech.cutting import AudioSegment, cut_segments
 from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest
 from triptych.tokenizer.speech.transcript import (
+    SENTENCE_END,
     DecodingStats,
     Phrase,
     TimedText,
@@ -30,7 +30,6 @@ from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import TranscribeResponse, TranscriptionConfig
 
-_SENTENCE_END = re.compile(r"[.?!\u3002\uff1f\uff01]\W*$")
 _MAX_PHRASE_SECONDS = 7.0
 _MAX_PAUSE_SECONDS = 1.0
 """A longer pause between two words ends a phrase."""
@@ -162,6 +161,7 @@ class StreamingTranscriber(Transcriber):
             temperature=request.temperature,
             avg_logprob=fmean(token.logprob for token in tokens),
             compression_ratio=compression_ratio(self._vocabulary.decode(token_ids).strip()),
+            language=request.language,
         )
         phrases: list[Phrase] = []
         previous_end = segment_start
@@ -181,6 +181,6 @@ class StreamingTranscriber(Transcriber):
 def _begins_new_phrase(word: TimedText, phrase: Phrase) -> bool:
     """Returns whether `phrase` ends before `word`, at a sentence's end, a pause or its maximum length."""
     previous = phrase.words[-1]
-    if _SENTENCE_END.search(previous.text) or word.start - previous.end > _MAX_PAUSE_SECONDS:
+    if SENTENCE_END.search(previous.text) or word.start - previous.end > _MAX_PAUSE_SECONDS:
         return True
     return word.end - phrase.words[0].start > _MAX_PHRASE_SECONDS

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import IO, ClassVar
 
 from triptych.core.errors import invalid
@@ -17,6 +17,7 @@ from triptych.models.processing import MediaItem
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.request import ProcessedRequest
+from triptych.tokenizer.speech.language import LanguageTracker
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.thread_pools import run_in_media_pool
 from triptych.v1.transcription_pb2 import (
@@ -33,7 +34,7 @@ class TranscriptionRequest:
     """The validated options of a transcription."""
 
     language: str = ""
-    """A language code. "" means that it is to be detected, and the transcriber then fills it in."""
+    """A language code. "" means that it is to be detected, and the transcriber then sets the first."""
     translate: bool = False
     previous_token_ids: tuple[int, ...] = ()
     """The caller's prompt, which Whisper reads as the text before the audio."""
@@ -41,6 +42,8 @@ class TranscriptionRequest:
     """A `Timestamps` value. 0 asks for none."""
     temperature: float = 0.0
     seed: int = 0
+    language_tracker: LanguageTracker = field(default_factory=LanguageTracker)
+    """The languages detected so far. Copies share it, so it spans the utterances of a live session."""
 
     @classmethod
     def from_config(
@@ -119,7 +122,7 @@ class Transcriber(ABC):
 
         An empty chunk means that live audio has stalled. `start_seconds` is the time of the first sample.
         """
-        # A copy, so that a detected language does not carry over to the next file or utterance.
+        # A copy, so that the next file or utterance does not take a detected language for a given one.
         request = replace(request)
         num_samples = 0
         num_tokens = 0

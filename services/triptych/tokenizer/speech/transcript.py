@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from triptych.models.languages import LANGUAGES
 from triptych.tokenizer.output_processor import IncrementalDetokenizer
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import Segment, Word
 
+SENTENCE_END = re.compile(r"[.?!\u3002\uff1f\uff01]\W*$")
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 """Matches the scripts that put no spaces between words: Thai to Burmese, Khmer, kana and Han."""
 _SPACED_PUNCTUATION = ("!", "?", ":", ";", "»")
@@ -34,6 +36,7 @@ class DecodingStats:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float = 0.0
+    language: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Phrase:
             end_seconds=round(self.words[-1].end, 3),
             text="".join(word.text for word in self.words),
             token_ids=[token_id for word in self.words for token_id in word.token_ids],
+            language_name=LANGUAGES.get(self.stats.language, self.stats.language),
             **asdict(self.stats),
         )
         if word_timestamps:
@@ -62,6 +66,11 @@ class Phrase:
 
 def all_words(phrases: Sequence[Phrase]) -> list[TimedText]:
     return [word for phrase in phrases for word in phrase.words]
+
+
+def normalize(word: str) -> str:
+    """Returns a word without its spaces, punctuation and case."""
+    return re.sub(r"\W", "", word).casefold()
 
 
 def compression_ratio(text: str) -> float:

@@ -1,6 +1,7 @@
-"""Voice activity detection by energy, in frames of 20 ms."""
+"""Where audio is loud, and where it is speech, in frames of 20 ms."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,20 @@ _MAX_GAP_FRAMES = 12
 _MIN_SPEECH_FRAMES = 25
 """A shorter run of loud frames at a phrase's edge may belong to the neighboring phrase."""
 _MIN_STATIONARY_INTERVALS = 5
+# A run of speech is frames above the lower probability, of which a few are above the higher.
+_POSSIBLE_SPEECH_PROBABILITY = 0.25
+_SPEECH_PROBABILITY = 0.5
+_MIN_RUN_FRAMES = 4
+_MAX_UNDETECTED_SECONDS = 1.0
+"""In timing text, loud frames count as speech if they are in a shorter gap of the detected speech."""
+_SPEECH_MARGIN_SECONDS = 0.25
+
+
+class TimeRange(NamedTuple):
+    """A stretch of audio, in seconds."""
+
+    start: float
+    end: float
 
 
 def samples_per_frame(sample_rate: int) -> int:
@@ -56,10 +71,15 @@ def is_stationary(samples: Samples, sample_rate: int) -> bool:
 
 
 class VoiceActivity:
-    """The frames of one window that are louder than its noise. Times are in seconds from its start."""
+    """The frames of some audio that are louder than its noise, and those in which speech is detected.
 
-    def __init__(self, samples: Samples, sample_rate: int) -> None:
+    `speech_probabilities` has a value for each frame. Times are in seconds from the audio's start.
+    """
+
+    def __init__(self, samples: Samples, sample_rate: int, speech_probabilities: NDArray[np.float32]) -> None:
         energies = frame_energies(samples, sample_rate)
+        self.energies = energies
+        """The variance of each frame."""
         noise = float(np.percentile(energies, 10))
         peak = float(energies.max())
         # Three times the noise, but from 20 to 60 dB below the peak.
@@ -69,10 +89,37 @@ class VoiceActivity:
         """The time at which the first sound begins."""
         self.end: float = (self._loud_frames[-1] + 1) * FRAME_SECONDS
         """The time at which the last sound ends."""
+        self._speech_probabilities = speech_probabilities[: len(energies)]
+        self._speech_frames = np.flatnonzero(self._speech_probabilities >= _SPEECH_PROBABILITY)
+        self._spoken_frames = self._find_spoken_frames()
 
-    def loud_seconds_after(self, time: float) -> float:
-        """Returns the total duration of the loud frames from `time` on."""
-        return float((self._loud_frames >= time / FRAME_SECONDS).sum()) * FRAME_SECONDS
+    def loud_seconds(self, start: float, end: float) -> float:
+        """Returns the total duration of the loud frames between two times."""
+        return len(_between(self._loud_frames, start, end)) * FRAME_SECONDS
+
+    def speech_seconds(self, start: float, end: float) -> float:
+        """Returns the total duration of the detected speech between two times."""
+        return len(_between(self._speech_frames, start, end)) * FRAME_SECONDS
+
+    def speech_runs(self, min_pause_seconds: float) -> list[TimeRange]:
+        """Returns the stretches of detected speech between pauses of at least `min_pause_seconds`."""
+        probabilities = self._speech_probabilities
+        frames = np.flatnonzero(probabilities >= _POSSIBLE_SPEECH_PROBABILITY)
+        runs = np.split(frames, np.flatnonzero(np.diff(frames) * FRAME_SECONDS > min_pause_seconds) + 1)
+        return [
+            TimeRange(int(run[0]) * FRAME_SECONDS, int(run[-1] + 1) * FRAME_SECONDS)
+            for run in runs
+            if (probabilities[run] >= _SPEECH_PROBABILITY).sum() >= _MIN_RUN_FRAMES
+        ]
+
+    def _find_spoken_frames(self) -> NDArray[np.intp]:
+        """Returns the loud frames in and around the detected speech."""
+        frames = [self._loud_frames[:0]]
+        for start, end in self.speech_runs(_MAX_UNDETECTED_SECONDS):
+            start = 0 if start - self.start < _MAX_UNDETECTED_SECONDS else start - _SPEECH_MARGIN_SECONDS
+            end = self.end if self.end - end < _MAX_UNDETECTED_SECONDS else end + _SPEECH_MARGIN_SECONDS
+            frames.append(_between(self._loud_frames, start, end))
+        return np.concatenate(frames)
 
     def end_of_nearest_pause(self, time: float, max_distance: float) -> float | None:
         """Returns where sound resumes after the pause nearest to `time`, or None if none is near enough."""
@@ -92,13 +139,15 @@ class VoiceActivity:
         return float(frames[np.argmax(is_before_pause)] + 1) * FRAME_SECONDS
 
     def trim(self, start: float, end: float, *, is_word: bool) -> tuple[float, float]:
-        """Shrinks a word's or a phrase's times to its sound.
+        """Shrinks a word's or a phrase's times to its speech, or if none is detected, to its sound.
 
         Models count the pauses around speech, and bits of the neighboring speech, as part of it.
         """
         start_frame = round(start / FRAME_SECONDS)
         end_frame = round(end / FRAME_SECONDS)
-        frames = self._loud_frames[(self._loud_frames >= start_frame) & (self._loud_frames < end_frame)]
+        frames = _between(self._spoken_frames, start, end)
+        if not len(frames):
+            frames = _between(self._loud_frames, start, end)
         if not len(frames):
             return start, end
         runs = np.split(frames, np.flatnonzero(np.diff(frames) > _MAX_GAP_FRAMES) + 1)
@@ -109,6 +158,12 @@ class VoiceActivity:
         if len(runs) > 1 and len(runs[-1]) < _MIN_SPEECH_FRAMES and end_frame in self._loud_frames:
             del runs[-1]
         return float(runs[0][0] * FRAME_SECONDS), float((runs[-1][-1] + 1) * FRAME_SECONDS)
+
+
+def _between(frames: NDArray[np.intp], start: float, end: float) -> NDArray[np.intp]:
+    """Returns those of some ascending frame indices that lie between two times."""
+    first, last = np.searchsorted(frames, [round(start / FRAME_SECONDS), round(end / FRAME_SECONDS)])
+    return frames[first:last]
 
 
 class FrameBuffer:

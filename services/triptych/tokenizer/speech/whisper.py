@@ -1,10 +1,9 @@
 """Transcribes with Whisper: cuts the audio into windows, decodes them concurrently, and joins their text."""
 
 import itertools
-import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from triptych.core.errors import invalid
 from triptych.core.settings import Settings
@@ -15,9 +14,13 @@ from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.speech.cutting import Window, cut_windows
+from triptych.tokenizer.speech.language import LanguageGuess, LanguageTracker
+from triptych.tokenizer.speech.speech_detector import SpeechDetector
 from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest
-from triptych.tokenizer.speech.transcript import Phrase, TimedText, all_words
-from triptych.tokenizer.speech.whisper_window import WhisperModel, WindowTranscription
+from triptych.tokenizer.speech.transcript import Phrase, TimedText, all_words, normalize
+from triptych.tokenizer.speech.whisper_model import WhisperModel
+from triptych.tokenizer.speech.whisper_section import SectionTranscription, WindowContext
+from triptych.tokenizer.speech.whisper_window import transcribe_window
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import TranscribeResponse, TranscriptionConfig
@@ -27,6 +30,17 @@ _SAME_WORD_SECONDS = 0.5
 """Equal words in two windows are the same spoken word if their ends are closer than this."""
 _DISAGREEMENT_WEIGHT = 4
 """In joining windows, how much more a difference in a word's times costs than distance from the middle."""
+_MAX_HELD_WINDOWS = 3
+"""The most windows that wait for a later one to show their language."""
+
+
+@dataclass(frozen=True)
+class _TranscribedWindow:
+    """A window, the time in seconds at which it starts, and the transcriptions of its sections."""
+
+    window: Window
+    start_seconds: float
+    sections: list[SectionTranscription]
 
 
 class WhisperTranscriber(Transcriber):
@@ -45,6 +59,7 @@ class WhisperTranscriber(Transcriber):
         super().__init__(processor.sample_rate, settings)
         self._processor = processor
         self._model = WhisperModel(processor, vocabulary, keys, context_length)
+        self._detector = SpeechDetector()
 
     def parse_config(self, config: TranscriptionConfig) -> TranscriptionRequest:
         # With the space, no special token or timestamp can be typed.
@@ -76,18 +91,25 @@ class WhisperTranscriber(Transcriber):
         start_seconds: float,
     ) -> AsyncGenerator[TranscribeResponse]:
         windows = cut_windows(chunks, self.sample_rate, self._processor.window_samples)
+        # A copy, since `request.language` is about to be set to the first language that is detected.
+        given = replace(request)
         transcriptions = (
-            self._transcribe_window(pipeline, request, window, start_seconds) async for window in windows
+            self._transcribe_window(pipeline, given, window, start_seconds) async for window in windows
         )
         # The phrases of a window that overlaps the next, which are held until the two can be merged.
         held_phrases: list[Phrase] = []
         previous_window_end = start_seconds
         previous_word_end = start_seconds
         with self._concurrency_limit.join() as max_concurrency:
-            # Windows run one at a time until the first with speech has given the language of the rest.
-            results = chain_concurrently(transcriptions, lambda: max_concurrency() if request.language else 1)
-            async with aclosing(results):
-                async for window, window_start, phrases in results:
+            transcribed = chain_concurrently(transcriptions, max_concurrency)
+            results = _settle_languages(transcribed, request.language_tracker)
+            async with aclosing(transcribed), aclosing(results):
+                async for result in results:
+                    window = result.window
+                    window_start = result.start_seconds
+                    phrases = [phrase for section in result.sections for phrase in section.phrases]
+                    if phrases and not request.language:
+                        request.language = phrases[0].stats.language
                     finished: list[Phrase] = []
                     if window.overlaps_previous:
                         finished, phrases = merge_overlap(
@@ -108,11 +130,62 @@ class WhisperTranscriber(Transcriber):
 
     async def _transcribe_window(
         self, pipeline: Pipeline, request: TranscriptionRequest, window: Window, start_seconds: float
-    ) -> AsyncGenerator[tuple[Window, float, list[Phrase]]]:
-        """Yields one result for `chain_concurrently`: the window, its start time and its phrases."""
+    ) -> AsyncGenerator[_TranscribedWindow]:
+        """Yields one result, for `chain_concurrently`."""
         window_start = start_seconds + window.start_sample / self.sample_rate
-        phrases = await WindowTranscription(self._model, pipeline, request, window, window_start).run()
-        yield window, window_start, phrases
+        has_overlap = window.overlaps_previous or window.overlaps_next
+        context = WindowContext(self._model, pipeline, request, window_start, has_overlap)
+        sections = await transcribe_window(context, window, self._detector)
+        yield _TranscribedWindow(window, window_start, sections)
+
+
+async def _settle_languages(
+    windows: AsyncIterator[_TranscribedWindow], tracker: LanguageTracker
+) -> AsyncGenerator[_TranscribedWindow]:
+    """Passes windows on, once each section whose own language is doubtful is in a language spoken nearby.
+
+    Windows are decoded side by side, but settled in order, so the result does not depend on timing.
+    """
+    held: list[_TranscribedWindow] = []
+    async for window in windows:
+        held.append(window)
+        if not tracker.known:
+            guesses = _guesses_for_text(held)
+            reliable = [guess for guess in guesses if guess.is_reliable]
+            if reliable:
+                tracker.add(reliable[0].best)
+            elif guesses and len(held) < _MAX_HELD_WINDOWS:
+                continue
+            elif guesses:
+                tracker.add(max(guesses, key=lambda guess: guess.strength).best)
+        for settled in held:
+            yield await _apply_tracker(settled, tracker)
+        held = []
+    if held:
+        # These agree with each other, but are too doubtful to bind a live session's next utterance.
+        tracker = LanguageTracker()
+        tracker.add(max(_guesses_for_text(held), key=lambda guess: guess.strength).best)
+        for settled in held:
+            yield await _apply_tracker(settled, tracker)
+
+
+def _guesses_for_text(windows: list[_TranscribedWindow]) -> list[LanguageGuess]:
+    """Returns the language guesses of the sections that have words."""
+    sections = [section for window in windows for section in window.sections]
+    return [section.guess for section in sections if section.guess and section.phrases]
+
+
+async def _apply_tracker(window: _TranscribedWindow, tracker: LanguageTracker) -> _TranscribedWindow:
+    """Transcribes again each section for which the tracker chooses another language, and updates it."""
+    for section in window.sections:
+        if not section.guess or not (section.phrases or section.section.speech_runs):
+            continue
+        language = tracker.choose(section.guess)
+        if language != section.language:
+            await section.run(language)
+        if section.phrases:
+            tracker.add(language)
+    return window
 
 
 def _to_response(
@@ -145,13 +218,16 @@ def merge_overlap(
         earlier_word = earlier_words[earlier_index]
         later_word = later_words[later_index]
         disagreement = abs(earlier_word.end - later_word.end)
-        if disagreement < _SAME_WORD_SECONDS and _normalize(earlier_word.text) == _normalize(later_word.text):
+        if disagreement < _SAME_WORD_SECONDS and normalize(earlier_word.text) == normalize(later_word.text):
             cost = abs(earlier_word.end - middle) + _DISAGREEMENT_WEIGHT * disagreement
             matches.append((cost, earlier_index, later_index))
 
     if matches:
         _, earlier_index, later_index = min(matches)
         kept = {*earlier_words[: earlier_index + 1], *later_words[later_index + 1 :]}
+    elif not earlier_indices or not later_indices:
+        # Only one window has heard words there, so none can repeat.
+        return earlier, later
     else:
         kept = {word for word in earlier_words if (word.start + word.end) / 2 < middle}
         kept |= {word for word in later_words if (word.start + word.end) / 2 >= middle}
@@ -165,7 +241,3 @@ def _keep_words(phrases: list[Phrase], kept: set[TimedText]) -> list[Phrase]:
         if words := [word for word in phrase.words if word in kept]:
             trimmed.append(replace(phrase, words=words))
     return trimmed
-
-
-def _normalize(word: str) -> str:
-    return re.sub(r"\W", "", word).casefold()

@@ -47,6 +47,8 @@ class WhisperProcessor(WindowProcessor):
         self._start_of_previous_token_id = self._no_timestamps_token_id - 2
         self.no_speech_token_id = self._no_timestamps_token_id - 1
         self.timestamp_begin = self._no_timestamps_token_id + 1
+        other_token_ids = set(range(checkpoint.config["vocab_size"])) - set(self._language_token_ids.values())
+        self._only_languages = TokenRule(start=0, end=1, token_ids=tuple(sorted(other_token_ids)))
 
     def window_item(self, samples: NDArray[np.float32], key: str) -> MediaItem:
         return MediaItem(
@@ -76,6 +78,9 @@ class WhisperProcessor(WindowProcessor):
             if token_id in token_ids:
                 return code
         return ""
+
+    def language_prompt(self) -> DecoderPrompt:
+        return DecoderPrompt((self._decoder_start_token_id,), rules=(self._only_languages,), timestamps=None)
 
     def decoder_prompt(
         self, language: str, *, translate: bool, with_timestamps: bool, previous_token_ids: Sequence[int]
