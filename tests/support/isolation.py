@@ -14,7 +14,7 @@ import httpx
 from support import image_files
 from support.chat_api import image_part, user
 from support.costly_inputs import Deployment
-from support.processes import Serve, grpc_health, run_triptych, service_of
+from support.processes import Serve, grpc_health, run_triptych, service_of, socket_path_of
 from triptych.core.sizes import format_size, parse_size
 
 MAX_HEALTH_SECONDS = 1
@@ -58,10 +58,12 @@ class Harness:
         self._discounts_other_load = discounts_other_load
         self._http = httpx.Client(base_url=server.url, timeout=_TIMEOUT_SECONDS)
         self._seeds = itertools.count()
-        self._processes = {}
-        for process in server.service_processes("gateway", "tokenizer", "encoder", "decoder"):
-            model = next((model for model in deployment.models if model in process.cmdline()), "")
-            self._processes[model, service_of(process)] = process
+        [gateway] = server.service_processes("gateway")
+        self._processes = {("", "gateway"): gateway}
+        for process in server.service_processes("tokenizer", "encoder", "decoder"):
+            # A stage's socket is named after its model's index and its service.
+            model_index, _, _ = socket_path_of(process).name.partition("-")
+            self._processes[deployment.models[int(model_index)], service_of(process)] = process
         _, *times = (self._timed(self._send_picture, []) for _ in range(4))
         self.picture_alone_seconds = sorted(times)[1]
 
@@ -76,23 +78,20 @@ class Harness:
             _reset_peak_bytes(process)
         has_ended = threading.Event()
         is_quiet = threading.Event()
-        with ThreadPoolExecutor(len(calls) + 4) as pool:
-            try:
-                health = [pool.submit(self._worst, *probe, is_quiet) for probe in self._health_probes()]
+        with ThreadPoolExecutor(len(calls) + 4) as pool, contextlib.ExitStack() as cleanup:
+            cleanup.callback(is_quiet.set)
+            health = [pool.submit(self._worst, *probe, is_quiet) for probe in self._health_probes()]
+            with contextlib.ExitStack() as sending:
+                sending.callback(has_ended.set)
+                for call in calls:
+                    sending.callback(call.hang_up)
                 picture = pool.submit(self._worst, self._send_picture, self._processes.values(), has_ended)
                 futures = [pool.submit(call.run, self._server) for call in calls]
                 wait(futures, self._hang_up_seconds if row.hangs_up else _TIMEOUT_SECONDS)
                 unanswered = None if row.hangs_up else "there was no answer in time"
                 outcomes = [future.result() if future.done() else unanswered for future in futures]
-            finally:
-                for call in calls:
-                    call.hang_up()
-                has_ended.set()
-                wait([picture])
-                try:
-                    stop_seconds = self._timed(self._wait_until_quiet, self._processes.values())
-                finally:
-                    is_quiet.set()
+            wait([picture])
+            stop_seconds = self._timed(self._wait_until_quiet, self._processes.values())
         return Result(
             outcomes=outcomes,
             health_seconds=max(future.result() for future in health),
