@@ -29,3 +29,9 @@ def test_long_answer_has_every_token(pods, idefics3_tokenizer):
     assert body["tokens"] == token_ids
     assert body["token_strs"] == idefics3_tokenizer.convert_ids_to_tokens(token_ids)
     assert pods.http.post("/detokenize", json={"tokens": token_ids}).json() == {"prompt": text}
+
+
+def test_messages_far_past_the_context_are_counted(pods):
+    # Clients count a history in order to trim it.
+    body = pods.http.post("/tokenize", json={"messages": [user("1," * 150_000)]}).json()
+    assert body["count"] > 300_000

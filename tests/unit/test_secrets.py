@@ -29,7 +29,18 @@ def run(parse, use_endpoint, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", ["serve A", "check A", "tokenizer A", "serve --model A"])
 @pytest.mark.parametrize(
-    "model", ["org/B", "org/b-1.5", "local", "cached", "./typo", "/mnt/models/typo", "models/org/B", "~/typo"]
+    "model",
+    [
+        "org/B",
+        "org/b-1.5",
+        "local",
+        "cached",
+        "./typo",
+        "/mnt/models/typo",
+        "models/org/B",
+        "~/typo",
+        "HuggingFaceM4/Idefics3Instruct8B",
+    ],
 )
 def test_a_model_after_a_key_is_refused_without_being_quoted(run, command, model):
     output = run(f"{command} --api_key {SECRET} {model}")
@@ -72,9 +83,10 @@ def test_several_keys_after_one_flag(run, command, keys):
     assert settings.api_key == tuple(keys.split())
 
 
-def test_padded_base64_keys_are_never_refused(run):
+@pytest.mark.parametrize("num_bytes", [24, 32, 48])
+def test_random_base64_keys_are_accepted(run, num_bytes):
     rng = random.Random(0)
-    keys = [base64.b64encode(rng.randbytes(32)).decode() for _ in range(300)]
+    keys = [base64.b64encode(rng.randbytes(num_bytes)).decode() for _ in range(300)]
     keys.append("k" * 5000)
     [settings] = run(f"serve A --api-key {' '.join(keys)}")
     assert settings.api_key == tuple(keys)

@@ -19,6 +19,9 @@ from triptych.core.settings import Settings
 _OWNER_AND_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
 _MIN_RANDOM_KEY_LENGTH = 20
+_CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|[0-9]+")
+_MAX_RANDOM_RUN_LENGTH = 2.5
+"""A run of small letters, capitals or digits averages 1.6 characters in random base64, and more in words."""
 
 
 def check_keys(arguments: list[FlagArguments], settings: Settings, *, takes_models: bool) -> None:
@@ -90,10 +93,9 @@ def _may_be_model(word: str, settings: Settings) -> bool:
 
 
 def _is_plainly_key(word: str) -> bool:
-    """Returns whether a word with a slash is neither a hub name nor, by its characters, a mistyped path."""
+    """Returns whether a word with a slash looks like random base64, and not like a hub name or a path."""
     if "+" in word or word.endswith("="):
         return True
-    if _OWNER_AND_NAME.fullmatch(word) or not _BASE64.fullmatch(word):
+    if not _BASE64.fullmatch(word) or len(word) < _MIN_RANDOM_KEY_LENGTH or len(word) % 4:
         return False
-    is_mixed = all(re.search(characters, word) for characters in ("[a-z]", "[A-Z]", "[0-9]"))
-    return is_mixed and len(word) >= _MIN_RANDOM_KEY_LENGTH and len(word) % 4 == 0
+    return len(word) <= _MAX_RANDOM_RUN_LENGTH * len(_CHARACTER_RUN.findall(word))

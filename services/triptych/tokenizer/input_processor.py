@@ -130,7 +130,7 @@ class InputProcessor:
         self._model.require_chat()
         sources = await self._find_media(request.messages)
         prompt, _ = await self._fetch_and_run(
-            sources, self._build_chat_prompt, request.messages, request.chat
+            sources, self._build_chat_prompt, request.messages, request.chat, MAX_TOKENIZE_LENGTH
         )
         return prompt.token_ids
 
@@ -175,7 +175,9 @@ class InputProcessor:
         if is_raw:
             prompt = self._build_raw_prompt(request.prompt)
         else:
-            prompt, media = self._build_chat_prompt(request.messages, request.chat, images)
+            prompt, media = self._build_chat_prompt(
+                request.messages, request.chat, MIN_PROMPT_TOKEN_LIMIT, images
+            )
         builder.check_num_tokens(prompt_param, len(prompt.token_ids))
 
         tool_choice = resolve_tool_choice(request.chat, builder.template, self._settings)
@@ -311,28 +313,34 @@ class InputProcessor:
             )
 
     def _build_chat_prompt(
-        self, messages: Sequence[Message], options: ChatOptions, images: RequestImages | None = None
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        min_limit: int,
+        images: RequestImages | None = None,
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
-        """Returns a conversation's prompt and items, unless its texts are far too long to be worth it."""
+        """Returns a conversation's prompt and items, unless its texts are far too long to be worth it.
+
+        They may have `min_limit` tokens or twice the context, since a template may shorten them.
+        """
+        limit = max(2 * self._model.context_length, min_limit)
         if len(options.tools) > MAX_TOOLS:
             raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}")
-        self._check_text_length("messages", _message_texts(messages))
-        self._check_text_length("tools", (tool.description + tool.parameters for tool in options.tools))
-        self._check_text_length("chat_template_kwargs", [options.chat_template_kwargs])
+        self._check_text_length("messages", _message_texts(messages), limit)
+        self._check_text_length(
+            "tools", (tool.description + tool.parameters for tool in options.tools), limit
+        )
+        self._check_text_length("chat_template_kwargs", [options.chat_template_kwargs], limit)
         return self._model.require_chat().prompt_builder.build(messages, options, images)
 
-    def _check_text_length(self, param: str, texts: Iterable[str]) -> None:
-        """Refuses texts with many more tokens than the context, before the memory to tokenize them is taken.
-
-        The margin is wide because a template may shorten a text, and Tokenize counts past the context.
-        """
+    def _check_text_length(self, param: str, texts: Iterable[str], limit: int) -> None:
+        """Refuses texts of more than `limit` tokens, before the memory to tokenize them is taken."""
         context_length = self._model.context_length
-        limit = max(2 * context_length, MIN_PROMPT_TOKEN_LIMIT)
         if self._model.vocabulary.has_more_tokens("\n".join(texts), limit):
             raise invalid(
                 param,
                 f"the prompt has more than {limit} tokens, and the model's maximum context length is "
-                f"{context_length} tokens, with the answer",
+                f"{context_length} tokens, for the prompt and the answer together",
             )
 
     def _build_raw_prompt(self, raw: RawPrompt) -> Prompt:

@@ -158,7 +158,7 @@ class PromptBuilder:
         return invalid(
             param,
             f"the prompt has {num_tokens} tokens, and the model's maximum context length is "
-            f"{self.context_length} tokens, with the answer",
+            f"{self.context_length} tokens, for the prompt and the answer together",
         )
 
     def _expand_placeholders(
