@@ -19,9 +19,8 @@ from triptych.core.settings import Settings
 _OWNER_AND_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
 _MIN_RANDOM_KEY_LENGTH = 20
-_CHARACTER_RUN = re.compile(r"[a-z]+|[A-Z]+|[0-9]+")
-_MAX_RANDOM_RUN_LENGTH = 2.5
-"""A run of small letters, capitals or digits averages 1.6 characters in random base64, and more in words."""
+_WORD_LIKE = re.compile(r"[a-z]{4,}|[A-Z]{5,}")
+"""Such runs make up about a tenth of random base64, and most of a name."""
 
 
 def check_keys(arguments: list[FlagArguments], settings: Settings, *, takes_models: bool) -> None:
@@ -98,4 +97,4 @@ def _is_plainly_key(word: str) -> bool:
         return True
     if not _BASE64.fullmatch(word) or len(word) < _MIN_RANDOM_KEY_LENGTH or len(word) % 4:
         return False
-    return len(word) <= _MAX_RANDOM_RUN_LENGTH * len(_CHARACTER_RUN.findall(word))
+    return len("".join(_WORD_LIKE.findall(word))) < len(word) / 2

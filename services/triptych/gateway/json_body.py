@@ -3,10 +3,12 @@
 import asyncio
 import codecs
 import contextvars
+import functools
 import io
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -29,6 +31,20 @@ _SMALL_REQUEST_BYTES = 64 * KIB
 # Parsing holds the GIL, so more threads would only take turns from the loop, and hold more copies at once.
 _MEDIUM_POOL = ThreadPoolExecutor(1, thread_name_prefix="medium")
 _LARGE_POOL = ThreadPoolExecutor(1, thread_name_prefix="large")
+_LARGE_COPY_LOCK = asyncio.Lock()
+_PAUSE_SECONDS_PER_BYTE = 1e-9
+"""About how long one copy of a request holds the GIL."""
+
+
+@asynccontextmanager
+async def copying_large_request(num_bytes: int) -> AsyncIterator[None]:
+    """Runs one such block at a time, each after a pause in which other requests are served.
+
+    Parsing or serializing a large request holds the GIL for some tenths of a second, which must not add up.
+    """
+    async with _LARGE_COPY_LOCK:
+        await asyncio.sleep(num_bytes * _PAUSE_SECONDS_PER_BYTE)
+        yield
 
 
 async def run_by_size(function: Callable[..., Result], *args: Any, num_bytes: int | None = None) -> Result:
@@ -40,9 +56,12 @@ async def run_by_size(function: Callable[..., Result], *args: Any, num_bytes: in
         num_bytes = charged_bytes()
     if num_bytes <= _SMALL_REQUEST_BYTES:
         return function(*args)
-    pool = _MEDIUM_POOL if num_bytes <= LARGE_REQUEST_BYTES else _LARGE_POOL
-    context = contextvars.copy_context()
-    return await asyncio.get_running_loop().run_in_executor(pool, lambda: context.run(function, *args))
+    loop = asyncio.get_running_loop()
+    call = functools.partial(contextvars.copy_context().run, function, *args)
+    if num_bytes <= LARGE_REQUEST_BYTES:
+        return await loop.run_in_executor(_MEDIUM_POOL, call)
+    async with copying_large_request(num_bytes):
+        return await loop.run_in_executor(_LARGE_POOL, call)
 
 
 class BoundedJsonRoute(APIRoute):

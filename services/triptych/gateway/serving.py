@@ -10,7 +10,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, aclosing, nullcontext
+from contextlib import ExitStack, aclosing
 from typing import Any, Protocol
 
 import grpc
@@ -23,6 +23,7 @@ from triptych.core.request_ids import request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.core.streams import merge
 from triptych.gateway.errors import error_body
+from triptych.gateway.json_body import copying_large_request
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import GenerationParams, JsonObject, StreamOptions
 from triptych.gateway.remote_models import RemoteModel
@@ -61,6 +62,24 @@ def call_with_failover(
     assert route_task
     is_large = charged_bytes() > LARGE_REQUEST_BYTES and not send_requests
 
+    def start(replica: Replica, tracking: ExitStack) -> Any:
+        call = start_call(replica.channel, model.call_options())
+        tracking.enter_context(replica.track_call(call))
+        # An HTTP response that is cancelled before it has begun never closes the generator below.
+        route_task.add_done_callback(lambda _: call.cancel())
+        return call
+
+    async def start_large(replica: Replica, tracking: ExitStack) -> Any:
+        async with model.large_request_lock:
+            async with copying_large_request(charged_bytes()):
+                call = start(replica, tracking)
+                # gRPC serializes the message in a task of its own, which this lets run.
+                await asyncio.sleep(0)
+            if isinstance(call, grpc.aio.UnaryStreamCall):
+                # This returns once the message has been sent, and its copies have been freed.
+                await call.wait_for_connection()
+        return call
+
     async def responses() -> AsyncGenerator[Any]:
         tried: list[Replica] = []
         has_responded = False
@@ -69,14 +88,7 @@ def call_with_failover(
             tried.append(replica)
             try:
                 with ExitStack() as tracking:
-                    async with model.large_request_lock if is_large else nullcontext():
-                        call = start_call(replica.channel, model.call_options())
-                        tracking.enter_context(replica.track_call(call))
-                        # An HTTP response that is cancelled before it has begun never closes this generator.
-                        route_task.add_done_callback(lambda _, call=call: call.cancel())  # type: ignore[misc]
-                        if is_large and isinstance(call, grpc.aio.UnaryStreamCall):
-                            # This returns once the message has been sent, and its copies have been freed.
-                            await call.wait_for_connection()
+                    call = await start_large(replica, tracking) if is_large else start(replica, tracking)
                     if send_requests:
                         await send_requests(call)
                     if isinstance(call, grpc.aio.UnaryUnaryCall):

@@ -319,23 +319,25 @@ class InputProcessor:
         min_limit: int,
         images: RequestImages | None = None,
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
-        """Returns a conversation's prompt and items, unless its texts are far too long to be worth it.
+        """Returns a conversation's prompt and items, unless its texts are far too long to be worth it."""
+        if len(options.tools) > MAX_TOOLS:
+            raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}")
+        self._check_text_length("messages", _message_texts(messages), min_limit)
+        self._check_text_length(
+            "tools", (tool.description + tool.parameters for tool in options.tools), min_limit
+        )
+        self._check_text_length("chat_template_kwargs", [options.chat_template_kwargs], min_limit)
+        return self._model.require_chat().prompt_builder.build(messages, options, images)
+
+    def _check_text_length(
+        self, param: str, texts: Iterable[str], min_limit: int = MIN_PROMPT_TOKEN_LIMIT
+    ) -> None:
+        """Refuses texts of far too many tokens, before the memory to tokenize them is taken.
 
         They may have `min_limit` tokens or twice the context, since a template may shorten them.
         """
-        limit = max(2 * self._model.context_length, min_limit)
-        if len(options.tools) > MAX_TOOLS:
-            raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}")
-        self._check_text_length("messages", _message_texts(messages), limit)
-        self._check_text_length(
-            "tools", (tool.description + tool.parameters for tool in options.tools), limit
-        )
-        self._check_text_length("chat_template_kwargs", [options.chat_template_kwargs], limit)
-        return self._model.require_chat().prompt_builder.build(messages, options, images)
-
-    def _check_text_length(self, param: str, texts: Iterable[str], limit: int) -> None:
-        """Refuses texts of more than `limit` tokens, before the memory to tokenize them is taken."""
         context_length = self._model.context_length
+        limit = max(2 * context_length, min_limit)
         if self._model.vocabulary.has_more_tokens("\n".join(texts), limit):
             raise invalid(
                 param,

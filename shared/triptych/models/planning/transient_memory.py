@@ -16,6 +16,7 @@ from triptych.core.limits import (
     max_bytes_per_image,
 )
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.sizes import MIB
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.memory_plan import (
     element_size,
@@ -26,6 +27,8 @@ from triptych.models.planning.memory_plan import (
 )
 
 _ENCODER_INPUT_BYTES = ENCODER_INPUT_BUDGET_BYTES + MAX_TOWER_INPUT_BYTES
+_LIBRARY_BYTES = 450 * MIB
+"""Mapped library files, which processes share, and what the compiler or a tokenizer leaves on the heap."""
 _EMBEDDING_FLAGS = ("--max-model-len", "--limit-mm-per-prompt")
 _COPIES_OF_HELD_REQUEST = 3
 """Its message, that message serialized, and either gRPC's buffer or the files that its base64 decodes to."""
@@ -54,7 +57,7 @@ def gateway_transients(settings: Settings) -> list[Transient]:
 def stage_transients(stage: str, family: Family, settings: Settings) -> list[Transient]:
     """The transient memory of one replica of a stage."""
     planners = {TOKENIZER: _tokenizer_transients, ENCODER: _encoder_transients, DECODER: _decoder_transients}
-    return planners[stage](family, settings)
+    return [*planners[stage](family, settings), Transient("libraries", _LIBRARY_BYTES)]
 
 
 def _request_bodies(settings: Settings) -> Transient:
