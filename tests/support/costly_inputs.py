@@ -51,8 +51,6 @@ HEALTH_WATCH = "grpc.health.v1.Health/Watch"
 REFLECTION = "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 
 _DEFAULTS = Settings()
-_LARGEST = _DEFAULTS.max_request_bytes - 4 * KIB
-"""The bytes that fill a body or a message, with room for the fields around them."""
 _MOST_VALUES = limits.MAX_JSON_VALUES - 100
 _LARGEST_SIDE = math.isqrt(_DEFAULTS.max_image_pixels) // 100 * 100
 _EMOJI = "🦩"
@@ -100,10 +98,12 @@ def row(endpoint, name, *, refusal=None, hangs_up=False, copies=1):
 class Deployment:
     """The facts about a running server's models on which the costliest inputs depend."""
 
-    def __init__(self, server, vision_model, speech_model):
+    def __init__(self, server, vision_model, speech_model, max_request_bytes):
         self.vision_model = vision_model
         self.speech_model = speech_model
         self.models = (vision_model, speech_model)
+        self.fill_bytes = max_request_bytes - 4 * KIB
+        """The bytes that fill a body or a message, with room for the fields around them."""
         self._http = server.http
         self.context_length = self._tokenize(prompt="")["max_model_len"]
         self.vocab_size = self._find_vocab_size()
@@ -142,7 +142,7 @@ def _chat(endpoint, filler=(), **fields):
     return _post(endpoint, {"messages": _HELLO, "max_tokens": 1} | fields, filler)
 
 
-def _repeated(unit, num_bytes=_LARGEST):
+def _repeated(unit, num_bytes):
     """Returns pieces that repeat `unit` for nearly `num_bytes`, and share their memory."""
     num_units = num_bytes // len(unit)
     units_per_piece = max(MIB // len(unit), 1)
@@ -218,19 +218,19 @@ def _form(endpoint, deployment, file_pieces, fields=()):
 
 
 @row(CHAT, "body-too-large", refusal="--max-request-bytes")
-def _(endpoint, _):
-    return _chat(endpoint, _repeated(b"a", _LARGEST + MIB), user=_FILLER)
+def _(endpoint, deployment):
+    return _chat(endpoint, _repeated(b"a", deployment.fill_bytes + MIB), user=_FILLER)
 
 
 @row(CHAT, "ignored-escapes")
-def _(endpoint, _):
-    return _chat(endpoint, _repeated(rb"\n"), user=_FILLER)
+def _(endpoint, deployment):
+    return _chat(endpoint, _repeated(rb"\n", deployment.fill_bytes), user=_FILLER)
 
 
 @row(CHAT, "ignored-wide-text", refusal="32 MiB of text")
-def _(endpoint, _):
+def _(endpoint, deployment):
     # One emoji makes Python keep four bytes for every character.
-    return _chat(endpoint, _repeated(b"a"), user=_EMOJI + _FILLER)
+    return _chat(endpoint, _repeated(b"a", deployment.fill_bytes), user=_EMOJI + _FILLER)
 
 
 @row(CHAT, "most-values", copies=4)
@@ -239,18 +239,18 @@ def _(endpoint, _):
 
 
 @row(CHAT, "too-many-values", refusal="500,000 values")
-def _(endpoint, _):
-    return HttpCall(endpoint, [b"[", *_repeated(b"{},")])
+def _(endpoint, deployment):
+    return HttpCall(endpoint, [b"[", *_repeated(b"{},", deployment.fill_bytes)])
 
 
 @row(CHAT, "long-numbers", refusal="digits")
-def _(endpoint, _):
-    return HttpCall(endpoint, [b"[", *_repeated(b"9" * 4300 + b","), b"0]"])
+def _(endpoint, deployment):
+    return HttpCall(endpoint, [b"[", *_repeated(b"9" * 4300 + b",", deployment.fill_bytes), b"0]"])
 
 
 @row(CHAT, "closing-brackets", refusal="not JSON")
-def _(endpoint, _):
-    return HttpCall(endpoint, _repeated(b"]"))
+def _(endpoint, deployment):
+    return HttpCall(endpoint, _repeated(b"]", deployment.fill_bytes))
 
 
 @row(CHAT, "one-byte-chunks", refusal="not JSON")
@@ -299,8 +299,8 @@ def _(endpoint, _):
 
 
 @row(CHAT, "too-much-text", refusal="32 MiB of text")
-def _(endpoint, _):
-    return _chat(endpoint, _repeated(b"word "), messages=[user(_FILLER)])
+def _(endpoint, deployment):
+    return _chat(endpoint, _repeated(b"word ", deployment.fill_bytes), messages=[user(_FILLER)])
 
 
 @row(CHAT, "most-text", refusal="context")
@@ -394,19 +394,19 @@ def _(endpoint, deployment):
 
 
 @functools.cache
-def _base64_bitmap():
-    return base64.b64encode(_bitmap(_LARGEST // 4 * 3))
+def _base64_bitmap(num_bytes):
+    return base64.b64encode(_bitmap(num_bytes // 4 * 3))
 
 
 @row(CHAT, "largest-picture-files", copies=3)
-def _(endpoint, _):
+def _(endpoint, deployment):
     part = {"type": "image_url", "image_url": {"url": f"data:;base64,{_FILLER}", "detail": "low"}}
-    return _chat(endpoint, [_base64_bitmap()], messages=[user(_EMOJI, part)])
+    return _chat(endpoint, [_base64_bitmap(deployment.fill_bytes)], messages=[user(_EMOJI, part)])
 
 
 @row(CHAT, "longest-recording-in-chat", hangs_up=True)
 def _(endpoint, deployment):
-    data = base64.b64encode(b"".join(_endless_wav(_LARGEST // 4 * 3)))
+    data = base64.b64encode(b"".join(_endless_wav(deployment.fill_bytes // 4 * 3)))
     messages = [user({"type": "input_audio", "input_audio": {"data": _FILLER}})]
     return _post(endpoint, {"model": deployment.speech_model, "messages": messages}, [data])
 
@@ -567,14 +567,16 @@ def _message(*parts):
     return content_pb2.Message(role="user", content=parts)
 
 
-def _unknown_fields():
+def _unknown_fields(num_bytes):
     """Returns a message that repeats an empty field of the number 15."""
-    return b"\x7a\x00" * (_LARGEST // 2)
+    return b"\x7a\x00" * (num_bytes // 2)
 
 
 @row(GENERATE, "grpc-empty-messages", refusal="500,000 fields")
-def _(method, _):
-    return GrpcCall(method, [GenerateRequest(messages=[{}]).SerializeToString() * (_LARGEST // 2)])
+def _(method, deployment):
+    return GrpcCall(
+        method, [GenerateRequest(messages=[{}]).SerializeToString() * (deployment.fill_bytes // 2)]
+    )
 
 
 @row(GENERATE, "grpc-most-fields", refusal="limit of 16384", copies=2)
@@ -583,13 +585,15 @@ def _(method, _):
 
 
 @row(GENERATE, "grpc-too-much-text", refusal="32 MiB of text")
-def _(method, _):
-    return GrpcCall(method, [GenerateRequest(messages=[_message({"text": _EMOJI + "a" * _LARGEST})])])
+def _(method, deployment):
+    return GrpcCall(
+        method, [GenerateRequest(messages=[_message({"text": _EMOJI + "a" * deployment.fill_bytes})])]
+    )
 
 
 @row(GENERATE, "grpc-message-too-large", refusal="RESOURCE_EXHAUSTED")
-def _(method, _):
-    return GrpcCall(method, [bytes(_LARGEST + MIB)])
+def _(method, deployment):
+    return GrpcCall(method, [bytes(deployment.fill_bytes + MIB)])
 
 
 @row(GENERATE, "grpc-most-choices", hangs_up=True)
@@ -605,20 +609,24 @@ def _(method, _):
 
 
 @row(ENCODE, "grpc-largest-picture-files", copies=3)
-def _(method, _):
-    return GrpcCall(method, [EncodeRequest(image={"data": _bitmap(_LARGEST), "detail": "IMAGE_DETAIL_LOW"})])
+def _(method, deployment):
+    return GrpcCall(
+        method, [EncodeRequest(image={"data": _bitmap(deployment.fill_bytes), "detail": "IMAGE_DETAIL_LOW"})]
+    )
 
 
 @row(TRANSCRIBE, "grpc-largest-file-messages", hangs_up=True)
-def _(method, _):
-    file = TranscribeRequest(audio=b"".join(_endless_wav(_LARGEST)))
+def _(method, deployment):
+    file = TranscribeRequest(audio=b"".join(_endless_wav(deployment.fill_bytes)))
     return GrpcCall(method, [TranscribeRequest(config={}), file], _SPEECH_MODEL_INDEX)
 
 
 @row(TRANSCRIBE, "grpc-largest-live-messages", hangs_up=True)
-def _(method, _):
+def _(method, deployment):
     config = TranscribeRequest(config={"live": {"sample_rate": 8000}})
-    samples = TranscribeRequest(audio=b"".join(_repeated(_sound()))).SerializeToString()
+    samples = TranscribeRequest(
+        audio=b"".join(_repeated(_sound(), deployment.fill_bytes))
+    ).SerializeToString()
     return GrpcCall(method, [config, samples, samples], _SPEECH_MODEL_INDEX)
 
 
@@ -640,9 +648,9 @@ def _(method, _):
 
 
 @row(GRPC_DETOKENIZE, "grpc-too-many-token-ids", refusal="limit of 1048576")
-def _(method, _):
+def _(method, deployment):
     thousand_ids = DetokenizeRequest(token_ids=[1] * 1000).SerializeToString()
-    return GrpcCall(method, [b"".join(_repeated(thousand_ids))])
+    return GrpcCall(method, [b"".join(_repeated(thousand_ids, deployment.fill_bytes))])
 
 
 @row(GRPC_DETOKENIZE, "grpc-too-long-text", refusal="limit of 32 MiB")
@@ -661,15 +669,15 @@ def _(method, _):
 @row(GET_METRICS, "grpc-metrics-fields", refusal="too large")
 @row(HEALTH_LIST, "grpc-health-list-fields", refusal="too large")
 @row(HEALTH_CHECK, "grpc-health-fields", refusal="too large")
-def _(method, _):
-    return GrpcCall(method, [_unknown_fields()])
+def _(method, deployment):
+    return GrpcCall(method, [_unknown_fields(deployment.fill_bytes)])
 
 
 @row(HEALTH_WATCH, "grpc-watch-long-name", refusal="too large")
-def _(method, _):
-    return GrpcCall(method, [HealthCheckRequest(service="a" * _LARGEST)])
+def _(method, deployment):
+    return GrpcCall(method, [HealthCheckRequest(service="a" * deployment.fill_bytes)])
 
 
 @row(REFLECTION, "grpc-reflection-long-name", refusal="too large")
-def _(method, _):
-    return GrpcCall(method, [ServerReflectionRequest(file_containing_symbol="a" * _LARGEST)])
+def _(method, deployment):
+    return GrpcCall(method, [ServerReflectionRequest(file_containing_symbol="a" * deployment.fill_bytes)])

@@ -15,12 +15,14 @@ from support import image_files
 from support.chat_api import image_part, user
 from support.costly_inputs import Deployment
 from support.processes import Serve, grpc_health, run_triptych, service_of, socket_path_of
+from triptych.core.settings import Settings
 from triptych.core.sizes import format_size, parse_size
 
 MAX_HEALTH_SECONDS = 1
 MAX_STOP_SECONDS = 5
 """How long work may go on after a hang-up: one picture's decoding or one layer's pass is not interrupted."""
 
+_DEFAULT_MAX_REQUEST_BYTES = Settings().max_request_bytes
 _TIMEOUT_SECONDS = 120
 _PROBE_INTERVAL_SECONDS = 0.05
 _QUIET_SECONDS = 0.2
@@ -165,11 +167,12 @@ class Harness:
 
 
 @contextlib.contextmanager
-def serving(vision_model, speech_model, flags=(), **options):
+def serving(vision_model, speech_model, flags=(), max_request_bytes=_DEFAULT_MAX_REQUEST_BYTES, **options):
     """Starts `triptych serve` for the two models, and yields the server and its `Harness`."""
     models = (str(vision_model), str(speech_model))
+    flags = [*flags, f"--max-request-bytes={max_request_bytes}"]
     with Serve(*models, *flags) as server:
-        deployment = Deployment(server, *models)
+        deployment = Deployment(server, *models, max_request_bytes)
         yield server, Harness(server, deployment, _planned_bytes(models, flags), **options)
 
 
