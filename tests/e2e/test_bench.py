@@ -73,7 +73,7 @@ def test_unreachable_server_is_reported_and_an_earlier_result_is_kept(tmp_path):
 @pytest.mark.slow
 def test_failures_are_reported_with_their_cause(pods):
     for flags, problem in [
-        (["text", *target_flags(pods, "rest"), "--output-len", 9000, "--num-prompts", 2], "2 of 2 failed"),
+        (["text", *target_flags(pods, "rest"), "--input-words", 9000, "--num-prompts", 2], "2 of 2 failed"),
         (["text", "--base-url", pods.url], "serves model, alias; choose with --model"),
         (["speech"], "needs --audio FILE"),
         (["text", "--address", "50051"], "must be HOST:PORT"),

@@ -382,8 +382,10 @@ def _(endpoint, _):
 
 
 @row(CHAT, "most-pictures", hangs_up=True)
-def _(endpoint, _):
-    parts = [image_part(_unique(_phone_photo())) for _ in range(_DEFAULTS.media_limit("image"))]
+def _(endpoint, deployment):
+    num_that_fit = deployment.fill_bytes // (len(base64.b64encode(_phone_photo())) + KIB)
+    num_pictures = min(_DEFAULTS.media_limit("image"), num_that_fit)
+    parts = [image_part(_unique(_phone_photo())) for _ in range(num_pictures)]
     return _chat(endpoint, messages=[user(*parts)])
 
 
