@@ -10,7 +10,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Protocol
 
 import grpc
@@ -62,22 +62,23 @@ def call_with_failover(
     assert route_task
     is_large = charged_bytes() > LARGE_REQUEST_BYTES and not send_requests
 
-    def start(replica: Replica, tracking: ExitStack) -> Any:
+    def start(replica: Replica) -> Any:
         call = start_call(replica.channel, model.call_options())
-        tracking.enter_context(replica.track_call(call))
         # An HTTP response that is cancelled before it has begun never closes the generator below.
         route_task.add_done_callback(lambda _: call.cancel())
         return call
 
-    async def start_large(replica: Replica, tracking: ExitStack) -> Any:
+    async def start_large(replica: Replica) -> Any:
         async with model.large_request_lock:
             async with copying_large_request(charged_bytes()):
-                call = start(replica, tracking)
+                call = start(replica)
                 # gRPC serializes the message in a task of its own, which this lets run.
                 await asyncio.sleep(0)
             if isinstance(call, grpc.aio.UnaryStreamCall):
                 # This returns once the message has been sent, and its copies have been freed.
-                await call.wait_for_connection()
+                # Any error comes again when the responses are read.
+                with suppress(grpc.aio.AioRpcError):
+                    await call.wait_for_connection()
         return call
 
     async def responses() -> AsyncGenerator[Any]:
@@ -86,9 +87,9 @@ def call_with_failover(
         while True:
             replica = await model.choose_replica(tried)
             tried.append(replica)
+            call = await start_large(replica) if is_large else start(replica)
             try:
-                with ExitStack() as tracking:
-                    call = await start_large(replica, tracking) if is_large else start(replica, tracking)
+                with replica.track_call(call):
                     if send_requests:
                         await send_requests(call)
                     if isinstance(call, grpc.aio.UnaryUnaryCall):
