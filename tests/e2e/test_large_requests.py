@@ -84,9 +84,7 @@ def test_large_request_that_fails_leaves_no_memory_behind(pods, ending):
         eventually(pods.is_idle)
 
     send = {"bad picture": send_bad_picture, "too much text": send_too_much_text}.get(ending, hang_up)
-    # Each of the tokenizer's threads keeps some freed memory for reuse, so all must have had a turn.
-    for _ in range(14 if send is send_bad_picture else 1):
-        send()
+    send()
     rss_before = {service: pods.rss_bytes(service) for service in ("gateway", "tokenizer")}
     for _ in range(6):
         send()

@@ -32,6 +32,8 @@ TRIPTYCH = str(Path(sys.executable).with_name("triptych"))
 _START_TIMEOUT_SECONDS = 300
 _STOP_TIMEOUT_SECONDS = 15
 _PORTS_PER_GROUP = 4
+_ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
+"""glibc otherwise keeps freed memory for each thread, which a test of memory would take for a leak."""
 
 # These ports lie below the range from which the system picks ports for outgoing connections.
 _candidate_ports = itertools.count(20_000 + os.getpid() % 50 * 200, _PORTS_PER_GROUP)
@@ -275,7 +277,9 @@ class Pods(Server, contextlib.ExitStack):
     def start(self, *services):
         """Starts the named services without waiting for them."""
         for service in services:
-            command = Command(service, *self._arguments(service), *self._flags.get(service, ()))
+            command = Command(
+                service, *self._arguments(service), *self._flags.get(service, ()), env=_ONE_HEAP
+            )
             self.commands[service] = self.enter_context(command)
 
     def start_all(self):
