@@ -10,7 +10,6 @@ from typing import Any
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import InvalidRequest, StartupError, invalid
 from triptych.core.json_text import read_json_object
-from triptych.core.limits import MAX_TOOLS
 from triptych.core.prompt import MediaSpan, Modality, Prompt
 from triptych.core.settings import Settings
 from triptych.models.processing import MediaItem, MediaLayout, MediaProcessor, ProcessorOptions
@@ -205,8 +204,6 @@ class PromptBuilder:
         """Validates and escapes a request's chat options."""
         if options.continue_final_message and options.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot be combined with add_generation_prompt")
-        if len(options.tools) > MAX_TOOLS:
-            raise invalid("tools", f"there are more than the limit of {MAX_TOOLS}")
         self.check_num_chars("tools", sum(len(tool.parameters) for tool in options.tools))
         tools = [self._tool_to_dict(tool, f"tools[{index}]") for index, tool in enumerate(options.tools)]
         template_kwargs = self._parse_template_kwargs(options.chat_template_kwargs)
