@@ -366,6 +366,13 @@ class Settings:
         stages=_STAGES,
         help="Overrides fields of config.json.",
     )
+    model_impl: str = _model_setting(
+        default="auto",
+        parse=parsers.OneOf("auto", "native", "vllm", "transformers"),
+        metavar="NAME",
+        stages=_STAGES,
+        help="native (or vllm), transformers, or auto, which is native where the model type has a family.",
+    )
     kernels: str = _model_setting(
         default="auto",
         parse=parsers.OneOf("auto", "reference"),

@@ -106,6 +106,8 @@ class Family:
     """A regex for tensors that checkpoints have and the model does not need."""
     language_model_class: str = "triptych.models.layers.language_model:LanguageModel"
     """The class that builds the language model from its spec, as `module:name`."""
+    is_fallback: bool = False
+    """Whether the model runs transformers' layers, as `--model-impl` decides, instead of native ones."""
     to_fp8: bool = False
     """Whether 16-bit weights are quantized to FP8 at load. Set from `--quantization`."""
     has_fp8_cache: bool = False
@@ -127,8 +129,9 @@ class Family:
 
     @property
     def fingerprint(self) -> str:
-        """A string that is equal for services that hold the same weights."""
-        return self.checkpoint.fingerprint + ("+fp8" if self.to_fp8 else "")
+        """A string that is equal for services that hold the same weights in the same implementation."""
+        implementation = "+transformers" if self.is_fallback else ""
+        return self.checkpoint.fingerprint + ("+fp8" if self.to_fp8 else "") + implementation
 
     def dtype(self, settings: Settings) -> str:
         """The name of the type in which a service with these settings computes."""
