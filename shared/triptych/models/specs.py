@@ -39,6 +39,8 @@ class RopeSpec:
     """transformers' `rope_parameters`: `rope_theta`, and `rope_type` with its scaling factors."""
     mrope_section: tuple[int, ...] = ()
     """For M-RoPE, how many frequencies follow the time, height and width positions."""
+    mrope_interleaved: bool = False
+    """Whether the frequencies follow the three positions in turn, and not in three runs."""
 
 
 @dataclass(frozen=True)

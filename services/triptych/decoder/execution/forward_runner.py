@@ -84,10 +84,8 @@ class ForwardRunner:
         seq_indices = batch.seq_indices(num_tokens)
 
         rope_positions = batch.positions(num_tokens)
-        broadcast_inputs = [hidden_states]
         if model.mrope:
             rope_positions = torch.arange(num_tokens, device=model.kernels.device)
-            broadcast_inputs.append(model.mrope.step_table[:num_tokens])
         forward_batch = ForwardBatch(
             positions=rope_positions,
             rope_tables=model.rope_tables,
@@ -99,7 +97,7 @@ class ForwardRunner:
         )
 
         def forward() -> None:
-            model.transformer.forward(hidden_states, forward_batch)
+            model.forward(hidden_states, forward_batch)
             if len(logits):
                 model.kernels.index_select(hidden_states, logits_indices, sampled_hidden_states)
                 model.compute_logits(sampled_hidden_states, logits)
@@ -109,6 +107,6 @@ class ForwardRunner:
             positions=batch.positions(num_tokens),
             hidden_states=hidden_states,
             logits=logits,
-            broadcast_inputs=broadcast_inputs,
+            broadcast_inputs=[hidden_states, *model.extra_inputs(num_tokens)],
             replay=model.kernels.capture(forward, as_graph=as_graph),
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from triptych.kernels.interface import LayerKVCache
 from triptych.models.family import Family
 from triptych.models.layers.attention import CrossAttention
-from triptych.models.layers.forward_batch import CacheLocation
+from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.rotary import MRotaryEmbedding, cos_sin_table, inverse_frequencies
 from triptych.models.layers.transformer import Transformer, TransformerLayer
@@ -56,6 +56,20 @@ class LanguageModel:
         """
         inputs_embeds[token_indices] = embeddings
 
+    def extra_inputs(self, num_tokens: int) -> list[Tensor]:
+        """The buffers besides the input embeddings that the first rank fills for a step, and all ranks read.
+
+        A family whose layers take further inputs for each token adds its own.
+        """
+        return [self.mrope.step_table[:num_tokens]] if self.mrope else []
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> None:
+        """Passes [num_tokens, hidden_size] input embeddings through the layers, in place.
+
+        The pass is captured, so a family that overrides this must compute only through the kernels.
+        """
+        self.transformer.forward(hidden_states, batch)
+
     def apply_final_norm(self, hidden_states: Tensor, out: Tensor) -> None:
         """Normalizes the last layer's [num_tokens, hidden_size] output into `out`."""
         self.kernels.norm(hidden_states, self._final_norm, out)
@@ -99,12 +113,13 @@ class LanguageModel:
     def _make_rope_tables(self, max_tokens: int, is_dry_run: bool) -> None:
         positions = torch.arange(1 if is_dry_run else self.spec.max_position_embeddings)
         for rope in self.spec.ropes:
-            table = cos_sin_table(inverse_frequencies(rope.parameters, rope.rotary_dim), positions)
-            table = table.to(self.kernels.device, self.kernels.dtype)
             if rope.mrope_section:
-                self.mrope = MRotaryEmbedding(table, rope.mrope_section, max_tokens)
-                table = self.mrope.step_table
-            self.rope_tables.append(table)
+                table = torch.zeros(max_tokens, rope.rotary_dim)
+            else:
+                table = cos_sin_table(inverse_frequencies(rope.parameters, rope.rotary_dim), positions)
+            self.rope_tables.append(table.to(self.kernels.device, self.kernels.dtype))
+            if rope.mrope_section:
+                self.mrope = MRotaryEmbedding(rope, self.rope_tables[-1])
 
     def _load_embeddings_and_head(self, loader: WeightLoader) -> None:
         spec = self.spec

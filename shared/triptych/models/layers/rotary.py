@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.core.errors import StartupError
 from triptych.kernels.transfer import to_device
+from triptych.models.specs import RopeSpec
 
 
 def inverse_frequencies(rope_parameters: Mapping[str, Any], rotary_dim: int) -> Tensor:
@@ -43,21 +44,31 @@ class MRotaryEmbedding:
     """Qwen-VL's M-RoPE, in which each frequency follows a token's time, height or width position.
 
     The kernels take one position for a token. So before each step, every token's cosines and sines are
-    gathered into its own row of `step_table`, and the token's index in the batch serves as its position.
+    computed into its own row of `step_table`, and the token's index in the batch serves as its position.
+    No table of all positions is kept, which for Qwen3-VL's context would take 128 MiB on every rank.
     """
 
-    def __init__(self, table: Tensor, mrope_section: tuple[int, ...], max_tokens: int) -> None:
-        rotary_dim = table.shape[1]
-        if len(mrope_section) != 3 or 2 * sum(mrope_section) != rotary_dim:
-            raise StartupError(
-                f"config.json's mrope_section {list(mrope_section)} must add up to {rotary_dim // 2}"
-            )
-        self._table = table
-        self.step_table = table.new_empty(max_tokens, rotary_dim)
-        axis_of_frequency = [axis for axis, count in enumerate(mrope_section) for _ in range(count)]
-        self._axis_of_column = torch.tensor(axis_of_frequency * 2).to(table.device)
+    def __init__(self, spec: RopeSpec, step_table: Tensor) -> None:
+        """`step_table` is a buffer of [max_tokens, rotary_dim]."""
+        self.step_table = step_table
+        self._inv_freq = inverse_frequencies(spec.parameters, spec.rotary_dim).to(step_table.device)
+        self._axis_of_frequency = torch.tensor(_mrope_axes(spec)).to(step_table.device)
 
     def set_positions(self, positions: Tensor) -> None:
         """Fills `step_table` from the [3, num_tokens] positions of a step."""
-        position_of_element = to_device(positions, self._table.device)[self._axis_of_column].T
-        torch.gather(self._table, 0, position_of_element, out=self.step_table[: positions.shape[1]])
+        position_of_frequency = to_device(positions, self.step_table.device)[self._axis_of_frequency].T
+        # A float32 cosine's last bit may depend on its place in a vector, and so on the batch.
+        angles = (position_of_frequency.float() * self._inv_freq).double()
+        self.step_table[: len(angles)] = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def _mrope_axes(spec: RopeSpec) -> list[int]:
+    """For each frequency, the position that it follows: 0 for time, 1 for height and 2 for width."""
+    section = spec.mrope_section
+    num_frequencies = spec.rotary_dim // 2
+    if len(section) != 3 or sum(section) != num_frequencies:
+        raise StartupError(f"config.json's mrope_section {list(section)} must add up to {num_frequencies}")
+    if not spec.mrope_interleaved:
+        return [axis for axis, count in enumerate(section) for _ in range(count)]
+    # Time also takes the turns of an axis that has had its share.
+    return [index % 3 if index // 3 < section[index % 3] else 0 for index in range(num_frequencies)]

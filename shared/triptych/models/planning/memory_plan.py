@@ -170,9 +170,15 @@ def _decoder_plan(family: Family, settings: Settings) -> Plan:
     elements_per_token = max(
         _activations_per_token(layer, spec.hidden_size, tp_size) for layer in spec.layers
     )
-    layer_elements = family.max_step_tokens(settings) * elements_per_token
+    # Every rank holds a step's further feature sets.
+    elements_per_token += tp_size * (spec.media_width - spec.hidden_size)
+    max_step_tokens = family.max_step_tokens(settings)
+    layer_elements = max_step_tokens * elements_per_token
     logit_elements = min(settings.token_budget, settings.max_num_seqs) * spec.vocab_size
-    rope_elements = tp_size * spec.max_position_embeddings * sum(rope.rotary_dim for rope in spec.ropes)
+    rope_elements = tp_size * sum(
+        rope.rotary_dim * (max_step_tokens if rope.mrope_section else spec.max_position_embeddings)
+        for rope in spec.ropes
+    )
     return {
         "weights": _weight_bytes(family, settings, None),
         "activations": int(layer_elements + logit_elements + rope_elements) * element_size(family, settings),
