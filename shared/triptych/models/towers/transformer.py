@@ -8,6 +8,7 @@ import functools
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +22,22 @@ from triptych.models.specs import AttentionSpec, LayerSpec
 
 CPU_CHUNK_TOKENS = 384
 """The tokens that a CPU computes between two yields. One layer of a large image can take minutes."""
+
+
+class TowerLayer(Protocol):
+    """The methods of `TransformerLayer` that a variable-length tower calls."""
+
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> None: ...
+
+    def project_qkv(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> Tensor: ...
+
+    def forward_from_queries(
+        self, hidden_states: Tensor, queries: Tensor, batch: ForwardBatch, workspace: Workspace
+    ) -> None: ...
+
+
+LayerFactory = Callable[[WeightLoader, LayerSpec, int, CacheLocation], TowerLayer]
+"""Loads a layer from its loader, its spec, the hidden size and its place in the cache."""
 
 
 class FixedLengthTransformer:
@@ -93,12 +110,18 @@ class VariableLengthTransformer:
     """Layers for one image of any size, whose buffers are freed with its pass. A CPU works in chunks."""
 
     def __init__(
-        self, loader: WeightLoader, spec: LayerSpec, *, hidden_size: int, groups: Sequence[int]
+        self,
+        loader: WeightLoader,
+        spec: LayerSpec,
+        *,
+        hidden_size: int,
+        groups: Sequence[int],
+        load_layer: LayerFactory = TransformerLayer,
     ) -> None:
         """Loads the layers "0", "1"... under `loader`. `groups` has each layer's attention group."""
         self._kernels = loader.kernels
         self._spec = spec
-        self._layers = _load_layers(loader, spec, hidden_size, groups)
+        self._layers = _load_layers(loader, spec, hidden_size, groups, load_layer)
         # The workspaces of unfinished passes, by their number of tokens.
         self._workspaces: weakref.WeakValueDictionary[int, Workspace] = weakref.WeakValueDictionary()
 
@@ -196,11 +219,15 @@ def _slice_tokens(batch: ForwardBatch, chunk: slice) -> ForwardBatch:
 
 
 def _load_layers(
-    loader: WeightLoader, spec: LayerSpec, hidden_size: int, groups: Sequence[int]
-) -> list[TransformerLayer]:
+    loader: WeightLoader,
+    spec: LayerSpec,
+    hidden_size: int,
+    groups: Sequence[int],
+    load_layer: LayerFactory = TransformerLayer,
+) -> list[TowerLayer]:
     """Loads a layer for each entry of `groups`, which is that layer's attention group."""
     return [
-        TransformerLayer(loader.child(str(index)), spec, hidden_size, CacheLocation(group=group))
+        load_layer(loader.child(str(index)), spec, hidden_size, CacheLocation(group=group))
         for index, group in enumerate(groups)
     ]
 
