@@ -130,8 +130,9 @@ class VariableLengthTransformer:
         hidden_states: Tensor,
         seq_lens_by_group: Sequence[Sequence[int]],
         rope_table: Tensor | None = None,
+        layers: slice = slice(None),
     ) -> Iterator[None]:
-        """Passes [num_tokens, hidden_size] hidden states through the layers.
+        """Passes [num_tokens, hidden_size] hidden states through all the layers, or a slice of them.
 
         For each attention group, `seq_lens_by_group` cuts the tokens into runs that attend only within
         themselves. `rope_table` is [num_tokens, head_dim]: each token's cosines, then its sines.
@@ -143,7 +144,7 @@ class VariableLengthTransformer:
         chunks = _chunks(kernels, len(hidden_states))
         workspace = self._get_workspace(chunks[0].stop)
         if len(chunks) == 1:
-            for layer in self._layers:
+            for layer in self._layers[layers]:
                 layer.forward(hidden_states, batch, workspace)
                 yield
             return
@@ -152,7 +153,7 @@ class VariableLengthTransformer:
         assert isinstance(self._spec.mixer, AttentionSpec)
         query_size = int(self._spec.mixer.num_heads * self._spec.mixer.head_dim)
         queries = hidden_states.new_empty(len(hidden_states), query_size)
-        for layer in self._layers:
+        for layer in self._layers[layers]:
             # Every chunk's keys must be in the cache before the first chunk attends.
             for chunk, chunk_batch in zip(chunks, batches, strict=True):
                 queries[chunk] = layer.project_qkv(hidden_states[chunk], chunk_batch, workspace)
