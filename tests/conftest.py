@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 
-from support import audio_files, models, voxtral
+from support import audio_files, cases, models, voxtral
 from triptych.kernels.cpu.backend import CpuKernels
 
 _IN_CI = bool(os.environ.get("CI"))
@@ -46,6 +46,11 @@ def seeded():
 @pytest.fixture(scope="session")
 def cpu_kernels():
     return CpuKernels(threads=2)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return cases.Folders(tmp_path_factory.mktemp)
 
 
 @pytest.fixture(scope="session")

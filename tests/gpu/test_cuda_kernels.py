@@ -118,16 +118,18 @@ def test_norm_adds_to_its_output(gpu, dtype):
     assert_matches_reference(dtype, compute)
 
 
-@pytest.mark.parametrize("head_size", [8, 72, 128])
-def test_rotary_embedding(gpu, dtype, head_size):
+@pytest.mark.parametrize("is_neox_style", [True, False])
+@pytest.mark.parametrize(("head_size", "rotary_dim"), [(8, 8), (128, 128), (72, 72), (72, 18)])
+def test_rotary_embedding(gpu, dtype, head_size, rotary_dim, is_neox_style):
     x = torch.randn(19, 4 * head_size)
     positions = torch.randint(50, (19,))
-    cos_sin_cache = torch.rand(50, head_size)
+    cos_sin_cache = torch.rand(50, rotary_dim)
 
     def compute(kernels):
         buffer = copy_to(kernels, x)
         heads = buffer[:, : 3 * head_size]
-        kernels.rotary_embedding(heads, copy_to(kernels, positions), copy_to(kernels, cos_sin_cache))
+        operands = copy_to(kernels, positions), copy_to(kernels, cos_sin_cache)
+        kernels.rotary_embedding(heads, *operands, head_size, is_neox_style=is_neox_style)
         return buffer
 
     assert_matches_reference(dtype, compute)

@@ -24,6 +24,7 @@ def launch_every_variant(kernels):
     kernels.norm(x, Norm(x[0], x[0], 1e-6), x)
     kernels.norm(x, Norm(x[0], None, 1e-6), x, add=True)
     kernels.rotary_embedding(x, zeros, kernels.allocate_activations(8, 80))
+    kernels.rotary_embedding(x, zeros, kernels.allocate_activations(8, 64), 256, is_neox_style=False)
 
     for weight_format, num_tokens, activation in (
         ("plain", 70, Activation.GELU),

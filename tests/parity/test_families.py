@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 
-from support import deepseek, families, gemma3, image_files, quantizing
+from support import families, image_files, quantizing
+from support.cases import CASES
 from support.in_process import Stages
 from support.models import SMOLLM, save_random
 from support.oracle import ChatOracle
@@ -28,23 +29,6 @@ from triptych.rpc.tensors import to_chunk
 from triptych.v1 import inference_pb2
 
 IMAGES = [image_files.noise(0, (150, 90)), image_files.noise(1, (60, 120))]
-SAVERS = {
-    "qwen2": (lambda folder: families.save_qwen(folder, "2"), families.QwenOracle),
-    "qwen2_5": (lambda folder: families.save_qwen(folder, "2_5"), families.QwenOracle),
-    "aria": (families.save_aria, families.AriaOracle),
-    "gemma3": (gemma3.save, gemma3.Gemma3Oracle),
-    "deepseek": (deepseek.save, deepseek.DeepseekOracle),
-    "deepseek_sigmoid": (
-        lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),
-        deepseek.DeepseekOracle,
-    ),
-    "deepseek_tiny": (lambda folder: deepseek.save(folder, **deepseek.WITHOUT_MLA), deepseek.DeepseekOracle),
-}
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: save(tmp_path_factory.mktemp(name)) for name, (save, _) in SAVERS.items()}
 
 
 def image_request(stages, images=IMAGES, detail="auto"):
@@ -63,13 +47,13 @@ def assert_matches(result, oracle, images=IMAGES, **options):
 
 
 @pytest.mark.parametrize("tuned", [True, False])
-@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize("name", CASES)
 def test_in_odd_chunks_beside_another_request(folders, cpu_kernels, name, tuned):
     stages = Stages(folders[name], cpu_kernels if tuned else ReferenceKernels())
     low = {"max_image_size": 490} if name == "aria" else {}
     requests = [image_request(stages, images, "low" if low else "auto") for images in (IMAGES, IMAGES[::-1])]
     results = stages.run(requests, stages.engine(max_num_batched_tokens=7))
-    assert_matches(results[0], SAVERS[name][1](folders[name]), **low)
+    assert_matches(results[0], CASES[name].oracle(folders[name]), **low)
     assert results[0].logprobs != results[1].logprobs
     assert not tuned or stages.run(requests[:1])[0].logprobs == results[0].logprobs
 
@@ -125,7 +109,7 @@ def test_quantized_towers_and_language_models(folders, cpu_kernels, tmp_path, me
     assert up.weight.nbytes < 1.3 * 2 * up.out_features * up.in_features
 
 
-@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize("name", CASES)
 def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
     stages = Stages(folders[name], ReferenceKernels(torch.bfloat16))
     for size in ((1, 1), (4000, 2)):

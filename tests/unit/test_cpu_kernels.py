@@ -178,18 +178,35 @@ def test_norm_adds_to_its_output(cpu):
         torch.testing.assert_close(out, expected)
 
 
-@pytest.mark.parametrize("head_size", [8, 64, 72])
-def test_rotary_embedding(cpu, head_size):
+@pytest.mark.parametrize("is_neox_style", [True, False])
+@pytest.mark.parametrize(("head_size", "rotary_dim"), [(8, 8), (64, 64), (72, 72), (72, 18)])
+def test_rotary_embedding(cpu, head_size, rotary_dim, is_neox_style):
     x = torch.randn(19, 4 * head_size)
     positions = torch.randint(50, (19,))
-    cos_sin_cache = torch.randn(50, head_size)
+    cos_sin_cache = torch.randn(50, rotary_dim)
 
     def compute(kernels):
         buffer = x.clone()
-        kernels.rotary_embedding(buffer[:, : 3 * head_size], positions, cos_sin_cache)
+        heads = buffer[:, : 3 * head_size]
+        kernels.rotary_embedding(heads, positions, cos_sin_cache, head_size, is_neox_style=is_neox_style)
         return buffer
 
     assert_matches_reference(cpu, compute)
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "multiply", "sigmoid_gate", "gelu_tanh_gate", "scale", "clamp", "soft_cap"]
+)
+def test_elementwise_operations_in_place_on_strided_rows(cpu, name):
+    x = torch.randn(19, 50) * torch.logspace(-2, 2, 50)
+    x[0, 0] = torch.nan
+    constants = {"scale": [0.3], "clamp": [-0.5, 2.0], "soft_cap": [30.0]}
+    operands = constants.get(name, [20 * torch.randn(19, 60)[:, :45]])
+    actual = x.clone()
+    expected = x.clone()
+    for kernels, buffer in ((cpu, actual), (REFERENCE, expected)):
+        getattr(kernels, name)(buffer[:, :45], *operands, buffer[:, :45])
+    torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
 def test_index_select(cpu):

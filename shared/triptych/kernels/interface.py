@@ -156,10 +156,41 @@ class Kernels(Protocol):
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         """Writes x[indices] to `out`."""
 
-    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
-        """Applies NeoX-style rotary embedding in place to `x`, which is [num_tokens, num_heads * head_size].
+    def add(self, x: Tensor, y: Tensor, out: Tensor) -> None:
+        """Writes x + y to `out`. In every element-wise operation shapes are equal, and `out` may be `x`."""
 
-        `cos_sin_cache` is [num_positions, head_size]: each position's cosines, followed by its sines.
+    def multiply(self, x: Tensor, y: Tensor, out: Tensor) -> None:
+        """Writes x * y to `out`."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        """Writes x * sigmoid(gate) to `out`."""
+
+    def gelu_tanh_gate(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        """Writes x * gelu_tanh(gate) to `out`, for a gate that cannot be fused into its linear layer."""
+
+    def scale(self, x: Tensor, factor: float, out: Tensor) -> None:
+        """Writes x * factor to `out`."""
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        """Writes `x`, limited to the range from `low` to `high`, to `out`."""
+
+    def soft_cap(self, x: Tensor, cap: float, out: Tensor) -> None:
+        """Writes tanh(x / cap) * cap to `out`."""
+
+    def rotary_embedding(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos_sin_cache: Tensor,
+        head_size: int | None = None,
+        *,
+        is_neox_style: bool = True,
+    ) -> None:
+        """Applies rotary embedding in place to `x`, which is [num_tokens, num_heads * head_size].
+
+        `cos_sin_cache` is [num_positions, rotary_dim]: each position's cosines, followed by its sines. The
+        first `rotary_dim` elements of each head are rotated, and `head_size` defaults to `rotary_dim`.
+        NeoX's style pairs the two halves of those elements, and GPT-J's pairs adjacent ones.
         """
 
     def write_kv_cache(

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
+from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
 
@@ -22,7 +23,7 @@ def loop_over_experts(
             start += count
 
 
-class ReferenceKernels:
+class ReferenceKernels(TorchElementwise):
     """The `Kernels` interface in plain torch. A token's bits may depend on the batch that it is in."""
 
     name = "reference"
@@ -111,12 +112,25 @@ class ReferenceKernels:
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x[indices])
 
-    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
-        head_size = cos_sin_cache.shape[1]
+    def rotary_embedding(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos_sin_cache: Tensor,
+        head_size: int | None = None,
+        *,
+        is_neox_style: bool = True,
+    ) -> None:
+        rotary_dim = cos_sin_cache.shape[1]
         cos, sin = cos_sin_cache[positions, None].chunk(2, dim=2)
-        x1, x2 = x.unflatten(1, (-1, head_size)).chunk(2, dim=2)
-        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=2)
-        x.copy_(rotated.flatten(1))
+        rotary_part = x.unflatten(1, (-1, head_size or rotary_dim))[..., :rotary_dim]
+        if is_neox_style:
+            x1, x2 = rotary_part.chunk(2, dim=2)
+        else:
+            x1, x2 = rotary_part.unflatten(2, (-1, 2)).unbind(dim=3)
+        rotated_x1 = x1 * cos - x2 * sin
+        x2.copy_(x2 * cos + x1 * sin)
+        x1.copy_(rotated_x1)
 
     def write_kv_cache(
         self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache

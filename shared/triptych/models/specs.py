@@ -28,6 +28,8 @@ class NormSpec:
     is_layer_norm: bool = False
     weight_offset: float = 0.0
     """A constant added to the stored weight. Gemma's norms scale by 1 + weight."""
+    has_weight: bool = True
+    """False for an RMSNorm that has no tensor in the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class RopeSpec:
     """A rotary position embedding. Layers with equal specs share one table."""
 
     rotary_dim: int
+    """The number of leading elements of each head that are rotated."""
     parameters: Mapping[str, Any]
     """transformers' `rope_parameters`: `rope_theta`, and `rope_type` with its scaling factors."""
     mrope_section: tuple[int, ...] = ()
@@ -56,6 +59,14 @@ class AttentionSpec:
     """The factor on attention scores. None is `head_dim ** -0.5`."""
     qk_norms: tuple[NormSpec, NormSpec] | None = None
     """The norms of each query head and each key head."""
+    v_norm: NormSpec | None = None
+    """The norm of each value head."""
+    has_keys_as_values: bool = False
+    """Whether there is no value projection, and `v_norm` makes the values from the keys as projected."""
+    has_output_gate: bool = False
+    """Whether each head's query is followed in its projection by a sigmoid gate on the head's output."""
+    is_neox_style: bool = True
+    """Whether the rotary embedding pairs the halves of its elements. GPT-J's style pairs adjacent ones."""
     kv_source_layer: int | None = None
     """An earlier layer whose keys and values this one reads, having none of its own."""
     name: str = "self_attn"
@@ -189,6 +200,8 @@ class LanguageModelSpec:
     """Whether the token embeddings serve as the head where the checkpoint has no head."""
     embedding_scale: float = 1.0
     """The factor on token embeddings. Media embeddings are not scaled."""
+    logit_soft_cap: float | None = None
+    """If set, the head's logits become tanh(logits / cap) * cap."""
     num_media_feature_sets: int = 1
     """How many vectors of `hidden_size` a tower gives for each token. The family's class splits several."""
     position_embedding_name: str | None = None

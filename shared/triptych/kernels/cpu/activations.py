@@ -31,6 +31,17 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inlined
+def tanh(x: Vector) -> Vector:
+    """Returns tanh with an absolute error near 1e-7, so it is not for use where small results matter."""
+    return splat(2.0) * sigmoid(x + x) - splat(1.0)
+
+
+@inlined
 def silu(x: Vector) -> Vector:
     return x / (splat(1.0) + exp(splat(0.0) - x))
 

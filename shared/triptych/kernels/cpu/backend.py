@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
-from triptych.kernels.cpu import attention, gemm, packing, per_token
+from triptych.kernels.cpu import attention, elementwise, gemm, packing, per_token
 from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.memory import Arena, reserve
@@ -46,7 +46,7 @@ def _array_ptr(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
 @functools.cache
 def _scalar(value: float) -> Tensor:
     """Returns a float32 tensor that holds `value` and is never freed, so that operands can point at it."""
-    return torch.tensor([value])
+    return torch.tensor([value], dtype=torch.float32)
 
 
 def _kv_cache_operands(cache: LayerKVCache) -> dict[str, int]:
@@ -203,8 +203,41 @@ class CpuKernels:
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
         self._launch(operation, num_tasks, keep_alive=(x, indices, out))
 
-    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+    def add(self, x: Tensor, y: Tensor, out: Tensor) -> None:
+        self._elementwise(elementwise.ADD, x, y, out)
+
+    def multiply(self, x: Tensor, y: Tensor, out: Tensor) -> None:
+        self._elementwise(elementwise.MULTIPLY, x, y, out)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        self._elementwise(elementwise.SIGMOID_GATE, x, gate, out)
+
+    def gelu_tanh_gate(self, x: Tensor, gate: Tensor, out: Tensor) -> None:
+        self._elementwise(elementwise.GELU_TANH_GATE, x, gate, out)
+
+    def scale(self, x: Tensor, factor: float, out: Tensor) -> None:
+        self._elementwise(elementwise.SCALE, x, x, out, factor)
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        self._elementwise(elementwise.CLAMP, x, x, out, low, high)
+
+    def soft_cap(self, x: Tensor, cap: float, out: Tensor) -> None:
+        self._elementwise(elementwise.SOFT_CAP, x, x, out, cap)
+
+    def rotary_embedding(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos_sin_cache: Tensor,
+        head_size: int | None = None,
+        *,
+        is_neox_style: bool = True,
+    ) -> None:
         num_tokens, width = x.shape
+        rotary_dim = cos_sin_cache.shape[1]
+        head_size = head_size or rotary_dim
+        if width % head_size or rotary_dim > head_size:
+            raise ValueError(f"cannot rotate {rotary_dim} elements of each {head_size} in rows of {width}")
         operation = per_token.RotaryEmbedding(
             x=_matrix_ptr(x, num_tokens, width),
             x_stride=x.stride(0),
@@ -212,7 +245,9 @@ class CpuKernels:
             width=width,
             positions=_array_ptr(positions, num_tokens),
             cos_sin_cache=_array_ptr(cos_sin_cache.view(-1), cos_sin_cache.numel(), self.dtype),
-            head_size=cos_sin_cache.shape[1],
+            head_size=head_size,
+            rotary_dim=rotary_dim,
+            is_neox_style=is_neox_style,
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
         self._launch(operation, num_tasks, keep_alive=(x, positions, cos_sin_cache))
@@ -314,6 +349,32 @@ class CpuKernels:
                     step()
 
         return replay
+
+    def _elementwise(
+        self,
+        function: int,
+        x: Tensor,
+        y: Tensor,
+        out: Tensor,
+        first_constant: float = 0.0,
+        second_constant: float = 0.0,
+    ) -> None:
+        num_tokens, width = x.shape
+        operation = elementwise.Elementwise(
+            function=function,
+            x=_matrix_ptr(x, num_tokens, width),
+            x_stride=x.stride(0),
+            y=_matrix_ptr(y, num_tokens, width),
+            y_stride=y.stride(0),
+            first_constant=_scalar(first_constant).data_ptr(),
+            second_constant=_scalar(second_constant).data_ptr(),
+            num_tokens=num_tokens,
+            width=width,
+            out=_matrix_ptr(out, num_tokens, width),
+            out_stride=out.stride(0),
+        )
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(x, y, out))
 
     def _launch(self, operation: Operation, num_tasks: int, keep_alive: Any, scratch_floats: int = 0) -> None:
         """Runs an operation now, or records it during `capture`."""

@@ -4,11 +4,12 @@ Each command is COMMAND_WORDS int64 words: [opcode, num_tasks, operands...]. A c
 the end of the buffer.
 """
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attention, run_kv_cache_write
+from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
 from triptych.kernels.cpu.per_token import (
@@ -20,8 +21,8 @@ from triptych.kernels.cpu.per_token import (
     run_rotary_embedding,
 )
 
-Operation = Gemm | Attention | KVCacheWrite | Normalization | RotaryEmbedding | IndexSelect
-_OPERATIONS = (Gemm, Attention, KVCacheWrite, Normalization, RotaryEmbedding, IndexSelect)
+Operation = Gemm | Attention | KVCacheWrite | Normalization | RotaryEmbedding | IndexSelect | Elementwise
+_OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
 _GEMM = _OPERATIONS.index(Gemm)
 _ATTENTION = _OPERATIONS.index(Attention)
@@ -29,6 +30,7 @@ _KV_CACHE_WRITE = _OPERATIONS.index(KVCacheWrite)
 _NORMALIZATION = _OPERATIONS.index(Normalization)
 _ROTARY_EMBEDDING = _OPERATIONS.index(RotaryEmbedding)
 _INDEX_SELECT = _OPERATIONS.index(IndexSelect)
+_ELEMENTWISE = _OPERATIONS.index(Elementwise)
 
 # The indices of a command's words.
 _OPCODE = 0
@@ -82,3 +84,5 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_rotary_embedding(operands, task)
     elif opcode == _INDEX_SELECT:
         run_index_select(operands, task)
+    elif opcode == _ELEMENTWISE:
+        run_elementwise(operands, task)

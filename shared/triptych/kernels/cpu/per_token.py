@@ -63,6 +63,8 @@ class RotaryEmbedding(NamedTuple):
     positions: IntPtr
     cos_sin_cache: FloatPtr
     head_size: int
+    rotary_dim: int
+    is_neox_style: int
 
 
 _read_normalization = operands_reader(Normalization)
@@ -71,7 +73,7 @@ _read_rotary_embedding = operands_reader(RotaryEmbedding)
 
 
 @inlined
-def _token_range(task: int, num_tokens: int) -> tuple[int, int]:
+def token_range(task: int, num_tokens: int) -> tuple[int, int]:
     """Returns a task's first token and the token after its last."""
     return task * TOKENS_PER_TASK, min((task + 1) * TOKENS_PER_TASK, num_tokens)
 
@@ -81,7 +83,7 @@ def run_normalization(operands: IntPtr, task: int) -> None:
     """Computes one task of a `Normalization`."""
     op = _read_normalization(operands)
     size = op.head_size
-    start, end = _token_range(task, op.num_tokens)
+    start, end = token_range(task, op.num_tokens)
     for token_and_head in range(start * op.num_heads, end * op.num_heads):
         token, head = divmod(token_and_head, op.num_heads)
         x = advance(op.x, token * op.x_stride + head * size)
@@ -113,30 +115,46 @@ def run_normalization(operands: IntPtr, task: int) -> None:
 def run_index_select(operands: IntPtr, task: int) -> None:
     """Computes one task of an `IndexSelect`."""
     op = _read_index_select(operands)
-    start, end = _token_range(task, op.num_tokens)
+    start, end = token_range(task, op.num_tokens)
     for token in range(start, end):
         source = advance(op.x, op.indices[token] * op.x_stride)
         target = advance(op.out, token * op.out_stride)
         copy_scaled(source, target, op.width, scale=1.0)
 
 
+@inlined
+def _rotate_halves(head: FloatPtr, cosines: FloatPtr, sines: FloatPtr, num_pairs: int) -> None:
+    second_half = advance(head, num_pairs)
+    for index in range(0, num_pairs, LANES):
+        cos = masked_load(cosines, index, num_pairs)
+        sin = masked_load(sines, index, num_pairs)
+        x1 = masked_load(head, index, num_pairs)
+        x2 = masked_load(second_half, index, num_pairs)
+        masked_store(head, index, num_pairs, x1 * cos - x2 * sin)
+        masked_store(second_half, index, num_pairs, x2 * cos + x1 * sin)
+
+
+@inlined
+def _rotate_adjacent_pairs(head: FloatPtr, cosines: FloatPtr, sines: FloatPtr, num_pairs: int) -> None:
+    for pair in range(num_pairs):
+        x1 = head[2 * pair]
+        x2 = head[2 * pair + 1]
+        head[2 * pair] = x1 * cosines[pair] - x2 * sines[pair]
+        head[2 * pair + 1] = x2 * cosines[pair] + x1 * sines[pair]
+
+
 @kernel
 def run_rotary_embedding(operands: IntPtr, task: int) -> None:
     """Computes one task of a `RotaryEmbedding`."""
     op = _read_rotary_embedding(operands)
-    half = op.head_size // 2
-    start, end = _token_range(task, op.num_tokens)
+    num_pairs = op.rotary_dim // 2
+    start, end = token_range(task, op.num_tokens)
     for token in range(start, end):
-        cosines = advance(op.cos_sin_cache, op.positions[token] * op.head_size)
-        sines = advance(cosines, half)
-        token_start = token * op.x_stride
-        for index in range(0, half, LANES):
-            cos = masked_load(cosines, index, half)
-            sin = masked_load(sines, index, half)
-            for head_start in range(token_start, token_start + op.width, op.head_size):
-                first_half = advance(op.x, head_start)
-                second_half = advance(op.x, head_start + half)
-                x1 = masked_load(first_half, index, half)
-                x2 = masked_load(second_half, index, half)
-                masked_store(first_half, index, half, x1 * cos - x2 * sin)
-                masked_store(second_half, index, half, x2 * cos + x1 * sin)
+        cosines = advance(op.cos_sin_cache, op.positions[token] * op.rotary_dim)
+        sines = advance(cosines, num_pairs)
+        for column in range(0, op.width, op.head_size):
+            head = advance(op.x, token * op.x_stride + column)
+            if op.is_neox_style:
+                _rotate_halves(head, cosines, sines, num_pairs)
+            else:
+                _rotate_adjacent_pairs(head, cosines, sines, num_pairs)

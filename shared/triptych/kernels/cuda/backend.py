@@ -12,13 +12,14 @@ from triptych.kernels.cuda import flash_attention, gemm, packing, per_token, tri
 from triptych.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from triptych.kernels.cuda.graphs import GRAPH_BATCH_SIZES, CudaGraphPool
 from triptych.kernels.cuda.packing import CudaLinear
+from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import Weight
 
 logger = logging.getLogger(__name__)
 
 
-class CudaKernels:
+class CudaKernels(TorchElementwise):
     """The `Kernels` interface on the current CUDA device.
 
     `spec` describes a language model's KV cache. If flash-attn cannot read that cache, the back end uses
@@ -91,8 +92,16 @@ class CudaKernels:
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x.index_select(0, indices))
 
-    def rotary_embedding(self, x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
-        per_token.rotary_embedding(x, positions, cos_sin_cache)
+    def rotary_embedding(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        cos_sin_cache: Tensor,
+        head_size: int | None = None,
+        *,
+        is_neox_style: bool = True,
+    ) -> None:
+        per_token.rotary_embedding(x, positions, cos_sin_cache, head_size, is_neox_style=is_neox_style)
 
     def write_kv_cache(
         self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache

@@ -88,11 +88,13 @@ def _rotary_embedding_kernel(
     cos_sin_cache_ptr: Pointer,
     num_rows: Scalar,
     NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF_DIM: tl.constexpr,
+    IS_NEOX_STYLE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Rotates each head in place, pairing dimension i with dimension i + HALF_DIM."""
+    """Rotates the first 2 * HALF_DIM dimensions of each head in place."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     tokens = rows // NUM_HEADS
@@ -102,19 +104,28 @@ def _rotary_embedding_kernel(
     cos_ptrs = cos_sin_cache_ptr + positions * 2 * HALF_DIM + dims
     cos = tl.load(cos_ptrs, mask=mask, other=0.0).to(tl.float32)
     sin = tl.load(cos_ptrs + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
-    x_ptrs = x_ptr + tokens * x_stride + rows % NUM_HEADS * 2 * HALF_DIM + dims
-    x1 = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
-    x2 = tl.load(x_ptrs + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
-    tl.store(x_ptrs, x1 * cos - x2 * sin, mask=mask)
-    tl.store(x_ptrs + HALF_DIM, x2 * cos + x1 * sin, mask=mask)
+    head_ptrs = x_ptr + tokens * x_stride + rows % NUM_HEADS * HEAD_DIM
+    if IS_NEOX_STYLE:
+        x1_ptrs = head_ptrs + dims
+        x2_ptrs = x1_ptrs + HALF_DIM
+    else:
+        x1_ptrs = head_ptrs + 2 * dims
+        x2_ptrs = x1_ptrs + 1
+    x1 = tl.load(x1_ptrs, mask=mask, other=0.0).to(tl.float32)
+    x2 = tl.load(x2_ptrs, mask=mask, other=0.0).to(tl.float32)
+    tl.store(x1_ptrs, x1 * cos - x2 * sin, mask=mask)
+    tl.store(x2_ptrs, x2 * cos + x1 * sin, mask=mask)
 
 
-def rotary_embedding(x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> None:
+def rotary_embedding(
+    x: Tensor, positions: Tensor, cos_sin_cache: Tensor, head_size: int | None, *, is_neox_style: bool
+) -> None:
     """Implements `Kernels.rotary_embedding`."""
-    head_dim = cos_sin_cache.shape[1]
+    rotary_dim = cos_sin_cache.shape[1]
+    head_dim = int(head_size or rotary_dim)
     num_heads = x.shape[1] // head_dim
     num_rows = len(x) * num_heads
-    block_m = _rows_per_program(head_dim)
+    block_m = _rows_per_program(rotary_dim)
     _rotary_embedding_kernel[(triton.cdiv(num_rows, block_m),)](
         x_ptr=x,
         x_stride=x.stride(0),
@@ -122,9 +133,11 @@ def rotary_embedding(x: Tensor, positions: Tensor, cos_sin_cache: Tensor) -> Non
         cos_sin_cache_ptr=cos_sin_cache,
         num_rows=num_rows,
         NUM_HEADS=num_heads,
-        HALF_DIM=head_dim // 2,
+        HEAD_DIM=head_dim,
+        HALF_DIM=rotary_dim // 2,
+        IS_NEOX_STYLE=is_neox_style,
         BLOCK_M=block_m,
-        BLOCK_D=pad_to_power_of_2(head_dim // 2),
+        BLOCK_D=pad_to_power_of_2(rotary_dim // 2),
     )
 
 

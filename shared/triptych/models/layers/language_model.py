@@ -78,6 +78,8 @@ class LanguageModel:
         """Writes [num_tokens, vocab_size] logits from the last layer's output, which it overwrites."""
         self.apply_final_norm(hidden_states, hidden_states)
         self.kernels.linear(hidden_states, self._lm_head, logits)
+        if self.spec.logit_soft_cap:
+            self.kernels.soft_cap(logits, float(self.spec.logit_soft_cap), logits)
 
     def write_cross_attention_cache(
         self, encoder_output: Tensor, slot_mappings: Mapping[int, Tensor], kv_caches: Sequence[LayerKVCache]

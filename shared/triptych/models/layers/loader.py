@@ -109,17 +109,23 @@ class WeightLoader:
         weights = [
             self.weight(name, width, in_features, parallel, unit) for name, width in out_features.items()
         ]
+        return self.pack(weights, self.bias(out_features, parallel, unit), activation)
+
+    def bias(
+        self, out_features: dict[str, int], parallel: Parallelism = None, unit: int = 1
+    ) -> Tensor | None:
+        """Returns this rank's biases of the layers that `linear` would load as one, if any has a bias."""
         has_bias = any(self._has_bias(name) for name in out_features)
         # The outputs of a row-parallel layer are summed over the ranks, so only one adds the bias.
         if not has_bias or (parallel == "row" and not self.tp_group.is_first_rank):
-            return self.pack(weights, None, activation)
+            return None
         biases = []
         for name, width in out_features.items():
             bias = self.tensor(f"{name}.bias", width).float() if self._has_bias(name) else torch.zeros(width)
             if parallel == "column":
                 bias = bias[self.tp_group.shard(width, unit)]
             biases.append(bias)
-        return self.pack(weights, torch.cat(biases), activation)
+        return torch.cat(biases)
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, activation: Activation = Activation.NONE
@@ -135,6 +141,9 @@ class WeightLoader:
 
     def norm(self, spec: NormSpec, size: int) -> Norm:
         """Loads an RMSNorm or a LayerNorm over `size` elements."""
+        if not spec.has_weight:
+            ones = torch.ones(int(size), dtype=self.kernels.dtype, device=self.kernels.device)
+            return Norm(ones, None, spec.eps)
         weight = self.parameter(f"{spec.name}.weight", size)
         if spec.weight_offset:
             weight += spec.weight_offset

@@ -21,6 +21,11 @@ def inverse_frequencies(rope_parameters: Mapping[str, Any], rotary_dim: int) -> 
             return inv_freq
         case "linear":
             return inv_freq / float(rope_parameters["factor"])
+        case "proportional":
+            # Only the highest frequencies rotate, though pairs and exponents span the whole head.
+            num_rotating = int(rope_parameters.get("partial_rotary_factor", 1.0) * rotary_dim // 2)
+            inv_freq[num_rotating:] = 0
+            return inv_freq / float(rope_parameters.get("factor", 1.0))
         case "llama3":
             # Low frequencies are scaled down, high ones are kept, and those between are blended.
             num_rotations = rope_parameters["original_max_position_embeddings"] * inv_freq / (2 * math.pi)
@@ -30,7 +35,7 @@ def inverse_frequencies(rope_parameters: Mapping[str, Any], rotary_dim: int) -> 
             return inv_freq * (smooth + (1 - smooth) / float(rope_parameters["factor"]))
         case other:
             raise StartupError(
-                f"config.json names the rope type {other!r}; supported: default, linear, llama3"
+                f"config.json names the rope type {other!r}; supported: default, linear, llama3, proportional"
             )
 
 

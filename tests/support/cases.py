@@ -1,0 +1,37 @@
+"""The parity case of each family that takes images. Tests run each in one process and through a server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from support import deepseek, families, gemma3
+
+
+@dataclass(frozen=True)
+class Case:
+    save: Callable
+    """Writes a small random checkpoint to a folder, and returns the folder."""
+    oracle: Callable
+    """Makes a `families.Oracle` from that folder."""
+
+
+CASES = {
+    "aria": Case(families.save_aria, families.AriaOracle),
+    "deepseek": Case(deepseek.save, deepseek.DeepseekOracle),
+    "deepseek_sigmoid": Case(partial(deepseek.save, **deepseek.SIGMOID_ROUTING), deepseek.DeepseekOracle),
+    "deepseek_tiny": Case(partial(deepseek.save, **deepseek.WITHOUT_MLA), deepseek.DeepseekOracle),
+    "gemma3": Case(gemma3.save, gemma3.Gemma3Oracle),
+    "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
+    "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
+}
+
+
+class Folders(dict):
+    """The cases' checkpoints by name, each saved at its first use. Copy one before changing it."""
+
+    def __init__(self, make_folder):
+        self._make_folder = make_folder
+
+    def __missing__(self, name):
+        self[name] = CASES[name].save(self._make_folder(name))
+        return self[name]
