@@ -70,6 +70,21 @@ class LayerKVCache:
 
 
 @dataclass(frozen=True)
+class PagedState:
+    """Where one part of a recurrent layer's state lies in the pool of cache blocks.
+
+    A sequence's state is one float32 array: the blocks of its block table, joined in order. Its
+    `AttentionMetadata` has `kv_lens` one above each token's position. So a sequence starts from zeros at a
+    token whose kv_len is 1. A token whose kv_len is 0 pads a CUDA graph, and changes no state.
+    """
+
+    blocks: Tensor
+    """[num_blocks, block_bytes // 4] The whole pool as float32, with each block contiguous."""
+    offset: int
+    """The index of the part's first element in a sequence's state. The back end lays out the rest."""
+
+
+@dataclass(frozen=True)
 class AttentionMetadata:
     """The cached positions that each token of a batch attends to.
 

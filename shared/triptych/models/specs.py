@@ -95,6 +95,41 @@ class MLASpec:
 
 
 @dataclass(frozen=True)
+class GatedDeltaNetSpec:
+    """A gated delta net: a short causal convolution, then linear attention with a matrix of state a head."""
+
+    num_key_heads: int
+    num_value_heads: int
+    """Adjacent value heads share a query head and a key head."""
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel_size: int
+    norm_eps: float
+    name: str = "linear_attn"
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise ValueError(
+                f"{self.num_key_heads} key heads do not divide {self.num_value_heads} value heads "
+                "of linear attention"
+            )
+
+    @property
+    def conv_dim(self) -> int:
+        """The number of the convolution's channels: the queries, keys and values of all heads."""
+        return 2 * self.num_key_heads * self.key_head_dim + self.num_value_heads * self.value_head_dim
+
+    def state_sizes(self, tp_size: int) -> tuple[int, int]:
+        """The float32 elements that one rank keeps for a request: the convolution's tail, and the matrices.
+
+        Each is rounded up to whole cache lines, so that the next one starts at the edge of a line.
+        """
+        tail_size = (self.conv_kernel_size - 1) * self.conv_dim // tp_size
+        matrices_size = self.num_value_heads // tp_size * self.key_head_dim * self.value_head_dim
+        return cdiv(int(tail_size), 16) * 16, cdiv(int(matrices_size), 16) * 16
+
+
+@dataclass(frozen=True)
 class CrossAttentionSpec:
     """Attention from the decoder's tokens to an encoder's output, with the heads of self-attention."""
 
