@@ -15,7 +15,7 @@ from triptych.core.settings import Settings
 from triptych.internal.v1 import encoder_pb2_grpc
 from triptych.internal.v1.encoder_pb2 import EncodeResponse
 from triptych.internal.v1.tensor_pb2 import TensorChunk
-from triptych.models.processing import MediaItem, MediaLayout, MediaProcessor
+from triptych.models.processing import AudioProcessor, MediaItem, MediaLayout, MediaProcessor
 from triptych.models.registry import open_family
 from triptych.rpc.replicas import ReplicaSet
 from triptych.tokenizer.stages.pipeline import Pipeline
@@ -69,12 +69,14 @@ class FakeImageProcessor(MediaProcessor):
         }
 
 
-class FakeAudioProcessor(MediaProcessor):
+class FakeAudioProcessor(AudioProcessor):
     """Makes an item of each second, whose two tokens have a comma between them."""
 
     placeholder_token = AUDIO
     embed_token = AUDIO
     override_names = ("sample_rate",)
+    sample_rate = 8000
+    max_seconds = 5
 
     def __init__(self):
         self.settings = {}

@@ -43,7 +43,9 @@ MAX_TOWER_INPUT_BYTES = 256 * MIB
 ENCODER_INPUT_BUDGET_BYTES = 256 * MIB
 """Maximum size of the preprocessed items that an encoder holds, besides one item of any size."""
 MEDIA_POOL_BUDGET_BYTES = 1024 * MIB
-"""Maximum memory of the images that a tokenizer is decoding and preprocessing, besides one of any size."""
+"""Maximum memory of the media that a tokenizer is decoding and preprocessing, besides one of any size."""
+MAX_PROMPT_AUDIO_SAMPLES = 20 * 60 * 16_000
+"""Maximum length of an audio file in a prompt, which is preprocessed whole: 20 minutes at 16 kHz."""
 MAX_IMAGE_SIDE = 1_000_000
 """Maximum width or height of an image. Resizing takes about 50 bytes for each row and each column."""
 MAX_JPEG_SCANS = 500
@@ -54,3 +56,9 @@ def max_bytes_per_image(max_image_pixels: int) -> int:
     """Returns the most memory that decoding or preprocessing one image may take."""
     # WebP's decoder holds four copies of 4 bytes a pixel. The minimum leaves room for the largest tensors.
     return 16 * max(max_image_pixels, 64_000_000) + 256 * MIB
+
+
+def audio_preprocess_bytes(num_samples: int) -> int:
+    """Returns the most memory that decoding and preprocessing a prompt's audio file may take."""
+    # A decoder's blocks, and then the copies of the samples and of their complex spectrogram.
+    return 64 * MIB + 48 * num_samples

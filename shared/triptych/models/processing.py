@@ -129,3 +129,12 @@ class MediaProcessor(Protocol[AttachmentT]):
 
     def layout(self, attachment: AttachmentT, options: ProcessorOptions, /) -> MediaLayout:
         """Returns the attachment's prompt text and items, without preprocessing it."""
+
+
+class AudioProcessor(MediaProcessor[AudioAttachment], Protocol):
+    """The processor of audio in a prompt. A file may be as short as one sample, or silent."""
+
+    sample_rate: int
+    """The rate in Hz at which the processor asks for an attachment's samples."""
+    max_seconds: float
+    """The longest attachment that the model takes. A longer one is refused before `layout` is called."""

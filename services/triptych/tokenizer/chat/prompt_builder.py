@@ -5,24 +5,37 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import InvalidRequest, StartupError, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.prompt import MediaSpan, Modality, Prompt
 from triptych.core.settings import Settings
-from triptych.models.processing import MediaItem, MediaLayout, MediaProcessor, ProcessorOptions
+from triptych.models.processing import (
+    AudioProcessor,
+    MediaItem,
+    MediaLayout,
+    MediaProcessor,
+    ProcessorOptions,
+)
 from triptych.tokenizer.chat.conversation import MediaPart, parse_messages
 from triptych.tokenizer.chat.template import ChatTemplate, TemplateOptions
-from triptych.tokenizer.media.audio import AudioFile
-from triptych.tokenizer.media.images import RequestImages
+from triptych.tokenizer.media.audio_files import AudioFile, RequestAudio
+from triptych.tokenizer.media.images import ImageFile, RequestImages
 from triptych.tokenizer.media.keys import MediaKeys
-from triptych.tokenizer.media.sources import read_source
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ChatOptions, Image, ImageDetail, Message, Tool
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+
+@dataclass
+class RequestMedia:
+    """The opened attachments of one request. A modality that the model does not take is None."""
+
+    images: RequestImages | None = None
+    audio: RequestAudio | None = None
 
 
 class MultiModalProcessor:
@@ -56,28 +69,42 @@ class MultiModalProcessor:
         except ValueError as error:
             raise invalid(param, str(error)) from None
 
-    def new_request_images(self) -> RequestImages:
-        """Returns an empty set of images for one request to a model that takes them."""
-        return RequestImages(self._keys["image"], self._settings)
+    def new_request_media(self) -> RequestMedia:
+        """Returns an empty set of attachments for one request."""
+        media = RequestMedia()
+        if "image" in self._processors:
+            media.images = RequestImages(self._keys["image"], self._settings)
+        if "audio" in self._processors:
+            processor = cast(AudioProcessor, self._processors["audio"])
+            media.audio = RequestAudio(self._keys["audio"], processor, self._settings)
+        return media
 
     def layouts(
         self,
         parts: Sequence[MediaPart],
         overrides: Mapping[Modality, ProcessorOptions],
-        images: RequestImages | None = None,
+        media: RequestMedia | None = None,
     ) -> list[MediaLayout]:
         """Returns the layout of each of a prompt's attachments. Refuses any that cannot be decoded.
 
-        A caller that gives `images` checks them itself afterwards, so only their headers are read here.
+        A caller that gives `media` has measured its audio, and checks its images afterwards, so nothing is
+        decoded here.
         """
-        image_sources = {part.param: part.source for part in parts if part.modality == "image"}
-        image_files = {}
-        if images is not None:
-            image_files = images.open(image_sources)
-        elif image_sources:
-            image_files = self.new_request_images().open(image_sources)
-            for image in image_files.values():
-                image.check()
+        checks_images = media is None
+        media = media or self.new_request_media()
+        files: dict[str, ImageFile | AudioFile] = {}
+        if media.images:
+            images = media.images.open(
+                {part.param: part.source for part in parts if part.modality == "image"}
+            )
+            files.update(images)
+            if checks_images:
+                for image in images.values():
+                    image.check()
+        if media.audio:
+            for part in parts:
+                if part.modality == "audio":
+                    files[part.param] = media.audio.open(part.source, part.param)
 
         num_attachments = Counter(part.modality for part in parts)
         layouts = []
@@ -89,16 +116,12 @@ class MultiModalProcessor:
                 low_detail=_is_low_detail(part),
                 num_attachments=num_attachments[part.modality],
             )
-            if part.modality == "image":
-                image = image_files[part.param]
-                layouts.append(image.with_preprocess_costs(processor.layout(image, options)))
-            else:
-                layouts.append(processor.layout(self._open_audio(part), options))
+            file = files[part.param]
+            layout = processor.layout(file, options)
+            if not all(item.num_tokens for item in layout.items):
+                raise invalid(part.param, "it is too short for this model to make a token of it")
+            layouts.append(file.with_preprocess_costs(layout))
         return layouts
-
-    def _open_audio(self, part: MediaPart) -> AudioFile:
-        data = read_source(part.source, part.param)
-        return AudioFile(data, part.param, self._keys["audio"], max_seconds=self._settings.max_audio_seconds)
 
     def _split_overrides(self, overrides: ProcessorOptions) -> dict[Modality, ProcessorOptions]:
         """Splits overrides by modality. An unknown name goes to every processor, which raises ValueError."""
@@ -123,11 +146,11 @@ class PromptBuilder:
     max_json_depth: int
 
     def build(
-        self, messages: Sequence[Message], options: ChatOptions, images: RequestImages | None = None
+        self, messages: Sequence[Message], options: ChatOptions, media: RequestMedia | None = None
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
         """Returns the prompt of validated messages whose URLs have been fetched, and each span's item.
 
-        `images` is as in `MultiModalProcessor.layouts`.
+        `media` is as in `MultiModalProcessor.layouts`.
         """
         self.check_num_chars("messages", sum(map(_count_chars, messages)))
         self.check_num_chars("tools", sum(len(tool.description) for tool in options.tools))
@@ -135,10 +158,16 @@ class PromptBuilder:
         conversation = parse_messages(messages, self.vocabulary, self.max_json_depth)
         text, parts = self.template.render(conversation, self._template_options(options))
 
+        layouts = self.mm_processor.layouts(parts, overrides, media)
+        return self.tokenize(text, [part.modality for part in parts], layouts)
+
+    def tokenize(
+        self, text: str, modalities: Sequence[Modality], layouts: Sequence[MediaLayout]
+    ) -> tuple[Prompt, tuple[MediaItem, ...]]:
+        """Returns the prompt and items of a rendered text, given each attachment's modality and layout."""
         items: tuple[MediaItem, ...] = ()
-        if parts:
-            layouts = self.mm_processor.layouts(parts, overrides, images)
-            text, items = self._expand_placeholders(text, parts, layouts)
+        if layouts:
+            text, items = self._expand_placeholders(text, modalities, layouts)
         token_ids = self.vocabulary.encode_rendered(text)
         return Prompt(tuple(token_ids), self._find_spans(token_ids, items)), items
 
@@ -161,13 +190,13 @@ class PromptBuilder:
         )
 
     def _expand_placeholders(
-        self, text: str, parts: Sequence[MediaPart], layouts: Sequence[MediaLayout]
+        self, text: str, modalities: Sequence[Modality], layouts: Sequence[MediaLayout]
     ) -> tuple[str, tuple[MediaItem, ...]]:
         """Replaces each placeholder with its layout's text. Also returns the items in prompt order."""
         # A template may group attachments by modality, so only those of one placeholder keep their order.
         layouts_by_placeholder: defaultdict[str, deque[MediaLayout]] = defaultdict(deque)
-        for part, layout in zip(parts, layouts, strict=True):
-            layouts_by_placeholder[self.mm_processor.placeholder_tokens[part.modality]].append(layout)
+        for modality, layout in zip(modalities, layouts, strict=True):
+            layouts_by_placeholder[self.mm_processor.placeholder_tokens[modality]].append(layout)
         items: list[MediaItem] = []
 
         def expand(placeholder: re.Match[str]) -> str:

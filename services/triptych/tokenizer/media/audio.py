@@ -3,7 +3,6 @@
 libsndfile reads what it can. FFmpeg reads the rest, and is given the file's bytes and nothing else.
 """
 
-import io
 import math
 import os
 import time
@@ -15,12 +14,13 @@ import av
 import numpy as np
 import soundfile
 
+from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
 from triptych.core.sizes import MIB
-from triptych.models.processing import AudioAttachment, ProcessorOptions
-from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
 from triptych.tokenizer.thread_pools import run_in_media_pool
+
+MAX_SECONDS_FLAG = "--max-audio-seconds"
 
 _CHUNK_SECONDS = 10
 _STEP_CPU_SECONDS = 0.05
@@ -63,43 +63,29 @@ _Block = tuple[Samples, int] | None
 """[num_samples, num_channels] and their rate in Hz, or None after work that has given no samples."""
 
 
-class AudioFile(AudioAttachment):
-    """An audio file in a chat prompt, kept as its bytes until the encoder asks for its features."""
-
-    def __init__(self, data: bytes, param: str, keys: MediaKeys, max_seconds: float) -> None:
-        self._data = data
-        self._param = param
-        self._keys = keys
-        self._max_seconds = max_seconds
-
-    def cache_key(self, options: ProcessorOptions) -> str:
-        return self._keys.key(self._data, options)
-
-    def count_samples(self, sample_rate: int) -> int:
-        return sum(map(len, self._read_chunks(sample_rate)))
-
-    def decode(self, sample_rate: int) -> Samples:
-        return np.concatenate(list(self._read_chunks(sample_rate)))
-
-    def _read_chunks(self, sample_rate: int) -> Iterator[Samples]:
-        reader = AudioReader(io.BytesIO(self._data), sample_rate, self._max_seconds, self._param)
-        while len(chunk := reader.read()):
-            yield chunk
-
-
 class AudioReader:
     """Reads `file`, which it owns, as mono samples at `sample_rate` Hz. Errors name the request's `param`.
 
     Like a player, it skips damaged packets, and reads as much as there is of a truncated file.
+    `limit_name` tells the caller where `max_seconds` comes from.
     """
 
-    def __init__(self, file: IO[bytes], sample_rate: int, max_seconds: float, param: str) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        sample_rate: int,
+        max_seconds: float,
+        param: str,
+        limit_name: str = MAX_SECONDS_FLAG,
+    ) -> None:
         self.expected_seconds = 0.0
         """The duration that the header gives, or 0 if it gives none."""
+        self.cpu_seconds = 0.0
+        """The CPU time that decoding has taken so far."""
         self._max_seconds = max_seconds
+        self._limit_name = limit_name
         self._param = param
         self._decoded_seconds = 0.0
-        self._cpu_seconds = 0.0
         self._chunks = self._resampled_chunks(file, sample_rate)
         self._first_chunk: Samples | None = None
         # Reading ahead refuses a bad file now.
@@ -108,7 +94,7 @@ class AudioReader:
     def read(self) -> Samples:
         """Returns the next chunk, of about ten seconds, or no samples at the end."""
         while (chunk := self._step()) is None:
-            pass
+            raise_if_cancelled()
         return chunk
 
     def read_seconds(self, seconds: int) -> Samples:
@@ -133,8 +119,8 @@ class AudioReader:
         start = time.thread_time()
         while chunk is None and time.thread_time() - start < max_cpu_seconds:
             chunk = next(self._chunks, NO_SAMPLES)
-        self._cpu_seconds += time.thread_time() - start
-        if self._cpu_seconds > _BASE_CPU_SECONDS + _CPU_SECONDS_PER_AUDIO_SECOND * self._decoded_seconds:
+        self.cpu_seconds += time.thread_time() - start
+        if self.cpu_seconds > _BASE_CPU_SECONDS + _CPU_SECONDS_PER_AUDIO_SECOND * self._decoded_seconds:
             raise invalid(self._param, "the file takes too long to decode for the sound that it holds")
         return chunk
 
@@ -209,7 +195,7 @@ class AudioReader:
     def _check_length(self, seconds: float, num_values: int) -> None:
         if seconds > self._max_seconds + 1e-3:
             raise invalid(
-                self._param, f"the recording is longer than {self._max_seconds:g} s (--max-audio-seconds)"
+                self._param, f"the recording is longer than {self._max_seconds:g} s ({self._limit_name})"
             )
         if num_values > _MAX_VALUES:
             problem = f"the recording has more than {_MAX_VALUES} samples over all its channels"

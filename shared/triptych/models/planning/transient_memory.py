@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 from triptych.core.limits import (
     ENCODER_INPUT_BUDGET_BYTES,
+    MAX_PROMPT_AUDIO_SAMPLES,
     MAX_TEXT_BYTES,
     MAX_TOKENIZE_LENGTH,
     MAX_TOWER_INPUT_BYTES,
     MEDIA_POOL_BUDGET_BYTES,
+    audio_preprocess_bytes,
     max_bytes_per_image,
 )
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
@@ -86,6 +88,10 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
     if "image" in family.modalities:
         pixel_bytes = MEDIA_POOL_BUDGET_BYTES + max_bytes_per_image(settings.max_image_pixels)
         transients.append(Transient("decoded images", pixel_bytes, ("--max-image-pixels",)))
+    elif _item_towers(family) and not family.language_model.num_encoder_tokens:
+        # Audio in a prompt shares the budget with images, of which the largest takes more.
+        audio_bytes = MEDIA_POOL_BUDGET_BYTES + audio_preprocess_bytes(MAX_PROMPT_AUDIO_SAMPLES)
+        transients.append(Transient("decoded audio", audio_bytes))
     return transients
 
 
