@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides, VariableLengthTowerSpec
+from triptych.models.families.qwen_vl.sizing import ImageSizing
+from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_windows, rope_parameters
 
-MAX_TOKENS = 16_384
-"""The most tokens for one image, as in the published processor settings."""
-DEFAULT_MAX_TOKENS = 1280
-"""transformers' limit, for a checkpoint that has none."""
 _TEXT_DEFAULTS = LLAMA_DEFAULTS | {
     "max_position_embeddings": 32768,
     "max_window_layers": 80,
@@ -28,10 +25,8 @@ _VISION_DEFAULTS = {
     "temporal_patch_size": 2,
     "window_size": 112,
 }
-_RENAMES = ((r"^model\.visual\.", "visual."), (r"^model\.language_model\.", "model."))
-_TASK_TOKENS = tuple(
-    f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end")
-)
+TENSOR_RENAMES = ((r"^model\.visual\.", "visual."), (r"^model\.language_model\.", "model."))
+TASK_TOKENS = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
 
 
 def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -50,32 +45,34 @@ def vision_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     }
 
 
+def has_tied_embeddings(checkpoint: Checkpoint) -> bool:
+    """Whether the config ties the head, which releases of transformers say at its top or in `text_config`."""
+    sections = (checkpoint.config, checkpoint.config.get("text_config") or {})
+    return any(section.get("tie_word_embeddings") for section in sections)
+
+
 def describe(checkpoint: Checkpoint) -> Family:
     """Describes a Qwen2-VL or Qwen2.5-VL checkpoint."""
-    checkpoint.set_tensor_renames(_RENAMES)
+    checkpoint.set_tensor_renames(TENSOR_RENAMES)
     # Published configs are flat, and transformers saves them nested.
     section = "text_config" if checkpoint.config.get("text_config") else ""
     config = checkpoint.config_section(section, _TEXT_DEFAULTS)
     mrope_section = tuple(rope_parameters(config).get("mrope_section", (16, 24, 24)))
-    is_tied = bool(config.get("tie_word_embeddings") or checkpoint.config.get("tie_word_embeddings"))
     language_model = llama_model(
         config,
         [
             llama_layer(config, sliding_window=window, mrope_section=mrope_section)
             for window in qwen_windows(config)
         ],
-        tie_word_embeddings=is_tied,
+        tie_word_embeddings=has_tied_embeddings(checkpoint),
         required_biases=r"\.[qkv]_proj$",
     )
     vision = vision_config(checkpoint)
-    tower = VariableLengthTowerSpec(
+    tower = ImageSizing.from_config(vision).tower_spec(
+        checkpoint,
         implementation=f"{__name__}.tower:QwenTower",
-        weight_prefixes=("visual.",),
         hidden_size=vision["hidden_size"],
         required_biases=r"^visual\.",
-        max_sequence_length=_max_patches(checkpoint),
-        max_requested_length=MAX_TOKENS * vision["spatial_merge_size"] ** 2,
-        max_output_tokens=MAX_TOKENS,
     )
     return Family(
         checkpoint,
@@ -85,15 +82,5 @@ def describe(checkpoint: Checkpoint) -> Family:
                 f"{__name__}.processor:QwenProcessor", tower, f"{__name__}.cost:photo_costs"
             )
         },
-        TokenizerOverrides(task_tokens=_TASK_TOKENS),
+        TokenizerOverrides(task_tokens=TASK_TOKENS),
     )
-
-
-def _max_patches(checkpoint: Checkpoint) -> int:
-    """The most patches in one image, under the server's `max_pixels` if it has one."""
-    config = vision_config(checkpoint)
-    max_patches: int = MAX_TOKENS * config["spatial_merge_size"] ** 2
-    max_pixels = checkpoint.processor_overrides.get("max_pixels")
-    if type(max_pixels) is int and max_pixels > 0:
-        return min(max_pixels // int(config["patch_size"]) ** 2, max_patches)
-    return max_patches

@@ -8,7 +8,8 @@ from PIL.Image import Image, Resampling
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.families.qwen_vl import DEFAULT_MAX_TOKENS, MAX_TOKENS, vision_config
+from triptych.models.families.qwen_vl import vision_config
+from triptych.models.families.qwen_vl.sizing import MAX_TOKENS, ImageSizing
 from triptych.models.pixels import normalize_image
 from triptych.models.processing import (
     ImageAttachment,
@@ -38,15 +39,13 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
     override_names = ("size", "min_pixels", "max_pixels")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = vision_config(checkpoint)
+        sizing = self._read_sizing(checkpoint)
+        self._sizing = sizing
         saved = checkpoint.image_processor_config
-        # One token covers a square with this many pixels to a side.
-        self._token_size = int(config["patch_size"] * config["spatial_merge_size"])
-        self._token_area = self._token_size**2
         saved_limits = {name: saved[name] for name in self.override_names if saved.get(name)}
         self._default_limits = {
-            "min_pixels": 4 * self._token_area,
-            "max_pixels": DEFAULT_MAX_TOKENS * self._token_area,
+            "min_pixels": sizing.default_min_tokens * sizing.pixels_per_token,
+            "max_pixels": sizing.default_max_tokens * sizing.pixels_per_token,
         }
         self._default_limits |= _flatten_size(saved_limits)
         self.settings = {name: saved.get(name, default) for name, default in _DEFAULT_SETTINGS.items()}
@@ -55,7 +54,7 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
         self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
     ) -> ProcessorOptions:
         requested = _flatten_size(overrides)
-        max_area = MAX_TOKENS * self._token_area
+        max_area = MAX_TOKENS * self._sizing.pixels_per_token
         for name, value in requested.items():
             if name not in self._default_limits or type(value) is not int or not 0 < value <= max_area:
                 raise ValueError(
@@ -63,15 +62,15 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
                     f"this model takes min_pixels and max_pixels, up to {max_area}"
                 )
         if low_detail:
-            max_area = _LOW_DETAIL_TOKENS * self._token_area
+            max_area = _LOW_DETAIL_TOKENS * self._sizing.pixels_per_token
         limits = self._default_limits | requested
         max_pixels = min(limits["max_pixels"], max_area)
         return {"min_pixels": min(limits["min_pixels"], max_pixels), "max_pixels": max_pixels}
 
     def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
         width, height = self._target_size(image.width, image.height, options)
-        grid_width = width // self._token_size
-        grid_height = height // self._token_size
+        grid_width = width // self._sizing.token_size
+        grid_height = height // self._sizing.token_size
         item = MediaItem(
             modality="image",
             key=image.cache_key(options),
@@ -92,8 +91,16 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
         """Returns the (width, height) to resize to, each a multiple of a token's side."""
         # The authors refuse a thinner image. Here it is stretched.
         min_side = math.ceil(max(width, height) / _MAX_ASPECT_RATIO)
-        height, width = smart_resize(max(height, min_side), max(width, min_side), self._token_size, **options)
+        height, width = self._smart_resize(max(height, min_side), max(width, min_side), options)
         return width, height
+
+    def _smart_resize(self, height: int, width: int, options: ProcessorOptions) -> tuple[int, int]:
+        """Returns the (height, width) that the authors' processor resizes to."""
+        size: tuple[int, int] = smart_resize(height, width, self._sizing.token_size, **options)
+        return size
+
+    def _read_sizing(self, checkpoint: Checkpoint) -> ImageSizing:
+        return ImageSizing.from_config(vision_config(checkpoint))
 
 
 def _flatten_size(settings: Mapping[str, Any]) -> dict[str, Any]:
