@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from support import deepseek, families, gemma3
+from support import deepseek, families, gemma3, qwen3_vl
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ CASES = {
     "gemma3": Case(gemma3.save, gemma3.Gemma3Oracle),
     "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
     "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
+    "qwen3_vl": Case(qwen3_vl.save, qwen3_vl.Qwen3VLOracle),
 }
 
 
