@@ -111,6 +111,23 @@ class WeightLoader:
         ]
         return self.pack(weights, self.bias(out_features, parallel, unit), activation)
 
+    def fused_gate_up(
+        self, name: str, intermediate_size: int, in_features: int, activation: Activation
+    ) -> Linear:
+        """Loads a gated layer whose weight stacks the gate on the up projection. Ranks split each half."""
+        out_features = 2 * intermediate_size
+        gate_rows = self.tp_group.shard(intermediate_size)
+        up_rows = slice(gate_rows.start + int(intermediate_size), gate_rows.stop + int(intermediate_size))
+        columns = slice(0, int(in_features))
+        weights = [
+            read_weight(self.reader, self.prefix + name, Shard(out_features, in_features, rows, columns))
+            for rows in (gate_rows, up_rows)
+        ]
+        bias = self.bias({name: out_features})
+        if bias is not None:
+            bias = torch.cat([bias[gate_rows], bias[up_rows]])
+        return self.pack(weights, bias, activation)
+
     def bias(
         self, out_features: dict[str, int], parallel: Parallelism = None, unit: int = 1
     ) -> Tensor | None:

@@ -21,8 +21,11 @@ class MLP:
         self._kernels = loader.kernels
         names = [spec.gate_name, spec.up_name] if spec.gate_name else [spec.up_name]
         activation = get_activation(spec.activation, gated=bool(spec.gate_name))
-        widths = dict.fromkeys(names, spec.intermediate_size)
-        self.up_proj = loader.linear(widths, hidden_size, activation, parallel="column")
+        if spec.gate_name == spec.up_name:
+            self.up_proj = loader.fused_gate_up(spec.up_name, spec.intermediate_size, hidden_size, activation)
+        else:
+            widths = dict.fromkeys(names, spec.intermediate_size)
+            self.up_proj = loader.linear(widths, hidden_size, activation, parallel="column")
         self.down_proj = loader.linear({spec.down_name: hidden_size}, spec.intermediate_size, parallel="row")
 
     def forward(self, x: Tensor, workspace: Workspace, out: Tensor, add: bool) -> None:
