@@ -120,7 +120,7 @@ def test_float32_pixels_of_any_shape_go_into_a_bfloat16_tower(folders, name):
 
 
 def test_only_the_latent_is_cached(folders, cpu_kernels):
-    spec = Stages(folders["deepseek"], cpu_kernels).model.kv_cache_spec
+    spec = Stages(folders["deepseek"], cpu_kernels).model.kv_cache_layout.main_spec
     assert cpu_kernels.block_bytes(spec) == 3 * (80 + 8) * 4 * cpu_kernels.block_size
 
 

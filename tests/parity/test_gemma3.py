@@ -48,7 +48,7 @@ def assert_matches(result, oracle, text=QUESTION, images=IMAGES, **options):
 
 def test_layers_form_groups_of_one_size(stages):
     window = gemma3.SLIDING_WINDOW
-    assert stages.family.language_model.kv_cache_groups == (
+    assert stages.family.kv_cache_layout().groups == (
         SlidingWindowGroup((0, 1), window),
         SlidingWindowGroup((3, 4), window),
         SlidingWindowGroup((6,), window),

@@ -19,7 +19,7 @@ def test_a_layer_attends_to_its_source_layers_keys_and_values(tiny_llama, cpu_ke
     second = replace(second, mixer=replace(second.mixer, kv_source_layer=0))
     spec = replace(stages.family.language_model, layers=(first, second))
     stages.family = replace(stages.family, language_model=spec)
-    assert stages.model.kv_cache_spec.num_layers == 1
+    assert stages.model.kv_cache_layout.main_spec.num_layers == 1
 
     oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
     source, reader = (layer.self_attn for layer in oracle.model.layers)

@@ -22,6 +22,7 @@ from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
+from triptych.models.layers import kv_cache
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES, max_embedding_tokens
 
@@ -42,7 +43,7 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     workers = None
     if tp_size > 1:
         workers = WorkerGroup(replace(settings, model=str(family.checkpoint.folder), revision=None))
-    kernels = load_kernels(settings, family.dtype(settings), family.kv_cache_spec(tp_size))
+    kernels = load_kernels(settings, family.dtype(settings), family.kv_cache_layout(tp_size).main_spec)
     budget = GpuMemoryBudget.from_settings(settings)
     logger.info("loading the language model for the kernels: %s", kernels.name)
     tp_group = workers.tp_group if workers else None
@@ -53,7 +54,7 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     config = make_scheduler_config(model, settings, _num_kv_blocks(model, settings, budget, workers))
     logger.info(
         "warming up, with a KV cache of %d tokens and requests of up to %d",
-        config.num_blocks * config.block_size // _num_self_attention_groups(model),
+        config.num_blocks * config.block_size // model.kv_cache_layout.slots_per_token,
         config.max_request_len,
     )
     engine = Engine(model, config, SharedCores.from_settings(settings), workers)
@@ -67,12 +68,12 @@ def load_engine(family: Family, settings: Settings) -> Engine:
 def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: int) -> SchedulerConfig:
     """Returns the scheduler's limits for a model, the server's settings and a KV cache of `num_blocks`."""
     kernels = model.kernels
-    num_cache_tokens = num_blocks * kernels.block_size // _num_self_attention_groups(model)
+    num_cache_tokens = num_blocks * kernels.block_size // model.kv_cache_layout.slots_per_token
     bytes_per_embedding = model.spec.media_width * kernels.dtype.itemsize
     return SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
-        kv_cache_groups=model.spec.kv_cache_groups,
+        kv_cache_groups=model.kv_cache_layout.groups,
         max_num_batched_tokens=settings.token_budget,
         max_num_seqs=min(settings.max_num_seqs, settings.token_budget),
         max_model_len=settings.context_length(int(model.spec.max_position_embeddings)),
@@ -82,16 +83,11 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
     )
 
 
-def _num_self_attention_groups(model: LanguageModel) -> int:
-    """The number of slots that one token takes in the KV cache."""
-    return sum(group.holds_decoder_tokens for group in model.spec.kv_cache_groups)
-
-
 def _num_kv_blocks(
     model: LanguageModel, settings: Settings, budget: GpuMemoryBudget | None, workers: WorkerGroup | None
 ) -> int:
     """Sizes the KV cache: as the flag says, by default on a CPU, or to what a GPU's profile run leaves."""
-    block_bytes = model.kernels.block_bytes(model.kv_cache_spec)
+    block_bytes = kv_cache.block_bytes(model.kernels, model.kv_cache_layout)
     limits = make_scheduler_config(model, settings, num_blocks=0)
     min_bytes = limits.num_blocks_needed(1) * block_bytes
     given_bytes = settings.kv_cache_memory_bytes

@@ -24,7 +24,7 @@ def _run_worker(pipe: Connection, settings: Settings, tp_group: TensorParallelGr
     """Loads this rank's shard, and runs the first rank's steps until the process ends."""
     family = open_family(settings, weights=False)
     select_stage_weights(family, DECODER)
-    kv_cache_spec = family.kv_cache_spec(tp_group.size)
+    kv_cache_spec = family.kv_cache_layout(tp_group.size).main_spec
     kernels = load_kernels(settings, family.dtype(settings), kv_cache_spec, tp_group.rank)
     budget = GpuMemoryBudget.from_settings(settings)
     model = family.load_language_model(kernels, family.max_step_tokens(settings), tp_group)

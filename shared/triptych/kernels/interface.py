@@ -62,6 +62,7 @@ class LayerKVCache:
     """One layer's paged KV cache.
 
     `keys` and `values` start with the axes [num_blocks, num_kv_heads]. The back end lays out the rest.
+    Their blocks are not adjacent in memory: a block's other layers lie between them.
     """
 
     keys: Tensor
@@ -146,6 +147,12 @@ class Kernels(Protocol):
 
     def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
         """Reserves a KV cache for each layer of `spec`, without touching its memory pages."""
+
+    def allocate_blocks(self, num_blocks: int, block_bytes: int) -> Tensor:
+        """Reserves [num_blocks, block_bytes] uint8 for a pool of cache blocks, without touching its pages."""
+
+    def view_kv_cache(self, spec: KVCacheSpec, blocks: Tensor) -> list[LayerKVCache]:
+        """Views the first `block_bytes(spec)` bytes of each of a pool's blocks as the layers of `spec`."""
 
     def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
         """Returns an uninitialized [num_tokens, width] buffer, which may last as long as the back end."""

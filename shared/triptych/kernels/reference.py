@@ -61,11 +61,17 @@ class ReferenceKernels(TorchElementwise):
         return spec.values_per_token * self.block_size * element_size
 
     def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
+        return self.view_kv_cache(spec, self.allocate_blocks(num_blocks, self.block_bytes(spec)))
+
+    def allocate_blocks(self, num_blocks: int, block_bytes: int) -> Tensor:
+        return torch.empty(num_blocks, block_bytes, dtype=torch.uint8)
+
+    def view_kv_cache(self, spec: KVCacheSpec, blocks: Tensor) -> list[LayerKVCache]:
+        elements = blocks[:, : self.block_bytes(spec)].view(torch.uint8 if spec.is_fp8 else self.dtype)
         # With MLA only keys are stored, and the values are a view of the start of each key.
-        num_tensors = 1 if spec.latent_size else 2
         value_size = spec.latent_size or spec.head_size
-        shape = (spec.num_layers, num_tensors, num_blocks, spec.num_kv_heads, self.block_size, spec.head_size)
-        layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype)
+        shape = (spec.num_layers, -1, spec.num_kv_heads, self.block_size, spec.head_size)
+        layers = elements.unflatten(1, shape).movedim(0, 2)
         return [
             LayerKVCache(keys=layer[0], values=layer[-1, ..., :value_size], spec=spec) for layer in layers
         ]

@@ -15,6 +15,7 @@ from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.core.prompt import Modality
 from triptych.core.settings import Settings
+from triptych.models.kv_cache_layout import KVCacheLayout, make_kv_cache_layout
 from triptych.models.specs import LanguageModelSpec
 
 if TYPE_CHECKING:
@@ -144,9 +145,9 @@ class Family:
         # Checkpoints that declare float32 were trained in bfloat16.
         return "float16" if declared == "float16" else "bfloat16"
 
-    def kv_cache_spec(self, tp_size: int = 1) -> KVCacheSpec:
-        """The shape of the language model's cache blocks on one tensor-parallel rank."""
-        return self.language_model.kv_cache_spec(tp_size, self.has_fp8_cache)
+    def kv_cache_layout(self, tp_size: int = 1) -> KVCacheLayout:
+        """The language model's cache groups on one tensor-parallel rank."""
+        return make_kv_cache_layout(self.language_model, tp_size, self.has_fp8_cache)
 
     def max_step_tokens(self, settings: Settings) -> int:
         """The most tokens in a decoder step: the budget, and a bidirectional span that may overrun it."""

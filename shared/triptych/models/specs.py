@@ -4,18 +4,11 @@ A family turns its config into these specs. They hold sizes and tensor names, an
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from triptych.core.errors import StartupError
-from triptych.core.kv_cache_spec import (
-    CrossAttentionGroup,
-    KVCacheGroup,
-    KVCacheSpec,
-    SlidingWindowGroup,
-    cdiv,
-)
+from triptych.core.kv_cache_spec import cdiv
 
 
 @dataclass(frozen=True)
@@ -251,25 +244,6 @@ class LanguageModelSpec:
         """The width of the embeddings that the towers return."""
         return int(self.hidden_size) * self.num_media_feature_sets
 
-    @cached_property
-    def kv_cache_groups(self) -> tuple[KVCacheGroup, ...]:
-        """The groups of layers that share a block table.
-
-        One pool serves all groups, so their blocks must have one size. A kind of layer that outnumbers the
-        rarest kind is therefore split into several groups, and the last of these may leave layers unused.
-        """
-        layers_by_kind: dict[KVCacheGroup, list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            for kind in _cache_kinds(layer):
-                layers_by_kind.setdefault(kind, []).append(index)
-        group_size = min(len(indices) for indices in layers_by_kind.values())
-        groups = []
-        for kind, indices in layers_by_kind.items():
-            for part in range(cdiv(len(indices), group_size)):
-                members = indices[part * group_size : (part + 1) * group_size]
-                groups.append(replace(kind, layer_indices=tuple(members)))
-        return tuple(groups)
-
     @property
     def num_encoder_tokens(self) -> int:
         """The length of the encoder output that the model cross-attends to, or 0."""
@@ -284,14 +258,6 @@ class LanguageModelSpec:
             if layer.rope and layer.rope not in distinct:
                 distinct.append(layer.rope)
         return distinct
-
-    def kv_cache_spec(self, tp_size: int = 1, is_fp8: bool = False) -> KVCacheSpec:
-        """The shape of one tensor-parallel rank's cache blocks."""
-        num_layers = len(self.kv_cache_groups[0].layer_indices)
-        specs = {_block_spec(layer.mixer, num_layers, tp_size, is_fp8) for layer in self.layers}
-        if len(specs) > 1:
-            raise StartupError("the layers' KV heads differ in number or size, which is not supported")
-        return specs.pop()
 
     def check_tp_size(self, tp_size: int) -> None:
         """Raises StartupError, with the sizes that would work, if `tp_size` ranks cannot split the model."""
@@ -311,30 +277,6 @@ class LanguageModelSpec:
                 f"--tensor-parallel-size {tp_size} does not divide this model's {mixer.num_heads} heads, "
                 f"{num_kv_heads} KV heads and MLPs; it can be {', '.join(map(str, valid_sizes))}"
             )
-
-
-def _cache_kinds(layer: LayerSpec) -> list[KVCacheGroup]:
-    """The kinds of cache that a layer writes, as groups that have no layers yet."""
-    kinds: list[KVCacheGroup] = []
-    match layer.mixer:
-        case AttentionSpec(kv_source_layer=int()):
-            pass
-        case AttentionSpec(sliding_window=sliding_window) if sliding_window:
-            kinds.append(SlidingWindowGroup((), int(sliding_window)))
-        case _:
-            kinds.append(KVCacheGroup(()))
-    if layer.cross_attention:
-        kinds.append(CrossAttentionGroup((), int(layer.cross_attention.num_encoder_tokens)))
-    return kinds
-
-
-def _block_spec(mixer: AttentionSpec | MLASpec, num_layers: int, tp_size: int, is_fp8: bool) -> KVCacheSpec:
-    """The shape of a block that holds `num_layers` layers with this mixer."""
-    if isinstance(mixer, MLASpec):
-        head_size = int(mixer.kv_lora_rank + mixer.qk_rope_head_dim)
-        return KVCacheSpec(num_layers, 1, head_size, latent_size=int(mixer.kv_lora_rank), is_fp8=is_fp8)
-    num_kv_heads = max(int(mixer.num_kv_heads) // tp_size, 1)
-    return KVCacheSpec(num_layers, num_kv_heads, int(mixer.head_dim), is_fp8=is_fp8)
 
 
 def _is_divisible(layer: LayerSpec, tp_size: int) -> bool:

@@ -128,10 +128,11 @@ class ModelRunner:
         group_inputs = self._forward_runner.input_batch.groups
         slot_mappings = {
             index: group_inputs[index].encoder_slot_mapping(chunk.block_tables[index])
-            for index, group in enumerate(self._model.spec.kv_cache_groups)
+            for index, group in enumerate(self._model.kv_cache_layout.groups)
             if not group.holds_decoder_tokens
         }
-        self._model.write_cross_attention_cache(encoder_output, slot_mappings, self._forward_runner.kv_caches)
+        kv_caches = self._forward_runner.kv_cache.layers
+        self._model.write_cross_attention_cache(encoder_output, slot_mappings, kv_caches)
         if state.prompt_output_collector:
             state.prompt_output_collector.on_encoder_output(encoder_output)
 

@@ -105,10 +105,15 @@ class CpuKernels:
         return element_size * spec.num_layers * spec.num_kv_heads * sum(_block_numel_per_head(spec))
 
     def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
-        memory = reserve(num_blocks * self.block_bytes(spec)).view(torch.uint8 if spec.is_fp8 else self.dtype)
-        # A block's layers lie together, so that few blocks in use touch few memory pages.
-        blocks = memory.view(num_blocks, spec.num_layers, spec.num_kv_heads, -1)
-        keys, values = blocks.split_with_sizes(_block_numel_per_head(spec), dim=3)
+        return self.view_kv_cache(spec, self.allocate_blocks(num_blocks, self.block_bytes(spec)))
+
+    def allocate_blocks(self, num_blocks: int, block_bytes: int) -> Tensor:
+        return reserve(num_blocks * block_bytes).view(num_blocks, block_bytes)
+
+    def view_kv_cache(self, spec: KVCacheSpec, blocks: Tensor) -> list[LayerKVCache]:
+        elements = blocks[:, : self.block_bytes(spec)].view(torch.uint8 if spec.is_fp8 else self.dtype)
+        heads = elements.unflatten(1, (spec.num_layers, spec.num_kv_heads, -1))
+        keys, values = heads.split_with_sizes(_block_numel_per_head(spec), dim=3)
         keys = keys.unflatten(3, (spec.head_size, BLOCK_SIZE))
         return [LayerKVCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.num_layers)]
 

@@ -35,7 +35,7 @@ class CudaKernels(TorchElementwise):
         self.graph_batch_sizes: tuple[int, ...] = () if enforce_eager else GRAPH_BATCH_SIZES
         self._flash = flash_attention.FlashAttention(dtype)
         self._graph_pool = CudaGraphPool()
-        self._has_logged_attention = False
+        self._logged_attention: set[str] = set()
         if self._flash.unsupported_reason(spec):
             self.block_size = triton_attention.BLOCK_SIZE
         else:
@@ -59,15 +59,18 @@ class CudaKernels(TorchElementwise):
         return spec.values_per_token * self.block_size * element_size
 
     def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
-        if not self._has_logged_attention:
-            self._has_logged_attention = True
-            reason = self._flash.unsupported_reason(spec)
-            logger.info("attention: %s", f"Triton, since {reason}" if reason else "flash-attn")
-        # Memory has flash-attn's layout, and the transposed view has the axes that the interface promises.
+        return self.view_kv_cache(spec, self.allocate_blocks(num_blocks, self.block_bytes(spec)))
+
+    def allocate_blocks(self, num_blocks: int, block_bytes: int) -> Tensor:
+        return torch.empty(num_blocks, block_bytes, dtype=torch.uint8, device=self.device)
+
+    def view_kv_cache(self, spec: KVCacheSpec, blocks: Tensor) -> list[LayerKVCache]:
+        self._log_attention(spec)
+        elements = blocks[:, : self.block_bytes(spec)].view(torch.uint8 if spec.is_fp8 else self.dtype)
+        # A block has flash-attn's layout, and the transposed view has the axes that the interface promises.
         # With MLA only keys are stored.
-        num_tensors = 1 if spec.latent_size else 2
-        shape = (spec.num_layers, num_tensors, num_blocks, self.block_size, spec.num_kv_heads, spec.head_size)
-        layers = torch.empty(shape, dtype=torch.uint8 if spec.is_fp8 else self.dtype, device=self.device)
+        shape = (spec.num_layers, -1, self.block_size, spec.num_kv_heads, spec.head_size)
+        layers = elements.unflatten(1, shape).movedim(0, 2)
         return [LayerKVCache(keys=layer[0], values=layer[-1], spec=spec) for layer in layers.transpose(3, 4)]
 
     def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
@@ -138,3 +141,12 @@ class CudaKernels(TorchElementwise):
 
     def capture(self, launch: Callable[[], None], *, as_graph: bool = False) -> Callable[[], None]:
         return self._graph_pool.capture(launch) if as_graph else launch
+
+    def _log_attention(self, spec: KVCacheSpec) -> None:
+        """Logs which kernel will read a cache, unless that has been said of another."""
+        reason = self._flash.unsupported_reason(spec)
+        if not reason and self.block_size != flash_attention.BLOCK_SIZE:
+            return  # Another cache has ruled flash-attn out, and says why.
+        if reason not in self._logged_attention:
+            self._logged_attention.add(reason)
+            logger.info("attention: %s", f"Triton, since {reason}" if reason else "flash-attn")

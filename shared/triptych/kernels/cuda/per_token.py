@@ -150,8 +150,10 @@ def _write_kv_cache_kernel(
     slot_mapping_ptr: Pointer,
     k_cache_ptr: Pointer,
     v_cache_ptr: Pointer,
+    block_stride: Scalar,
     num_tokens: Scalar,
     IS_FP8: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     KV_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -160,7 +162,7 @@ def _write_kv_cache_kernel(
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     slots = tl.load(slot_mapping_ptr + tokens, mask=tokens < num_tokens, other=-1)
-    cache_offsets = slots * KV_DIM + dims
+    cache_offsets = slots // BLOCK_SIZE * block_stride + slots % BLOCK_SIZE * KV_DIM + dims
     mask = (slots >= 0) & (dims < KV_DIM)
     k = tl.load(k_ptr + tokens * k_stride + dims, mask=mask, other=0.0)
     tl.store(k_cache_ptr + cache_offsets, float_to_fp8(k) if IS_FP8 else k, mask=mask)
@@ -181,8 +183,10 @@ def write_kv_cache(keys: Tensor, values: Tensor | None, slot_mapping: Tensor, ca
         slot_mapping_ptr=slot_mapping,
         k_cache_ptr=cache.keys,
         v_cache_ptr=cache.values,
+        block_stride=cache.keys.stride(0),
         num_tokens=num_tokens,
         IS_FP8=cache.spec.is_fp8,
+        BLOCK_SIZE=cache.keys.shape[2],
         KV_DIM=kv_dim,
         BLOCK_M=block_m,
         BLOCK_D=pad_to_power_of_2(kv_dim),

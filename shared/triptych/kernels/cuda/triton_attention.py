@@ -48,6 +48,7 @@ def _attention_kernel(
     split_out_ptr: Pointer,
     k_cache_ptr: Pointer,
     v_cache_ptr: Pointer,
+    block_stride: Scalar,
     block_tables_ptr: Pointer,
     block_table_stride: Scalar,
     seq_indices_ptr: Pointer,
@@ -128,8 +129,8 @@ def _attention_kernel(
             positions = start + tl.arange(0, BLOCK_N)
             in_split = positions < split_end
             block_ids = tl.load(block_table_ptr + positions // BLOCK_SIZE, mask=in_split, other=0)
-            slots = block_ids * BLOCK_SIZE + positions % BLOCK_SIZE
-            kv_offsets = ((slots * NUM_KV_HEADS + kv_head) * HEAD_DIM)[:, None]
+            offsets_in_block = (positions % BLOCK_SIZE * NUM_KV_HEADS + kv_head) * HEAD_DIM
+            kv_offsets = (block_ids * block_stride + offsets_in_block)[:, None]
             kv_mask = in_split[:, None]
 
             k = _load_kv(k_cache_ptr + kv_offsets + dims, kv_mask & dim_mask, q, IS_FP8)
@@ -240,6 +241,7 @@ def attention(
         split_out_ptr=split_out,
         k_cache_ptr=cache.keys,
         v_cache_ptr=None if spec.latent_size else cache.values,
+        block_stride=cache.keys.stride(0),
         block_tables_ptr=block_tables,
         block_table_stride=block_tables.stride(0),
         seq_indices_ptr=attn_metadata.seq_indices,

@@ -15,7 +15,7 @@ class CacheLocation:
     group: int = 0
     """The index of its cache group, in `ForwardBatch.slot_mappings` and `.attn_metadata`."""
     layer: int = 0
-    """Its index within a block, and so in `ForwardBatch.kv_caches`."""
+    """Its index in `ForwardBatch.kv_caches`."""
 
 
 @dataclass(frozen=True)

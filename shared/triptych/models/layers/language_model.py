@@ -7,8 +7,10 @@ from torch import Tensor
 
 from triptych.kernels.interface import LayerKVCache
 from triptych.models.family import Family
+from triptych.models.kv_cache_layout import KVCacheLayout
 from triptych.models.layers.attention import CrossAttention
-from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch
+from triptych.models.layers.forward_batch import ForwardBatch
+from triptych.models.layers.kv_cache import cache_locations
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.rotary import MRotaryEmbedding, cos_sin_table, inverse_frequencies
 from triptych.models.layers.transformer import Transformer, TransformerLayer
@@ -24,10 +26,11 @@ class LanguageModel:
         self.kernels = loader.kernels
         self.vocab_size = int(self.spec.vocab_size)
         self.hidden_size = int(self.spec.hidden_size)
-        self.kv_cache_spec = family.kv_cache_spec(loader.tp_group.size)
+        self.kv_cache_layout = family.kv_cache_layout(loader.tp_group.size)
         self.has_head = loader.tp_group.is_first_rank
 
-        self.transformer = Transformer(self.kernels, _load_layers(loader, self.spec), max_tokens)
+        layers = _load_layers(loader, self.spec, self.kv_cache_layout)
+        self.transformer = Transformer(self.kernels, layers, max_tokens)
         self.rope_tables: list[Tensor] = []
         self.mrope: MRotaryEmbedding | None = None
         self._make_rope_tables(max_tokens, loader.reader.is_dry_run)
@@ -109,7 +112,7 @@ class LanguageModel:
         return torch.cat(queries)
 
     def _select_alignment_heads(self, attention: CrossAttention, states: Tensor) -> Tensor:
-        heads: Tensor = states.unflatten(1, (-1, self.kv_cache_spec.head_size))
+        heads: Tensor = states.unflatten(1, (-1, self.kv_cache_layout.main_spec.head_size))
         return heads[:, attention.alignment_heads].transpose(0, 1).float().cpu()
 
     def _make_rope_tables(self, max_tokens: int, is_dry_run: bool) -> None:
@@ -139,15 +142,12 @@ class LanguageModel:
             self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)
 
 
-def _load_layers(loader: WeightLoader, spec: LanguageModelSpec) -> list[TransformerLayer]:
+def _load_layers(
+    loader: WeightLoader, spec: LanguageModelSpec, layout: KVCacheLayout
+) -> list[TransformerLayer]:
     """Loads the layers, and gives each its place in the KV cache and its rotary table."""
-    self_caches: dict[int, CacheLocation] = {}
-    cross_caches: dict[int, CacheLocation] = {}
-    for group_index, group in enumerate(spec.kv_cache_groups):
-        caches = self_caches if group.holds_decoder_tokens else cross_caches
-        for index_in_block, layer_index in enumerate(group.layer_indices):
-            caches[layer_index] = CacheLocation(group_index, index_in_block)
-
+    self_caches = cache_locations(layout)
+    cross_caches = cache_locations(layout, cross_attention=True)
     ropes = spec.ropes
     layers = []
     for index, layer_spec in enumerate(spec.layers):

@@ -59,14 +59,14 @@ def replicas(family: Family, settings: Settings) -> dict[str, int]:
 
 def kv_bytes_per_token(family: Family, settings: Settings) -> int:
     """The bytes that one rank caches for a token that is inside every layer's window."""
-    num_groups = sum(group.holds_decoder_tokens for group in family.language_model.kv_cache_groups)
-    return num_groups * _kv_bytes_per_slot(family, settings)
+    layout = family.kv_cache_layout(settings.tensor_parallel_size)
+    return layout.slots_per_token * _kv_bytes_per_slot(family, settings)
 
 
 def kv_bytes_per_request(family: Family, settings: Settings, num_tokens: int) -> int:
     """The most bytes that one rank caches at once for a request of `num_tokens`."""
     max_step_tokens = family.max_step_tokens(settings)
-    groups = family.language_model.kv_cache_groups
+    groups = family.kv_cache_layout(settings.tensor_parallel_size).groups
     num_slots = sum(group.max_tokens_held(num_tokens, max_step_tokens) for group in groups)
     return num_slots * _kv_bytes_per_slot(family, settings)
 
@@ -199,8 +199,8 @@ def _activations_per_token(layer: LayerSpec, hidden_size: int, tp_size: int) -> 
 
 def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
     """The bytes of one token in one block, on one rank."""
-    spec = family.kv_cache_spec(settings.tensor_parallel_size)
-    return spec.values_per_token * (1 if spec.is_fp8 else element_size(family, settings))
+    layout = family.kv_cache_layout(settings.tensor_parallel_size)
+    return layout.values_per_slot * (1 if family.has_fp8_cache else element_size(family, settings))
 
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:

@@ -1,0 +1,128 @@
+"""Divides a language model's layers into cache groups, whose blocks all come from one pool.
+
+A block is a run of bytes, which each group views as its own layers' keys and values. So the groups' KV heads
+may differ in number and size, and the layout only has to fill the blocks about equally.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from triptych.core.kv_cache_spec import (
+    CrossAttentionGroup,
+    KVCacheGroup,
+    KVCacheSpec,
+    SlidingWindowGroup,
+    cdiv,
+)
+from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLASpec
+
+_TYPICAL_REQUEST_TOKENS = 8192
+"""The length of the request by which layouts are compared."""
+_ACCEPTABLE_WASTE = 0.1
+"""The unused share of a request's blocks that is not worth more groups, each of which costs time a step."""
+
+
+@dataclass(frozen=True)
+class KVCacheLayout:
+    """The cache groups of one tensor-parallel rank, and what each group stores in a block."""
+
+    groups: tuple[KVCacheGroup, ...]
+    specs: tuple[KVCacheSpec, ...]
+    """One for each group."""
+
+    @property
+    def main_spec(self) -> KVCacheSpec:
+        """The spec that most groups have, by which a back end chooses its block size."""
+        return max(self.specs, key=self.specs.count)
+
+    @property
+    def values_per_slot(self) -> int:
+        """The number of elements that a block has room for, for each of its tokens."""
+        return max(spec.values_per_token for spec in self.specs)
+
+    @property
+    def slots_per_token(self) -> int:
+        """The number of groups that store each of a request's tokens."""
+        return sum(group.holds_decoder_tokens for group in self.groups)
+
+
+@dataclass(frozen=True)
+class _CacheKind:
+    """What layers must have in common to share a group."""
+
+    group: KVCacheGroup
+    """A group that has no layers yet."""
+    spec: KVCacheSpec
+    """The spec of one layer."""
+
+
+_LayersByKind = dict[_CacheKind, list[int]]
+
+
+def make_kv_cache_layout(model: LanguageModelSpec, tp_size: int = 1, is_fp8: bool = False) -> KVCacheLayout:
+    """Returns the layout with the fewest groups that wastes little memory, or else the least wasteful."""
+    layers_by_kind: _LayersByKind = {}
+    for index, layer in enumerate(model.layers):
+        for kind in _cache_kinds(layer, tp_size, is_fp8):
+            layers_by_kind.setdefault(kind, []).append(index)
+
+    layouts = [_fill_blocks(layers_by_kind, width) for width in _slot_widths(layers_by_kind)]
+    acceptable = (layout for layout in layouts if _waste(layout) <= _ACCEPTABLE_WASTE)
+    return next(acceptable, None) or min(layouts, key=_waste)
+
+
+def _cache_kinds(layer: LayerSpec, tp_size: int, is_fp8: bool) -> list[_CacheKind]:
+    """The kinds of cache that a layer writes."""
+    groups: list[KVCacheGroup] = []
+    match layer.mixer:
+        case AttentionSpec(kv_source_layer=int()):
+            pass
+        case AttentionSpec(sliding_window=sliding_window) if sliding_window:
+            groups.append(SlidingWindowGroup((), int(sliding_window)))
+        case _:
+            groups.append(KVCacheGroup(()))
+    if layer.cross_attention:
+        groups.append(CrossAttentionGroup((), int(layer.cross_attention.num_encoder_tokens)))
+    return [_CacheKind(group, _layer_spec(layer.mixer, tp_size, is_fp8)) for group in groups]
+
+
+def _layer_spec(mixer: AttentionSpec | MLASpec, tp_size: int, is_fp8: bool) -> KVCacheSpec:
+    """What one rank caches of one layer. Fewer KV heads than ranks are replicated."""
+    if isinstance(mixer, MLASpec):
+        head_size = int(mixer.kv_lora_rank + mixer.qk_rope_head_dim)
+        return KVCacheSpec(1, 1, head_size, latent_size=int(mixer.kv_lora_rank), is_fp8=is_fp8)
+    num_kv_heads = max(int(mixer.num_kv_heads) // tp_size, 1)
+    return KVCacheSpec(1, num_kv_heads, int(mixer.head_dim), is_fp8=is_fp8)
+
+
+def _slot_widths(layers_by_kind: _LayersByKind) -> Sequence[int]:
+    """The numbers of elements for a token in a block that are worth trying, the largest first.
+
+    A slot must hold a layer of any kind, and gains nothing from being wider than all the layers of a kind.
+    """
+    layer_widths = {kind.spec.values_per_token for kind in layers_by_kind}
+    kind_widths = [kind.spec.values_per_token * len(layers) for kind, layers in layers_by_kind.items()]
+    narrowest = max(layer_widths)
+    widest = max(min(kind_widths), narrowest)
+    multiples = {width for step in layer_widths for width in range(step, widest + 1, step)}
+    return sorted((width for width in multiples if width >= narrowest), reverse=True)
+
+
+def _fill_blocks(layers_by_kind: _LayersByKind, slot_width: int) -> KVCacheLayout:
+    """Splits each kind's layers into groups that store at most `slot_width` elements for a token."""
+    groups = []
+    specs = []
+    for kind, layers in layers_by_kind.items():
+        group_size = slot_width // kind.spec.values_per_token
+        for part in range(cdiv(len(layers), group_size)):
+            members = layers[part * group_size : (part + 1) * group_size]
+            groups.append(replace(kind.group, layer_indices=tuple(members)))
+            specs.append(replace(kind.spec, num_layers=len(members)))
+    return KVCacheLayout(tuple(groups), tuple(specs))
+
+
+def _waste(layout: KVCacheLayout) -> float:
+    """The share of a typical request's blocks that holds nothing."""
+    num_slots = [group.max_tokens_held(_TYPICAL_REQUEST_TOKENS, 0) for group in layout.groups]
+    used = sum(count * spec.values_per_token for count, spec in zip(num_slots, layout.specs, strict=True))
+    return 1 - used / (sum(num_slots) * layout.values_per_slot)
