@@ -18,6 +18,7 @@ _FAMILY_MODULES = {
     "deepseek_vl_v2": "deepseek_vl2",
     "gemma3": "gemma3",
     "gemma3_text": "gemma3",
+    "glm_ocr": "glm_ocr",
     "idefics3": "idefics3",
     "llama": "text_only",
     "mistral": "text_only",
