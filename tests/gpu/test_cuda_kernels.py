@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.kernel_inputs import (
+    MIXED_FORMATS,
     QUANTIZED_FORMATS,
     Sequence,
     copy_to,
@@ -20,6 +21,7 @@ from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.interface import Activation, Norm
 from triptych.kernels.quantization import cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
+from triptych.kernels.split_linear import pack_fused
 
 # Batches, as each sequence's (query_len, kv_len).
 RAGGED = [(1, 1), (1, 16), (70, 70), (23, 290), (2, 33)]
@@ -76,7 +78,7 @@ def test_linear_writes_only_within_its_output(gpu, dtype, weight_format, activat
 
 
 @pytest.mark.parametrize("counts", [(0, 3, 0, 1), (70, 0, 17, 1)])
-@pytest.mark.parametrize("weight_format", ["plain", "awq", "fp8"])
+@pytest.mark.parametrize("weight_format", ["plain", "awq", "fp8", "int4-ordered"])
 def test_grouped_linear(gpu, dtype, weight_format, counts):
     x = torch.randn(sum(counts), 72)
     weights = [random_weight(weight_format, 40, 72) for _ in counts]
@@ -85,6 +87,23 @@ def test_grouped_linear(gpu, dtype, weight_format, counts):
         layers = kernels.group_experts([kernels.pack(weight, None, Activation.SWIGLU) for weight in weights])
         out = kernels.allocate_activations(len(x), 20)
         kernels.grouped_linear(copy_to(kernels, x), layers, copy_to(kernels, torch.tensor(counts)), out)
+        return out
+
+    assert_matches_reference(dtype, compute)
+
+
+def test_experts_and_projections_that_are_stored_differently(gpu, dtype):
+    counts = torch.tensor([2, 17, 1, 3, 2])
+    x = torch.randn(25, 72)
+    formats = [("int8", "int8"), *MIXED_FORMATS, ("int8", "int8")]
+    experts = [[random_weight(weight_format, 20, 72) for weight_format in pair] for pair in formats]
+
+    def compute(kernels):
+        layers = [pack_fused(kernels, weights, None, Activation.SWIGLU) for weights in experts]
+        out = kernels.allocate_activations(len(x), 40)
+        kernels.linear(copy_to(kernels, x), layers[1], out[:, 20:])
+        grouped = kernels.group_experts(layers)
+        kernels.grouped_linear(copy_to(kernels, x), grouped, copy_to(kernels, counts), out[:, :20])
         return out
 
     assert_matches_reference(dtype, compute)

@@ -32,11 +32,14 @@ def launch_every_variant(kernels):
         ("nf4", 1, Activation.SWIGLU),
         ("awq", 70, Activation.GELU_TANH),
         ("fp8", 70, Activation.QUICK_GELU),
+        ("int8", 1, Activation.GELU_TANH_AND_MUL),
     ):
         layer = kernels.pack(random_weight(weight_format, 256, 1280), torch.zeros(256), activation)
         kernels.linear(x[:num_tokens], layer, x[:num_tokens, : layer.out_features], add=num_tokens > 1)
     expert = kernels.pack(torch.zeros(256, 1280), None, Activation.SWIGLU)
     kernels.grouped_linear(x, kernels.group_experts([expert, expert]), zeros[:2], x[:, :128])
+    reordered = kernels.pack(random_weight("int4-ordered", 128, 1280), None, Activation.SILU_AND_MUL)
+    kernels.grouped_linear(x, kernels.group_experts([reordered, expert]), zeros[:2], x[:, :128])
 
     for query_len, num_heads, num_kv_heads, head_size, options in (
         (3, 8, 2, 128, {}),

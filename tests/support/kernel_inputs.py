@@ -6,9 +6,11 @@ import torch
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.interface import AttentionMetadata
-from triptych.kernels.quantization import FP8, QuantizedWeight
+from triptych.kernels.quantization import FP8, CodeType, QuantizedWeight
 
-QUANTIZED_FORMATS = ("nf4", "awq", "fp8", "fp8-blocks")
+QUANTIZED_FORMATS = ("nf4", "awq", "fp8", "fp8-blocks", "int4-ordered", "int8", "int8-ordered")
+MIXED_FORMATS = (("plain", "awq"), ("int8", "plain"), ("int4-ordered", "int4-ordered"))
+"""Pairs of formats whose random weights cannot be concatenated."""
 
 
 class Sequence(NamedTuple):
@@ -30,15 +32,20 @@ def random_weight(weight_format, out_features, in_features):
     shape = (out_features, in_features)
     if weight_format == "plain":
         return torch.randn(shape) / in_features**0.5
-    group_size = {"nf4": 64, "awq": 5, "fp8": in_features, "fp8-blocks": 32}[weight_format]
+    group_sizes = {"nf4": 64, "awq": 5, "fp8": in_features, "int8": in_features}
+    group_size = group_sizes.get(weight_format, 32)
     scales = torch.rand(out_features, cdiv(in_features, group_size)) / in_features**0.5
     if weight_format.startswith("fp8"):
         codes = torch.randint(127, shape) + 128 * torch.randint(2, shape)
-        return QuantizedWeight(codes.byte(), None, group_size, scales / 64)
-    codes = torch.randint(16, shape, dtype=torch.uint8)
+        return QuantizedWeight(codes.byte(), CodeType.FP8, group_size, scales / 64)
     if weight_format == "nf4":
-        return QuantizedWeight(codes, torch.randn(16), group_size, scales)
-    return QuantizedWeight(codes, torch.arange(16.0), group_size, scales / 4, -2 * scales)
+        codes = torch.randint(16, shape, dtype=torch.uint8)
+        return QuantizedWeight(codes, CodeType.TABLE4, group_size, scales, table=torch.randn(16))
+    code_type, limit = (CodeType.INT8, 128) if weight_format.startswith("int8") else (CodeType.INT4, 8)
+    codes = torch.randint(-limit, limit, shape, dtype=torch.int8).view(torch.uint8)
+    offsets = scales / 3 if weight_format in ("awq", "int8-ordered") else None
+    order = torch.randperm(in_features).int() // group_size if weight_format.endswith("ordered") else None
+    return QuantizedWeight(codes, code_type, group_size, 2 * scales / limit, offsets, group_indices=order)
 
 
 def fp8_rounding_cases():

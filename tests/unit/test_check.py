@@ -13,11 +13,8 @@ from safetensors.torch import load_file
 from support import families, quantizing
 from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
-from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
 from triptych.models.planning import placement
-from triptych.models.planning.memory_plan import host_plan
-from triptych.models.registry import open_family
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +83,7 @@ def test_a_wrong_quantization_flag_and_a_truncated_shard(check, tmp_path):
     assert "only fp8 can be applied at load" in check(plain, "-q", "awq")
     assert "is not quantised" in check(plain, "-q", "compressed-tensors")
     assert "2 models are named a" in check(plain, packed, "--served-model-name", "a")
-    assert "gptq" in check(packed, "--hf-overrides", '{"quantization_config": {"quant_method": "gptq"}}')
+    assert "hqq" in check(packed, "--hf-overrides", '{"quantization_config": {"quant_method": "hqq"}}')
     (plain / "model.safetensors").write_bytes((plain / "model.safetensors").read_bytes()[:-9])
     assert "is cut short" in check(plain)
 
@@ -123,15 +120,6 @@ def test_an_impossible_config_is_named(check, aria, section, changes, problem):
 def test_a_missing_bias_is_not_taken_for_zero(check, aria):
     families.edit_names(aria, (r"1\.mlp\.fc2\.bias", "1.mlp.fc2.b"))
     assert "layers.1.mlp.fc2.bias is missing; the checkpoint has" in check(aria)
-
-
-def test_a_layer_that_is_unpacked_to_join_a_plain_one_is_planned_so(tiny_llama, tmp_path):
-    def planned(skip):
-        packed, _ = quantizing.quantize(tiny_llama, tmp_path / skip, "fp8", skip=skip)
-        settings = Settings(str(packed))
-        return host_plan("decoder", open_family(settings), settings)["weights"]
-
-    assert planned("up_proj") == pytest.approx(planned("up_proj|gate_proj"), abs=1000)
 
 
 def test_a_hub_model_is_checked_without_its_weights(check, tmp_path):

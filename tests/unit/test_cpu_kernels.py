@@ -10,18 +10,22 @@ import torch
 from torch.nn import functional
 
 from support.kernel_inputs import (
+    MIXED_FORMATS,
+    QUANTIZED_FORMATS,
     Sequence,
     fp8_rounding_cases,
     random_sequence,
+    random_weight,
     run_attention,
     sliding_window_ranges,
 )
-from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
+from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.kernels.cpu.target import COMPRESSES_BFLOAT16, FEATURES
 from triptych.kernels.interface import Activation, Norm
-from triptych.kernels.quantization import QuantizedWeight, cast_to_fp8
+from triptych.kernels.quantization import cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
+from triptych.kernels.split_linear import pack_fused
 
 REFERENCE = ReferenceKernels()
 OTHER_CPUS = {"generic": ""}
@@ -41,7 +45,8 @@ def assert_matches_reference(cpu, compute):
 
 def run_linear(kernels, x, weight, bias=None, activation=Activation.NONE, small_batch=False):
     layer = kernels.pack(weight, bias, activation, small_batch=small_batch)
-    out = torch.empty(len(x), layer.out_features)
+    # Some activations multiply by what `out` holds.
+    out = torch.linspace(-1, 1, layer.out_features).repeat(len(x), 1)
     kernels.linear(x, layer, out)
     return out
 
@@ -130,17 +135,9 @@ def test_weights_that_would_hardly_shrink_are_not_compressed(cpu):
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU, Activation.QUICK_GELU])
-@pytest.mark.parametrize(
-    ("is_4bit", "has_offsets", "group_size"), [(True, False, 64), (True, True, 5), (False, False, 177)]
-)
-def test_linear_with_quantized_weights(cpu, is_4bit, has_offsets, group_size, activation):
-    codes = torch.randint(16 if is_4bit else 127, (300, 177), dtype=torch.uint8)
-    if not is_4bit:
-        sign_bits = torch.randint(2, codes.shape, dtype=torch.uint8) << 7
-        codes |= sign_bits
-    scales, offsets = torch.rand(2, 300, cdiv(177, group_size)) / (8 if is_4bit else 500)
-    table = torch.randn(16) if is_4bit else None
-    weight = QuantizedWeight(codes, table, group_size, scales, offsets if has_offsets else None)
+@pytest.mark.parametrize("weight_format", QUANTIZED_FORMATS)
+def test_linear_with_quantized_weights(cpu, weight_format, activation):
+    weight = random_weight(weight_format, 300, 177)
     x = torch.randn(20, 177).repeat(3, 1)
     bias = torch.randn(300)
 
@@ -149,6 +146,21 @@ def test_linear_with_quantized_weights(cpu, is_4bit, has_offsets, group_size, ac
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
     for num_tokens in (20, 1):
         assert torch.equal(run_linear(cpu, x[:num_tokens], weight, bias, activation), actual[:num_tokens])
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU, Activation.SWIGLU, Activation.GEGLU_TANH])
+@pytest.mark.parametrize("formats", MIXED_FORMATS)
+def test_projections_that_are_stored_differently_run_as_one_layer(cpu, formats, activation):
+    weights = [random_weight(weight_format, 70, 96) for weight_format in formats]
+    x = torch.randn(9, 96)
+    bias = torch.randn(140)
+    layer = pack_fused(cpu, weights, bias, activation)
+    out = torch.full((9, layer.out_features), torch.nan)
+    cpu.capture(lambda: cpu.linear(x, layer, out))()
+
+    expected = run_linear(REFERENCE, x, torch.cat([weight.float() for weight in weights]), bias, activation)
+    torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-5)
+    assert sum(bool(part.code_type) for part, _ in layer.parts) == 2 - formats.count("plain")
 
 
 # Per-token operations

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import click
 
+from triptych.checkpoints.quantization_config import describe_quantization
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
@@ -50,6 +51,8 @@ def _check_tensors(family: Family, settings: Settings) -> None:
     click.echo(
         f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
     )
+    if quantization := describe_quantization(checkpoint):
+        click.echo(f"  quantised with {quantization}")
     for line in findings.unexpected:
         click.echo(f"  warning: {line}")
     findings.require_none(family)

@@ -6,11 +6,12 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from triptych.checkpoints.config import ConfigSection, apply_overrides
+from triptych.checkpoints.quantizer_files import find_quantization_config
 from triptych.core.errors import StartupError
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
@@ -58,6 +59,7 @@ class Checkpoint:
         self._renames: Sequence[tuple[str, str]] = ()
         self._config_overrides: Mapping[str, Any] = {}
         self._is_wanted: Callable[[str], bool] | None = None
+        self._read_quantizer_file = cache(self.read_json)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
         self.config = self.read_json("config.json")
@@ -95,9 +97,12 @@ class Checkpoint:
 
     @property
     def quantization_config(self) -> dict[str, Any]:
-        """The config's `quantization_config`, which is empty if the weights are not quantized."""
-        config = self.config.get("quantization_config")
-        return config if isinstance(config, dict) else {}
+        """The quantizer's settings with their `quant_method`, or {} if the weights are not quantized."""
+        return find_quantization_config(self.config, self._read_quantizer_file)
+
+    def has_weight(self, layer: str) -> bool:
+        """Whether the checkpoint has the weight of a layer, in any format."""
+        return any(f"{layer}.{suffix}" in self.tensors for suffix in ("weight", "weight_packed", "qweight"))
 
     @property
     def image_processor_config(self) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def open_checkpoint(model: str, revision: str | None = None, cache_dir: str | No
     If the hub cannot be used, a cached snapshot is opened even if it lacks files. Reading one of those fails.
     """
     folder = Path(model).expanduser()
+    if _is_gguf(model, folder):
+        raise StartupError(
+            f"{model} is GGUF, which cannot be read; give the model's safetensors checkpoint, "
+            "or one in compressed-tensors, GPTQ or AWQ"
+        )
     if folder.is_dir():
         checkpoint = Checkpoint(folder.resolve())
     elif folder.exists():
@@ -44,6 +49,13 @@ def open_checkpoint(model: str, revision: str | None = None, cache_dir: str | No
     if checkpoint.commit:
         checkpoint.list_repository = functools.partial(_list_repository, checkpoint.folder)
     return checkpoint
+
+
+def _is_gguf(model: str, folder: Path) -> bool:
+    """Whether a folder has only GGUF weights, or a file or hub name ends as GGUF ones do."""
+    if folder.is_dir():
+        return any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    return bool(re.search(r"[-_.]gguf(:\w+)?$", model, re.IGNORECASE))
 
 
 def is_cached(name: str, cache_dir: str | None = None) -> bool:

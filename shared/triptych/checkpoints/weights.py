@@ -63,6 +63,9 @@ class WeightReader:
         """Returns a message if the tensor is missing or has the wrong dtype or shape, and otherwise None."""
         stored = self.checkpoint.tensors.get(name)
         if stored is None:
+            layer = name.removesuffix(".weight")
+            if self.checkpoint.has_weight(layer):
+                return f"{layer} is quantised, which is not supported for this kind of layer"
             return f"{name} is missing"
         if stored.dtype not in dtypes:
             return f"{stored.name} has the type {stored.dtype}, which is no supported quantisation"

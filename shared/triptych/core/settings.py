@@ -354,7 +354,19 @@ class Settings:
     )
     quantization: str | None = _model_setting(
         default=None,
-        parse=parsers.OneOf("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "fp8", "none"),
+        parse=parsers.OneOf(
+            "auto_awq",
+            "auto_gptq",
+            "awq",
+            "awq_marlin",
+            "bitsandbytes",
+            "compressed-tensors",
+            "fp8",
+            "gptq",
+            "gptq_marlin",
+            "moe_wna16",
+            "none",
+        ),
         metavar="METHOD",
         stages=_STAGES,
         help="fp8 quantises weights as they load. Other values must agree with the checkpoint.",

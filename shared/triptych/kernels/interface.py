@@ -26,6 +26,10 @@ class Activation(IntEnum):
     QUICK_GELU = 4
     GEGLU_TANH = 5
     """gelu_tanh(gate) * up, with the weight stacked as for SWIGLU."""
+    SILU_AND_MUL = 6
+    """silu(gate) * up, where the weight is the gate alone and `out` already holds up."""
+    GELU_TANH_AND_MUL = 7
+    """gelu_tanh(gate) * up, with the operands as for SILU_AND_MUL."""
 
     @property
     def is_gated(self) -> bool:

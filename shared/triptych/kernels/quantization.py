@@ -1,8 +1,9 @@
 """The common form of quantized weights, which checkpoint formats are read into and back ends pack from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -13,20 +14,40 @@ _QUANTIZE_CHUNK_VALUES = 1 << 20
 """The number of weights quantized at a time, which bounds the size of the float32 temporaries."""
 
 
+class CodeType(IntEnum):
+    """How a quantized weight's codes give their values."""
+
+    TABLE4 = 1
+    """A 4-bit index into a table of values, as in NF4."""
+    INT4 = 2
+    """An integer from -8 to 7."""
+    INT8 = 3
+    """An integer from -128 to 127."""
+    FP8 = 4
+    """An e4m3 number."""
+
+    @property
+    def is_4bit(self) -> bool:
+        return self in (CodeType.TABLE4, CodeType.INT4)
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A 4-bit or FP8 weight matrix. Each weight is value(code) * scale + offset, with its group's factors."""
+    """A 4-bit or 8-bit matrix. Each weight is value(code) * scale + offset, with its group's factors."""
 
     codes: Tensor
-    """uint8 [out_features, in_features] One code in each byte, even for 4-bit codes."""
-    table: Tensor | None
-    """float32 [16] The value of each 4-bit code, or None if the codes are FP8 numbers."""
+    """uint8 [out_features, in_features] One code in each byte, even for 4 bits. Integers are int8's bytes."""
+    code_type: CodeType
     group_size: int
-    """The group size: the number of adjacent inputs that share a scale. The last group may be short."""
+    """The number of inputs that share a scale. The last group may be short."""
     scales: Tensor
     """float32 [out_features, num_groups]"""
     offsets: Tensor | None = None
     """float32 [out_features, num_groups], or None for symmetric quantization."""
+    table: Tensor | None = None
+    """float32 [16] The value of each code, for TABLE4."""
+    group_indices: Tensor | None = None
+    """int32 [in_features] Each input's group under activation order. None if groups are adjacent inputs."""
 
     @property
     def shape(self) -> torch.Size:
@@ -39,8 +60,13 @@ class QuantizedWeight:
 
     def float(self) -> Tensor:
         """Dequantizes the weight to float32 [out_features, in_features]."""
-        values = self.codes.view(FP8).float() if self.table is None else self.table[self.codes.int()]
-        group_indices = torch.arange(self.shape[1]) // self.group_size
+        if self.table is not None:
+            values = self.table[self.codes.int()]
+        else:
+            values = self.codes.view(FP8 if self.code_type == CodeType.FP8 else torch.int8).float()
+        group_indices = self.group_indices
+        if group_indices is None:
+            group_indices = torch.arange(self.shape[1]) // self.group_size
         values = values * self.scales[:, group_indices]
         if self.offsets is not None:
             values = values + self.offsets[:, group_indices]
@@ -50,26 +76,22 @@ class QuantizedWeight:
 Weight = Tensor | QuantizedWeight
 
 
-def _scheme(weight: QuantizedWeight) -> tuple[object, ...]:
-    """Returns what quantized weights must have in common to be concatenated as they are."""
-    table = None if weight.table is None else tuple(weight.table.tolist())
-    return weight.group_size, weight.offsets is None, table
+def storage_key(weight: Weight) -> Hashable:
+    """Returns what weights must have in common to be concatenated as they are."""
+    if isinstance(weight, Tensor):
+        return None
+    table = None if weight.table is None else weight.table.numpy().tobytes()
+    group_indices = None if weight.group_indices is None else weight.group_indices.numpy().tobytes()
+    return weight.code_type, weight.group_size, weight.offsets is None, table, group_indices
 
 
 def concat_weights(weights: Sequence[Weight]) -> Weight:
-    """Concatenates weights along their output features.
-
-    Unless all are quantized in the same way, they are dequantized, to the type of the first plain weight
-    or else to float32.
-    """
+    """Concatenates weights that have one `storage_key` along their output features."""
     if len(weights) == 1:
         return weights[0]
-    plain = [weight for weight in weights if isinstance(weight, Tensor)]
     quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    if plain or len({_scheme(weight) for weight in quantized}) > 1:
-        dtype = plain[0].dtype if plain else torch.float32
-        tensors = [weight if isinstance(weight, Tensor) else weight.float().to(dtype) for weight in weights]
-        return torch.cat(tensors)
+    if not quantized:
+        return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
     offsets = [weight.offsets for weight in quantized if weight.offsets is not None]
     return replace(
         quantized[0],
@@ -90,7 +112,7 @@ def quantize_fp8(weight: Tensor) -> QuantizedWeight:
         chunk = weight[rows].float()
         scales[rows] = chunk.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / FP8_MAX
         codes[rows] = cast_to_fp8(chunk / scales[rows])
-    return QuantizedWeight(codes, table=None, group_size=in_features, scales=scales)
+    return QuantizedWeight(codes, CodeType.FP8, group_size=in_features, scales=scales)
 
 
 def cast_to_fp8(values: Tensor) -> Tensor:

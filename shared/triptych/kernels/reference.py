@@ -10,6 +10,7 @@ from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
+from triptych.kernels.split_linear import SplitLinear
 
 
 def loop_over_experts(
@@ -86,6 +87,9 @@ class ReferenceKernels(TorchElementwise):
         return self._num_gemms
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        if isinstance(layer, SplitLinear):
+            layer.run(self, x, out, add=add)
+            return
         self._num_gemms += 1
         y = functional.linear(x, layer.weight, layer.bias)
         match layer.activation:
@@ -101,6 +105,10 @@ class ReferenceKernels(TorchElementwise):
             case Activation.GEGLU_TANH:
                 gate, up = y.chunk(2, dim=1)
                 y = functional.gelu(gate, approximate="tanh") * up
+            case Activation.SILU_AND_MUL:
+                y = functional.silu(y) * out
+            case Activation.GELU_TANH_AND_MUL:
+                y = functional.gelu(y, approximate="tanh") * out
         out.copy_(out + y if add else y)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:

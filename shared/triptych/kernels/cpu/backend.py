@@ -18,6 +18,7 @@ from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
+from triptych.kernels.split_linear import SplitLinear
 
 _ZEROS = torch.zeros(NR)
 """The stand-in for a GEMM operand that a layer does not have, such as a bias."""
@@ -130,6 +131,9 @@ class CpuKernels:
         return self._full_pool.progress() + self._half_pool.progress()
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        if isinstance(layer, SplitLinear):
+            layer.run(self, x, out, add=add)
+            return
         assert isinstance(layer, packing.PackedLinear)
         num_tokens = x.shape[0]
         num_panels = layer.panel_offsets.shape[0] - 1
@@ -158,8 +162,12 @@ class CpuKernels:
             out_stride=out.stride(0),
             add=add,
             base_exponent=layer.base_exponent,
+            code_type=layer.code_type,
             table=table.data_ptr(),
             group_size=layer.group_size,
+            num_groups=layer.num_groups,
+            group_indices=0 if layer.group_indices is None else layer.group_indices.data_ptr(),
+            has_group_indices=layer.group_indices is not None,
             has_offsets=layer.has_offsets,
             zeros=_ZEROS.data_ptr(),
         )

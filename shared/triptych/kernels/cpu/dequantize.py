@@ -1,4 +1,4 @@
-"""Dequantization of 4-bit and FP8 panels to float32, a few rows at a time.
+"""Dequantization of 4-bit and 8-bit panels to float32, a few rows at a time.
 
 A quantized panel holds float32 scales [num_groups, NR], then offsets of the same shape if the weight has any,
 then the codes [k, NR]. A byte of 4-bit codes pairs a column (low half) with the column LANES further on.
@@ -9,7 +9,16 @@ from typing import Any
 from llvmlite import ir
 
 from triptych.kernels.cpu.fp8 import load_fp8
-from triptych.kernels.cpu.jit import I32, BytePtr, FloatPtr, advance, inlined, llvm_intrinsic, prefetch
+from triptych.kernels.cpu.jit import (
+    I32,
+    BytePtr,
+    FloatPtr,
+    IntPtr,
+    advance,
+    inlined,
+    llvm_intrinsic,
+    prefetch,
+)
 from triptych.kernels.cpu.target import LANES, NR
 from triptych.kernels.cpu.vectors import (
     F32_VECTOR,
@@ -22,6 +31,12 @@ from triptych.kernels.cpu.vectors import (
     load,
     store,
 )
+from triptych.kernels.quantization import CodeType
+
+TABLE4 = int(CodeType.TABLE4)
+INT4 = int(CodeType.INT4)
+INT8 = int(CodeType.INT8)
+FP8 = int(CodeType.FP8)
 
 _TABLE_SIZE = 16
 _PREFETCH_DISTANCE_BYTES = 2048
@@ -53,6 +68,40 @@ def _look_up(builder: Any, source: BytePtr, shift: int, table_low: Vector, table
     return builder.select(is_low, from_low, from_high)
 
 
+@llvm_intrinsic
+def _load_int4(builder: Any, source: BytePtr, shift: int) -> Vector:
+    """Returns the signed 4-bit integers at bit `shift` of LANES bytes."""
+    code_pairs = builder.zext(emit_load_bytes(builder, source), I32_VECTOR)
+    to_top = builder.sub(I32(28), builder.trunc(shift, I32))
+    codes = builder.ashr(builder.shl(code_pairs, emit_splat(builder, to_top)), i32_constant(28))
+    return builder.sitofp(codes, F32_VECTOR)
+
+
+@llvm_intrinsic
+def _load_int8(builder: Any, source: BytePtr) -> Vector:
+    """Returns LANES signed bytes."""
+    return builder.sitofp(builder.sext(emit_load_bytes(builder, source), I32_VECTOR), F32_VECTOR)
+
+
+@inlined
+def _load_values(
+    codes: BytePtr, row: int, column: int, table_low: Vector, table_high: Vector, code_type: int
+) -> tuple[Vector, Vector]:
+    """Returns the values of a panel row's codes at `column`, and of those LANES further on."""
+    index = row * NR + column
+    source = advance(codes, index // 2 if code_type in (TABLE4, INT4) else index)
+    if column == 0:
+        prefetch(advance(source, _PREFETCH_DISTANCE_BYTES))
+    # With 16 lanes a lookup is one instruction, which is faster than converting an integer.
+    if code_type == TABLE4 or (code_type == INT4 and LANES == _TABLE_SIZE):
+        return _look_up(source, 0, table_low, table_high), _look_up(source, 4, table_low, table_high)
+    if code_type == INT4:
+        return _load_int4(source, 0), _load_int4(source, 4)
+    if code_type == INT8:
+        return _load_int8(source), _load_int8(advance(source, LANES))
+    return load_fp8(source), load_fp8(advance(source, LANES))
+
+
 @inlined
 def dequantize_rows(
     codes: BytePtr,
@@ -61,7 +110,7 @@ def dequantize_rows(
     scales: FloatPtr,
     offsets: FloatPtr,
     out: FloatPtr,
-    is_4bit: bool,
+    code_type: int,
 ) -> None:
     """Dequantizes `num_rows` panel rows of one group to `out`. `scales` and `offsets` are [NR]."""
     table_low = load(table, 0)
@@ -72,15 +121,35 @@ def dequantize_rows(
         left_offset = load(offsets, column)
         right_offset = load(offsets, column + LANES)
         for row in range(num_rows):
-            index = row * NR + column
-            source = advance(codes, index // 2 if is_4bit else index)
-            if column == 0:
-                prefetch(advance(source, _PREFETCH_DISTANCE_BYTES))
-            if is_4bit:
-                left = _look_up(source, 0, table_low, table_high)
-                right = _look_up(source, 4, table_low, table_high)
-            else:
-                left = load_fp8(source)
-                right = load_fp8(advance(source, LANES))
-            store(out, index, fma(left, left_scale, left_offset))
-            store(out, index + LANES, fma(right, right_scale, right_offset))
+            left, right = _load_values(codes, row, column, table_low, table_high, code_type)
+            store(out, row * NR + column, fma(left, left_scale, left_offset))
+            store(out, row * NR + column + LANES, fma(right, right_scale, right_offset))
+
+
+@inlined
+def dequantize_reordered_rows(
+    codes: BytePtr,
+    num_rows: int,
+    group_indices: IntPtr,
+    table: FloatPtr,
+    scales: FloatPtr,
+    offsets: FloatPtr,
+    offsets_stride: int,
+    out: FloatPtr,
+    code_type: int,
+) -> None:
+    """Dequantizes `num_rows` panel rows to `out`, each with the factors of its own group.
+
+    Looking those up spares activation order a permuted copy of the inputs. `scales` is [num_groups, NR].
+    """
+    table_low = load(table, 0)
+    table_high = load(table, _TABLE_SIZE - LANES)
+    for row in range(num_rows):
+        row_scales = advance(scales, group_indices[row] * NR)
+        row_offsets = advance(offsets, group_indices[row] * offsets_stride)
+        row_out = advance(out, row * NR)
+        for column in range(0, NR, 2 * LANES):
+            left, right = _load_values(codes, row, column, table_low, table_high, code_type)
+            store(row_out, column, fma(left, load(row_scales, column), load(row_offsets, column)))
+            other = column + LANES
+            store(row_out, other, fma(right, load(row_scales, other), load(row_offsets, other)))

@@ -4,7 +4,14 @@ from typing import NamedTuple
 
 from triptych.kernels.cpu.activations import gelu, gelu_tanh, quick_gelu, silu
 from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, decompress, read_flags
-from triptych.kernels.cpu.dequantize import dequantize_rows
+from triptych.kernels.cpu.dequantize import (
+    FP8,
+    INT4,
+    INT8,
+    TABLE4,
+    dequantize_reordered_rows,
+    dequantize_rows,
+)
 from triptych.kernels.cpu.jit import (
     BytePtr,
     FloatPtr,
@@ -29,19 +36,20 @@ from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR, UPCAST_
 from triptych.kernels.cpu.vectors import load, masked_load, masked_store
 from triptych.kernels.interface import Activation
 
-# The formats of packed weights. The quantized ones come last.
+# The formats of packed weights.
 FLOAT32 = 0
 BFLOAT16 = 1
 FLOAT16 = 2
 COMPRESSED_BFLOAT16 = 3
-QUANTIZED_4BIT = 4
-QUANTIZED_FP8 = 5
+QUANTIZED = 4
 
 _GELU = int(Activation.GELU)
 _GELU_TANH = int(Activation.GELU_TANH)
 _QUICK_GELU = int(Activation.QUICK_GELU)
 _SWIGLU = int(Activation.SWIGLU)
 _GEGLU_TANH = int(Activation.GEGLU_TANH)
+_SILU_AND_MUL = int(Activation.SILU_AND_MUL)
+_GELU_TANH_AND_MUL = int(Activation.GELU_TANH_AND_MUL)
 
 _TILE_FLOATS = MR * NR
 _PREFETCH_DISTANCE_BYTES = 4096
@@ -78,9 +86,15 @@ class Gemm(NamedTuple):
     add: int
     base_exponent: int
     """The base exponent of compressed panels."""
+    code_type: int
+    """The `CodeType` of quantized panels."""
     table: FloatPtr
     """[16] The values of 4-bit codes."""
     group_size: int
+    num_groups: int
+    group_indices: IntPtr
+    """[k] The group of each input, if `has_group_indices`."""
+    has_group_indices: int
     has_offsets: int
     zeros: FloatPtr
     """[NR] Zeros, which stand in for the offsets of a quantized weight that has none."""
@@ -136,9 +150,51 @@ def _epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_inde
                 y = gelu(y)
             elif op.activation == _QUICK_GELU:
                 y = quick_gelu(y)
+            elif op.activation == _SILU_AND_MUL:
+                y = silu(y) * masked_load(out, column, num_columns)
+            elif op.activation == _GELU_TANH_AND_MUL:
+                y = gelu_tanh(y) * masked_load(out, column, num_columns)
             if op.add:
                 y = y + masked_load(out, column, num_columns)
             masked_store(out, column, num_columns, y)
+
+
+@inlined
+def _dequantize(op: Gemm, panel: BytePtr, k_start: int, k_end: int, out: FloatPtr, code_type: int) -> None:
+    """Dequantizes rows of a panel. `code_type` is a constant, so each type gets loops without branches."""
+    num_scales = op.num_groups * NR
+    scales = as_floats(panel)
+    offsets = advance(scales, num_scales) if op.has_offsets else op.zeros
+    offsets_stride = NR * op.has_offsets
+    codes = advance(panel, 4 * num_scales * (1 + op.has_offsets))
+    row_bytes = NR // 2 if code_type in (TABLE4, INT4) else NR
+    if code_type in (INT4, INT8) and op.has_group_indices:
+        dequantize_reordered_rows(
+            codes=advance(codes, k_start * row_bytes),
+            num_rows=k_end - k_start,
+            group_indices=advance(op.group_indices, k_start),
+            table=op.table,
+            scales=scales,
+            offsets=offsets,
+            offsets_stride=offsets_stride,
+            out=out,
+            code_type=code_type,
+        )
+        return
+    row = k_start
+    while row < k_end:
+        group = row // op.group_size
+        num_rows = min((group + 1) * op.group_size, k_end) - row
+        dequantize_rows(
+            codes=advance(codes, row * row_bytes),
+            num_rows=num_rows,
+            table=op.table,
+            scales=advance(scales, group * NR),
+            offsets=advance(offsets, group * offsets_stride),
+            out=advance(out, (row - k_start) * NR),
+            code_type=code_type,
+        )
+        row += num_rows
 
 
 @kernel
@@ -146,26 +202,16 @@ def _convert_to_float32(op: Gemm, panel: BytePtr, k_start: int, k_end: int, out:
     """Upcasts or dequantizes the rows `k_start` to `k_end` of a panel, and writes them to `out`."""
     if op.weight_format == BFLOAT16:
         upcast_bfloat16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
-        return
-    if op.weight_format == FLOAT16:
+    elif op.weight_format == FLOAT16:
         upcast_float16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
-        return
-    num_scales = ceil_div(op.k, op.group_size) * NR
-    codes = advance(panel, 4 * num_scales * (1 + op.has_offsets))
-    row = k_start
-    while row < k_end:
-        group = row // op.group_size
-        num_rows = min((group + 1) * op.group_size, k_end) - row
-        scales = advance(as_floats(panel), group * NR)
-        offsets = advance(scales, num_scales) if op.has_offsets else op.zeros
-        target = advance(out, (row - k_start) * NR)
-        if op.weight_format == QUANTIZED_4BIT:
-            source = advance(codes, row * NR // 2)
-            dequantize_rows(source, num_rows, op.table, scales, offsets, target, is_4bit=True)
-        else:
-            source = advance(codes, row * NR)
-            dequantize_rows(source, num_rows, op.table, scales, offsets, target, is_4bit=False)
-        row += num_rows
+    elif op.code_type == INT4:
+        _dequantize(op, panel, k_start, k_end, out, INT4)
+    elif op.code_type == INT8:
+        _dequantize(op, panel, k_start, k_end, out, INT8)
+    elif op.code_type == TABLE4:
+        _dequantize(op, panel, k_start, k_end, out, TABLE4)
+    else:
+        _dequantize(op, panel, k_start, k_end, out, FP8)
 
 
 @kernel
@@ -231,7 +277,7 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
 
     is_16bit = op.weight_format in (BFLOAT16, FLOAT16)
     upcasts_once = UPCAST_COMPETES_WITH_FMA and num_tiles >= _MANY_TILES and is_16bit
-    if upcasts_once or op.weight_format >= QUANTIZED_4BIT:
+    if upcasts_once or op.weight_format == QUANTIZED:
         _convert_and_multiply(
             op, panel, panel_index, row, end_row - row, scratch, prefetch_ptr, prefetch_stride
         )

@@ -13,13 +13,15 @@ from triptych.kernels.cpu import compression, gemm
 from triptych.kernels.cpu.memory import Arena
 from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, LANES, NR
 from triptych.kernels.interface import Activation, Linear
-from triptych.kernels.quantization import QuantizedWeight, Weight
+from triptych.kernels.quantization import CodeType, QuantizedWeight, Weight
 
 _WEIGHT_FORMATS = {torch.float32: gemm.FLOAT32, torch.bfloat16: gemm.BFLOAT16, torch.float16: gemm.FLOAT16}
 _MAX_COMPRESSED_FRACTION = 0.85
 """The largest fraction of the uncompressed size at which compression pays for decompressing."""
 _PANELS_PER_CHUNK = 4
 """The number of panels packed at a time, few enough to stay in the CPU cache through all the steps."""
+_INT4_VALUES = torch.arange(-8.0, 8.0).roll(8)
+"""The value of each 4-bit pattern in two's complement."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,16 @@ class PackedLinear(Linear):
     """int64 [num_panels + 1] The byte offset of each panel, followed by that of the end."""
     base_exponent: int = 0
     """The base exponent of compressed panels."""
+    code_type: int = 0
+    """The `CodeType` of quantized panels."""
     table: Tensor | None = None
     """float32 [16] The values of 4-bit codes."""
     group_size: int = 0
     """The number of inputs that share a scale, in quantized panels."""
+    num_groups: int = 0
+    """The number of scales that an output has, in quantized panels."""
+    group_indices: Tensor | None = None
+    """int64 [in_features] The group of each input, under activation order."""
     has_offsets: bool = False
     """Whether quantized panels hold offsets as well as scales."""
 
@@ -59,12 +67,16 @@ def pack(
 
     if isinstance(weight, QuantizedWeight):
         panels, panel_offsets = _store_panels(_quantized_panels(weight, num_projections), num_panels, arena)
+        table = None if weight.table is None else weight.table.clone()
         return make_layer(
             weight=panels,
-            weight_format=gemm.QUANTIZED_FP8 if weight.table is None else gemm.QUANTIZED_4BIT,
+            weight_format=gemm.QUANTIZED,
             panel_offsets=panel_offsets,
-            table=None if weight.table is None else weight.table.clone(),
+            code_type=weight.code_type,
+            table=_INT4_VALUES if weight.code_type == CodeType.INT4 else table,
             group_size=weight.group_size,
+            num_groups=weight.scales.shape[1],
+            group_indices=None if weight.group_indices is None else weight.group_indices.long(),
             has_offsets=weight.offsets is not None,
         )
 
@@ -142,9 +154,9 @@ def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator
     chunk_iterators = [_split_into_panels(tensor, num_projections) for tensor in tensors]
     for chunks in zip(*chunk_iterators, strict=True):
         *scales_and_offsets, codes = [chunk.transpose(1, 2) for chunk in chunks]
-        if weight.table is not None:
+        if weight.code_type.is_4bit:
             low, high = codes.unflatten(2, (-1, 2, LANES)).unbind(3)
-            codes = low | high << 4
+            codes = low & 0xF | high << 4
         sections = [
             tensor.contiguous().flatten(1).view(torch.uint8) for tensor in (*scales_and_offsets, codes)
         ]

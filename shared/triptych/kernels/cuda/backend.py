@@ -10,11 +10,13 @@ from torch import Tensor
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cuda import flash_attention, gemm, packing, per_token, triton_attention
 from triptych.kernels.cuda.attention_metadata import CudaAttentionMetadata
+from triptych.kernels.cuda.experts import CudaExperts
 from triptych.kernels.cuda.graphs import GRAPH_BATCH_SIZES, CudaGraphPool
 from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import Weight
+from triptych.kernels.split_linear import SplitLinear
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ class CudaKernels(TorchElementwise):
         return packing.pack(weight, bias, activation, self.device, self.dtype)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
-        return packing.stack_experts(cast(Sequence[CudaLinear], layers))
+        return CudaExperts(layers)
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
         element_size = 1 if spec.is_fp8 else self.dtype.itemsize
@@ -84,10 +86,13 @@ class CudaKernels(TorchElementwise):
         return 0
 
     def linear(self, x: Tensor, layer: Linear, out: Tensor, *, add: bool = False) -> None:
+        if isinstance(layer, SplitLinear):
+            layer.run(self, x, out, add=add)
+            return
         gemm.linear(x, cast(CudaLinear, layer), out, add=add)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        gemm.grouped_linear(x, cast(CudaLinear, layers[0]), counts, out)
+        gemm.grouped_linear(x, cast(CudaExperts, layers), counts, out)
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         per_token.norm(x, layer, out, add=add)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from triptych.kernels.cuda.experts import CudaExperts
 from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.cuda.triton_utils import (
     Pointer,
@@ -19,12 +20,19 @@ from triptych.kernels.cuda.triton_utils import (
     pad_num_segments,
 )
 from triptych.kernels.interface import Activation
+from triptych.kernels.quantization import CodeType
 
 _GELU = tl.constexpr(int(Activation.GELU))
 _GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
 _QUICK_GELU = tl.constexpr(int(Activation.QUICK_GELU))
 _SWIGLU = tl.constexpr(int(Activation.SWIGLU))
 _GEGLU_TANH = tl.constexpr(int(Activation.GEGLU_TANH))
+_SILU_AND_MUL = tl.constexpr(int(Activation.SILU_AND_MUL))
+_GELU_TANH_AND_MUL = tl.constexpr(int(Activation.GELU_TANH_AND_MUL))
+_TABLE4 = tl.constexpr(int(CodeType.TABLE4))
+_INT4 = tl.constexpr(int(CodeType.INT4))
+_INT8 = tl.constexpr(int(CodeType.INT8))
+_FP8 = tl.constexpr(int(CodeType.FP8))
 _SMALL_BLOCK_M = 16
 _BLOCK_K = 64
 _EPILOGUE_BLOCK_M = 8
@@ -72,6 +80,10 @@ def _epilogue(
         y = _gelu_tanh(y)
     elif ACTIVATION == _QUICK_GELU:
         y *= tl.sigmoid(1.702 * y)
+    elif ACTIVATION == _SILU_AND_MUL:
+        y *= tl.sigmoid(y) * tl.load(out_row_ptrs + out_columns, mask=mask, other=0.0).to(tl.float32)
+    elif ACTIVATION == _GELU_TANH_AND_MUL:
+        y = _gelu_tanh(y) * tl.load(out_row_ptrs + out_columns, mask=mask, other=0.0).to(tl.float32)
     if ADD:
         y += tl.load(out_row_ptrs + out_columns, mask=mask, other=0.0).to(tl.float32)
     tl.store(out_row_ptrs + out_columns, y, mask=mask)
@@ -115,31 +127,40 @@ def _load_weight_tile(
     scales_ptr: Pointer,
     offsets_ptr: Pointer,
     table_ptr: Pointer,
+    group_indices_ptr: Pointer,
+    slot: Scalar,
     rows: tl.tensor,
     row_mask: tl.tensor,
     k_start: Scalar,
     K: tl.constexpr,
-    NUM_BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Loads weight[rows, k_start : k_start + BLOCK_K], and dequantizes it unless NUM_BITS is 0."""
+    """Loads weight[rows, k_start : k_start + BLOCK_K], and dequantizes it unless CODE_TYPE is 0."""
     ks = k_start + tl.arange(0, BLOCK_K)[None, :]
     mask = row_mask & (ks < K)
-    if NUM_BITS == 4:
+    if CODE_TYPE == _TABLE4 or CODE_TYPE == _INT4:  # noqa: SIM109 (Triton has no `in`)
         row_bytes: tl.constexpr = (K + 1) // 2
         byte_indices = k_start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
         byte_mask = row_mask & (byte_indices < row_bytes)
         code_pairs = tl.load(weight_ptr + rows * row_bytes + byte_indices, mask=byte_mask, other=0)
         codes = tl.interleave(code_pairs & 15, code_pairs >> 4).to(tl.int32)
-        values = codes.to(tl.float32) if table_ptr is None else tl.load(table_ptr + codes)
-    elif NUM_BITS == 8:
+        values = ((codes ^ 8) - 8).to(tl.float32) if CODE_TYPE == _INT4 else tl.load(table_ptr + codes)
+    elif CODE_TYPE == _INT8:
+        codes = tl.load(weight_ptr + rows * K + ks, mask=mask, other=0)
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    elif CODE_TYPE == _FP8:
         values = fp8_to_float32(tl.load(weight_ptr + rows * K + ks, mask=mask, other=0))
     else:
         values = tl.load(weight_ptr + rows * K + ks, mask=mask, other=0.0)
-    if NUM_BITS != 0:
-        first_groups = rows * ((K + GROUP_SIZE - 1) // GROUP_SIZE)
-        if GROUP_SIZE % BLOCK_K == 0 or GROUP_SIZE >= K:
+    if CODE_TYPE != 0:
+        first_groups = rows * NUM_GROUPS
+        if group_indices_ptr is not None:
+            groups = first_groups + tl.load(group_indices_ptr + slot * K + ks, mask=ks < K, other=0)
+            group_mask = mask
+        elif GROUP_SIZE % BLOCK_K == 0 or GROUP_SIZE >= K:
             # Each row of the tile lies within one group, and needs only one scale.
             groups = first_groups + k_start // GROUP_SIZE
             group_mask = row_mask
@@ -162,14 +183,17 @@ def _gemm_kernel(
     scales_ptr: Pointer,
     offsets_ptr: Pointer,
     table_ptr: Pointer,
+    group_indices_ptr: Pointer,
     bias_ptr: Pointer,
     tokens_per_expert_ptr: Pointer,
+    slots_ptr: Pointer,
     num_experts: Scalar,
     M: Scalar,
     N: tl.constexpr,
     K: tl.constexpr,
-    NUM_BITS: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -179,19 +203,22 @@ def _gemm_kernel(
 ) -> None:
     """Computes one [BLOCK_M, BLOCK_N] tile of a linear layer.
 
-    With `tokens_per_expert_ptr`, the GEMM is grouped, and the weight is [num_experts, N, K].
+    With `tokens_per_expert_ptr`, the GEMM is grouped, and the weight is an `ExpertStack` of [N, K] slots.
     """
     if tokens_per_expert_ptr is None:
-        expert = 0
+        slot = 0
         first_row = tl.program_id(0) * BLOCK_M
         end_row = M
     else:
-        expert, first_row, end_row = find_tile(tokens_per_expert_ptr, num_experts, BLOCK_M, BLOCK_EXPERTS)
+        slot, first_row, end_row = find_tile(tokens_per_expert_ptr, num_experts, BLOCK_M, BLOCK_EXPERTS)
+        if slots_ptr is not None:
+            slot = tl.load(slots_ptr + slot, mask=first_row < end_row, other=-1)
+            end_row = tl.where(slot < 0, first_row, end_row)
     if first_row < end_row:
         rows = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
         row_mask = rows < end_row
         ns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-        weight_rows = expert * N + ns
+        weight_rows = slot * N + ns
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for k_start in range(0, K, BLOCK_K):
             ks = k_start + tl.arange(0, BLOCK_K)[None, :]
@@ -201,12 +228,15 @@ def _gemm_kernel(
                 scales_ptr,
                 offsets_ptr,
                 table_ptr,
+                group_indices_ptr,
+                slot=slot,
                 rows=weight_rows,
                 row_mask=ns < N,
                 k_start=k_start,
                 K=K,
-                NUM_BITS=NUM_BITS,
+                CODE_TYPE=CODE_TYPE,
                 GROUP_SIZE=GROUP_SIZE,
+                NUM_GROUPS=NUM_GROUPS,
                 BLOCK_K=BLOCK_K,
             )
             acc = tl.dot(x, tl.trans(weight.to(x.dtype)), acc, input_precision="ieee")
@@ -215,7 +245,7 @@ def _gemm_kernel(
             out_row_ptrs=out_ptr + rows * out_stride,
             row_mask=row_mask,
             bias_ptr=bias_ptr,
-            bias_offset=expert * N,
+            bias_offset=slot * N,
             N=N,
             ACTIVATION=ACTIVATION,
             ADD=ADD,
@@ -226,19 +256,26 @@ def _gemm_kernel(
 
 def linear(x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
     """Implements `Kernels.linear`."""
-    if layer.num_bits:
-        _triton_gemm(x, layer, out, add=add, tokens_per_expert=None)
+    if layer.code_type:
+        _triton_gemm(x, layer, out, add=add)
     else:
         _cublas_gemm(x, layer, out, add=add)
 
 
-def grouped_linear(x: Tensor, first_expert: CudaLinear, tokens_per_expert: Tensor, out: Tensor) -> None:
-    """Implements `Kernels.grouped_linear`, given the first of the layers that `stack_experts` returned."""
-    _triton_gemm(x, first_expert, out, add=False, tokens_per_expert=tokens_per_expert)
+def grouped_linear(x: Tensor, experts: CudaExperts, tokens_per_expert: Tensor, out: Tensor) -> None:
+    """Implements `Kernels.grouped_linear`. Most checkpoints' experts are one stack."""
+    for stack in experts.stacks:
+        _triton_gemm(x, stack.first, out[:, stack.columns], tokens_per_expert, stack.slots)
 
 
 def _triton_gemm(
-    x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool, tokens_per_expert: Tensor | None
+    x: Tensor,
+    layer: CudaLinear,
+    out: Tensor,
+    tokens_per_expert: Tensor | None = None,
+    slots: Tensor | None = None,
+    *,
+    add: bool = False,
 ) -> None:
     """Chooses a tile shape and launches `_gemm_kernel`."""
     m = len(x)
@@ -257,8 +294,8 @@ def _triton_gemm(
     else:
         num_row_tiles = max_num_tiles(m, num_experts, block_m)
     # When a tile loads a scale for each weight, pipelining the loads would outgrow the shared memory.
-    has_scale_per_weight = (
-        layer.num_bits and layer.group_size % _BLOCK_K != 0 and layer.group_size < layer.in_features
+    has_scale_per_weight = layer.group_indices is not None or (
+        layer.code_type and layer.group_size % _BLOCK_K != 0 and layer.group_size < layer.in_features
     )
     _gemm_kernel[num_row_tiles, triton.cdiv(n, block_n)](
         x_ptr=x,
@@ -269,14 +306,17 @@ def _triton_gemm(
         scales_ptr=layer.scales,
         offsets_ptr=layer.offsets,
         table_ptr=layer.table,
+        group_indices_ptr=layer.group_indices,
         bias_ptr=layer.bias,
         tokens_per_expert_ptr=tokens_per_expert,
+        slots_ptr=slots,
         num_experts=num_experts,
         M=m,
         N=n,
         K=layer.in_features,
-        NUM_BITS=layer.num_bits,
+        CODE_TYPE=layer.code_type,
         GROUP_SIZE=layer.group_size,
+        NUM_GROUPS=0 if layer.scales is None else layer.scales.shape[1],
         ACTIVATION=int(layer.activation),
         ADD=add,
         BLOCK_M=block_m,

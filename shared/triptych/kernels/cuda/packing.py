@@ -1,32 +1,29 @@
 """The layout of weights on a GPU: [out_features, in_features], with two 4-bit codes in a byte."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Linear
 from triptych.kernels.quantization import Weight
-
-_PER_EXPERT_FIELDS = ("weight", "bias", "scales", "offsets")
 
 
 @dataclass(frozen=True)
 class CudaLinear(Linear):
     """A linear layer on a GPU. In a gated layer, the gate's and the up projection's rows are interleaved."""
 
-    num_bits: int = 0
-    """The size of a quantized code: 4, 8 for FP8, or 0 if the weight is not quantized."""
+    code_type: int = 0
+    """The `CodeType` of a quantized weight, or 0 for a plain one."""
     group_size: int = 1
-    """The number of adjacent inputs that share a scale."""
+    """The number of inputs that share a scale."""
     scales: Tensor | None = None
     offsets: Tensor | None = None
     table: Tensor | None = None
-    """float32 [16] The values of 4-bit codes, or None if each code is its own value."""
+    """float32 [16] The values of TABLE4 codes."""
+    group_indices: Tensor | None = None
+    """int32 [in_features] The group of each input, under activation order."""
 
 
 def pack(
@@ -48,39 +45,19 @@ def pack(
         return CudaLinear(upload(weight, dtype), bias, activation, in_features, out_features)
 
     codes = weight.codes
-    table = None
-    if weight.table is not None:
+    if weight.code_type.is_4bit:
         codes = functional.pad(codes, (0, in_features % 2))
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
-        if weight.table.tolist() != list(range(16)):
-            table = weight.table.to(device)
+        codes = codes[:, ::2] & 0xF | codes[:, 1::2] << 4
     return CudaLinear(
         weight=upload(codes, torch.uint8),
         bias=bias,
         activation=activation,
         in_features=in_features,
         out_features=out_features,
-        num_bits=8 if weight.table is None else 4,
+        code_type=int(weight.code_type),
         group_size=int(weight.group_size),
         scales=upload(weight.scales, torch.float32),
         offsets=None if weight.offsets is None else upload(weight.offsets, torch.float32),
-        table=table,
+        table=None if weight.table is None else weight.table.to(device),
+        group_indices=None if weight.group_indices is None else weight.group_indices.to(device),
     )
-
-
-def stack_experts(layers: Sequence[CudaLinear]) -> list[CudaLinear]:
-    """Returns the layers as views of stacked tensors, so that a kernel reaches them all from the first."""
-    schemes = {
-        (layer.num_bits, layer.group_size, layer.offsets is None, layer.bias is None) for layer in layers
-    }
-    if len(schemes) > 1:
-        raise StartupError("on a GPU, a layer's experts must all be quantised in the same way")
-    stacked = {}
-    for name in _PER_EXPERT_FIELDS:
-        if getattr(layers[0], name) is not None:
-            stacked[name] = torch.stack([getattr(layer, name) for layer in layers])
-    experts = []
-    for index, layer in enumerate(layers):
-        views: dict[str, Any] = {name: tensor[index] for name, tensor in stacked.items()}
-        experts.append(replace(layer, **views))
-    return experts

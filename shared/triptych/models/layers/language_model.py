@@ -136,7 +136,7 @@ class LanguageModel:
                 spec.position_embedding_name, spec.max_position_embeddings, spec.hidden_size
             )
         self._final_norm = body.norm(spec.final_norm, spec.hidden_size)
-        if spec.tie_word_embeddings and not loader.has(f"{spec.lm_head_name}.weight"):
+        if spec.tie_word_embeddings and not loader.has_weight(spec.lm_head_name):
             self._lm_head = loader.pack([self._token_embeddings])
         else:
             self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.checkpoints.linear_weights import Shard, read_weight
+from triptych.checkpoints.linear_weights import read_weight
+from triptych.checkpoints.shard import Shard
 from triptych.checkpoints.weights import WeightReader
 from triptych.core.errors import StartupError
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
-from triptych.kernels.quantization import Weight, concat_weights, quantize_fp8
+from triptych.kernels.quantization import Weight, quantize_fp8
+from triptych.kernels.split_linear import pack_fused
 from triptych.models.layers.tensor_parallel import TensorParallelGroup
 from triptych.models.specs import NormSpec
 
@@ -71,6 +73,10 @@ class WeightLoader:
     def has(self, name: str) -> bool:
         """Whether the checkpoint has the tensor `name`."""
         return self.reader.has(self.prefix + name)
+
+    def has_weight(self, name: str) -> bool:
+        """Whether the checkpoint has the weight of the layer `name`, quantized or not."""
+        return self.checkpoint.has_weight(self.prefix + name)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor as stored, mapped from its file. Copy it to keep it."""
@@ -154,7 +160,7 @@ class WeightLoader:
             return Linear(torch.empty(0), None, activation, weights[0].shape[1], out_features)
         if self.to_fp8:
             weights = [quantize_fp8(weight) if isinstance(weight, Tensor) else weight for weight in weights]
-        return self.kernels.pack(concat_weights(weights), bias, activation, small_batch=self.small_batch)
+        return pack_fused(self.kernels, weights, bias, activation, small_batch=self.small_batch)
 
     def norm(self, spec: NormSpec, size: int) -> Norm:
         """Loads an RMSNorm or a LayerNorm over `size` elements."""

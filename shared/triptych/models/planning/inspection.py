@@ -19,7 +19,9 @@ from triptych.models.registry import (
 
 logger = logging.getLogger(__name__)
 
-_ALWAYS_IGNORED_WEIGHTS = r"\.(inv_freq|position_ids|input_scale|activation_scale|[kv]_scale)$"
+_ALWAYS_IGNORED_WEIGHTS = (
+    r"\.(inv_freq|position_ids|weight_shape|activation_scale|(input|output|[qkv])_(scale|zero_point))$"
+)
 _MAX_REPORTED_LINES = 12
 
 

@@ -2,12 +2,12 @@
 
 import re
 
-from triptych.checkpoints.checkpoint import StoredTensor
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
+from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
 from triptych.models.specs import LayerSpec, MLASpec, MoESpec
 
 Plan = dict[str, int]
@@ -38,8 +38,6 @@ _CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
 for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
-_WEIGHTS_PER_PACKED_ELEMENT = {"U8": 2, "I32": 8}
-_FUSED_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
 
 
@@ -205,7 +203,7 @@ def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
     """The memory of a tower's loaded weights or, for None, of the language model's."""
-    is_tied = f"{family.language_model.lm_head_name}.weight" not in family.checkpoint.tensors
+    is_tied = not family.checkpoint.has_weight(family.language_model.lm_head_name)
     total = 0
     for name in family.tensor_names(tower):
         # A tied head is a second copy of the embeddings, packed for GEMMs.
@@ -217,32 +215,16 @@ def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -
 def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
     """The memory of one checkpoint tensor once it is loaded."""
     tensor = family.checkpoint.tensors[name]
-    if name.endswith("weight") and tensor.dtype not in _FLOAT_DTYPES:
-        sibling = _unquantized_sibling(name, family.checkpoint.tensors)
-        if sibling:
-            # A quantized layer that is fused with an unquantized one is dequantized to its type.
-            num_weights = tensor.nbytes * (1 if tensor.dtype == "F8_E4M3" else 2)
-            return num_weights * sibling.nbytes // sibling.numel
-    if name.endswith(("qzeros", "scales", "absmax")):
-        # These become a float32 for every group, and an element of qzeros packs eight groups.
-        return 4 * tensor.numel * (8 if name.endswith("qzeros") else 1)
+    stays_packed = settings.uses_tuned_kernels
+    if num_weights := num_quantized_weights(name, family.checkpoint):
+        return tensor.nbytes if stays_packed else num_weights * element_size(family, settings)
+    num_bytes = factor_bytes(name, family.checkpoint, settings.tensor_parallel_size)
+    if num_bytes is not None:
+        return num_bytes if stays_packed else 0
     is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
-    if family.to_fp8 and is_quantizable and settings.uses_tuned_kernels:
+    if family.to_fp8 and is_quantizable and stays_packed:
         return tensor.numel
     is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and "embed" not in name
-    if settings.uses_tuned_kernels and not is_converted:
+    if stays_packed and not is_converted:
         return tensor.nbytes
-    num_weights = tensor.numel * _WEIGHTS_PER_PACKED_ELEMENT.get(tensor.dtype, 1)
-    return num_weights * element_size(family, settings)
-
-
-def _unquantized_sibling(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:
-    """A floating-point weight that is fused into one layer with the weight `name`, if there is one."""
-    *parents, layer_name, _ = name.split(".")
-    fused_names = next((names for names in _FUSED_LAYERS if layer_name in names), ())
-    for fused_name in fused_names:
-        sibling_name = ".".join([*parents, fused_name, "weight"])
-        sibling = tensors.get(sibling_name)
-        if sibling and sibling.dtype in _FLOAT_DTYPES and f"{sibling_name}.absmax" not in tensors:
-            return sibling
-    return None
+    return tensor.numel * element_size(family, settings)
