@@ -28,7 +28,7 @@ VISION = {
     "attention_bias": True,
     "depth": 2,
     "hidden_size": 48,
-    "intermediate_size": 60,
+    "intermediate_size": 80,
     "num_heads": 2,
     "out_hidden_size": 64,
     "patch_size": 14,
