@@ -50,7 +50,7 @@ def make_requests(folder, count=3):
             is_bidirectional = bool(spec.max_bidirectional_tokens)
             spans = (MediaSpan(str(seed), 1, 6, grid_width=3, is_bidirectional=is_bidirectional),)
         prompt = Prompt(tuple(torch.randint(288, (length,)).tolist()), spans)
-        embeddings = [torch.randn(span.num_embeds, spec.hidden_size) for span in spans]
+        embeddings = [torch.randn(span.num_embeds, spec.media_width) for span in spans]
         requests.append(Request(prompt, SamplingParams(3, temperature=seed / 2, logprobs=1), embeddings))
     return requests
 
@@ -61,12 +61,16 @@ def assert_same_answers(actual, expected, tolerance=1e-3):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=tolerance)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "aria", "deepseek", "gemma3", "whisper", "qwen3", "voxtral"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3_vl", "glm_ocr", "aria", "deepseek", "gemma3", "whisper", "qwen3", "voxtral"]
+)
 def test_a_language_model_gives_the_references_tokens(gpu, folders, name):
     requests = make_requests(folders[name])
     expected = run_requests(engine_for(folders[name], "cpu"), requests)
     # The interpreter is slow to capture.
-    engine = engine_for(folders[name], "cuda", enforce_eager=bool(gpu) and name not in ("whisper", "voxtral"))
+    engine = engine_for(
+        folders[name], "cuda", enforce_eager=bool(gpu) and name not in ("qwen3_vl", "whisper", "voxtral")
+    )
     assert_same_answers(run_requests(engine, requests), expected)
 
 

@@ -35,6 +35,8 @@ def assert_as_exact_as_torch(attention, compute):
     ("name", "shape"),
     [
         ("qwen2_5", (1, 3, 84, 56)),
+        pytest.param("qwen3_vl", (1, 3, 64, 32), marks=pytest.mark.slow),
+        pytest.param("glm_ocr", (1, 3, 28, 56), marks=pytest.mark.slow),
         pytest.param("aria", None, marks=pytest.mark.slow),
         pytest.param("deepseek", None, marks=pytest.mark.slow),
         ("idefics3", (2, 3, 32, 32)),

@@ -59,6 +59,24 @@ def qwen_vl(generation, *values, vision, **fields):
     )
 
 
+def qwen3_vl(*values, tied=False, has_small_tower=False, model_type="qwen3_vl", **fields):
+    mrope = {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_type": "default"}
+    text = sizes(*values, 151936, 262144, head_dim=128, rope_theta=5000000, rope_scaling=mrope, **fields)
+    vision = {"model_type": model_type, "out_hidden_size": values[1]}
+    if has_small_tower:
+        vision |= {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
+        vision |= {"deepstack_visual_indexes": [5, 11, 17]}
+    parts = {"text_config": text, "vision_config": vision}
+    return parts | {"model_type": model_type, "tie_word_embeddings": tied}
+
+
+def glm_ocr():
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 10000}
+    text = sizes(16, 1536, 16, 8, 4608, 59392, 131072, head_dim=128, eos_token_id=[59246, 59253])
+    text["rope_parameters"] = rope | {"partial_rotary_factor": 1.0}
+    return {"model_type": "glm_ocr", "text_config": text, "vision_config": {"out_hidden_size": 1536}}
+
+
 def siglip_400m(image_size):
     layers = {
         "num_hidden_layers": 27,
@@ -198,6 +216,13 @@ PUBLISHED = {
     "Qwen2.5-VL-7B": (
         qwen_vl("qwen2_5_vl", 28, 3584, 28, 4, 18944, 152064, 128000, vision=MLP_3420), 8_292_166_656),
     "Voxtral-Mini-4B-Realtime": (voxtral_realtime(), 4_429_679_360),
+
+    # Copies of config.json in public repositories. GLM-OCR's count leaves out its prediction layer.
+    "Qwen3-VL-2B": (qwen3_vl(28, 2048, 16, 8, 6144, tied=True, has_small_tower=True), 2_127_532_032),
+    "Qwen3-VL-4B": (qwen3_vl(36, 2560, 32, 8, 9728, tied=True, has_small_tower=True), 4_437_815_808),
+    "Qwen3-VL-8B": (qwen3_vl(36, 4096, 32, 8, 12288), 8_767_123_696),
+    "Qwen3-VL-32B": (qwen3_vl(64, 5120, 64, 8, 25600), 33_357_390_064),
+    "GLM-OCR": (glm_ocr(), 1_107_405_824),
 
     # The fields of the three configs, as alibaba/rtp-llm's tests list them. They give the small size a
     # vocabulary of 129,280, but its 16.1 billion parameters need the default one.
