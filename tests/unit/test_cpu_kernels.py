@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -376,9 +377,10 @@ def test_an_operand_of_the_wrong_shape_is_refused(cpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu_name", OTHER_CPUS)
-def test_this_file_passes_when_compiled_for_another_cpu(cpu_name):
+def test_the_kernel_tests_pass_when_compiled_for_another_cpu(cpu_name):
     # The kernels' usual cache has a folder for each CPU, so they are compiled again only after an edit.
     environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": OTHER_CPUS[cpu_name]}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not another_cpu"]
+    test_files = [__file__, Path(__file__).with_name("test_delta_net_kernels.py")]
+    command = [sys.executable, "-m", "pytest", "-q", *test_files, "-k", "not another_cpu"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -14,6 +14,9 @@ from torch import Tensor, device, dtype
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.quantization import Weight
 
+L2_NORM_EPS = 1e-6
+"""What the delta rule adds to the squared length of a query or a key before normalizing it."""
+
 
 class Activation(IntEnum):
     """An activation function that is fused into a linear layer."""
@@ -59,6 +62,25 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+@dataclass(frozen=True)
+class GatedDeltaRule:
+    """The sizes and parameters of a gated delta net's recurrence."""
+
+    num_key_heads: int
+    key_head_dim: int
+    decay_rates: Tensor
+    """float32 [num_value_heads] exp(A_log)."""
+    dt_bias: Tensor
+    """float32 [num_value_heads]"""
+    norm: Norm
+    """The RMSNorm of each head's output."""
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """The number of value heads, and the rows (`key_head_dim`) and columns of each one's matrix."""
+        return len(self.decay_rates), self.key_head_dim, len(self.norm.weight)
 
 
 @dataclass(frozen=True)
@@ -243,6 +265,34 @@ class Kernels(Protocol):
 
         Adjacent query heads share a KV head. With MLA, a head of `out` is `latent_size` wide.
         `scale` defaults to head_size ** -0.5.
+        """
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: PagedState, attn_metadata: AttentionMetadata, out: Tensor
+    ) -> None:
+        """Writes silu of the depthwise causal convolution of `x` to `out`, which must not be `x`.
+
+        `weight` is [kernel_size, num_channels]. `state` holds each sequence's last kernel_size - 1 inputs.
+        """
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        z: Tensor,
+        layer: GatedDeltaRule,
+        state: PagedState,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+    ) -> None:
+        """Updates each sequence's matrices in `state`, and writes norm(outputs) * silu(z) to `out`.
+
+        `qkv` holds all queries, then keys, then values. `ba` holds each value head's b, then each one's a.
+        With q and k normalized to length 1, a token changes its head's matrix S as follows:
+
+            S *= exp(-decay_rate * softplus(a + dt_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            output = q @ S * key_head_dim ** -0.5
         """
 
     def call_eagerly(self, work: Callable[[], None]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
+from triptych.kernels import reference_delta_net
 from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
@@ -187,6 +188,9 @@ class ReferenceKernels(TorchElementwise):
                 heads, keys, values, mask, scale=scale, enable_gqa=True
             )
             out[in_sequence] = output[0].transpose(0, 1).flatten(1)
+
+    causal_conv1d = staticmethod(reference_delta_net.causal_conv1d)
+    gated_delta_rule = staticmethod(reference_delta_net.gated_delta_rule)
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
         work()

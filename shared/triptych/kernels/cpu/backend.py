@@ -9,13 +9,21 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
-from triptych.kernels.cpu import attention, elementwise, gemm, packing, per_token
+from triptych.kernels.cpu import attention, delta_net, elementwise, gemm, packing, per_token
 from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.memory import Arena, reserve
 from triptych.kernels.cpu.target import CPU_NAME, LANES, MR, NR
 from triptych.kernels.cpu.thread_pool import ThreadPool
-from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
+from triptych.kernels.interface import (
+    Activation,
+    AttentionMetadata,
+    GatedDeltaRule,
+    LayerKVCache,
+    Linear,
+    Norm,
+    PagedState,
+)
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
 from triptych.kernels.split_linear import SplitLinear
@@ -62,6 +70,27 @@ def _kv_cache_operands(cache: LayerKVCache) -> dict[str, int]:
         "head_stride_bytes": keys.stride(1) * element_size,
         "element_size": element_size,
         "latent_size": cache.spec.latent_size,
+    }
+
+
+def _paged_state_operands(state: PagedState, attn_metadata: AttentionMetadata, size: int) -> dict[str, int]:
+    """Returns the fields that `CausalConv1d` and `DeltaRule` have in common, for `size` floats of state."""
+    num_tokens = len(attn_metadata.seq_indices)
+    block_tables = attn_metadata.block_tables
+    num_seqs, max_num_blocks = block_tables.shape
+    block_floats = state.blocks.shape[1]
+    if state.offset + size > max_num_blocks * block_floats:
+        raise ValueError(f"{max_num_blocks} blocks cannot hold a state of {state.offset + size} floats")
+    return {
+        "num_tokens": num_tokens,
+        "tokens_per_task": max(cdiv(num_tokens, delta_net.MAX_TOKEN_RANGES), 1),
+        "seq_indices": _array_ptr(attn_metadata.seq_indices, num_tokens),
+        "kv_lens": _array_ptr(attn_metadata.kv_lens, num_tokens),
+        "block_tables": _matrix_ptr(block_tables, num_seqs, max_num_blocks, torch.int64),
+        "block_table_stride": block_tables.stride(0),
+        "blocks": _array_ptr(state.blocks.view(-1), state.blocks.numel(), torch.float32),
+        "block_floats": block_floats,
+        "state_offset": state.offset,
     }
 
 
@@ -335,6 +364,68 @@ class CpuKernels:
             num_tasks=num_kv_heads * cdiv(num_tokens, tokens_per_task),
             keep_alive=(queries, cache, attn_metadata, out),
             scratch_floats=attention.scratch_floats(queries_per_task, head_size, max_num_blocks),
+        )
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: PagedState, attn_metadata: AttentionMetadata, out: Tensor
+    ) -> None:
+        num_tokens = len(attn_metadata.seq_indices)
+        kernel_size, num_channels = weight.shape
+        operation = delta_net.CausalConv1d(
+            x=_matrix_ptr(x, num_tokens, num_channels),
+            x_stride=x.stride(0),
+            num_channels=num_channels,
+            weight=_array_ptr(weight.view(-1), weight.numel(), self.dtype),
+            kernel_size=kernel_size,
+            out=_matrix_ptr(out, num_tokens, num_channels),
+            out_stride=out.stride(0),
+            **_paged_state_operands(state, attn_metadata, (kernel_size - 1) * num_channels),
+        )
+        num_slices = cdiv(num_channels, delta_net.CHANNELS_PER_TASK)
+        self._launch(
+            operation,
+            num_tasks=num_slices * cdiv(num_tokens, operation.tokens_per_task),
+            keep_alive=(x, weight, state, attn_metadata, out),
+            scratch_floats=delta_net.conv_scratch_floats(kernel_size),
+        )
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        z: Tensor,
+        layer: GatedDeltaRule,
+        state: PagedState,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+    ) -> None:
+        num_tokens = len(attn_metadata.seq_indices)
+        num_heads, key_head_dim, value_head_dim = layer.state_shape
+        value_size = num_heads * value_head_dim
+        operation = delta_net.DeltaRule(
+            qkv=_matrix_ptr(qkv, num_tokens, 2 * layer.num_key_heads * key_head_dim + value_size),
+            qkv_stride=qkv.stride(0),
+            ba=_matrix_ptr(ba, num_tokens, 2 * num_heads),
+            ba_stride=ba.stride(0),
+            z=_matrix_ptr(z, num_tokens, value_size),
+            z_stride=z.stride(0),
+            num_key_heads=layer.num_key_heads,
+            num_value_heads=num_heads,
+            key_head_dim=key_head_dim,
+            value_head_dim=value_head_dim,
+            decay_rates=_array_ptr(layer.decay_rates, num_heads, self.dtype),
+            dt_bias=_array_ptr(layer.dt_bias, num_heads, self.dtype),
+            norm_weight=_array_ptr(layer.norm.weight, value_head_dim, self.dtype),
+            norm_eps=_scalar(layer.norm.eps).data_ptr(),
+            out=_matrix_ptr(out, num_tokens, value_size),
+            out_stride=out.stride(0),
+            **_paged_state_operands(state, attn_metadata, key_head_dim * value_size),
+        )
+        self._launch(
+            operation,
+            num_tasks=num_heads * cdiv(num_tokens, operation.tokens_per_task),
+            keep_alive=(qkv, ba, z, layer, state, attn_metadata, out),
+            scratch_floats=delta_net.delta_rule_scratch_floats(key_head_dim, num_tokens),
         )
 
     def call_eagerly(self, work: Callable[[], None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attention, run_kv_cache_write
+from triptych.kernels.cpu.delta_net import CausalConv1d, DeltaRule, run_causal_conv1d, run_delta_rule
 from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
@@ -21,7 +22,17 @@ from triptych.kernels.cpu.per_token import (
     run_rotary_embedding,
 )
 
-Operation = Gemm | Attention | KVCacheWrite | Normalization | RotaryEmbedding | IndexSelect | Elementwise
+Operation = (
+    Gemm
+    | Attention
+    | KVCacheWrite
+    | Normalization
+    | RotaryEmbedding
+    | IndexSelect
+    | Elementwise
+    | CausalConv1d
+    | DeltaRule
+)
 _OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
 _GEMM = _OPERATIONS.index(Gemm)
@@ -31,6 +42,8 @@ _NORMALIZATION = _OPERATIONS.index(Normalization)
 _ROTARY_EMBEDDING = _OPERATIONS.index(RotaryEmbedding)
 _INDEX_SELECT = _OPERATIONS.index(IndexSelect)
 _ELEMENTWISE = _OPERATIONS.index(Elementwise)
+_CAUSAL_CONV1D = _OPERATIONS.index(CausalConv1d)
+_DELTA_RULE = _OPERATIONS.index(DeltaRule)
 
 # The indices of a command's words.
 _OPCODE = 0
@@ -86,3 +99,7 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_index_select(operands, task)
     elif opcode == _ELEMENTWISE:
         run_elementwise(operands, task)
+    elif opcode == _CAUSAL_CONV1D:
+        run_causal_conv1d(operands, task, scratch)
+    elif opcode == _DELTA_RULE:
+        run_delta_rule(operands, task, scratch)

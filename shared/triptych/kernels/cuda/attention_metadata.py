@@ -1,4 +1,4 @@
-"""Attention metadata in the forms that GPU kernels take, derived on the device so that nothing waits."""
+"""Attention metadata in the forms that GPU kernels take, derived so that no decode step waits for it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.kernels.interface import AttentionMetadata
+from triptych.kernels.transfer import to_device
+
+_MAX_RECURRENT_BATCH_SIZE = 16
+"""The most sequences whose recurrent states are copied out of the cache at once, at megabytes each."""
 
 
 class VarlenInputs(NamedTuple):
@@ -57,6 +61,29 @@ class CudaAttentionMetadata(AttentionMetadata):
     def decode_inputs(self) -> DecodeInputs:
         block_table = self.block_tables[self.seq_indices]
         return DecodeInputs(cache_seqlens=self.kv_lens.int(), block_table=block_table.int())
+
+    @cached_property
+    def equal_length_batches(self) -> list[Tensor]:
+        """The batch's token indices as [num_seqs, length] tensors, each of sequences with one length.
+
+        Unless each sequence has one token, this waits for the device.
+        """
+        device = self.seq_indices.device
+        if self.max_query_len == 1:
+            tokens = torch.arange(len(self.seq_indices), device=device)[:, None]
+            # A padding token names a real sequence's blocks. As a copy of its batch's first token, it only
+            # writes what that token writes.
+            return [
+                torch.where(self.kv_lens[batch] == 0, batch[:1], batch)
+                for batch in tokens.split(_MAX_RECURRENT_BATCH_SIZE)
+            ]
+        query_lens = self.query_lens.cpu()
+        starts = query_lens.cumsum(0) - query_lens
+        batches: list[Tensor] = []
+        for length in set(query_lens.tolist()) - {0}:
+            tokens = starts[query_lens == length, None] + torch.arange(length)
+            batches += to_device(tokens, device).split(_MAX_RECURRENT_BATCH_SIZE)
+        return batches
 
 
 def _cumulative_lengths(lengths: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU. No operation waits for the device."""
+"""The kernel interface on a GPU. No operation of a decode step waits for the device."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec
-from triptych.kernels.cuda import flash_attention, gemm, packing, per_token, triton_attention
+from triptych.kernels.cuda import delta_net, flash_attention, gemm, packing, per_token, triton_attention
 from triptych.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from triptych.kernels.cuda.experts import CudaExperts
 from triptych.kernels.cuda.graphs import GRAPH_BATCH_SIZES, CudaGraphPool
 from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.elementwise import TorchElementwise
-from triptych.kernels.interface import Activation, AttentionMetadata, LayerKVCache, Linear, Norm
+from triptych.kernels.interface import (
+    Activation,
+    AttentionMetadata,
+    GatedDeltaRule,
+    LayerKVCache,
+    Linear,
+    Norm,
+    PagedState,
+)
 from triptych.kernels.quantization import Weight
 from triptych.kernels.split_linear import SplitLinear
 
@@ -140,6 +148,23 @@ class CudaKernels(TorchElementwise):
             self._flash.attention(queries, cache, prepared, out, scale)
         else:
             triton_attention.attention(queries, cache, prepared, out, scale)
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: PagedState, attn_metadata: AttentionMetadata, out: Tensor
+    ) -> None:
+        delta_net.causal_conv1d(x, weight, state, self.prepare_attention(attn_metadata), out)
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        ba: Tensor,
+        z: Tensor,
+        layer: GatedDeltaRule,
+        state: PagedState,
+        attn_metadata: AttentionMetadata,
+        out: Tensor,
+    ) -> None:
+        delta_net.gated_delta_rule(qkv, ba, z, layer, state, self.prepare_attention(attn_metadata), out)
 
     def call_eagerly(self, work: Callable[[], None]) -> None:
         work()
