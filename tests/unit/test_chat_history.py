@@ -12,7 +12,7 @@ from triptych.core.errors import InvalidRequest
 from triptych.core.settings import Settings
 from triptych.gateway.chat import ChatFormatter, ChatRequest
 from triptych.models.registry import open_family
-from triptych.tokenizer.tool_parser import ToolCallRules, ToolParser
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules, ToolParser
 from triptych.v1.inference_pb2 import GenerateResponse
 
 QUESTION = {"role": "user", "content": "Hi"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from triptych.tokenizer.tool_parser import ToolCallRules, ToolParser
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules, ToolParser
 
 ARGUMENTS = {"text": 'a } " </tool_call> \\', "list": [{"n": 1}]}
 CALL = json.dumps({"name": "note", "arguments": ARGUMENTS})

@@ -357,6 +357,7 @@ class ChatFormatter:
 
     def format_choice(self, choice: GenerateResponse) -> JsonObject:
         message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None}
+        message |= _format_reasoning(choice)
         if choice.tool_calls:
             tool_calls = _format_tool_calls(choice.tool_calls)
             for tool_call in tool_calls:
@@ -369,12 +370,17 @@ class ChatFormatter:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def format_delta(self, delta: GenerateResponse) -> JsonObject:
-        message: JsonObject = {}
+        message = _format_reasoning(delta)
         if delta.text:
             message["content"] = delta.text
         if delta.tool_calls:
             message["tool_calls"] = _format_tool_calls(delta.tool_calls)
         return {"delta": message, "logprobs": _format_logprobs(delta) if delta.logprobs else None}
+
+
+def _format_reasoning(response: GenerateResponse) -> JsonObject:
+    """Returns any reasoning under both of vLLM's names, since clients read one or the other."""
+    return dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning) if response.reasoning else {}
 
 
 def _format_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[JsonObject]:

@@ -155,6 +155,7 @@ class Generation:
         # Serialized, log-probabilities take a quarter of the memory.
         serialized: defaultdict[int, bytearray] = defaultdict(bytearray)
         texts: defaultdict[int, list[str]] = defaultdict(list)
+        reasonings: defaultdict[int, list[str]] = defaultdict(list)
         num_bytes = 0
         async with aclosing(self._merged_deltas()) as deltas:
             async for delta in deltas:
@@ -167,11 +168,14 @@ class Generation:
                 serialized[delta.index] += data
                 if delta.text:
                     texts[delta.index].append(delta.text)
+                if delta.reasoning:
+                    reasonings[delta.index].append(delta.reasoning)
 
         def join_deltas(index: int) -> GenerateResponse:
-            # Parsing joined messages appends their repeated fields, but keeps only the last text.
+            # Parsing joined messages appends their repeated fields, but keeps only the last of each text.
             choice = GenerateResponse.FromString(bytes(serialized.pop(index)))
             choice.text = "".join(texts.pop(index, ()))
+            choice.reasoning = "".join(reasonings.pop(index, ()))
             return choice
 
         return map(join_deltas, sorted(serialized))
@@ -183,6 +187,7 @@ class Generation:
             prompt_tokens=sum(usage.prompt_tokens for usage in usages),
             completion_tokens=sum(usage.completion_tokens for usage in usages),
             cached_tokens=sum(usage.cached_tokens for usage in usages),
+            reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
         )
 
     def _merged_deltas(self) -> AsyncGenerator[GenerateResponse]:
@@ -291,7 +296,7 @@ async def _stream_chunks(
             await asyncio.sleep(0)
     try:
         async for delta in deltas:
-            if delta.text or delta.tool_calls or delta.logprobs:
+            if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
                 unsent += chunk(delta.index, formatter.format_delta(delta))
             if delta.finish_reason:
                 empty_delta = formatter.format_delta(GenerateResponse(index=delta.index))
@@ -322,6 +327,7 @@ def _format_usage(usage: Usage) -> JsonObject:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

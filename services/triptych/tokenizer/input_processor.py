@@ -15,6 +15,7 @@ from triptych.tokenizer import speech_requests, validation
 from triptych.tokenizer.chat.conversation import MediaPart
 from triptych.tokenizer.chat.json_schema.preparer import SchemaPreparer
 from triptych.tokenizer.chat.prompt_builder import RequestMedia
+from triptych.tokenizer.chat.reasoning import resolve_reasoning
 from triptych.tokenizer.chat.structured_output import build_grammar, resolve_tool_choice
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.fetcher import MediaFetcher
@@ -130,11 +131,13 @@ class InputProcessor:
 
         tool_choice = resolve_tool_choice(request.chat, builder.template, self._settings)
         tool_call_rules = tool_choice.rules if tool_choice else None
+        vocabulary = self._model.vocabulary
+        reasoning = resolve_reasoning(chat.reasoning_format, request, prompt.token_ids, vocabulary)
         grammar = build_grammar(
-            request.structured_output, tool_choice, self._model.vocabulary, self._settings.max_json_depth
+            request.structured_output, tool_choice, reasoning, vocabulary, self._settings.max_json_depth
         )
         if grammar.source:
-            validation.check_params_with_grammar(request.sampling, self._model.vocabulary)
+            validation.check_params_with_grammar(request.sampling, vocabulary)
         grammar_param = "tools"
         if request.structured_output.ListFields() and not (tool_call_rules and tool_call_rules.is_required):
             grammar_param = "structured_output"
@@ -145,6 +148,7 @@ class InputProcessor:
             eos_strings=() if is_raw or request.sampling.ignore_eos else chat.eos_strings,
             continues_prompt=is_raw or request.chat.continue_final_message,
             tool_call_rules=tool_call_rules,
+            reasoning_rules=reasoning,
             unenforced_keywords=grammar.unenforced_keywords,
         )
         return ProcessedRequest(

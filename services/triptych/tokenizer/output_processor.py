@@ -1,4 +1,4 @@
-"""Turns the decoder's tokens into a request's responses: text, tool calls and log-probabilities."""
+"""Turns the decoder's tokens into responses: reasoning, text, tool calls and log-probabilities."""
 
 import asyncio
 import hashlib
@@ -11,8 +11,9 @@ from dataclasses import replace
 from triptych.core.errors import InternalError
 from triptych.core.streams import merge
 from triptych.internal.v1 import decoder_pb2
+from triptych.tokenizer.parsers.reasoning import ReasoningParser
+from triptych.tokenizer.parsers.tool_parser import ToolParser
 from triptych.tokenizer.request import ProcessedRequest
-from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START, ToolParser
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import (
     FINISH_REASON_STOP,
@@ -75,6 +76,7 @@ class OutputProcessor:
                     if num_tokens >= max_tokens:
                         await self._wait_for_turn()
                     end = start + max_tokens
+                    num_earlier_reasoning_tokens = choice.num_reasoning_tokens
                     response = choice.process_tokens(
                         token_ids=output.token_ids[start:end],
                         logprobs=output.logprobs[start:end],
@@ -83,6 +85,7 @@ class OutputProcessor:
                         else FINISH_REASON_UNSPECIFIED,
                     )
                     self._usage.completion_tokens += len(response.token_ids)
+                    self._usage.reasoning_tokens += choice.num_reasoning_tokens - num_earlier_reasoning_tokens
                     response.usage.CopyFrom(self._usage)
                     response.unenforced_keywords.extend(self._unsent_keywords)
                     self._unsent_keywords = ()
@@ -104,7 +107,7 @@ def _with_choice_seed(request: ProcessedRequest, index: int) -> ProcessedRequest
 
 
 class ChoiceState:
-    """The detokenizer, tool parser and pending log-probabilities of one choice."""
+    """The detokenizer, parsers and pending log-probabilities of one choice."""
 
     def __init__(self, index: int, request: ProcessedRequest, vocabulary: Vocabulary) -> None:
         options = request.output
@@ -113,10 +116,20 @@ class ChoiceState:
         self._sampling = request.sampling
         self._vocabulary = vocabulary
         self._tool_parser: ToolParser | None = None
-        self._tool_tag_ids: set[int | None] = set()
+        self._reasoning_parser: ReasoningParser | None = None
+        markers: list[str] = []
+        tool_call_start = None
         if options.tool_call_rules:
+            call_format = options.tool_call_rules.format
             self._tool_parser = ToolParser(options.tool_call_rules)
-            self._tool_tag_ids = {vocabulary.token_id(TOOL_CALL_START), vocabulary.token_id(TOOL_CALL_END)}
+            markers += [call_format.start, call_format.end, *call_format.inner_tokens]
+            tool_call_start = call_format.start
+        if options.reasoning_rules:
+            self._reasoning_parser = ReasoningParser(options.reasoning_rules, tool_call_start)
+            markers += [options.reasoning_rules.format.start, options.reasoning_rules.format.end]
+        self._marker_token_ids = set(map(vocabulary.token_id, markers))
+        self.num_reasoning_tokens = 0
+        """The number of tokens after which the output was within its reasoning."""
         self._detokenizer = IncrementalDetokenizer(
             vocabulary,
             stop_strings=options.stop_strings,
@@ -148,6 +161,8 @@ class ChoiceState:
                     self._pending_logprobs.append((self._detokenizer.num_decoded_chars, token_logprobs))
                 text = self._detokenizer.push(token_id, check_stop_strings=self._stop_strings_apply())
                 self._emit(text, response)
+                if self._reasoning_parser and self._reasoning_parser.is_reasoning:
+                    self.num_reasoning_tokens += 1
             if self._has_stopped():
                 finish_reason = FINISH_REASON_STOP
                 break
@@ -165,7 +180,7 @@ class ChoiceState:
         if token_id in self._sampling.stop_token_ids and not self._options.include_stop_str_in_output:
             return False
         if self._options.skip_special_tokens and self._vocabulary.is_special(token_id):
-            return token_id in self._tool_tag_ids
+            return token_id in self._marker_token_ids
         return True
 
     def _stop_strings_apply(self) -> bool:
@@ -178,13 +193,16 @@ class ChoiceState:
         return self._detokenizer.has_stopped or bool(self._tool_parser and self._tool_parser.is_done)
 
     def _emit(self, text: str, response: GenerateResponse, is_last: bool = False) -> None:
-        """Adds detokenized text to `response`, with its tool calls and its tokens' log-probabilities."""
+        """Parses detokenized text into `response`, and adds its tokens' log-probabilities."""
         if self._options.strip_leading_whitespace and not self._num_emitted_chars:
             text = text.lstrip()
         self._num_emitted_chars += len(text)
         while self._pending_logprobs and self._pending_logprobs[0][0] < self._num_emitted_chars:
             _, token_logprobs = self._pending_logprobs.popleft()
             response.logprobs.append(token_logprobs)
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.push(text, is_last)
+            response.reasoning += reasoning
         if self._tool_parser:
             text, deltas = self._tool_parser.push(text, is_last)
             response.tool_calls.extend(deltas)

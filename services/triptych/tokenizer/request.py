@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.models.processing import MediaItem
-from triptych.tokenizer.tool_parser import ToolCallRules
+from triptych.tokenizer.parsers.reasoning import ReasoningRules
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules
 
 _MAX_STEPS_PER_CHUNK = 16
 
@@ -31,6 +32,8 @@ class OutputOptions:
     strip_leading_whitespace: bool = False
     tool_call_rules: ToolCallRules | None = None
     """None if the output is not parsed for tool calls."""
+    reasoning_rules: ReasoningRules | None = None
+    """None if the output is not parsed for reasoning."""
     unenforced_keywords: tuple[str, ...] = ()
     """What the first response reports in the field of this name."""
 

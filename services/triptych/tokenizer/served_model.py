@@ -14,8 +14,10 @@ from triptych.models.processing import MediaProcessor
 from triptych.models.speech import StreamProcessor, WindowProcessor
 from triptych.tokenizer.chat.defaults import SamplingDefaults, load_generation_config
 from triptych.tokenizer.chat.prompt_builder import MultiModalProcessor, PromptBuilder
+from triptych.tokenizer.chat.reasoning import find_reasoning_format
 from triptych.tokenizer.chat.template import ChatTemplate, load_template_source
 from triptych.tokenizer.media.keys import MediaKeys
+from triptych.tokenizer.parsers.reasoning import ReasoningFormat
 from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
 from triptych.tokenizer.speech.whisper import WhisperTranscriber
@@ -30,6 +32,8 @@ class ChatModel:
     sampling_defaults: SamplingDefaults
     eos_strings: tuple[str, ...]
     """Stop strings that the family uses in place of an end-of-sequence token."""
+    reasoning_format: ReasoningFormat | None
+    """None if reasoning is not split from answers."""
 
 
 @dataclass(frozen=True)
@@ -159,5 +163,14 @@ def _load_chat_model(
         mm_processor=mm_processor,
         context_length=context_length,
         max_json_depth=settings.max_json_depth,
+        default_template_kwargs=settings.default_chat_template_kwargs,
     )
-    return ChatModel(prompt_builder, sampling_defaults, eos_strings=family.tokenizer_overrides.eos_strings)
+    for name in settings.default_chat_template_kwargs:
+        if not template.accepts_kwarg(name):
+            raise StartupError(f"--default-chat-template-kwargs: the chat template has no variable {name!r}")
+    return ChatModel(
+        prompt_builder,
+        sampling_defaults,
+        eos_strings=family.tokenizer_overrides.eos_strings,
+        reasoning_format=find_reasoning_format(template, vocabulary, settings),
+    )

@@ -121,7 +121,9 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def media_limits(text: str) -> dict[str, int]:
-    """Parses a JSON object that gives a maximum count for each modality, such as `{"image": 4}`."""
+    """Parses each modality's maximum count, as `{"image": 4}` or, in an older form, `image=4,audio=1`."""
+    if re.fullmatch(r"\w+=\d+(,\s*\w+=\d+)*", text.strip()):
+        text = json.dumps({modality: int(limit) for modality, limit in re.findall(r"(\w+)=(\d+)", text)})
     limits = json_object(text)
     for modality, limit in limits.items():
         if modality not in ("image", "audio", "video") or type(limit) is not int or limit < 0:

@@ -516,6 +516,12 @@ class Settings:
     )
 
     # Images and audio
+    language_model_only: bool = _model_setting(
+        default=False,
+        parse=parsers.boolean,
+        stages=_STAGES,
+        help="Serve text alone, and load no tower.",
+    )
     mm_processor_kwargs: Mapping[str, Any] = _model_setting(
         default={},
         parse=parsers.json_object,
@@ -619,6 +625,13 @@ class Settings:
         stages=(TOKENIZER,),
         help="A file with a Jinja chat template, or the template itself.",
     )
+    default_chat_template_kwargs: Mapping[str, Any] = _model_setting(
+        default={},
+        parse=parsers.json_object,
+        metavar="JSON",
+        stages=(TOKENIZER,),
+        help="The template's variables where a request's chat_template_kwargs do not set them.",
+    )
     generation_config: str = _model_setting(
         default="auto",
         parse=str,
@@ -641,10 +654,17 @@ class Settings:
     )
     tool_call_parser: str | None = _model_setting(
         default=None,
-        parse=parsers.OneOf("hermes"),
+        parse=parsers.OneOf("hermes", "qwen3_coder", "qwen3_xml", "gemma4"),
         metavar="NAME",
         stages=(TOKENIZER,),
-        help="The model's way of writing tool calls: hermes. By default, the chat template tells.",
+        help="hermes, qwen3_coder, qwen3_xml or gemma4. By default, the chat template tells.",
+    )
+    reasoning_parser: str | None = _model_setting(
+        default=None,
+        parse=parsers.OneOf("qwen3", "deepseek_r1", "glm45", "gemma4"),
+        metavar="NAME",
+        stages=(TOKENIZER,),
+        help="Split reasoning from answers: qwen3, deepseek_r1, glm45 or gemma4.",
     )
 
     def __repr__(self) -> str:

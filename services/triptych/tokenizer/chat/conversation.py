@@ -10,7 +10,7 @@ from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.prompt import Modality
 from triptych.tokenizer.media.sources import MediaSource
-from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START
+from triptych.tokenizer.parsers.tool_formats import HERMES
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import Message
 
@@ -199,7 +199,7 @@ def _format_tool_call(call: ToolCall) -> str:
     arguments = call.arguments
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return f'{TOOL_CALL_START}\n{{"name": {name}, "arguments": {arguments}}}\n{TOOL_CALL_END}'
+    return f'{HERMES.start}\n{{"name": {name}, "arguments": {arguments}}}\n{HERMES.end}'
 
 
 def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessage:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, cast
 
@@ -144,6 +144,7 @@ class PromptBuilder:
     mm_processor: MultiModalProcessor
     context_length: int
     max_json_depth: int
+    default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def build(
         self, messages: Sequence[Message], options: ChatOptions, media: RequestMedia | None = None
@@ -262,7 +263,7 @@ class PromptBuilder:
         for name in template_kwargs:
             if not self.template.accepts_kwarg(name):
                 raise invalid(param, f"{name[:40]!r} is not a variable that a request may set here")
-        return template_kwargs
+        return {**self.default_template_kwargs, **template_kwargs}
 
 
 def _is_low_detail(part: MediaPart) -> bool:

@@ -12,8 +12,10 @@ from triptych.core.limits import MAX_JSON_FIELD_LENGTH
 from triptych.core.settings import Settings
 from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.template import ChatTemplate
+from triptych.tokenizer.parsers.reasoning import ReasoningRules
+from triptych.tokenizer.parsers.tool_formats import HERMES, TOOL_CALL_FORMATS
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules
 from triptych.tokenizer.request import SchemaField
-from triptych.tokenizer.tool_parser import TOOL_CALL_END, TOOL_CALL_START, ToolCallRules
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, ChatOptions, Tool, ToolChoice
 from triptych.v1.inference_pb2 import StructuredOutput
@@ -73,19 +75,26 @@ def resolve_tool_choice(
     if not tools or options.tool_choice == TOOL_CHOICE_NONE:
         return None
 
-    uses_tags = template.uses_hermes_tool_calls or settings.tool_call_parser == "hermes"
+    call_format = template.tool_call_format
+    if settings.tool_call_parser:
+        call_format = TOOL_CALL_FORMATS[settings.tool_call_parser]
     if not is_required and not settings.enable_auto_tool_choice:
         raise invalid("tool_choice", f"'auto' is turned off here; {_AUTO_ALTERNATIVES}")
-    if not is_required and not uses_tags:
+    if not is_required and not call_format:
         raise invalid(
             "tool_choice",
-            f"'auto' needs a model that writes calls as Hermes and Qwen do; {_AUTO_ALTERNATIVES}",
+            f"'auto' needs a model that writes calls as Hermes, Qwen or Gemma 4 do; {_AUTO_ALTERNATIVES}",
         )
     allows_parallel = options.parallel_tool_calls or not options.HasField("parallel_tool_calls")
     rules = ToolCallRules(
-        uses_tags=uses_tags,
+        format=call_format or HERMES,
+        uses_tags=bool(call_format),
         is_required=is_required,
         allows_parallel=allows_parallel and not options.tool_name,
+        parameters={
+            tool.name: read_json_object(tool.parameters, param, settings.max_json_depth)
+            for param, tool in tools.items()
+        },
     )
     return ResolvedToolChoice(tools, rules)
 
@@ -93,22 +102,26 @@ def resolve_tool_choice(
 def build_grammar(
     structured_output: StructuredOutput,
     tool_choice: ResolvedToolChoice | None,
+    reasoning: ReasoningRules | None,
     vocabulary: Vocabulary,
     max_json_depth: int,
 ) -> RequestGrammar:
-    """Returns the grammar of a request's structured output and tool calls."""
+    """Returns the grammar of a request's structured output and tool calls, which follow any reasoning."""
     content = _content_grammar(structured_output, max_json_depth)
     grammars: list[Grammar] = []
     fields = []
+    start_rule = _start_rule(reasoning, vocabulary)
     if tool_choice:
         has_strict_tool = any(tool.strict for tool in tool_choice.tools.values())
         if not (tool_choice.rules.is_required or content or has_strict_tool):
             return RequestGrammar(unenforced_keywords=("tools",))
         lark = _tool_calls_lark(tool_choice, vocabulary, has_content_grammar=bool(content))
-        grammars.append({"lark_grammar": lark})
+        grammars.append({"lark_grammar": f"{start_rule}\n{lark}"})
         for index, (param, tool) in enumerate(tool_choice.tools.items()):
             fields.append(SchemaField(len(grammars), param, tool.strict))
             grammars.append(_arguments_grammar(tool, max_json_depth) | {"name": f"tool{index}"})
+    elif content and reasoning:
+        grammars.append({"lark_grammar": f"{start_rule}\noutput: @answer"})
     if content:
         fields.append(SchemaField(len(grammars), _PARAM, structured_output.strict))
         grammars.append(content | {"name": "answer"})
@@ -151,13 +164,34 @@ def _arguments_grammar(tool: Tool, max_json_depth: int) -> Grammar:
     return _json_grammar(schema | {"type": "object"})
 
 
+def _start_rule(reasoning: ReasoningRules | None, vocabulary: Vocabulary) -> str:
+    """Returns the Lark rules that let a model reason freely before it writes the rule `output`."""
+    if not reasoning:
+        return "start: output"
+    start_tag = _lark_tag(reasoning.format.start, vocabulary)
+    end_tag = _lark_tag(reasoning.format.end, vocabulary)
+    # Where the tag is ordinary text, a lazy rule ends the reasoning at its first occurrence.
+    laziness = "" if vocabulary.is_added(reasoning.format.end) else "[lazy]"
+    reasoning_rule = "reasoning GAP?" if reasoning.is_open else f"({start_tag} reasoning GAP?)?"
+    lines = [
+        f"start: {reasoning_rule} output",
+        f"reasoning{laziness}: THOUGHTS {end_tag}",
+        "THOUGHTS: /(?s:.*)/",
+        "GAP: /\\n{1,2}/",
+    ]
+    return "\n".join(lines)
+
+
 def _tool_calls_lark(
     tool_choice: ResolvedToolChoice, vocabulary: Vocabulary, has_content_grammar: bool
 ) -> str:
-    """Returns the Lark grammar of an output with tool calls. It refers to `@tool0`... and to `@answer`."""
+    """Returns the Lark rule `output`, for one with tool calls. It refers to `@tool0`... and to `@answer`.
+
+    A call's body is JSON in every format, since a schema can be enforced only on JSON.
+    """
     rules = tool_choice.rules
-    start_tag = _lark_tag(TOOL_CALL_START, vocabulary)
-    end_tag = _lark_tag(TOOL_CALL_END, vocabulary)
+    start_tag = _lark_tag(rules.format.start, vocabulary)
+    end_tag = _lark_tag(rules.format.end, vocabulary)
 
     alternatives = []
     for index, tool in enumerate(tool_choice.tools.values()):
@@ -173,15 +207,15 @@ def _tool_calls_lark(
     more_calls = ' ("\\n" call)*' if rules.allows_parallel else ""
     free_text = "TEXT: /(?s:.*)/"
     if rules.is_required:
-        lines = [f"start: call{more_calls}", *call_lines]
+        lines = [f"output: call{more_calls}", *call_lines]
     elif has_content_grammar:
-        lines = [f"start: call{more_calls} | @answer", *call_lines]
-    elif vocabulary.is_added(TOOL_CALL_START):
-        lines = [f"start: TEXT (call{more_calls})?", *call_lines, free_text]
+        lines = [f"output: call{more_calls} | @answer", *call_lines]
+    elif vocabulary.is_added(rules.format.start):
+        lines = [f"output: TEXT (call{more_calls})?", *call_lines, free_text]
     else:
         # The tag is ordinary text, so a lazy rule ends the free text at its first occurrence.
         lines = [
-            f"start: TEXT | opening rest{more_calls}",
+            f"output: TEXT | opening rest{more_calls}",
             f"opening[lazy]: TEXT {start_tag}",
             *call_lines,
             free_text,

@@ -36,7 +36,7 @@ from triptych.tokenizer.chat.conversation import (
     merge_system_messages,
     merge_text_parts,
 )
-from triptych.tokenizer.tool_parser import TOOL_CALL_START
+from triptych.tokenizer.parsers.tool_formats import GEMMA, HERMES, QWEN_XML, ToolCallFormat
 
 _COMMON_KWARGS = ("add_vision_id", "enable_thinking", "reasoning_effort", "thinking")
 """Template variables that clients send to every model. They are accepted even if unused."""
@@ -107,7 +107,8 @@ class ChatTemplate:
         self._source = source
         self._placeholder_tokens = placeholder_tokens
         self._formats = _message_formats(prefer_lists=bool(placeholder_tokens))
-        self._identifiers = set(re.findall(r"\w+", str(source or tokenizer.chat_template)))
+        self._text = str(source or tokenizer.chat_template)
+        self._identifiers = set(re.findall(r"\w+", self._text))
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved_names = {"messages", "self", *parameters}
         self.exists = bool(source or tokenizer.chat_template)
@@ -115,9 +116,12 @@ class ChatTemplate:
 
         tools_prompt = self._render_probe_tool() if self.exists else ""
         self._supports_tools = _PROBE_TOOL_NAME in tools_prompt
-        shows_hermes_format = TOOL_CALL_START in tools_prompt and '"arguments"' in tools_prompt
-        self.uses_hermes_tool_calls = shows_hermes_format or not self._supports_tools
-        """Whether the prompt asks for calls in Hermes' format, as when `render` describes the tools."""
+        self.tool_call_format = self._find_tool_call_format(tools_prompt)
+        """The format in which the prompt asks for tool calls, or None if it is not one that we parse."""
+
+    def mentions(self, text: str) -> bool:
+        """Returns whether the template's source holds `text`."""
+        return text in self._text
 
     def accepts_kwarg(self, name: str) -> bool:
         """Returns whether a request may set the template variable `name` through `chat_template_kwargs`."""
@@ -140,6 +144,17 @@ class ChatTemplate:
         except Exception as error:  # A template may raise anything.
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
         return text, media_parts(conversation)
+
+    def _find_tool_call_format(self, tools_prompt: str) -> ToolCallFormat | None:
+        if not self._supports_tools:
+            # `render` then describes the tools itself.
+            return HERMES
+        if QWEN_XML.start in tools_prompt and "<function=" in tools_prompt:
+            return QWEN_XML
+        if HERMES.start in tools_prompt and '"arguments"' in tools_prompt:
+            return HERMES
+        # Gemma's prompt shows no example of a call.
+        return GEMMA if self.mentions(GEMMA.start) else None
 
     def _choose_format(self, conversation: Conversation, options: TemplateOptions) -> _MessageFormat:
         """Returns the first format in which the template renders all of the conversation."""

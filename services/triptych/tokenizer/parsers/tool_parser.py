@@ -1,34 +1,30 @@
-"""Extracts tool calls from streamed text, in the format of Hermes and Qwen:
-
-<tool_call>
-{"name": "add", "arguments": {"a": 1, "b": 2}}
-</tool_call>
-"""
+"""Extracts tool calls from streamed text."""
 
 import json
-import re
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+from triptych.tokenizer.parsers.arguments import ArgumentsParser, JsonArguments
+from triptych.tokenizer.parsers.markers import split_at_marker
+from triptych.tokenizer.parsers.tool_formats import HERMES, ToolCallFormat
 from triptych.v1.inference_pb2 import ToolCallDelta
-
-TOOL_CALL_START = "<tool_call>"
-TOOL_CALL_END = "</tool_call>"
-_CALL_HEADER = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-"""Matches a call's JSON up to the brace that opens its arguments, and captures the tool's name."""
 
 
 @dataclass(frozen=True)
 class ToolCallRules:
     """The form that tool calls take in one request's output."""
 
+    format: ToolCallFormat = HERMES
     uses_tags: bool = True
-    """Whether calls are wrapped in <tool_call> tags. If not, the output is their JSON, one to a line."""
+    """Whether calls are wrapped in the format's tags. If not, the output is their JSON, one to a line."""
     is_required: bool = False
     """Whether the output must consist of calls, with no text."""
     allows_parallel: bool = True
     """Whether the output may hold more than one call."""
+    parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The JSON Schema of each tool's arguments, by the tool's name."""
 
 
 class ToolParser:
@@ -53,10 +49,7 @@ class ToolParser:
         # What the next `push` returns.
         self._content = ""
         self._deltas: list[ToolCallDelta] = []
-        # The position within the arguments' JSON.
-        self._depth = 0
-        self._in_string = False
-        self._after_backslash = False
+        self._arguments_parser: ArgumentsParser | None = None
 
     def push(self, text: str, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
         """Adds text, and returns the content and the deltas that no later text can change."""
@@ -76,9 +69,7 @@ class ToolParser:
 
     def _parse_content(self) -> bool:
         """Consumes plain text up to the next start tag."""
-        before, tag, after = self._buffer.partition(TOOL_CALL_START)
-        if not tag:
-            before = _strip_partial_start_tag(before)
+        before, tag, after = split_at_marker(self._buffer, [self._rules.format.start])
         # Whitespace before a call is not part of the content.
         content = before.rstrip()
         self._content += content
@@ -93,14 +84,16 @@ class ToolParser:
 
     def _parse_header(self) -> bool:
         """Consumes a call up to its arguments, or all of a call that does not begin in the usual way."""
-        if header := _CALL_HEADER.match(self._buffer):
-            self._start_call(name=header[1])
-            self._buffer = self._buffer[header.end() :]
-            self._state = self._parse_arguments
-            self._depth = 0
-            self._in_string = False
-            return True
-        body, tag, after = self._buffer.partition(TOOL_CALL_END)
+        rules = self._rules
+        for parser_class in (rules.format.arguments_parser, JsonArguments):
+            if header := parser_class.header.match(self._buffer):
+                name = header[1]
+                self._start_call(name)
+                self._arguments_parser = parser_class(rules.parameters.get(name, {}), rules.format.end)
+                self._buffer = self._buffer[header.end() :]
+                self._state = self._parse_arguments
+                return True
+        body, tag, after = self._buffer.partition(rules.format.end)
         if not tag:
             return False
         self._add_whole_call(body, end_tag=tag)
@@ -109,46 +102,24 @@ class ToolParser:
         return True
 
     def _parse_arguments(self) -> bool:
-        """Streams a call's arguments out until their JSON object closes."""
-        end = self._scan_arguments()
-        self._add_arguments(self._buffer[:end])
-        if end is None:
-            self._buffer = ""
+        """Streams a call's arguments out until they end."""
+        assert self._arguments_parser
+        arguments, self._buffer = self._arguments_parser.consume(self._buffer)
+        self._add_arguments(arguments)
+        if not self._arguments_parser.is_complete:
             return False
-        self._buffer = self._buffer[end:]
         self._state = self._parse_call_end
         self.is_done = not self._rules.allows_parallel
         return True
 
     def _parse_call_end(self) -> bool:
         """Discards what follows a call's arguments, up to the call's end."""
-        _, end, after = self._buffer.partition(TOOL_CALL_END if self._rules.uses_tags else "}")
+        _, end, after = self._buffer.partition(self._rules.format.end if self._rules.uses_tags else "}")
         if not end:
             return False
         self._buffer = after
         self._state = self._state_between_calls
         return True
-
-    def _scan_arguments(self) -> int | None:
-        """Tracks JSON nesting through the buffer. Returns where the arguments end, or None if they go on."""
-        for index, character in enumerate(self._buffer):
-            if self._after_backslash:
-                self._after_backslash = False
-            elif self._in_string:
-                self._in_string = character != '"'
-                self._after_backslash = character == "\\"
-            elif character == "<":
-                # The end tag has come before the last brace.
-                return index
-            elif character == '"':
-                self._in_string = True
-            elif character in "{[":
-                self._depth += 1
-            elif character in "}]":
-                self._depth -= 1
-                if not self._depth:
-                    return index + 1
-        return None
 
     def _add_whole_call(self, body: str, end_tag: str) -> None:
         """Emits a call whose keys are reordered or that has no arguments. Anything else becomes content."""
@@ -175,11 +146,3 @@ class ToolParser:
     def _add_arguments(self, arguments: str) -> None:
         if arguments:
             self._deltas.append(ToolCallDelta(index=self.num_calls - 1, arguments=arguments))
-
-
-def _strip_partial_start_tag(text: str) -> str:
-    """Removes an ending of `text` that more text could complete to a start tag."""
-    for length in range(len(TOOL_CALL_START), 0, -1):
-        if text.endswith(TOOL_CALL_START[:length]):
-            return text[:-length]
-    return text
