@@ -144,6 +144,8 @@ def _start_stages(
                 # Given the resolved folder, the stages need no network and cannot load different revisions.
                 model=str(family.checkpoint.folder),
                 revision=None,
+                # The launcher has said that the model falls back, so the stages need not.
+                model_impl="transformers" if family.is_fallback else settings.model_impl,
                 served_model_name=settings.model_names,
                 shared_cores_file=None if settings.is_on_gpu else f"{temp_dir}/cores",
                 encoder_address=tuple(f"unix:{path}" for path in socket_paths[ENCODER]),

@@ -47,8 +47,7 @@ def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, 
 
     logger.info("warming up")
     for tower in towers.values():
-        smallest = {name: torch.zeros(1, *each.min_shape) for name, each in tower.input_specs.items()}
-        if not _dummy_run(tower, smallest).isfinite().all():
+        if not _dummy_run(tower, tower.dummy_inputs(largest=False)).isfinite().all():
             raise StartupError(f"the encoder's warm-up failed: the embeddings are not finite in {dtype}")
     if budget:
         _profile_run(towers.values(), budget)
@@ -70,9 +69,7 @@ def _profile_run(towers: Iterable[Tower | StreamingTower], budget: GpuMemoryBudg
     budget.reset_peak()
     try:
         for tower in towers:
-            specs = tower.input_specs
-            largest = {name: torch.ones(tower.max_num_seqs, *each.max_shape) for name, each in specs.items()}
-            _dummy_run(tower, largest)
+            _dummy_run(tower, tower.dummy_inputs(largest=True))
     except torch.OutOfMemoryError:
         logger.warning("the largest inputs will fail: they need more than %s", format_size(budget.limit))
     else:

@@ -2,6 +2,7 @@
 
 A family's package has `describe(checkpoint) -> Family`, which imports neither torch nor transformers. It
 names its processors and towers as `module:name`, so that only the service that builds one imports it.
+The exception is `transformers_fallback`, which has to run a model's code to describe it.
 """
 
 from __future__ import annotations
@@ -42,6 +43,8 @@ class TowerSpec:
     """The most patches that are encoded as one sequence, where that may exceed the encoder's batch size."""
     max_output_tokens: int = 0
     """The most embeddings of one attachment, whatever a request asks for. 0 if only the context limits it."""
+    num_mask_elements: int = 0
+    """The size of the dense attention mask or bias that it makes for its longest sequence, if any."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +96,8 @@ class TokenizerOverrides:
     """The chat template to use if the checkpoint has none."""
     uses_tokenizer_as_saved: bool = False
     """Whether to load tokenizer.json unchanged, because transformers lacks its class or would rebuild it."""
+    adds_bos_to_chat: bool = False
+    """Whether a chat prompt gets the tokenizer's leading tokens if the template has not written BOS."""
 
 
 @dataclass(frozen=True)

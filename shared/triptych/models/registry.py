@@ -1,6 +1,7 @@
-"""The supported families, by config.json's `model_type`. Each is imported only when it is used."""
+"""The native families, by config.json's `model_type`. Each is imported only when it is used."""
 
 import importlib
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,10 @@ from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.checkpoints.quantization_config import quantizes_at_load
 from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
+from triptych.models.families import transformers_fallback
 from triptych.models.family import Family
+
+logger = logging.getLogger(__name__)
 
 _FAMILY_MODULES = {
     "aria": "aria",
@@ -41,7 +45,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
     checkpoint.apply_overrides(settings.hf_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
-    family = _describe(checkpoint)
+    family = _describe(checkpoint, settings)
     family.language_model.check_tp_size(settings.tensor_parallel_size)
     family = replace(
         family,
@@ -72,12 +76,20 @@ def stage_weights_pattern(family: Family, stage: str) -> str:
     return f"(?:{prefixes})" if stage == ENCODER else f"(?!{prefixes})"
 
 
-def _describe(checkpoint: Checkpoint) -> Family:
-    """Calls `describe` of the family that the config's `model_type` names."""
+def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
+    """Calls `describe` of the family that the config's `model_type` and `--model-impl` choose."""
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in _FAMILY_MODULES:
-        supported = ", ".join(_FAMILY_MODULES)
-        raise StartupError(f"{checkpoint.folder} has the model type {model_type!r}; supported: {supported}")
+    is_native = model_type in _FAMILY_MODULES
+    if settings.model_impl == "transformers" or (settings.model_impl == "auto" and not is_native):
+        fallback = transformers_fallback.describe(checkpoint, settings.tensor_parallel_size)
+        if settings.model_impl == "auto":
+            logger.info("%s has no native implementation, so it falls back to transformers", model_type)
+        return fallback
+    if not is_native:
+        raise StartupError(
+            f"{checkpoint.folder} has the model type {model_type!r}, which --model-impl "
+            f"{settings.model_impl} does not allow; native: {', '.join(_FAMILY_MODULES)}"
+        )
     with reporting_config_errors(checkpoint):
         module = importlib.import_module(f"triptych.models.families.{_FAMILY_MODULES[model_type]}")
         family: Family = module.describe(checkpoint)

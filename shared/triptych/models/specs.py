@@ -223,6 +223,7 @@ class LanguageModelSpec:
     final_norm: NormSpec
     prefix: str = "model"
     """The checkpoint's name for the module that holds `embed_tokens`, `layers` and the final norm."""
+    embedding_name: str = "embed_tokens"
     lm_head_name: str = "lm_head"
     tie_word_embeddings: bool = False
     """Whether the token embeddings serve as the head where the checkpoint has no head."""
@@ -238,6 +239,7 @@ class LanguageModelSpec:
     """The length of the longest span whose tokens attend to each other in both directions."""
     required_biases: str = ""
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
+    supports_cuda_graphs: bool = True
 
     @property
     def media_width(self) -> int:

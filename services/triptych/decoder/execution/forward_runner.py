@@ -47,7 +47,8 @@ class ForwardRunner:
         self._capture_once = functools.lru_cache(_MAX_CAPTURED_SHAPES)(self._capture)
 
         self._cuda_graphs: dict[int, CapturedForward] = {}
-        batch_sizes = {min(size, config.max_num_seqs) for size in kernels.graph_batch_sizes}
+        graph_sizes = kernels.graph_batch_sizes if model.spec.supports_cuda_graphs else ()
+        batch_sizes = {min(size, config.max_num_seqs) for size in graph_sizes}
         # The largest is captured first, so that the others fit into its memory.
         for size in sorted(batch_sizes, reverse=True):
             self.input_batch.copy_to_gpu(size)

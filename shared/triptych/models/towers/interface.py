@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from triptych.core.errors import invalid
@@ -56,6 +57,13 @@ class BaseTower(ABC):
     @abstractmethod
     def seq_len(self, inputs: TowerInputs) -> int:
         """The number of tokens (patches or frames) that the layers process for each sequence of an item."""
+
+    def dummy_inputs(self, *, largest: bool) -> TowerInputs:
+        """Returns a made-up item: the smallest, to warm up with, or a full batch of the largest sequences."""
+        specs = self.input_specs
+        if largest:
+            return {name: torch.ones(self.max_num_seqs, *spec.max_shape) for name, spec in specs.items()}
+        return {name: torch.zeros(1, *spec.min_shape) for name, spec in specs.items()}
 
     def check_inputs(self, inputs: TowerInputs) -> None:
         """Raises InvalidRequest unless an item has exactly the tensors and shapes that the tower takes."""

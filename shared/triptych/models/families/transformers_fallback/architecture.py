@@ -93,6 +93,8 @@ def _language_model_spec(model: Model, findings: TextFindings, context_length: i
         prefix=model.decoder_name,
         embedding_name=model.embedding_name.removeprefix(f"{model.decoder_name}."),
         lm_head_name=model.head_name,
+        # transformers' layers may wait for the device, which a graph cannot.
+        supports_cuda_graphs=False,
     )
 
 

@@ -19,6 +19,7 @@ from triptych.models.families.transformers_fallback.modules import materialize
 from triptych.models.families.transformers_fallback.weights import CheckpointSource
 from triptych.models.family import Family
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch
+from triptych.models.layers.kv_cache import cache_locations
 from triptych.models.layers.language_model import LanguageModel
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.rotary import MRotaryEmbedding
@@ -40,15 +41,12 @@ class TransformersLanguageModel(LanguageModel):
     Layer i of the spec is the model's i-th call of its attention function.
     """
 
-    # transformers' layers may wait for the device, which a graph cannot.
-    supports_cuda_graphs = False
-
     def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
         self.spec = family.language_model
         self.kernels = loader.kernels
         self.vocab_size = self.spec.vocab_size
         self.hidden_size = self.spec.hidden_size
-        self.kv_cache_spec = family.kv_cache_spec(loader.tp_group.size)
+        self.kv_cache_layout = family.kv_cache_layout(loader.tp_group.size)
         self.has_head = loader.tp_group.is_first_rank
         self.rope_tables = []
 
@@ -56,11 +54,7 @@ class TransformersLanguageModel(LanguageModel):
         materialize(self.model, CheckpointSource(self.model, loader), self._is_on_this_rank)
         set_attention(self.model.decoder, UNMASKED_ATTENTION)
         self.mrope = MRopePositions(max_tokens, self.kernels.device) if self.model.has_mrope else None
-        locations = {
-            layer_index: CacheLocation(group_index, index_in_block)
-            for group_index, group in enumerate(self.spec.kv_cache_groups)
-            for index_in_block, layer_index in enumerate(group.layer_indices)
-        }
+        locations = cache_locations(self.kv_cache_layout)
         self._cache_locations = [locations[index] for index in range(len(self.spec.layers))]
 
     def embed_tokens(self, token_ids: Tensor, positions: Tensor, out: Tensor) -> None:

@@ -31,7 +31,7 @@ _REFUSED_OPTIONS = {
 }
 _HARMLESS_OPTIONS = ("position_ids", "cache_position")
 """Tensors that models pass on to their attention function, and that eager attention does not read."""
-_BYPASSES_INTERFACE = "its attention does not go through transformers' attention interface"
+_BYPASSES_INTERFACE = "none of its layers attends through transformers' attention interface"
 
 
 def _labelled_mask(**arguments: Any) -> Tensor:
@@ -155,9 +155,9 @@ def probe_text(model: Model, context_length: int, tp_size: int = 1) -> TextFindi
         raise Unsupported("its layers need the token ids, and not only their embeddings")
 
     # A few of the same tokens, out of order and beside one at the end of the context.
-    chosen = torch.tensor([7, 2, 9])
-    last_position = torch.tensor([context_length - 1])
-    mixed, mixed_states = _run_packed(model, token_ids[[*chosen, 0]], torch.cat([chosen, last_position]))
+    chosen = [7, 2, 9]
+    mixed_positions = torch.tensor([*chosen, context_length - 1])
+    mixed, mixed_states = _run_packed(model, token_ids[[*chosen, 0]], mixed_positions)
     actual = [each[:-1] for each in (*mixed.inputs, mixed_states)]
     if not _are_close(actual, [each[chosen] for each in (*packed.inputs, hidden_states)]):
         raise Unsupported(
@@ -167,12 +167,12 @@ def probe_text(model: Model, context_length: int, tp_size: int = 1) -> TextFindi
 
 
 def _check_modules(model: Model) -> None:
-    """Refuses recurrent layers, and experts that would stay unpacked."""
-    if model.root._is_stateful:
-        raise Unsupported("it has recurrent layers, whose state is not paged")
+    """Refuses the convolutions of recurrent layers, and experts that would stay unpacked."""
     for name, module in model.decoder.named_modules():
         if isinstance(module, nn.Conv1d):
-            raise Unsupported(f"it has a convolution over tokens ({name}), whose state is not paged")
+            raise Unsupported(
+                f"it has a recurrent layer or a convolution over tokens ({name}), whose state is not paged"
+            )
         is_stacked = any(
             sorted(each.shape)[0] > 1 for each in module.parameters(recurse=False) if each.dim() == 3
         )
