@@ -52,8 +52,8 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             telemetry.record_sampling_params(request.sampling)
             processed = await self._input_processor.process_generate(request)
             generate: GenerateTokens = self._pipeline.generate
-            if self._model.transcriber:
-                generate = functools.partial(self._model.transcriber.generate, self._pipeline)
+            if processed.audio_files:
+                generate = functools.partial(self._model.require_transcriber().generate, self._pipeline)
             output_processor = OutputProcessor(processed, self._model.vocabulary, generate)
             async with aclosing(output_processor.stream()) as responses:
                 async for response in responses:
@@ -104,7 +104,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         """Describes the served model."""
         model = self._model
         model.check_name(request.model)
-        modalities = [MODALITY_TEXT] if model.chat else []
+        modalities = [MODALITY_TEXT] if model.chat and not model.transcriber else []
         modalities += [value for name, value in _PUBLIC_MODALITIES.items() if name in model.modalities]
         return GetModelResponse(
             name=model.names[0],

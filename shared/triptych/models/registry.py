@@ -30,6 +30,7 @@ _FAMILY_MODULES = {
     "qwen2_5_vl": "qwen_vl",
     "qwen2_vl": "qwen_vl",
     "qwen3": "text_only",
+    "qwen3_asr": "qwen3_asr",
     "qwen3_vl": "qwen3_vl",
     "smolvlm": "idefics3",
     "voxtral_realtime": "voxtral_realtime",

@@ -1,6 +1,6 @@
 """The contracts between the tokenizer service and the processors of transcription models.
 
-A transcription model takes no chat prompt. It reads audio either a window at a time or as a stream.
+Such a model cross-attends to a window of audio, hears a stream, or is prompted with a clip.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych.core.sampling import TimestampRule, TokenRule
-from triptych.models.processing import MediaItem
+from triptych.models.processing import AudioProcessor, MediaItem
 
 
 @dataclass(frozen=True)
@@ -82,3 +82,32 @@ class StreamProcessor(Protocol):
 
     def step_features(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:
         """Returns the features, [num_frames, num_mel_bins], of one step given with the context around it."""
+
+
+@dataclass(frozen=True)
+class AnswerHeader:
+    """Characters of a model's answer, from `start` up to `end`, that are not part of the transcript."""
+
+    start: int
+    end: int
+    language: str
+    """The code of the language that the header names, or "" if it names none of the model's."""
+
+
+@runtime_checkable
+class ClipProcessor(AudioProcessor, Protocol):
+    """The processor of a language model that transcribes the audio in its prompt, as Qwen3-ASR does.
+
+    The model also takes conversations, of which its template may keep only the audio and the system's text.
+    """
+
+    languages: Mapping[str, str]
+    """The model's name for each language that it knows, by code."""
+    tokens_per_second: int
+    """The most prompt tokens that a second of audio takes."""
+
+    def transcription_prompt(self, context: str, language: str) -> str:
+        """Returns the prompt's text, with the placeholder token. A `language` of "" is to be detected."""
+
+    def find_headers(self, answer: str) -> list[AnswerHeader]:
+        """Returns the parts of an answer that name its language or mark its start, in order."""

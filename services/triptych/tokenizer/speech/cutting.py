@@ -1,6 +1,6 @@
-"""Cuts a stream of samples at its pauses: into windows for Whisper, or segments for a streaming model."""
+"""Cuts a stream of samples at its pauses: into windows, clips, or segments for a streaming model."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +32,7 @@ _SEGMENT_PAUSE_FRAMES = 0.6 / FRAME_SECONDS
 
 @dataclass(frozen=True)
 class Window:
-    """Up to 30 s of audio, which Whisper's tower encodes at once."""
+    """Up to 30 s of audio, which a model transcribes at once."""
 
     start_sample: int
     samples: Samples
@@ -41,10 +41,22 @@ class Window:
     is_whole_audio: bool = False
 
 
-async def cut_windows(
-    chunks: AsyncIterator[Samples], sample_rate: int, max_samples: int
-) -> AsyncIterator[Window]:
+def cut_windows(chunks: AsyncIterator[Samples], sample_rate: int, max_samples: int) -> AsyncIterator[Window]:
     """Yields windows of up to `max_samples` that end in pauses, or that overlap where there is no pause."""
+    return _cut(chunks, sample_rate, max_samples, _find_cut)
+
+
+def cut_clips(chunks: AsyncIterator[Samples], sample_rate: int, max_samples: int) -> AsyncIterator[Window]:
+    """Yields windows of up to `max_samples` that never overlap, since untimed texts cannot be joined."""
+    return _cut(chunks, sample_rate, max_samples, _find_quietest_cut)
+
+
+async def _cut(
+    chunks: AsyncIterator[Samples],
+    sample_rate: int,
+    max_samples: int,
+    find_cut: Callable[[Samples, int], tuple[int, int]],
+) -> AsyncIterator[Window]:
     pending = [NO_SAMPLES]
     num_pending = 0
     start_sample = 0
@@ -54,7 +66,7 @@ async def cut_windows(
         num_pending += len(chunk)
         while num_pending > max_samples:
             samples = np.concatenate(pending)
-            end, next_start = _find_cut(samples[:max_samples], sample_rate)
+            end, next_start = find_cut(samples[:max_samples], sample_rate)
             overlaps_next = next_start < end
             yield Window(
                 start_sample, samples[:end], overlaps_previous=overlaps_previous, overlaps_next=overlaps_next
@@ -88,6 +100,17 @@ def _find_cut(samples: Samples, sample_rate: int) -> tuple[int, int]:
     earliest = num_frames - num_frames // _OVERLAP_DIVISOR
     quietest = earliest + int(energies[earliest : earliest + _OVERLAP_SEARCH_FRAMES].argmin())
     return len(samples), quietest * frame_size
+
+
+def _find_quietest_cut(samples: Samples, sample_rate: int) -> tuple[int, int]:
+    """Like `_find_cut`, but takes the best pause in the last two thirds, however poor it is."""
+    energies = frame_energies(samples, sample_rate)
+    # The long average prefers the end of a sentence, and the short one keeps the cut out of a word.
+    loudness = _moving_average(energies, _LONG_PAUSE_FRAMES) + _moving_average(energies, _SHORT_PAUSE_FRAMES)
+    # Latest first, so that the latest wins a tie. Nearer the end, the long average takes in padding.
+    candidates = np.arange(len(energies) - _LONG_PAUSE_FRAMES // 2, len(energies) // 3, -1)
+    cut = int(candidates[loudness[candidates].argmin()]) * samples_per_frame(sample_rate)
+    return cut, cut
 
 
 def _moving_average(values: NDArray[np.float32], size: int) -> NDArray[np.floating]:

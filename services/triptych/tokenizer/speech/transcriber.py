@@ -38,6 +38,8 @@ class TranscriptionRequest:
     translate: bool = False
     previous_token_ids: tuple[int, ...] = ()
     """The caller's prompt, which Whisper reads as the text before the audio."""
+    context: str = ""
+    """The caller's prompt, for a model that reads it as text beside each clip."""
     timestamps: int = 0
     """A `Timestamps` value. 0 asks for none."""
     temperature: float = 0.0

@@ -11,7 +11,7 @@ from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import Segment, Word
 
 SENTENCE_END = re.compile(r"[.?!\u3002\uff1f\uff01]\W*$")
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED_SCRIPT = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 """Matches the scripts that put no spaces between words: Thai to Burmese, Khmer, kana and Han."""
 _SPACED_PUNCTUATION = ("!", "?", ":", ";", "»")
 """Marks that French writes after a space, and that still belong to the word before."""
@@ -80,9 +80,14 @@ def compression_ratio(text: str) -> float:
 
 
 def split_words(vocabulary: Vocabulary, token_ids: Sequence[int]) -> list[TimedText]:
-    """Groups tokens into words, as yet without times. Punctuation stays with a neighboring word."""
+    """Groups tokens into words, as yet without times."""
+    return join_into_words(decode_pieces(vocabulary, token_ids))
+
+
+def decode_pieces(vocabulary: Vocabulary, token_ids: Sequence[int]) -> list[TimedText]:
+    """Groups tokens into the shortest runs whose text is whole characters."""
     detokenizer = IncrementalDetokenizer(vocabulary)
-    words: list[TimedText] = []
+    pieces = []
     pending_token_ids = []
     for index, token_id in enumerate(token_ids):
         pending_token_ids.append(token_id)
@@ -92,15 +97,23 @@ def split_words(vocabulary: Vocabulary, token_ids: Sequence[int]) -> list[TimedT
         elif not text:
             # The token is only part of a character.
             continue
-        if not words or (_begins_word(text) and re.search(r"\w", words[-1].text)):
-            words.append(TimedText(text="", token_ids=[]))
-        words[-1].text += text
-        words[-1].token_ids += pending_token_ids
+        pieces.append(TimedText(text, pending_token_ids))
         pending_token_ids = []
+    return pieces
+
+
+def join_into_words(pieces: Sequence[TimedText]) -> list[TimedText]:
+    """Joins the results of `decode_pieces` into words. Punctuation stays with a neighboring word."""
+    words: list[TimedText] = []
+    for piece in pieces:
+        if not words or (_begins_word(piece.text) and re.search(r"\w", words[-1].text)):
+            words.append(TimedText(text="", token_ids=[]))
+        words[-1].text += piece.text
+        words[-1].token_ids += piece.token_ids
     return words
 
 
 def _begins_word(text: str) -> bool:
-    if _UNSPACED_SCRIPT.match(text):
+    if UNSPACED_SCRIPT.match(text):
         return True
     return text[:1].isspace() and text.strip() not in _SPACED_PUNCTUATION

@@ -93,6 +93,11 @@ class VoiceActivity:
         self._speech_frames = np.flatnonzero(self._speech_probabilities >= _SPEECH_PROBABILITY)
         self._spoken_frames = self._find_spoken_frames()
 
+    @property
+    def voiced_frames(self) -> NDArray[np.intp]:
+        """The ascending indices of the frames with speech or, if none is detected, with sound."""
+        return self._spoken_frames if len(self._spoken_frames) else self._loud_frames
+
     def loud_seconds(self, start: float, end: float) -> float:
         """Returns the total duration of the loud frames between two times."""
         return len(_between(self._loud_frames, start, end)) * FRAME_SECONDS

@@ -1,0 +1,134 @@
+"""Qwen3-ASR's audio tower: convolutions over each second of a spectrogram, a transformer and a projector."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triptych.core.errors import invalid
+from triptych.core.kv_cache_spec import cdiv
+from triptych.kernels.interface import Activation
+from triptych.models.families.qwen3_asr import DOWNSAMPLING, AudioWindows, audio_config
+from triptych.models.families.whisper import layer_norm, whisper_layer
+from triptych.models.family import Family
+from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
+from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers, apply_layers_in_chunks
+
+_KERNEL_SIZE = 3
+_STRIDE = 2
+_MAX_TIMESCALE = 10_000
+
+
+class Qwen3AsrTower(Tower):
+    """Encodes "input_features" of [num_windows, window_frames, num_mel_bins], each window by itself.
+
+    "num_padding_frames" is [num_windows, 1], and counts the frames of zeros at the end of each window.
+    """
+
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        config = audio_config(loader.checkpoint)
+        hidden_size = config["d_model"]
+        num_channels = config["downsample_hidden_size"]
+        num_mel_bins = config["num_mel_bins"]
+        self._kernels = loader.kernels
+        self._windows = AudioWindows(config)
+
+        tower = loader.child("audio_tower")
+        self._convolutions = [
+            _Conv2dGelu(tower.child(f"conv2d{index}"), in_channels, num_channels)
+            for index, in_channels in enumerate((1, num_channels, num_channels), start=1)
+        ]
+        num_features = num_channels * cdiv(num_mel_bins, DOWNSAMPLING)
+        self._conv_out = tower.unquantized.linear({"conv_out": hidden_size}, num_features)
+        positions = _sinusoids(self._windows.num_tokens(self._windows.chunk_frames), int(hidden_size))
+        # Positions start again in each chunk.
+        positions = positions.repeat(self._windows.window_frames // self._windows.chunk_frames, 1)
+        self._positions = positions.to(self._kernels.device, self._kernels.dtype)
+        self._transformer = VariableLengthTransformer(
+            tower.child("layers"),
+            whisper_layer(config, "encoder"),
+            hidden_size=hidden_size,
+            groups=[0] * config["encoder_layers"],
+        )
+        projector = loader.child("multi_modal_projector")
+        activation = get_activation(config["activation_function"])
+        self._output_layers = (
+            tower.norm(layer_norm("ln_post"), hidden_size),
+            projector.linear({"linear_1": hidden_size}, hidden_size, activation),
+            projector.linear({"linear_2": config["output_dim"]}, hidden_size),
+        )
+
+        self.input_specs = {
+            "input_features": InputSpec.fixed(self._windows.window_frames, int(num_mel_bins)),
+            "num_padding_frames": InputSpec.fixed(1),
+        }
+        self.max_num_seqs = max(max_tokens // len(self._positions), 1)
+
+    def seq_len(self, inputs: TowerInputs) -> int:
+        return len(self._positions)
+
+    def check_inputs(self, inputs: TowerInputs) -> None:
+        super().check_inputs(inputs)
+        padding = inputs["num_padding_frames"]
+        if not ((padding >= 0) & (padding < self._windows.window_frames)).all():
+            raise invalid("input", "num_padding_frames must leave each window some of its frames")
+
+    def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
+        lengths_by_item = [self._window_lengths(item) for item in items]
+        seq_lens = [length for lengths in lengths_by_item for length in lengths]
+        hidden_states = torch.cat([self._positions[:length] for length in seq_lens])
+        windows = (window for item in items for window in item["input_features"])
+        for window, window_states in zip(windows, hidden_states.split_with_sizes(seq_lens), strict=True):
+            yield from self._add_convolved(window, window_states)
+        yield from self._transformer.forward(hidden_states, [seq_lens])
+        embeddings = yield from apply_layers_in_chunks(self._kernels, hidden_states, *self._output_layers)
+        return list(embeddings.split_with_sizes([sum(lengths) for lengths in lengths_by_item]))
+
+    def _window_lengths(self, item: TowerInputs) -> list[int]:
+        """Returns the number of tokens in each of an item's windows."""
+        padding = item["num_padding_frames"].flatten().int().tolist()
+        return [self._windows.num_tokens(self._windows.window_frames - count) for count in padding]
+
+    def _add_convolved(self, window: Tensor, out: Tensor) -> Iterator[None]:
+        """Convolves the chunks of a window that hold audio, and adds them to [num_tokens, hidden_size]."""
+        chunk_frames = self._windows.chunk_frames
+        num_chunks = cdiv(len(out), self._windows.num_tokens(chunk_frames))
+        window = window.to(self._kernels.device, self._kernels.dtype)
+        features = []
+        # One chunk at a time, since its patches take 14 MB in the published sizes.
+        for chunk in window.unflatten(0, (-1, chunk_frames))[:num_chunks]:
+            x = chunk.unsqueeze(-1)
+            for convolution in self._convolutions:
+                x = convolution.forward(x)
+            features.append(x.transpose(1, 2).flatten(1))
+            yield
+        self._kernels.linear(torch.cat(features)[: len(out)], self._conv_out, out, add=True)
+
+
+class _Conv2dGelu:
+    """A 3 x 3 Conv2d with a stride of 2 and a padding of 1, followed by GELU, as one GEMM over patches."""
+
+    def __init__(self, loader: WeightLoader, in_channels: int, out_channels: int) -> None:
+        self._kernels = loader.kernels
+        weight = loader.tensor("weight", out_channels, in_channels, _KERNEL_SIZE, _KERNEL_SIZE)
+        # It is stored by channel, frequency and time, and patches are laid out the other way round.
+        weight = weight.permute(0, 3, 2, 1).flatten(1)
+        self._linear = loader.unquantized.pack([weight], loader.tensor("bias", out_channels), Activation.GELU)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps [time, frequency, in_channels] to [time / 2, frequency / 2, out_channels], rounded up."""
+        padded = functional.pad(x, (0, 0, 1, 1, 1, 1))
+        patches = padded.unfold(0, _KERNEL_SIZE, _STRIDE).unfold(1, _KERNEL_SIZE, _STRIDE)
+        rows = patches.permute(0, 1, 3, 4, 2).reshape(-1, self._linear.in_features)
+        return apply_layers(self._kernels, rows, self._linear).view(*patches.shape[:2], -1)
+
+
+def _sinusoids(num_positions: int, width: int) -> Tensor:
+    """Returns Whisper's position embeddings, [num_positions, width]: the sines, then the cosines."""
+    num_frequencies = width // 2
+    log_step = math.log(_MAX_TIMESCALE) / (num_frequencies - 1)
+    angles = torch.outer(torch.arange(num_positions), torch.exp(-log_step * torch.arange(num_frequencies)))
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
