@@ -60,6 +60,9 @@ $(ENVIRONMENT): $(SERVER)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	@# An oracle, of which the tests use two files. Its own requirements would bring a GPU stack.
 	$(BIN)/pip install --constraint constraints.txt --no-deps autoawq
+	@# Two more oracles, kept apart so that transformers does not find them.
+	$(BIN)/pip install --constraint constraints.txt --no-deps --no-build-isolation --upgrade \
+		--target .venv/oracles compressed-tensors gptqmodel loguru
 	@# Only flash-attn's Python, which the tests call our way. It is kept apart, since it cannot run.
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(BIN)/pip install \
 		--no-deps --no-build-isolation --upgrade --target .venv/flash-attn flash-attn==2.8.3

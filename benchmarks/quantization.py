@@ -17,6 +17,15 @@ from triptych.core.sampling import SamplingParams
 from triptych.kernels.cpu.backend import CpuKernels
 
 TOKENS = 128
+FORMATS = {
+    "NF4": ("nf4", {}),
+    "AWQ's format": ("awq", {"group": 64}),
+    "W4A16": ("w4a16", {"group": 32}),
+    "W8A8": ("w8a8", {}),
+    "GPTQ's format": ("gptq", {"group": 64}),
+    "GPTQ's, with activation order": ("gptq-act-order", {"group": 64}),
+}
+"""The method and options of each checkpoint that is quantized beforehand."""
 
 
 def measure(stages: Stages, token_ids: list[int]) -> tuple[float, torch.Tensor]:
@@ -57,11 +66,10 @@ def main(name: str, folder: Path) -> None:
         "16 bits": Stages(source, kernels),
         "FP8 cache": Stages(source, kernels, kv_cache_dtype="fp8"),
         "FP8 at load": Stages(source, kernels, quantization="fp8"),
-        "NF4": Stages(quantizing.quantize(source, folder / "a", "nf4", "vision|connector")[0], kernels),
-        "AWQ's format": Stages(
-            quantizing.quantize(source, folder / "b", "awq", "vision|connector", group=64)[0], kernels
-        ),
     }
+    for title, (method, options) in FORMATS.items():
+        packed, _ = quantizing.quantize(source, folder / method, method, "vision|connector", **options)
+        cases[title] = Stages(packed, kernels)
     text = cases["16 bits"].tokenizer.vocabulary.encode_raw(" ".join(topics["objects"].split()))[:512]
     figures = {title: measure(stages, text) for title, stages in cases.items()}
     torch.set_num_threads(1)

@@ -7,8 +7,10 @@ The libraries are kept out of site-packages, so that neither transformers nor th
 import builtins
 import functools
 import importlib
+import re
 import sys
 import types
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +22,10 @@ SOURCE = Path(sys.prefix) / "oracles"
 @functools.cache
 def _compressed_tensors():
     with mock.patch.object(sys, "path", [*sys.path, str(SOURCE)]):
-        return importlib.import_module("compressed_tensors")
+        library = importlib.import_module("compressed_tensors")
+    # It warns at every layer that activation order is deprecated.
+    sys.modules["loguru"].logger.disable(library.__name__)
+    return library
 
 
 def _run_gptqmodel_file(path, modules):
@@ -50,8 +55,11 @@ def _gptqmodel():
     return QuantLinear, _run_gptqmodel_file("utils/model.py", {"nn_modules.qlinear": qlinear})
 
 
-def _group_indices(in_features, group_size, is_reordered):
-    inputs = torch.randperm(in_features) if is_reordered else torch.arange(in_features)
+def _group_indices(layer, in_features, group_size, is_reordered):
+    # As after calibration, layers with the same input have the same order.
+    seed = zlib.crc32(re.sub(r"\.([qkv]|gate|up)_proj$", "", layer).encode())
+    order = torch.randperm(in_features, generator=torch.Generator().manual_seed(seed))
+    inputs = order if is_reordered else torch.arange(in_features)
     return (inputs // group_size).int()
 
 
@@ -77,7 +85,7 @@ def gptq(layer, weight, bits=4, group=16, sym=True, desc_act=False, version=1):
     """Returns the tensors that GPTQModel saves for a layer, and its dequantized weight."""
     quant_linear, conversions = _gptqmodel()
     out_features, in_features = weight.shape
-    g_idx = _group_indices(in_features, in_features if group == -1 else group, desc_act)
+    g_idx = _group_indices(layer, in_features, in_features if group == -1 else group, desc_act)
     low, high = _group_ranges(weight.float(), g_idx)
     if sym:
         high = torch.maximum(high, -low)
@@ -140,7 +148,7 @@ def compressed_tensors(layer, weight, **options):
     library = _compressed_tensors()
     scheme = _scheme(**options)
     is_reordered = options.get("actorder") == "group"
-    g_idx = _group_indices(weight.shape[1], scheme.weights.group_size or weight.shape[1], is_reordered)
+    g_idx = _group_indices(layer, weight.shape[1], scheme.weights.group_size or weight.shape[1], is_reordered)
     low, high = _group_ranges(weight.float(), g_idx)
     if scheme.weights.strategy == "tensor":
         low, high = low.min().view(1), high.max().view(1)

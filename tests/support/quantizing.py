@@ -11,6 +11,7 @@ import types
 import torch
 from safetensors.torch import load_file, save_file
 
+from support import format_libraries
 from support.models import edit_json
 
 
@@ -82,10 +83,46 @@ METHODS = {
     ),
 }
 
+_GPTQ = {
+    "gptq": {},
+    "gptq-act-order": {"desc_act": True, "sym": False},
+    "gptq-v2": {"sym": False, "version": 2},
+    "gptq-int8": {"bits": 8, "group": -1, "desc_act": True},
+    "gptq-int8-act-order": {"bits": 8, "sym": False, "desc_act": True},
+}
+_COMPRESSED_TENSORS = {
+    "w4a16": {"actorder": "weight"},
+    "w4a16-asym": {"sym": False},
+    "w4a16-channel": {"sym": False, "group": None},
+    "w4a16-act-order": {"actorder": "group", "sym": False},
+    "w8a16": {"bits": 8, "sym": False},
+    "w8a8": {"bits": 8, "group": None, "inputs": "dynamic"},
+    "w8a8-static": {"bits": 8, "group": None, "inputs": "static", "strategy": "tensor", "sym": False},
+}
+INTEGER_METHODS = (*_GPTQ, *_COMPRESSED_TENSORS)
+"""Further methods, whose configs and tensors both come from `format_libraries`."""
+
+
+def method_of(name, **options):
+    """Returns a method's function from (layer, weight) to (tensors, dequantized weight), and its config."""
+    if name in _GPTQ:
+        options = _GPTQ[name] | options
+        return functools.partial(format_libraries.gptq, **options), format_libraries.gptq_config(**options)
+    if name in _COMPRESSED_TENSORS:
+        options = _COMPRESSED_TENSORS[name] | options
+        config = format_libraries.compressed_tensors_config(**options)
+        return functools.partial(format_libraries.compressed_tensors, **options), config
+    pack, config = METHODS[name]
+    return functools.partial(pack, **options), config | ({"group_size": options["group"]} if options else {})
+
 
 def quantize(source, folder, method, skip="$^", **options):
     """Returns the quantized and the dequantized folder. `skip` is a regex for layers to leave alone."""
-    (pack, config) = METHODS[method]
+    return quantize_with(source, folder, *method_of(method, **options), skip)
+
+
+def quantize_with(source, folder, pack, config, skip="$^"):
+    """Works as `quantize` does, given what `method_of` returns."""
     packed = {}
     plain = {}
     for name, tensor in load_file(source / "model.safetensors").items():
@@ -94,7 +131,7 @@ def quantize(source, folder, method, skip="$^", **options):
             and name.endswith(".weight")
             and not re.search(rf"embed|lm_head|\.gate\.|{skip}", name)
         ):
-            stored, tensor = pack(name.removesuffix(".weight"), tensor, **options)
+            stored, tensor = pack(name.removesuffix(".weight"), tensor)
             packed |= stored
         else:
             packed[name] = tensor
@@ -102,6 +139,5 @@ def quantize(source, folder, method, skip="$^", **options):
     for name, tensors in (("packed", packed), ("plain", plain)):
         shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("*.safetensors"))
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
-    sizes = {"group_size": options["group"]} if options else {}
-    edit_json(folder / "packed/config.json", quantization_config=config | sizes)
+    edit_json(folder / "packed/config.json", quantization_config=config)
     return folder / "packed", folder / "plain"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych.checkpoints.config import ConfigSection, apply_overrides
-from triptych.checkpoints.quantizer_files import find_quantization_config
+from triptych.checkpoints.quantizer_files import auto_gptq_file_name, find_quantization_config
 from triptych.core.errors import StartupError
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
@@ -170,7 +170,14 @@ class Checkpoint:
         if is_wanted := self._is_wanted:
             weight_map = {name: file for name, file in weight_map.items() if is_wanted(self._rename(name))}
         filenames = {str(filename) for filename in weight_map.values()}
-        return sorted(filenames) or [SAFE_WEIGHTS_NAME]
+        return sorted(filenames) or [self._single_weight_file()]
+
+    def _single_weight_file(self) -> str:
+        """The name of the only weight file, which AutoGPTQ chooses itself."""
+        name = auto_gptq_file_name(self.quantization_config)
+        if name and ((self.folder / name).exists() or name in self.list_repository()):
+            return name
+        return SAFE_WEIGHTS_NAME
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.checkpoints.config import ConfigInt
+from triptych.checkpoints.config import ConfigInt, sources_of
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 
@@ -32,7 +32,13 @@ class IntegerScheme:
 
     def num_words(self, num_codes: int) -> int:
         """Returns the number of int32 words that hold `num_codes` codes."""
-        return cdiv(num_codes * self.num_bits, 32)
+        num_bits = num_codes * self.num_bits
+        return ConfigInt(cdiv(num_bits, 32), *sources_of(num_codes), *sources_of(self.num_bits))
+
+    def num_groups(self, in_features: int) -> int:
+        """Returns the number of scales that each output has."""
+        num_groups = cdiv(in_features, self.group_size or in_features)
+        return ConfigInt(num_groups, *sources_of(in_features), *sources_of(self.group_size))
 
 
 def gptq_format(config: Mapping[str, Any]) -> str:
@@ -58,34 +64,46 @@ def integer_schemes(config: Mapping[str, Any]) -> list[IntegerScheme]:
     return [_compressed_tensors_scheme(each) for each in all_weights if each.get("type", "int") == "int"]
 
 
-def find_scheme(checkpoint: Checkpoint, layer: str, in_features: int) -> IntegerScheme:
+def find_gptq_scheme(checkpoint: Checkpoint, layer: str, in_features: int) -> IntegerScheme:
     """Returns the scheme that fits a layer's tensors best. Reading them reports whatever does not fit."""
+
+    def fit(scheme: IntegerScheme) -> tuple[bool, ...]:
+        return (
+            _shape(checkpoint, f"{layer}.qweight")[:1] == (scheme.num_words(in_features),),
+            _shape(checkpoint, f"{layer}.scales")[:1] == (scheme.num_groups(in_features),),
+        )
+
+    return max(_require_schemes(checkpoint, layer), key=fit)
+
+
+def find_compressed_tensors_scheme(checkpoint: Checkpoint, name: str, in_features: int) -> IntegerScheme:
+    """Works as `find_gptq_scheme` does, for the parameter `name`, such as a layer's `weight`."""
+    scales_shape = _shape(checkpoint, f"{name}_scale")
+    num_groups = scales_shape[-1] if len(scales_shape) > 1 else 1
+
+    def fit(scheme: IntegerScheme) -> tuple[bool, ...]:
+        return (
+            _shape(checkpoint, f"{name}_packed")[-1:] == (scheme.num_words(in_features),),
+            num_groups == scheme.num_groups(in_features),
+            scheme.is_symmetric != (f"{name}_zero_point" in checkpoint.tensors),
+            scheme.has_activation_order == (f"{name}_g_idx" in checkpoint.tensors),
+        )
+
+    return max(_require_schemes(checkpoint, name), key=fit)
+
+
+def _shape(checkpoint: Checkpoint, name: str) -> tuple[int, ...]:
+    return checkpoint.tensors[name].shape if name in checkpoint.tensors else ()
+
+
+def _require_schemes(checkpoint: Checkpoint, name: str) -> list[IntegerScheme]:
     schemes = integer_schemes(checkpoint.quantization_config)
     if not schemes:
         raise StartupError(
-            f"{layer} has integer weights, but {checkpoint.folder / 'config.json'} has no "
+            f"{name} is stored as integers, but {checkpoint.folder / 'config.json'} has no "
             "quantization_config that describes them"
         )
-    if len(schemes) == 1:
-        return schemes[0]
-
-    tensors = checkpoint.tensors
-    packed = tensors.get(f"{layer}.qweight") or tensors.get(f"{layer}.weight_packed")
-    scales = tensors.get(f"{layer}.scales") or tensors.get(f"{layer}.weight_scale")
-    is_gptq = f"{layer}.qweight" in tensors
-    # GPTQ's tensors are transposed.
-    input_axis = slice(0, 1) if is_gptq else slice(1, 2)
-
-    def fit(scheme: IntegerScheme) -> tuple[bool, ...]:
-        num_groups = cdiv(in_features, scheme.group_size or in_features)
-        return (
-            packed is None or packed.shape[input_axis] == (scheme.num_words(in_features),),
-            scales is None or (scales.shape[input_axis] or (1,)) == (num_groups,),
-            is_gptq or scheme.is_symmetric != (f"{layer}.weight_zero_point" in tensors),
-            is_gptq or scheme.has_activation_order == (f"{layer}.weight_g_idx" in tensors),
-        )
-
-    return max(schemes, key=fit)
+    return schemes
 
 
 def _gptq_scheme(config: Mapping[str, Any]) -> IntegerScheme:

@@ -1,6 +1,7 @@
 """Finds a checkpoint's quantization settings, wherever its quantizer left them."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 _METHOD_OF_FIELD = {
@@ -26,6 +27,14 @@ def find_quantization_config(
         # The copy in config.json may lack `checkpoint_format`.
         found = read_json("quantize_config.json") | found
     return found | {"quant_method": method}
+
+
+def auto_gptq_file_name(config: Mapping[str, Any]) -> str | None:
+    """Returns the name that AutoGPTQ gives the weight file for these settings, if they are GPTQ's."""
+    if config.get("quant_method") != "gptq":
+        return None
+    default = f"gptq_model-{config.get('bits')}bit-{config.get('group_size')}g"
+    return Path(f"{config.get('model_file_base_name') or default}.safetensors").name
 
 
 def _in_config(config: Mapping[str, Any]) -> dict[str, Any]:

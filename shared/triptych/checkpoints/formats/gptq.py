@@ -3,10 +3,9 @@
 from torch import Tensor
 
 from triptych.checkpoints.formats.integers import INT32, GroupFactors, activation_order, unpack_signed
-from triptych.checkpoints.quantization_schemes import IntegerScheme, find_scheme
+from triptych.checkpoints.quantization_schemes import IntegerScheme, find_gptq_scheme
 from triptych.checkpoints.shard import Shard
 from triptych.checkpoints.weights import WeightReader
-from triptych.core.kv_cache_spec import cdiv
 from triptych.kernels.quantization import Weight
 
 _ONE_IN_EVERY_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -14,9 +13,9 @@ _ONE_IN_EVERY_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 def read_gptq(reader: WeightReader, layer: str, shard: Shard) -> Weight:
     """Reads a layer's `qweight`, `qzeros`, `scales` and, if it has one, `g_idx`."""
-    scheme = find_scheme(reader.checkpoint, layer, shard.in_features)
+    scheme = find_gptq_scheme(reader.checkpoint, layer, shard.in_features)
     group_size = scheme.group_size or shard.in_features
-    num_groups = cdiv(shard.in_features, group_size)
+    num_groups = scheme.num_groups(shard.in_features)
     qweight_shape = (scheme.num_words(shard.in_features), shard.out_features)
     qweight = reader.read(f"{layer}.qweight", qweight_shape, INT32)
     qzeros = reader.read(f"{layer}.qzeros", (num_groups, scheme.num_words(shard.out_features)), INT32)
@@ -29,8 +28,7 @@ def read_gptq(reader: WeightReader, layer: str, shard: Shard) -> Weight:
         return shard.placeholder()
 
     if g_idx is not None:
-        is_declared = scheme.has_activation_order
-        g_idx = activation_order(g_idx_name, g_idx, group_size, num_groups, is_declared=is_declared)
+        g_idx = activation_order(g_idx_name, g_idx, scheme)
     zero_points = _zero_points(qzeros, scheme, shard)
     factors = GroupFactors(group_size, scales[:, shard.rows].T, zero_points, g_idx)
     codes = unpack_signed(qweight[:, shard.rows].T, scheme.num_bits, shard.columns)
