@@ -15,6 +15,13 @@ from triptych.cli.connection import EXISTING_FILE, connect, connection_options
     "--image", "images", type=EXISTING_FILE, multiple=True, help="A picture to ask about. May be repeated."
 )
 @click.option(
+    "--audio",
+    "recordings",
+    type=EXISTING_FILE,
+    multiple=True,
+    help="A recording to ask about. May be repeated.",
+)
+@click.option(
     "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
 )
 @click.option("--system", help="An instruction that comes before the question.")
@@ -24,6 +31,7 @@ from triptych.cli.connection import EXISTING_FILE, connect, connection_options
 def ask(
     question: str,
     images: tuple[Path, ...],
+    recordings: tuple[Path, ...],
     detail: Literal["auto", "low"],
     system: str | None,
     max_tokens: int | None,
@@ -31,14 +39,18 @@ def ask(
     **connection: Any,
 ) -> None:
     """Ask a running server a question, and print the answer as it comes."""
-    from triptych.client import image, message
+    from triptych.client import audio, image, message
 
     messages = [message("system", system)] if system else []
     image_parts = [image(path, detail=detail) for path in images]
-    messages.append(message("user", *image_parts, question))
+    messages.append(message("user", *image_parts, *map(audio, recordings), question))
 
-    modality = "MODALITY_IMAGE" if images else "MODALITY_TEXT"
-    with connect(modality, **connection) as client:
+    needed = {"text"}
+    if images:
+        needed.add("image")
+    if recordings:
+        needed.add("audio")
+    with connect(needed.issubset, **connection) as client:
         chunks = client.generate(messages, max_tokens=max_tokens, temperature=temperature)
         _print_deltas(chunk.text for chunk in chunks)
 

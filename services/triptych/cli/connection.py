@@ -56,16 +56,18 @@ def connection_options(command: Command) -> Command:
 
 
 @contextmanager
-def connect(modality: str, address: str | None, **client_kwargs: Any) -> Iterator["Client"]:
+def connect(
+    is_suitable: Callable[[set[str]], bool], address: str | None, **client_kwargs: Any
+) -> Iterator["Client"]:
     """Opens a client, and turns gRPC errors in the block into one-line click errors.
 
-    Without an address, it uses the first local model that takes `modality`, such as "MODALITY_IMAGE".
+    Without an address, it uses the first local model whose modalities, such as {"text", "image"}, suit.
     """
     import grpc
 
     from triptych.client import Client
 
-    address = address or _find_local_model(modality, client_kwargs)
+    address = address or _find_local_model(is_suitable, client_kwargs)
     try:
         with Client(address, **client_kwargs) as client:
             yield client
@@ -78,8 +80,8 @@ def connect(modality: str, address: str | None, **client_kwargs: Any) -> Iterato
         raise click.ClickException(error.details() or error.code().name) from None
 
 
-def _find_local_model(modality: str, client_kwargs: dict[str, Any]) -> str:
-    """Returns the address of the first model of a local `triptych serve` that takes `modality`.
+def _find_local_model(is_suitable: Callable[[set[str]], bool], client_kwargs: dict[str, Any]) -> str:
+    """Returns the address of the first suitable model of a local `triptych serve`.
 
     The models have consecutive ports, so the search stops at the first port whose call fails.
     """
@@ -92,7 +94,8 @@ def _find_local_model(modality: str, client_kwargs: dict[str, Any]) -> str:
     with suppress(grpc.RpcError):
         for address in addresses:
             with Client(address, **client_kwargs) as client:
-                if Modality.Value(modality) in client.get_model(timeout=5).modalities:
+                names = map(Modality.Name, client.get_model(timeout=5).modalities)
+                if is_suitable({name.removeprefix("MODALITY_").lower() for name in names}):
                     return address
     # No model is suitable. The request goes to the first port, whose error will tell the user why.
     return addresses[0]

@@ -71,7 +71,8 @@ def transcribe(
     is_subtitles = format in _SUBTITLE_FORMATS
     to_terminal = not output and sys.stdout.isatty()
 
-    with connect("MODALITY_AUDIO", **connection) as client:
+    # A model that also reads text takes audio only in a conversation.
+    with connect(lambda modalities: modalities == {"audio"}, **connection) as client:
         responses = client.transcribe(
             file,
             language=language,

@@ -12,7 +12,7 @@ from triptych.core.errors import NotFound, ReplicaLost, Unavailable
 from triptych.core.settings import TOKENIZER, Settings
 from triptych.rpc.channels import CallOptions, call_options
 from triptych.rpc.replicas import Replica, ReplicaSet
-from triptych.v1.inference_pb2 import MODALITY_AUDIO, GetModelRequest, GetModelResponse
+from triptych.v1.inference_pb2 import MODALITY_AUDIO, MODALITY_TEXT, GetModelRequest, GetModelResponse
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 
 _WRONG_KEY = "refuses the gateway's key; give both the same --api-key"
@@ -128,10 +128,12 @@ class RemoteModels:
         raise NotFound(f"the model {quoted} is not served here; choose from {served}", "model")
 
     def find_audio_model(self, name: str | None) -> RemoteModel:
-        """Returns the model with this name, or the first that takes audio if no name is given."""
+        """Returns the model with this name, or the first speech model if no name is given."""
         if not name:
             for model in self.all:
-                if MODALITY_AUDIO in model.info.modalities:
+                # A model that also reads text takes audio only in a conversation.
+                modalities = model.info.modalities
+                if MODALITY_AUDIO in modalities and MODALITY_TEXT not in modalities:
                     return model
         return self.find(name)
 

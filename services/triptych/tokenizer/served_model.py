@@ -11,13 +11,14 @@ from triptych.core.prompt import Modality
 from triptych.core.settings import Settings
 from triptych.models.family import Family
 from triptych.models.processing import MediaProcessor
-from triptych.models.speech import StreamProcessor, WindowProcessor
+from triptych.models.speech import ClipProcessor, StreamProcessor, WindowProcessor
 from triptych.tokenizer.chat.defaults import SamplingDefaults, load_generation_config
 from triptych.tokenizer.chat.prompt_builder import MultiModalProcessor, PromptBuilder
 from triptych.tokenizer.chat.reasoning import find_reasoning_format
 from triptych.tokenizer.chat.template import ChatTemplate, load_template_source
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.parsers.reasoning import ReasoningFormat
+from triptych.tokenizer.speech.clips import ClipTranscriber
 from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
 from triptych.tokenizer.speech.whisper import WhisperTranscriber
@@ -38,7 +39,7 @@ class ChatModel:
 
 @dataclass(frozen=True)
 class ServedModel:
-    """The one model that a tokenizer serves. Exactly one of `chat` and `transcriber` is set."""
+    """The one model that a tokenizer serves. It has `chat`, a `transcriber`, or both."""
 
     names: tuple[str, ...]
     """The model's name, then its aliases."""
@@ -97,6 +98,10 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
         transcriber = WhisperTranscriber(audio_processor, vocabulary, keys, context_length, settings)
     else:
         chat = _load_chat_model(family, settings, tokenizer, vocabulary, processors)
+        if isinstance(audio_processor, ClipProcessor):
+            keys = MediaKeys(family.fingerprint, settings.requested_dtype, audio_processor.settings)
+            eos_token_ids = chat.sampling_defaults.eos_token_ids
+            transcriber = ClipTranscriber(audio_processor, chat.prompt_builder, keys, eos_token_ids, settings)
     return ServedModel(
         names=settings.model_names,
         revision=family.fingerprint,
@@ -156,6 +161,7 @@ def _load_chat_model(
         tokenizer,
         source=source or family.tokenizer_overrides.chat_template,
         placeholder_tokens=mm_processor.placeholder_tokens,
+        only_transcribes=isinstance(processors.get("audio"), ClipProcessor),
     )
     prompt_builder = PromptBuilder(
         vocabulary=vocabulary,

@@ -85,7 +85,7 @@ class SamplingDefaults:
         if not isinstance(eos_token_ids, list):
             eos_token_ids = [eos_token_ids]
         try:
-            self._eos_token_ids = frozenset(eos_token_ids) - {None}
+            self.eos_token_ids = frozenset(eos_token_ids) - {None}
             # The message checks the values' types, and `complete` their ranges.
             inference_pb2.SamplingParams(max_tokens=self._default_max_tokens, **self._defaults)
             self.complete(inference_pb2.SamplingParams(), num_prompt_tokens=0)
@@ -111,7 +111,7 @@ class SamplingDefaults:
             min_tokens = min(min_tokens, max_tokens)
         stop_token_ids = frozenset(requested.stop_token_ids)
         if not requested.ignore_eos:
-            stop_token_ids |= self._eos_token_ids
+            stop_token_ids |= self.eos_token_ids
         sampling = SamplingParams(
             max_tokens=max_tokens,
             seed=given.get("seed", secrets.randbits(63)),

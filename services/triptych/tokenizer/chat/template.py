@@ -97,12 +97,18 @@ class ChatTemplate:
     """A model's chat template, with what probing has shown it to support.
 
     `source` replaces the tokenizer's own template. `placeholder_tokens` has the token that the template
-    writes for an attachment of each modality.
+    writes for an attachment of each modality. The template of a model that `only_transcribes` may leave
+    out text, provided that the conversation has audio.
     """
 
     def __init__(
-        self, tokenizer: Any, source: str | None, placeholder_tokens: Mapping[Modality, str]
+        self,
+        tokenizer: Any,
+        source: str | None,
+        placeholder_tokens: Mapping[Modality, str],
+        only_transcribes: bool = False,
     ) -> None:
+        self._only_transcribes = only_transcribes
         self._tokenizer = tokenizer
         self._source = source
         self._placeholder_tokens = placeholder_tokens
@@ -161,6 +167,8 @@ class ChatTemplate:
         probe, markers = _make_probe(conversation)
         # Counted by token, since two modalities may have the same placeholder.
         num_placeholders = Counter(self._placeholder_tokens[part.modality] for part in media_parts(probe))
+        if self._only_transcribes and num_placeholders:
+            markers = set()
         problems = []
         for message_format in self._formats:
             try:
@@ -173,6 +181,8 @@ class ChatTemplate:
             if not omission:
                 return message_format
             problems.append(omission)
+        if self._only_transcribes and not num_placeholders:
+            raise invalid("messages", "this model transcribes speech, so they need a recording")
         raise invalid("messages", f"the model's chat template {problems[0]}")
 
     def _find_omission(self, text: str, markers: set[str], num_placeholders: Counter[str]) -> str | None:
