@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from triptych.core.kv_cache_spec import CrossAttentionGroup, KVCacheGroup, SlidingWindowGroup
+from triptych.core.kv_cache_spec import (
+    CrossAttentionGroup,
+    KVCacheGroup,
+    RecurrentStateGroup,
+    SlidingWindowGroup,
+)
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.decoder.scheduling.config import SchedulerConfig
@@ -12,6 +17,7 @@ from triptych.decoder.scheduling.scheduler import Scheduler
 FULL = KVCacheGroup((0,))
 WINDOW = SlidingWindowGroup((1,), sliding_window=6)
 CROSS = CrossAttentionGroup((0,), num_encoder_tokens=8)
+STATE = RecurrentStateGroup((1,), num_blocks=3)
 CONFIG = SchedulerConfig(
     num_blocks=32,
     block_size=4,

@@ -6,7 +6,7 @@ import torch
 from triptych.core.kv_cache_spec import SlidingWindowGroup
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.kv_cache_layout import make_kv_cache_layout
-from triptych.models.layers.kv_cache import allocate_kv_cache, cache_locations
+from triptych.models.layers.kv_cache import KVCache, cache_locations
 from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec
 
 NORM = NormSpec("norm", 1e-6)
@@ -62,7 +62,7 @@ def test_a_uniform_model_is_one_group():
 def test_layers_of_different_shapes_do_not_overlap_in_the_pool(cpu_kernels, is_tuned, is_fp8):
     kernels = cpu_kernels if is_tuned else ReferenceKernels()
     layout = make_kv_cache_layout(hybrid(7, 3, 32, 3, 1, head_dim=12), is_fp8=is_fp8)
-    cache = allocate_kv_cache(kernels, layout, num_blocks=len(layout.groups))
+    cache = KVCache(kernels, layout, num_blocks=len(layout.groups))
     locations = cache_locations(layout).values()
     # Each group holds the block with its own index.
     views = [

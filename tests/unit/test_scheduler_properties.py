@@ -1,16 +1,23 @@
 """Random arrivals, aborts, delays, drafts, cache groups and pool sizes, against a model with known answers.
 
 The fake model writes into each cache slot a digest of all that came before, and reads the slots back. So a
-block that is shared wrongly, overwritten, freed too early or skipped is noticed at once.
+block that is shared wrongly, overwritten, freed too early or skipped is noticed at once. Its recurrent
+layer has nothing but the digest in its state's blocks, which it updates in place.
 """
 
 import random
 import zlib
+from dataclasses import replace
 
 import pytest
 
 from triptych.core.errors import InvalidRequest
-from triptych.core.kv_cache_spec import CrossAttentionGroup, KVCacheGroup, SlidingWindowGroup
+from triptych.core.kv_cache_spec import (
+    CrossAttentionGroup,
+    KVCacheGroup,
+    RecurrentStateGroup,
+    SlidingWindowGroup,
+)
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.decoder.scheduling.config import SchedulerConfig
@@ -26,6 +33,9 @@ GROUP_CHOICES = [
     (FULL, CrossAttentionGroup((), num_encoder_tokens=5)),
     (SlidingWindowGroup((), 5),),
     (SlidingWindowGroup((), 3), SlidingWindowGroup((), 9), FULL),
+    (FULL, RecurrentStateGroup((), num_blocks=3)),
+    (FULL, RecurrentStateGroup((), num_blocks=2)),
+    (SlidingWindowGroup((), 5), FULL, RecurrentStateGroup((), num_blocks=1)),
 ]
 
 
@@ -35,10 +45,16 @@ def digest(value):
 
 def true_states(prompt, token_ids):
     """What the fake model caches at each position."""
-    cross_keys = [span.key for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
-    state = digest((prompt.cache_salt, *cross_keys))
+    return advance(prompt, token_ids, start=0, state=None)
+
+
+def advance(prompt, token_ids, start, state):
+    """The digests after each of the tokens from position `start` on, given the digest before them."""
+    if not start:
+        cross_keys = [span.key for span in prompt.spans if span.use is SpanUse.CROSS_ATTEND]
+        state = digest((prompt.cache_salt, *cross_keys))
     states = []
-    for position, token_id in enumerate(token_ids):
+    for position, token_id in enumerate(token_ids, start):
         media = [
             (span.key, position - span.start, span.is_bidirectional and span.length)
             for span in prompt.spans
@@ -79,6 +95,8 @@ class Simulation:
             max_embedding_tokens=rng.choice([1, 12, 100]),
             max_bidirectional_tokens=MAX_SPAN_LENGTH,
             enable_prefix_caching=rng.random() < 0.8,
+            prompt_tail_tokens=rng.choice([0, 3]),
+            answer_save_interval=rng.choice([1, 6]),
         )
         self.has_parents = rng.random() < 0.6
         self.abort_rate = 0.03
@@ -92,6 +110,7 @@ class Simulation:
         self.num_steps = 0
         self.num_cached_tokens = 0
         self.num_accepted_drafts = 0
+        self.recurrent_outputs = {}
 
     def run(self):
         for request_id in range(30):
@@ -114,8 +133,12 @@ class Simulation:
         return False
 
     def add_request(self, request_id):
-        has_cross_attention = not all(group.holds_decoder_tokens for group in self.config.kv_cache_groups)
+        has_cross_attention = isinstance(self.config.kv_cache_groups[-1], CrossAttentionGroup)
         prompt = random_prompt(self.rng, has_cross_attention)
+        if self.prompts and self.rng.random() < 0.2:
+            earlier_id = self.rng.choice(list(self.prompts))
+            next_turn = (*self.token_ids[earlier_id], *prompt.token_ids[:3])
+            prompt = replace(self.prompts[earlier_id], token_ids=next_turn[:40])
         params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID})
         parent_id = self.rng.choice(["", "", "a", "a", "b"]) if self.has_parents else ""
         try:
@@ -162,10 +185,13 @@ class Simulation:
         self.num_steps += 1
         assert self.num_steps < 20_000, "the scheduler makes no progress"
 
+        for copy in output.block_copies:
+            self.copy_blocks(copy)
         for chunk in output.scheduled:
             self.write_cache(chunk)
         for chunk in output.scheduled:
             self.read_cache(chunk)
+        output = self.maybe_fail(output)
         sampled = {chunk.request_id: self.sample(chunk) for chunk in output.scheduled if chunk.outputs}
 
         self.maybe_abort()
@@ -177,6 +203,41 @@ class Simulation:
             self.num_accepted_drafts += len(token_output.token_ids) - 1
             if token_output.finish_reason:
                 self.ended.add(token_output.request_id)
+
+    def maybe_fail(self, output):
+        """Treats the step as failed after it has run, as the engine would. Returns what is left of it."""
+        if self.rng.random() >= self.abort_rate:
+            return output
+        for chunk in output.scheduled:
+            request = self.scheduler.requests[chunk.request_id]
+            if len(output.scheduled) > 1:
+                self.scheduler.preempt(request)
+            else:
+                self.scheduler.kv_cache_manager.evict_computed_blocks(request)
+                self.scheduler.remove_request(request.request_id)
+                self.ended.add(request.request_id)
+        return replace(output, scheduled=[])
+
+    def copy_blocks(self, copy):
+        assert not set(copy.sources) & set(copy.destinations)
+        for source, destination in zip(copy.sources, copy.destinations, strict=True):
+            for offset in range(self.config.block_size):
+                self.kv_cache[destination, offset] = self.kv_cache[source, offset]
+
+    def state_slots(self, group, table):
+        assert len(table.block_ids) == group.num_blocks
+        return [self.slot(table, index) for index in range(group.num_blocks * self.config.block_size)]
+
+    def update_state(self, group, table, chunk):
+        """Continues from whatever the state's blocks hold. Each slot has the digest and its own index."""
+        slots = self.state_slots(group, table)
+        before = self.kv_cache[slots[0]][1] if chunk.start else None
+        if chunk.start:
+            assert [self.kv_cache[slot] for slot in slots] == [(index, before) for index in range(len(slots))]
+        outputs = advance(self.prompts[chunk.request_id], chunk.token_ids, chunk.start, before)
+        self.recurrent_outputs[chunk.request_id] = outputs
+        for index, slot in enumerate(slots):
+            self.kv_cache[slot] = (index, outputs[-1])
 
     def states(self, chunk):
         token_ids = self.token_ids[chunk.request_id][: chunk.start] + chunk.token_ids
@@ -203,6 +264,8 @@ class Simulation:
             if group.holds_decoder_tokens:
                 for position in range(chunk.start, chunk.end):
                     self.kv_cache[self.slot(table, position)] = (group, states[position])
+            elif isinstance(group, RecurrentStateGroup):
+                self.update_state(group, table, chunk)
             elif chunk.writes_cross_cache:
                 for position in range(group.num_encoder_tokens):
                     self.kv_cache[self.slot(table, position)] = (group, chunk.request_id)
@@ -210,6 +273,10 @@ class Simulation:
     def read_cache(self, chunk):
         states = self.states(chunk)
         for group, table in zip(self.config.kv_cache_groups, chunk.block_tables, strict=True):
+            if isinstance(group, RecurrentStateGroup):
+                assert self.recurrent_outputs[chunk.request_id] == states[chunk.start :]
+                assert {self.kv_cache[slot][1] for slot in self.state_slots(group, table)} == {states[-1]}
+                continue
             if not group.holds_decoder_tokens:
                 for position in range(group.num_encoder_tokens):
                     assert self.kv_cache[self.slot(table, position)] == (group, chunk.request_id)
@@ -243,6 +310,8 @@ class Simulation:
         tables = [table for request_tables in manager.block_tables.values() for table in request_tables]
         held_blocks = {block for table in tables for block in table.block_ids}
         assert manager.block_pool.num_free_blocks == self.config.num_blocks - len(held_blocks)
+        saved_blocks = [block for blocks in manager.block_pool.cached_states.values() for block in blocks]
+        assert len(saved_blocks) == len(set(saved_blocks) - held_blocks) <= self.config.num_blocks // 2
         num_embeds = [
             sum(request.prompt.spans[span].num_embeds for span in self.held_spans[request_id])
             for request_id, request in self.scheduler.requests.items()
@@ -270,6 +339,9 @@ def test_every_request_ends_with_the_right_blocks_and_none_is_leaked(first_seed)
     assert any(simulation.scheduler.num_preemptions for simulation in simulations)
     assert any(simulation.num_cached_tokens for simulation in simulations)
     assert any(simulation.num_accepted_drafts for simulation in simulations)
+    recurrent = [simulation for simulation in simulations if simulation.config.state_group_index]
+    assert any(simulation.num_cached_tokens for simulation in recurrent)
+    assert not any(simulation.num_accepted_drafts for simulation in recurrent)
 
 
 @pytest.mark.parametrize(

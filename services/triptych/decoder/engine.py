@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -51,6 +51,9 @@ class Engine:
         self.workers = workers
         self.num_computed_tokens = 0
         self._vocab_size = model.vocab_size
+        self._has_recurrent_state = config.state_group_index is not None
+        # By request id, the position up to which a request of a failed batch runs in passes of its own.
+        self._isolated_until: dict[int, int] = {}
         self._backoff = EncoderBackoff(model.kernels, shared_cores or SharedCores(None))
 
     def add_request(self, request: EngineRequest, grammar: "Grammar | None" = None) -> None:
@@ -78,11 +81,14 @@ class Engine:
 
     def set_draft_tokens(self, request_id: int, token_ids: Sequence[int]) -> None:
         """Proposes a request's next tokens. Its next step verifies them, and keeps those that are right."""
+        if self._has_recurrent_state:
+            raise invalid("draft", "a model with recurrent layers cannot take back a rejected token")
         check_token_ids("draft", token_ids, self._vocab_size)
         self.scheduler.requests[request_id].draft_token_ids = list(token_ids)
 
     def abort_request(self, request_id: int) -> None:
         """Ends a request and frees what it holds. An unknown id is ignored."""
+        self._isolated_until.pop(request_id, None)
         self.scheduler.remove_request(request_id)
         self.model_runner.remove_request(request_id)
 
@@ -93,7 +99,11 @@ class Engine:
     def execute(self, step: SchedulerOutput) -> EngineOutputs:
         """Runs a planned step through the model, and records its results in the scheduler."""
         self._backoff.throttle(step)
-        model_output = self._execute_isolating_errors(step.scheduled)
+        self.model_runner.copy_blocks(step.block_copies)
+        if self._has_recurrent_state:
+            step, model_output = self._execute_without_retries(step)
+        else:
+            model_output = self._execute_isolating_errors(step.scheduled)
         for request_id in model_output.errors:
             # What it computed in earlier steps may be the cause, and would fail whoever hits it.
             self.scheduler.kv_cache_manager.evict_computed_blocks(self.scheduler.requests[request_id])
@@ -124,17 +134,47 @@ class Engine:
 
     def _execute_isolating_errors(self, chunks: list[ScheduledRequest]) -> ModelRunnerOutput:
         """Runs a batch. If it fails, bisects it until only the request that causes the failure fails."""
+        if output := self._try_batch(chunks):
+            return output
+        middle = len(chunks) // 2
+        output = self._execute_isolating_errors(chunks[:middle])
+        output.merge(self._execute_isolating_errors(chunks[middle:]))
+        return output
+
+    def _execute_without_retries(self, step: SchedulerOutput) -> tuple[SchedulerOutput, ModelRunnerOutput]:
+        """Runs a step of a model with recurrent layers. Returns the part of it that ran, and the results.
+
+        A batch that fails may have advanced its requests' states, so it cannot be bisected. Its requests are
+        preempted instead. Each is recomputed in passes of its own, so the one that is the cause fails alone.
+        """
+        batches = [[chunk] for chunk in step.scheduled if chunk.request_id in self._isolated_until]
+        if shared := [chunk for chunk in step.scheduled if chunk.request_id not in self._isolated_until]:
+            batches.append(shared)
+        completed = []
+        output = ModelRunnerOutput()
+        for batch in batches:
+            if batch_output := self._try_batch(batch):
+                output.merge(batch_output)
+                completed += batch
+                continue
+            for chunk in batch:
+                self._isolated_until[chunk.request_id] = chunk.end
+                self.scheduler.preempt(self.scheduler.requests[chunk.request_id])
+        for chunk in completed:
+            if chunk.end >= self._isolated_until.get(chunk.request_id, 0):
+                self._isolated_until.pop(chunk.request_id, None)
+        return replace(step, scheduled=completed), output
+
+    def _try_batch(self, chunks: list[ScheduledRequest]) -> ModelRunnerOutput | None:
+        """Runs a batch. If it fails, returns the error of its only request, or None if it has several."""
         try:
             return self.model_runner.execute_model(chunks)
         except WorkerGroupError:
             raise
         except Exception as error:
             check_device_health()
-            if len(chunks) == 1:
-                logger.exception("a request failed in the model")
-                request_error = InternalError(f"the model failed on this request: {error!r}")
-                return ModelRunnerOutput(errors={chunks[0].request_id: request_error})
-        middle = len(chunks) // 2
-        output = self._execute_isolating_errors(chunks[:middle])
-        output.merge(self._execute_isolating_errors(chunks[middle:]))
-        return output
+            if len(chunks) > 1:
+                return None
+            logger.exception("a request failed in the model")
+            request_error = InternalError(f"the model failed on this request: {error!r}")
+            return ModelRunnerOutput(errors={chunks[0].request_id: request_error})

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from triptych.core.errors import StartupError
-from triptych.core.kv_cache_spec import cdiv
+from triptych.core.kv_cache_spec import KVCacheGroup, RecurrentStateGroup, cdiv
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
@@ -68,12 +68,13 @@ def load_engine(family: Family, settings: Settings) -> Engine:
 def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: int) -> SchedulerConfig:
     """Returns the scheduler's limits for a model, the server's settings and a KV cache of `num_blocks`."""
     kernels = model.kernels
-    num_cache_tokens = num_blocks * kernels.block_size // model.kv_cache_layout.slots_per_token
+    layout = model.kv_cache_layout
+    num_cache_tokens = num_blocks * kernels.block_size // layout.slots_per_token
     bytes_per_embedding = model.spec.media_width * kernels.dtype.itemsize
     return SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
-        kv_cache_groups=model.kv_cache_layout.groups,
+        kv_cache_groups=layout.all_groups(kv_cache.block_bytes(kernels, layout)),
         max_num_batched_tokens=settings.token_budget,
         max_num_seqs=min(settings.max_num_seqs, settings.token_budget),
         max_model_len=settings.context_length(int(model.spec.max_position_embeddings)),
@@ -130,16 +131,20 @@ def _profile_run(runner: ModelRunner, model: LanguageModel, config: SchedulerCon
     for request_id in range(config.max_num_seqs):
         runner.add_request(EngineRequest(request_id, _shortest_prompt(model), _COSTLIEST_SAMPLING))
         num_tokens = min(tokens_per_request + (request_id < num_longer), config.max_request_len - 1)
-        # Every table points at block 0, since nobody reads the results.
-        block_tables = tuple(
-            BlockTable([0] * cdiv(group.max_tokens_held(num_tokens, num_tokens), config.block_size))
-            for group in config.kv_cache_groups
-        )
+        block_tables = tuple(_profile_table(group, num_tokens, config) for group in config.kv_cache_groups)
         outputs = {OutputKind.SAMPLE: range(num_tokens - 1, num_tokens)}
         chunks.append(ScheduledRequest(request_id, 0, [0] * num_tokens, block_tables, outputs))
     runner.execute_model(chunks)
     for chunk in chunks:
         runner.remove_request(chunk.request_id)
+
+
+def _profile_table(group: KVCacheGroup, num_tokens: int, config: SchedulerConfig) -> BlockTable:
+    """Returns a block table that all requests of a profile run share, since nobody reads the results."""
+    if isinstance(group, RecurrentStateGroup):
+        # Not block 0, since a state that is read as keys need not be finite.
+        return BlockTable(list(range(1, group.num_blocks + 1)))
+    return BlockTable([0] * cdiv(group.max_tokens_held(num_tokens, num_tokens), config.block_size))
 
 
 def _warm_up(engine: Engine, model: LanguageModel) -> None:

@@ -11,6 +11,7 @@ from triptych.core.settings import DECODER, Settings
 from triptych.decoder.execution.forward_runner import ForwardRunner
 from triptych.decoder.execution.worker_group import broadcast_and_replay, init_process_group
 from triptych.decoder.scheduling.config import SchedulerConfig
+from triptych.decoder.scheduling.saved_states import BlockCopy
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.layers.tensor_parallel import TensorParallelGroup
@@ -44,7 +45,10 @@ def _run_steps(pipe: Connection, runner: ForwardRunner) -> SchedulerConfig:
         message = pipe.recv()
         if isinstance(message, SchedulerConfig):
             return message
-        broadcast_and_replay(runner.prepare(message))
+        if isinstance(message, BlockCopy):
+            runner.kv_cache.copy_blocks(message.sources, message.destinations)
+        else:
+            broadcast_and_replay(runner.prepare(message))
 
 
 def _exit_when_stdin_closes() -> None:

@@ -40,7 +40,7 @@ class KVCacheGroup:
     """The model's layers in this group. A block has a slice for each: `layer_indices[n]` uses slice n."""
 
     holds_decoder_tokens: ClassVar[bool] = True
-    """Whether the blocks hold the request's own tokens, and so take part in prefix caching."""
+    """Whether the blocks have a slot for each of the request's own tokens, and are cached one by one."""
 
     def max_tokens_held(self, num_tokens: int, max_step_tokens: int) -> int:
         """The most tokens that the group stores at once for a request of `num_tokens`."""
@@ -106,3 +106,23 @@ class CrossAttentionGroup(KVCacheGroup):
     def longest_cache_hit(self, is_cached: Sequence[bool], block_size: int) -> int:
         # The blocks are written anew from the encoder's output, so any prefix will do.
         return len(is_cached)
+
+
+@dataclass(frozen=True)
+class RecurrentStateGroup(KVCacheGroup):
+    """Recurrent layers, whose state has one size for any number of tokens and is updated in place."""
+
+    num_blocks: int
+    """The number of blocks over which one request's state is spread."""
+
+    holds_decoder_tokens: ClassVar[bool] = False
+
+    def max_tokens_held(self, num_tokens: int, max_step_tokens: int) -> int:
+        return 0
+
+    def num_blocks_needed(self, num_tokens: int, block_size: int, max_step_tokens: int) -> int:
+        return self.num_blocks
+
+    def longest_cache_hit(self, is_cached: Sequence[bool], block_size: int) -> int:
+        # `is_cached` says whether the state after each block is saved. Only the last one is needed.
+        return next((count for count in range(len(is_cached), 0, -1) if is_cached[count - 1]), 0)

@@ -1,20 +1,22 @@
 """Divides a language model's layers into cache groups, whose blocks all come from one pool.
 
 A block is a run of bytes, which each group views as its own layers' keys and values. So the groups' KV heads
-may differ in number and size, and the layout only has to fill the blocks about equally.
+may differ in number and size, and the layout only has to fill the blocks about equally. The recurrent layers
+form one more group, whose state is spread over as many blocks as it needs.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from triptych.core.kv_cache_spec import (
     CrossAttentionGroup,
     KVCacheGroup,
     KVCacheSpec,
+    RecurrentStateGroup,
     SlidingWindowGroup,
     cdiv,
 )
-from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLASpec
+from triptych.models.specs import AttentionSpec, GatedDeltaNetSpec, LanguageModelSpec, LayerSpec, MLASpec
 
 _TYPICAL_REQUEST_TOKENS = 8192
 """The length of the request by which layouts are compared."""
@@ -27,8 +29,23 @@ class KVCacheLayout:
     """The cache groups of one tensor-parallel rank, and what each group stores in a block."""
 
     groups: tuple[KVCacheGroup, ...]
+    """The groups of attention layers."""
     specs: tuple[KVCacheSpec, ...]
     """One for each group."""
+    state_sizes: Mapping[int, int] = field(default_factory=dict)
+    """By layer index, the float32 elements that a recurrent layer keeps for a request."""
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one request's recurrent state, over all layers."""
+        return 4 * sum(self.state_sizes.values())
+
+    def all_groups(self, block_bytes: int) -> tuple[KVCacheGroup, ...]:
+        """The groups of attention layers, followed by that of the recurrent layers if there are any."""
+        if not self.state_sizes:
+            return self.groups
+        num_blocks = cdiv(self.state_bytes, block_bytes)
+        return (*self.groups, RecurrentStateGroup(tuple(self.state_sizes), num_blocks))
 
     @property
     def main_spec(self) -> KVCacheSpec:
@@ -62,17 +79,23 @@ _LayersByKind = dict[_CacheKind, list[int]]
 def make_kv_cache_layout(model: LanguageModelSpec, tp_size: int = 1, is_fp8: bool = False) -> KVCacheLayout:
     """Returns the layout with the fewest groups that wastes little memory, or else the least wasteful."""
     layers_by_kind: _LayersByKind = {}
+    state_sizes = {}
     for index, layer in enumerate(model.layers):
+        if isinstance(layer.mixer, GatedDeltaNetSpec):
+            state_sizes[index] = sum(layer.mixer.state_sizes(tp_size))
         for kind in _cache_kinds(layer, tp_size, is_fp8):
             layers_by_kind.setdefault(kind, []).append(index)
 
     layouts = [_fill_blocks(layers_by_kind, width) for width in _slot_widths(layers_by_kind)]
     acceptable = (layout for layout in layouts if _waste(layout) <= _ACCEPTABLE_WASTE)
-    return next(acceptable, None) or min(layouts, key=_waste)
+    layout = next(acceptable, None) or min(layouts, key=_waste)
+    return replace(layout, state_sizes=state_sizes)
 
 
 def _cache_kinds(layer: LayerSpec, tp_size: int, is_fp8: bool) -> list[_CacheKind]:
-    """The kinds of cache that a layer writes."""
+    """The kinds of keys and values that a layer writes."""
+    if isinstance(layer.mixer, GatedDeltaNetSpec):
+        return []
     groups: list[KVCacheGroup] = []
     match layer.mixer:
         case AttentionSpec(kv_source_layer=int()):

@@ -201,7 +201,7 @@ class LayerSpec:
     """One pre-norm transformer layer: a token mixer, optional cross-attention and a feed-forward part."""
 
     mixer_norm: NormSpec
-    mixer: AttentionSpec | MLASpec
+    mixer: AttentionSpec | MLASpec | GatedDeltaNetSpec
     mlp_norm: NormSpec
     mlp: MLPSpec | MoESpec
     rope: RopeSpec | None = None
@@ -241,6 +241,10 @@ class LanguageModelSpec:
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
     supports_cuda_graphs: bool = True
 
+    def __post_init__(self) -> None:
+        if {type(layer.mixer) for layer in self.layers} == {GatedDeltaNetSpec}:
+            raise ValueError("every layer is recurrent, but the cache needs at least one with attention")
+
     @property
     def media_width(self) -> int:
         """The width of the embeddings that the towers return."""
@@ -267,7 +271,8 @@ class LanguageModelSpec:
             raise StartupError(
                 "a model with cross-attention is not divided, so --tensor-parallel-size must be 1"
             )
-        mixer = self.layers[0].mixer
+        mixers = [layer.mixer for layer in self.layers]
+        mixer = next(each for each in mixers if not isinstance(each, GatedDeltaNetSpec))
         valid_sizes = [
             size
             for size in range(1, mixer.num_heads + 1)
@@ -275,16 +280,23 @@ class LanguageModelSpec:
         ]
         if tp_size not in valid_sizes:
             num_kv_heads = mixer.num_kv_heads if isinstance(mixer, AttentionSpec) else mixer.num_heads
+            key_heads = {each.num_key_heads for each in mixers if isinstance(each, GatedDeltaNetSpec)}
+            linear_heads = "".join(f", {count} key heads of linear attention" for count in key_heads)
             raise StartupError(
                 f"--tensor-parallel-size {tp_size} does not divide this model's {mixer.num_heads} heads, "
-                f"{num_kv_heads} KV heads and MLPs; it can be {', '.join(map(str, valid_sizes))}"
+                f"{num_kv_heads} KV heads{linear_heads} and MLPs; "
+                f"it can be {', '.join(map(str, valid_sizes))}"
             )
 
 
 def _is_divisible(layer: LayerSpec, tp_size: int) -> bool:
     """Whether `tp_size` ranks can split a layer evenly. Fewer KV heads than ranks are replicated."""
     mixer = layer.mixer
-    if mixer.num_heads % tp_size or layer.mlp.intermediate_size % tp_size:
+    if layer.mlp.intermediate_size % tp_size:
+        return False
+    if isinstance(mixer, GatedDeltaNetSpec):
+        return mixer.num_key_heads % tp_size == 0
+    if mixer.num_heads % tp_size:
         return False
     if isinstance(mixer, MLASpec):
         return True

@@ -11,7 +11,7 @@ from triptych.decoder.execution.input_batch import InputBatch
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
 from triptych.models.layers.forward_batch import ForwardBatch
-from triptych.models.layers.kv_cache import allocate_kv_cache
+from triptych.models.layers.kv_cache import KVCache
 from triptych.models.layers.language_model import LanguageModel
 
 _MAX_CAPTURED_SHAPES = 64
@@ -38,7 +38,7 @@ class ForwardRunner:
     def __init__(self, model: LanguageModel, config: SchedulerConfig) -> None:
         kernels = model.kernels
         self._model = model
-        self.kv_cache = allocate_kv_cache(kernels, model.kv_cache_layout, config.num_blocks)
+        self.kv_cache = KVCache(kernels, model.kv_cache_layout, config.num_blocks)
         self.input_batch = InputBatch(config, kernels.device)
         max_logits = config.max_num_seqs if model.has_head else 0
         self._hidden_states = kernels.allocate_activations(config.max_step_tokens, model.hidden_size)
@@ -92,6 +92,7 @@ class ForwardRunner:
             positions=rope_positions,
             rope_tables=model.rope_tables,
             kv_caches=self.kv_cache.layers,
+            state_blocks=self.kv_cache.state_blocks,
             slot_mappings=[group.slot_mapping(num_tokens) for group in batch.groups],
             attn_metadata=[
                 group.attn_metadata(seq_indices, is_decode, has_bidirectional_spans) for group in batch.groups

@@ -6,7 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.core.kv_cache_spec import CrossAttentionGroup, KVCacheGroup, SlidingWindowGroup
+from triptych.core.kv_cache_spec import (
+    CrossAttentionGroup,
+    KVCacheGroup,
+    RecurrentStateGroup,
+    SlidingWindowGroup,
+)
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.kv_cache_manager import BlockTable
 from triptych.decoder.scheduling.output import ScheduledRequest
@@ -96,6 +101,7 @@ class GroupInputs:
         self._device = device
         self._sliding_window = group.sliding_window if isinstance(group, SlidingWindowGroup) else 0
         self._num_encoder_tokens = group.num_encoder_tokens if isinstance(group, CrossAttentionGroup) else 0
+        self._is_recurrent = isinstance(group, RecurrentStateGroup)
         max_blocks = group.num_blocks_needed(config.max_model_len, config.block_size, config.max_step_tokens)
         self._block_tables = CpuGpuBuffer(device, config.max_num_seqs, min(max_blocks, config.num_blocks))
         self._buffer = CpuGpuBuffer(device, 3, config.max_step_tokens)
@@ -117,6 +123,9 @@ class GroupInputs:
         if self._num_encoder_tokens:
             buffer[_KV_LENS] = self._num_encoder_tokens
             return
+        if self._is_recurrent:
+            buffer[_KV_LENS] = positions + 1
+            return
 
         # The kernels count positions from the start of the block table, after any evicted blocks.
         num_evicted = np.array([table.num_evicted_tokens for table in block_tables])[seq_indices]
@@ -132,10 +141,13 @@ class GroupInputs:
         buffer[_KV_STARTS] = window_starts if self._sliding_window else 0
 
     def copy_to_gpu(self, num_seqs: int, padding: slice) -> None:
-        """Sends the inputs to the device. The `padding` tokens store nothing and attend to one position."""
+        """Sends the inputs to the device.
+
+        The `padding` tokens store nothing and attend to one position. A kv_len of 0 keeps them from a state.
+        """
         if padding.stop > padding.start:
             self._buffer.np[_SLOT_MAPPING, padding] = _PADDING_SLOT
-            self._buffer.np[_KV_LENS, padding] = self._num_encoder_tokens or 1
+            self._buffer.np[_KV_LENS, padding] = 0 if self._is_recurrent else self._num_encoder_tokens or 1
         self._buffer.copy_to_gpu()
         self._block_tables.copy_to_gpu(num_seqs)
 
@@ -148,7 +160,7 @@ class GroupInputs:
         """Returns metadata that views the buffers. `is_decode` says that each request has one token."""
         num_tokens = len(seq_indices)
         is_self_attention = not self._num_encoder_tokens
-        has_kv_starts = has_bidirectional_spans and is_self_attention
+        has_kv_starts = has_bidirectional_spans and is_self_attention and not self._is_recurrent
         return AttentionMetadata(
             seq_indices=seq_indices,
             kv_lens=self._buffer.gpu[_KV_LENS, :num_tokens],

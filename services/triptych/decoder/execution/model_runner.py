@@ -21,6 +21,7 @@ from triptych.decoder.execution.worker_group import WorkerGroup
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
+from triptych.decoder.scheduling.saved_states import BlockCopy
 from triptych.kernels.raw import is_finite
 from triptych.kernels.transfer import to_device
 from triptych.models.layers.language_model import LanguageModel
@@ -94,8 +95,18 @@ class ModelRunner:
     def remove_request(self, request_id: int) -> None:
         self.requests.pop(request_id, None)
 
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        """Saves and restores recurrent states on every rank."""
+        for copy in copies:
+            if self._workers:
+                self._workers.copy_blocks(copy)
+            self._forward_runner.kv_cache.copy_blocks(copy.sources, copy.destinations)
+
     def execute_model(self, chunks: Sequence[ScheduledRequest]) -> ModelRunnerOutput:
-        """Runs one step. If this raises, no request has advanced, and the chunks may be run again."""
+        """Runs one step.
+
+        If this raises, no request has sampled. Chunks without a recurrent state may be run again.
+        """
         forward = self._forward_runner.prepare(chunks)
         self._embed_inputs(chunks, forward)
         if self._workers:

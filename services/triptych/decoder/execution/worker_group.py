@@ -11,8 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from triptych.core.settings import Settings
 from triptych.decoder.execution.forward_runner import CapturedForward
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.decoder.scheduling.saved_states import BlockCopy
 from triptych.models.layers.tensor_parallel import TensorParallelGroup
 
 _WORKER_ERROR_WAIT_SECONDS = 2
@@ -94,17 +95,27 @@ class WorkerGroup:
         for rank in self._pipes:
             threading.Thread(target=self._monitor, args=[rank], name="rank", daemon=True).start()
 
-    def broadcast(self, message: str | SchedulerConfig | Sequence[ScheduledRequest]) -> None:
-        """Sends every worker the rendezvous file, a config to allocate its KV cache for, or a step."""
+    def broadcast(self, message: str | SchedulerConfig | BlockCopy | Sequence[ScheduledRequest]) -> None:
+        """Sends every worker the rendezvous file, a config to allocate its KV cache for, a copy or a step."""
         data = pickle.dumps(message)
         for pipe in self._pipes.values():
             pipe.send_bytes(data)
 
     def run_step(self, chunks: Sequence[ScheduledRequest], forward: CapturedForward) -> None:
         """Runs a forward pass on all ranks. Raises WorkerGroupError if any fails."""
-        try:
+        with self._reporting_failure():
             self.broadcast(chunks)
             broadcast_and_replay(forward)
+
+    def copy_blocks(self, copy: BlockCopy) -> None:
+        """Has every worker make a copy in its own cache. Raises WorkerGroupError if any has failed."""
+        with self._reporting_failure():
+            self.broadcast(copy)
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self._has_failed.wait(_WORKER_ERROR_WAIT_SECONDS)
             raise WorkerGroupError(self._first_error or f"rank 0 failed: {error!r}") from None

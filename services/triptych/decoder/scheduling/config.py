@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
-from triptych.core.kv_cache_spec import KVCacheGroup
+from triptych.core.kv_cache_spec import KVCacheGroup, RecurrentStateGroup
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,19 @@ class SchedulerConfig:
     max_bidirectional_tokens: int = 0
     """The longest bidirectional span that a prompt may have."""
     enable_prefix_caching: bool = True
+    prompt_tail_tokens: int = 16
+    """A prompt's recurrent state is saved at least this far before its end.
+
+    Chat templates leave the start of a reasoning block out of earlier turns, so the next turn diverges there.
+    """
+    answer_save_interval: int = 64
+    """The number of an answer's tokens after which its recurrent state is saved again."""
+
+    @cached_property
+    def state_group_index(self) -> int | None:
+        """The index of the group of recurrent layers, if the model has any."""
+        groups = enumerate(self.kv_cache_groups)
+        return next((index for index, group in groups if isinstance(group, RecurrentStateGroup)), None)
 
     @cached_property
     def max_step_tokens(self) -> int:

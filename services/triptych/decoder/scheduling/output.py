@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from triptych.core.sampling import FinishReason, Logprobs
 from triptych.decoder.scheduling.kv_cache_manager import BlockTable
 from triptych.decoder.scheduling.request import OutputKind
+from triptych.decoder.scheduling.saved_states import BlockCopy
 
 
 @dataclass(slots=True)
@@ -40,6 +41,8 @@ class SchedulerOutput:
     spans_to_fetch: dict[int, list[int]] = field(default_factory=dict)
     """By request id, the indices of the media spans whose embeddings to ask the tokenizer for."""
     preempted_ids: list[int] = field(default_factory=list)
+    block_copies: Sequence[BlockCopy] = ()
+    """The recurrent states to save and to restore, in this order, before the forward pass."""
 
     @property
     def is_decode_only(self) -> bool:

@@ -114,7 +114,14 @@ class FairPolicy:
         running_parents = {request.parent_id for request in running}
         candidate = next((each for each in earlier if each.parent_id not in running_parents), earlier[0])
         # Overtaking a prefill of the same prefix would compute that prefix twice.
-        return next((each for each in prefills if self._next_block_is_shared(each, candidate)), candidate)
+        return next((each for each in prefills if self.next_block_is_shared(each, candidate)), candidate)
+
+    def next_block_is_shared(self, prefill: EngineRequest, other: EngineRequest) -> bool:
+        """Whether the block that `prefill` computes next is also in the prefix of `other`."""
+        index = prefill.num_computed_tokens // self._block_size
+        if index >= min(len(prefill.block_hashes), len(other.block_hashes)):
+            return False
+        return prefill.block_hashes[index] == other.block_hashes[index]
 
     def victim(self, running: list[EngineRequest]) -> EngineRequest:
         """Returns the request to preempt for blocks: the newest of the parents with the most running."""
@@ -151,13 +158,6 @@ class FairPolicy:
         if request.parent_id in self._large_parents and len(self._large_parents) < num_parents:
             return min(self._share * (num_parents - 1), self._token_budget)
         return self._token_budget
-
-    def _next_block_is_shared(self, prefill: EngineRequest, other: EngineRequest) -> bool:
-        """Whether the block that `prefill` computes next is also in the prefix of `other`."""
-        index = prefill.num_computed_tokens // self._block_size
-        if index >= min(len(prefill.block_hashes), len(other.block_hashes)):
-            return False
-        return prefill.block_hashes[index] == other.block_hashes[index]
 
     def _set_cost(self, request: EngineRequest, cost: int) -> None:
         """Changes the tokens that the fair queue expects of a request. More tokens make it finish later."""

@@ -54,6 +54,10 @@ class EngineRequest:
     """For a streaming prompt, the number of positions whose audio embeddings have arrived."""
     block_hashes: list[bytes] = field(init=False, default_factory=list)
     """The hashes of its full blocks, as far as the KV cache manager has needed them."""
+    save_positions: list[int] = field(init=False, default_factory=list)
+    """The positions, in order, at which its prefill's chunks end, so that its recurrent state is saved."""
+    answer_save_position: int = field(init=False, default=0)
+    """The position in its answer at which it last saved its recurrent state, or 0."""
 
     # The scheduling policy writes these.
     finish_time: float = field(init=False, default=0)

@@ -10,7 +10,7 @@ A step is `schedule`, the model's forward pass, and `update_from_output`.
 from collections.abc import Mapping, Sequence
 
 from triptych.core.errors import invalid
-from triptych.core.kv_cache_spec import SlidingWindowGroup
+from triptych.core.kv_cache_spec import CrossAttentionGroup, SlidingWindowGroup
 from triptych.core.sampling import FinishReason
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.embedding_manager import EmbeddingManager
@@ -36,7 +36,9 @@ class Scheduler:
         self.running: list[EngineRequest] = []
         self.num_preemptions = 0
         self._preempted_ids: list[int] = []
-        self._has_cross_attention = any(not group.holds_decoder_tokens for group in config.kv_cache_groups)
+        self._has_cross_attention = any(
+            isinstance(group, CrossAttentionGroup) for group in config.kv_cache_groups
+        )
         self._has_sliding_window = any(
             isinstance(group, SlidingWindowGroup) for group in config.kv_cache_groups
         )
@@ -92,6 +94,8 @@ class Scheduler:
 
         output = SchedulerOutput(scheduled, self.embedding_manager.take_spans_to_fetch(), self._preempted_ids)
         self._preempted_ids = []
+        if scheduled:
+            output.block_copies = self.kv_cache_manager.take_block_copies()
         return output
 
     def update_from_output(
@@ -199,6 +203,7 @@ class Scheduler:
     def _schedule_prefills(self, prefills: list[EngineRequest], token_budget: int) -> list[ScheduledRequest]:
         """Spends the budget on running prefills and on waiting requests, in the policy's order."""
         scheduled = []
+        about_to_save: list[EngineRequest] = []
         # After a preemption nothing is admitted: the freed blocks are for the requests still running.
         can_admit = not self._preempted_ids
         while token_budget > 0:
@@ -206,6 +211,10 @@ class Scheduler:
             if not request:
                 break
             is_new = request not in prefills
+            if is_new and any(self.policy.next_block_is_shared(each, request) for each in about_to_save):
+                # A step from now it can resume from that prefill's state, or learn where the two diverge.
+                can_admit = False
+                continue
             if is_new:
                 was_admitted = self._admit(request)
                 # A request that lacks blocks stays in the queue, and those behind it must not take them.
@@ -220,6 +229,8 @@ class Scheduler:
             chunk = self._next_chunk(request, token_budget)
             scheduled.append(chunk)
             token_budget -= len(chunk.token_ids)
+            if chunk.end in request.save_positions:
+                about_to_save.append(request)
             if is_new and self._has_cross_attention:
                 # Writing a request's cross-attention cache is a step's worth of work by itself.
                 chunk.writes_cross_cache = True
@@ -253,6 +264,8 @@ class Scheduler:
         """Schedules as many of the request's uncomputed tokens as the budget allows."""
         start = request.num_computed_tokens
         end = min(start + token_budget, request.num_available_tokens)
+        if request.save_positions:
+            end = next((position for position in request.save_positions if start < position < end), end)
         if split_span := request.bidirectional_span_at(end):
             # Its first token attends to its last, so the chunk overruns the budget to take it whole.
             end = split_span.stop
@@ -283,6 +296,9 @@ class Scheduler:
         max_tokens = min(max_tokens, self._max_length(request) - request.num_tokens - 1)
         draft_token_ids = request.draft_token_ids[: max(max_tokens, 0)]
         if OutputKind.SAMPLE not in chunk.outputs or request.prompt.is_streaming:
+            return 0
+        # A rejected token could not be taken back from a recurrent state.
+        if self.config.state_group_index is not None:
             return 0
         # A draft is not worth a preemption.
         if not self.kv_cache_manager.append_slots(request, request.num_tokens + len(draft_token_ids)):

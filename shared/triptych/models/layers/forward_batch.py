@@ -10,12 +10,14 @@ from triptych.kernels.interface import AttentionMetadata, Kernels, LayerKVCache
 
 @dataclass(frozen=True)
 class CacheLocation:
-    """Where an attention layer keeps its keys and values."""
+    """Where a layer keeps its keys and values, or its recurrent state."""
 
     group: int = 0
     """The index of its cache group, in `ForwardBatch.slot_mappings` and `.attn_metadata`."""
     layer: int = 0
     """Its index in `ForwardBatch.kv_caches`."""
+    state_offset: int = 0
+    """For a recurrent layer, the index of its first element in a request's float32 state."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class ForwardBatch:
     """For each cache group, [num_tokens] slots in which the tokens' keys and values are stored."""
     attn_metadata: Sequence[AttentionMetadata]
     """For each cache group, the cached positions that each token attends to."""
+    state_blocks: Tensor | None = None
+    """[num_blocks, block_bytes // 4] The pool as float32, for the states of recurrent layers."""
 
     def prepared(self, kernels: Kernels) -> "ForwardBatch":
         """Returns the batch with the attention metadata that the back end derives once for all layers."""
