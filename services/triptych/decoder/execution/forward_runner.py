@@ -10,6 +10,7 @@ from torch import Tensor
 from triptych.decoder.execution.input_batch import InputBatch
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
+from triptych.decoder.scheduling.request import OutputKind
 from triptych.models.layers.forward_batch import ForwardBatch
 from triptych.models.layers.kv_cache import KVCache
 from triptych.models.layers.language_model import LanguageModel
@@ -64,8 +65,9 @@ class ForwardRunner:
             batch.copy_to_gpu(min(graph_sizes))
             return self._cuda_graphs[min(graph_sizes)]
         batch.copy_to_gpu(batch.num_tokens)
+        has_prompt_outputs = any(kind is not OutputKind.SAMPLE for chunk in chunks for kind in chunk.outputs)
         return self._capture_once(
-            batch.num_tokens, batch.num_logits, is_decode, batch.has_bidirectional_spans
+            batch.num_tokens, batch.num_logits, is_decode, batch.has_bidirectional_spans, has_prompt_outputs
         )
 
     def _capture(
@@ -74,6 +76,7 @@ class ForwardRunner:
         num_logits: int,
         is_decode: bool,
         has_bidirectional_spans: bool = False,
+        has_prompt_outputs: bool = False,
         as_graph: bool = False,
     ) -> CapturedForward:
         """Records the kernel calls of a forward pass with this shape."""
@@ -97,6 +100,7 @@ class ForwardRunner:
             attn_metadata=[
                 group.attn_metadata(seq_indices, is_decode, has_bidirectional_spans) for group in batch.groups
             ],
+            output_indices=None if is_decode or has_prompt_outputs else logits_indices,
         )
 
         def forward() -> None:

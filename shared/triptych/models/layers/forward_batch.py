@@ -33,6 +33,8 @@ class ForwardBatch:
     """For each cache group, [num_tokens] slots in which the tokens' keys and values are stored."""
     attn_metadata: Sequence[AttentionMetadata]
     """For each cache group, the cached positions that each token attends to."""
+    output_indices: Tensor | None = None
+    """If set, the last layer's output is read only at these tokens, each among its sequence's last."""
     state_blocks: Tensor | None = None
     """[num_blocks, block_bytes // 4] The pool as float32, for the states of recurrent layers."""
 
