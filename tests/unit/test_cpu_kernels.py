@@ -67,6 +67,22 @@ def test_linear(cpu, dtype, activation, num_tokens, in_features, out_features):
     assert_matches_reference(cpu, lambda kernels: run_linear(kernels, x, weight, bias, activation))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("small_batch", [False, True])
+@pytest.mark.parametrize("width", [7, 328])
+def test_embeddings_are_read_back_exactly_from_a_packed_head(cpu, dtype, small_batch, width):
+    weight = torch.randn(150, width)
+    # Outliers, which compression stores as they are.
+    weight[::40, ::50] = 1e-7
+    head = cpu.pack(weight.to(dtype), small_batch=small_batch)
+    token_ids = torch.randperm(150)
+    out = torch.empty(150, width)
+    cpu.embedding(token_ids, head, out)
+    assert torch.equal(out, weight[token_ids].to(dtype).float())
+    with pytest.raises(IndexError, match="outside the vocabulary of 150"):
+        cpu.embedding(token_ids + 1, head, out)
+
+
 def test_the_reference_geglu_matches_torch():
     x = torch.randn(5, 8)
     gate, up = torch.randn(2, 6, 8)

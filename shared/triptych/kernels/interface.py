@@ -201,6 +201,9 @@ class Kernels(Protocol):
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         """Writes the normalized `x` to `out`, or with `add` adds it to `out`."""
 
+    def embedding(self, token_ids: Tensor, layer: Linear, out: Tensor) -> None:
+        """Writes weight[token_ids] to `out`, for a layer that is neither quantized nor gated: a tied head."""
+
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         """Writes x[indices] to `out`."""
 

@@ -124,6 +124,9 @@ class ReferenceKernels(TorchElementwise):
         y = heads.flatten(1)
         out.copy_(out + y if add else y)
 
+    def embedding(self, token_ids: Tensor, layer: Linear, out: Tensor) -> None:
+        self.index_select(layer.weight, token_ids, out)
+
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x[indices])
 

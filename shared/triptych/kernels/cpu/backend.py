@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
-from triptych.kernels.cpu import attention, delta_net, elementwise, gemm, packing, per_token
+from triptych.kernels.cpu import attention, delta_net, elementwise, embedding, gemm, packing, per_token
 from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.memory import Arena, reserve
@@ -230,6 +230,29 @@ class CpuKernels:
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
         self._launch(operation, num_tasks, keep_alive=(x, layer, out))
+
+    def embedding(self, token_ids: Tensor, layer: Linear, out: Tensor) -> None:
+        assert isinstance(layer, packing.PackedLinear)
+        num_tokens = len(token_ids)
+        if not all(0 <= token_id < layer.out_features for token_id in token_ids.tolist()):
+            raise IndexError(f"a token id is outside the vocabulary of {layer.out_features}")
+        operation = embedding.Embedding(
+            weight=layer.weight.data_ptr(),
+            weight_format=layer.weight_format,
+            panel_offsets=layer.panel_offsets.data_ptr(),
+            base_exponent=layer.base_exponent,
+            token_ids=_array_ptr(token_ids, num_tokens),
+            num_tokens=num_tokens,
+            width=layer.in_features,
+            out=_matrix_ptr(out, num_tokens, layer.in_features),
+            out_stride=out.stride(0),
+        )
+        self._launch(
+            operation,
+            num_tasks=cdiv(num_tokens, embedding.TOKENS_PER_TASK),
+            keep_alive=(token_ids, layer, out),
+            scratch_floats=embedding.scratch_floats(layer.in_features),
+        )
 
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         num_tokens, width = out.shape

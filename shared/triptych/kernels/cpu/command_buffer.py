@@ -11,6 +11,7 @@ import numpy as np
 from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attention, run_kv_cache_write
 from triptych.kernels.cpu.delta_net import CausalConv1d, DeltaRule, run_causal_conv1d, run_delta_rule
 from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
+from triptych.kernels.cpu.embedding import Embedding, run_embedding
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
 from triptych.kernels.cpu.per_token import (
@@ -32,6 +33,7 @@ Operation = (
     | Elementwise
     | CausalConv1d
     | DeltaRule
+    | Embedding
 )
 _OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
@@ -44,6 +46,7 @@ _INDEX_SELECT = _OPERATIONS.index(IndexSelect)
 _ELEMENTWISE = _OPERATIONS.index(Elementwise)
 _CAUSAL_CONV1D = _OPERATIONS.index(CausalConv1d)
 _DELTA_RULE = _OPERATIONS.index(DeltaRule)
+_EMBEDDING = _OPERATIONS.index(Embedding)
 
 # The indices of a command's words.
 _OPCODE = 0
@@ -103,3 +106,5 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_causal_conv1d(operands, task, scratch)
     elif opcode == _DELTA_RULE:
         run_delta_rule(operands, task, scratch)
+    elif opcode == _EMBEDDING:
+        run_embedding(operands, task, scratch)

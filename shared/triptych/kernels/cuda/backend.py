@@ -105,6 +105,9 @@ class CudaKernels(TorchElementwise):
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         per_token.norm(x, layer, out, add=add)
 
+    def embedding(self, token_ids: Tensor, layer: Linear, out: Tensor) -> None:
+        self.index_select(layer.weight, token_ids, out)
+
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x.index_select(0, indices))
 

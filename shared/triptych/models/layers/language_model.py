@@ -44,7 +44,10 @@ class LanguageModel:
 
     def embed_tokens(self, token_ids: Tensor, positions: Tensor, out: Tensor) -> None:
         """Writes the [num_tokens, hidden_size] input embeddings of the tokens to `out`."""
-        out.copy_(self._token_embeddings.index_select(0, token_ids))
+        if self._token_embeddings is None:
+            self.kernels.embedding(token_ids, self._lm_head, out)
+        else:
+            out.copy_(self._token_embeddings.index_select(0, token_ids))
         if self.spec.embedding_scale != 1:
             out.mul_(self.spec.embedding_scale)
         if self._position_embeddings is not None:
@@ -129,7 +132,6 @@ class LanguageModel:
     def _load_embeddings_and_head(self, loader: WeightLoader) -> None:
         spec = self.spec
         body = loader.child(spec.prefix)
-        self._token_embeddings = body.embedding("embed_tokens", spec.vocab_size, spec.hidden_size)
         self._position_embeddings = None
         if spec.position_embedding_name:
             self._position_embeddings = body.embedding(
@@ -137,8 +139,13 @@ class LanguageModel:
             )
         self._final_norm = body.norm(spec.final_norm, spec.hidden_size)
         if spec.tie_word_embeddings and not loader.has_weight(spec.lm_head_name):
-            self._lm_head = loader.pack([self._token_embeddings])
+            # The head is the only copy of the embeddings, which are a third of Qwen3.5-0.8B's weights.
+            self._token_embeddings = None
+            self._lm_head = loader.pack(
+                [body.tensor("embed_tokens.weight", spec.vocab_size, spec.hidden_size)]
+            )
         else:
+            self._token_embeddings = body.embedding("embed_tokens", spec.vocab_size, spec.hidden_size)
             self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)
 
 
