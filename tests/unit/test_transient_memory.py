@@ -52,12 +52,14 @@ def test_a_peak_that_does_not_fit_is_a_warning_with_flags(qwen, monkeypatch, cap
 
 def test_a_decoder_holds_its_budget_of_embeddings_and_one_request_more(qwen):
     def beyond_budget(**flags):
-        flags |= {"kv_cache_memory_bytes": MIB, "hf_overrides": {"max_position_embeddings": 100_000}}
-        return transient_bytes(DECODER, qwen, **flags)["embeddings"] - 128 * MIB
+        usual = {"kv_cache_memory_bytes": 64 * MIB, "hf_overrides": {"max_position_embeddings": 100_000}}
+        return transient_bytes(DECODER, qwen, **usual | flags)["embeddings"] - 128 * MIB
 
     bytes_per_token = 64 * 4
     assert beyond_budget() == 100_000 * bytes_per_token
     assert beyond_budget(max_model_len=1000) == 1000 * bytes_per_token
+    # A token's keys and values take 512 bytes.
+    assert beyond_budget(kv_cache_memory_bytes=MIB) == 2048 * bytes_per_token
     assert beyond_budget(limit_mm_per_prompt={"image": 2}) == 2 * 16_384 * bytes_per_token
 
 

@@ -4,6 +4,8 @@ Every figure is an upper bound that follows from a limit or a flag. Few workload
 a deployment whose peak would not fit is warned about, and not refused.
 """
 
+import bisect
+import functools
 import sys
 from dataclasses import dataclass
 
@@ -22,6 +24,7 @@ from triptych.core.sizes import MIB
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.memory_plan import (
     element_size,
+    kv_bytes_per_request,
     kv_bytes_per_token,
     kv_cache_bytes,
     max_embedding_tokens,
@@ -123,12 +126,23 @@ def _item_towers(family: Family) -> list[TowerSpec]:
 def _decoder_embedding_bytes(family: Family, settings: Settings) -> int:
     """The embeddings that a decoder holds: its budget, and those of one request, which may exceed it."""
     bytes_per_token = _bytes_per_embedding(family, settings)
-    num_cache_tokens = kv_cache_bytes(family, settings) // kv_bytes_per_token(family, settings)
-    if settings.is_on_gpu and not settings.kv_cache_memory_bytes:
-        # The cache grows into the GPU's free memory, and the budget with it.
-        num_cache_tokens = sys.maxsize
+    num_cache_tokens = _max_kv_cache_bytes(family, settings) // kv_bytes_per_token(family, settings)
     budget_tokens = max_embedding_tokens(num_cache_tokens, bytes_per_token)
     return (budget_tokens + _max_request_tokens(family, settings)) * bytes_per_token
+
+
+def _max_kv_cache_bytes(family: Family, settings: Settings) -> int:
+    if settings.is_on_gpu and not settings.kv_cache_memory_bytes:
+        # The cache grows into the GPU's free memory.
+        return sys.maxsize
+    return kv_cache_bytes(family, settings)
+
+
+def _max_prompt_tokens(family: Family, settings: Settings) -> int:
+    """The longest prompt that the context and the KV cache allow. A longer one gets no embeddings."""
+    lengths = range(1, settings.context_length(family.context_length) + 1)
+    cache_bytes_needed = functools.partial(kv_bytes_per_request, family, settings)
+    return bisect.bisect_right(lengths, _max_kv_cache_bytes(family, settings), key=cache_bytes_needed)
 
 
 def _max_request_tokens(family: Family, settings: Settings) -> int:
@@ -139,7 +153,7 @@ def _max_request_tokens(family: Family, settings: Settings) -> int:
         settings.media_limit(modality) * _max_attachment_tokens(family, settings, spec.tower)
         for modality, spec in family.modalities.items()
     )
-    return min(num_tokens, settings.context_length(family.context_length))
+    return min(num_tokens, _max_prompt_tokens(family, settings))
 
 
 def _max_attachment_tokens(family: Family, settings: Settings, tower: TowerSpec) -> int:
