@@ -169,20 +169,27 @@ class RouterSpec:
     """Whether the weights of a token's top-k experts are scaled to add up to 1."""
     routed_scaling_factor: float = 1.0
     """The factor on the weights, after any renormalization."""
+    expert_scale_name: str | None = None
+    """The tensor with a further factor for each expert, if there is one."""
 
 
 @dataclass(frozen=True)
 class MoESpec:
-    """A mixture of SwiGLU experts, beside shared experts that every token uses."""
+    """A mixture of gated MLPs. The checkpoint decides whether each is a module, or all are two tensors."""
 
     num_experts: int
     top_k: int
     intermediate_size: int
     """The width of one routed expert."""
-    shared_experts: MLPSpec
     router: RouterSpec
-    has_fused_weights: bool = False
-    """Whether the tensors `fc1` and `fc2` hold the matrices of all experts, as Aria's do."""
+    shared_experts: MLPSpec | None = None
+    """An MLP that every token uses."""
+    shared_gate_name: str | None = None
+    """A linear layer with one output, whose sigmoid scales the output of `shared_experts`."""
+    activation: str = "silu"
+    name: str = "mlp.experts"
+    fused_names: tuple[str, str] = ("gate_up_proj", "down_proj")
+    """The names, under `name`, of the 3-D tensors that hold all the experts, if the checkpoint has them."""
 
     def __post_init__(self) -> None:
         num_groups = self.router.num_groups
@@ -197,13 +204,32 @@ class MoESpec:
 
 
 @dataclass(frozen=True)
+class ParallelMoESpec:
+    """A dense MLP and a mixture of experts whose normalized outputs are added, as in Gemma 4.
+
+    The layer's `mlp_norm` comes before the MLP alone, and its `post_mlp_norm` after the sum.
+    """
+
+    mlp: MLPSpec
+    mlp_output_norm: NormSpec
+    moe: MoESpec
+    moe_input_norm: NormSpec
+    moe_output_norm: NormSpec
+    router_scale_name: str
+    """The weight of the router's own RMSNorm, whose output is also divided by the root of the hidden size."""
+
+
+FeedForwardSpec = MLPSpec | MoESpec | ParallelMoESpec
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """One pre-norm transformer layer: a token mixer, optional cross-attention and a feed-forward part."""
 
     mixer_norm: NormSpec
     mixer: AttentionSpec | MLASpec | GatedDeltaNetSpec
     mlp_norm: NormSpec
-    mlp: MLPSpec | MoESpec
+    mlp: FeedForwardSpec
     rope: RopeSpec | None = None
     cross_attention: CrossAttentionSpec | None = None
     post_mixer_norm: NormSpec | None = None
@@ -289,10 +315,19 @@ class LanguageModelSpec:
             )
 
 
+def _intermediate_sizes(spec: FeedForwardSpec) -> list[int]:
+    """The widths of the MLPs and experts in a feed-forward part."""
+    if isinstance(spec, ParallelMoESpec):
+        return _intermediate_sizes(spec.mlp) + _intermediate_sizes(spec.moe)
+    if isinstance(spec, MoESpec) and spec.shared_experts:
+        return [spec.intermediate_size, spec.shared_experts.intermediate_size]
+    return [spec.intermediate_size]
+
+
 def _is_divisible(layer: LayerSpec, tp_size: int) -> bool:
     """Whether `tp_size` ranks can split a layer evenly. Fewer KV heads than ranks are replicated."""
     mixer = layer.mixer
-    if layer.mlp.intermediate_size % tp_size:
+    if any(size % tp_size for size in _intermediate_sizes(layer.mlp)):
         return False
     if isinstance(mixer, GatedDeltaNetSpec):
         return mixer.num_key_heads % tp_size == 0

@@ -25,6 +25,9 @@ class Router:
             bias = loader.tensor(f"{spec.router.name}.e_score_correction_bias", spec.num_experts)
             # Biases are large beside their differences, which 16 bits would lose.
             self._correction_bias = bias.to(loader.kernels.device, torch.float32, copy=True)
+        self._expert_scales: Tensor | None = None
+        if spec.router.expert_scale_name:
+            self._expert_scales = loader.parameter(spec.router.expert_scale_name, spec.num_experts)
 
     def select_experts(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Returns [num_tokens, top_k] float32 weights and expert ids for [num_tokens, num_experts] logits."""
@@ -38,6 +41,8 @@ class Router:
         topk_weights = scores.gather(1, topk_ids)
         if spec.renormalize:
             topk_weights /= topk_weights.sum(dim=1, keepdim=True) + _RENORMALIZATION_EPS
+        if self._expert_scales is not None:
+            topk_weights *= self._expert_scales[topk_ids]
         return topk_weights * spec.routed_scaling_factor, topk_ids
 
     def _keep_best_groups(self, scores: Tensor) -> Tensor:

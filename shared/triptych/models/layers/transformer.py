@@ -9,8 +9,9 @@ from triptych.kernels.interface import Kernels, Norm
 from triptych.models.layers.attention import Attention, CrossAttention, MLAttention
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
-from triptych.models.layers.mlp import MLP, MoE
-from triptych.models.specs import LayerSpec, MLASpec, MoESpec
+from triptych.models.layers.mlp import MLP
+from triptych.models.layers.moe import MoE, ParallelMoE
+from triptych.models.specs import LayerSpec, MLASpec, MoESpec, ParallelMoESpec
 
 
 class TransformerLayer:
@@ -44,8 +45,10 @@ class TransformerLayer:
             self.cross_attention = CrossAttention(loader, spec.cross_attention, hidden_size, cross_cache)
 
         self.mlp_norm = loader.norm(spec.mlp_norm, hidden_size)
-        self.mlp: MLP | MoE
-        if isinstance(spec.mlp, MoESpec):
+        self.mlp: MLP | MoE | ParallelMoE
+        if isinstance(spec.mlp, ParallelMoESpec):
+            self.mlp = ParallelMoE(loader, spec.mlp, hidden_size)
+        elif isinstance(spec.mlp, MoESpec):
             self.mlp = MoE(loader, spec.mlp, hidden_size)
         else:
             self.mlp = MLP(loader, spec.mlp, hidden_size)
@@ -95,8 +98,13 @@ class TransformerLayer:
             self.cross_attention.forward(normed, batch, workspace, hidden_states, add=True)
 
         self._kernels.norm(hidden_states, self.mlp_norm, normed)
-        mlp = functools.partial(self.mlp.forward, normed, workspace)
-        self._add_to_residual(hidden_states, mlp, self.post_mlp_norm, workspace)
+        if isinstance(self.mlp, ParallelMoE):
+            assert self.post_mlp_norm
+            output = self.mlp.forward(hidden_states, normed, workspace)
+            self._kernels.norm(output, self.post_mlp_norm, hidden_states, add=True)
+        else:
+            mlp = functools.partial(self.mlp.forward, normed, workspace)
+            self._add_to_residual(hidden_states, mlp, self.post_mlp_norm, workspace)
 
     def _add_to_residual(
         self,

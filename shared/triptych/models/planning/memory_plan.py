@@ -8,7 +8,7 @@ from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
-from triptych.models.specs import LayerSpec, MLASpec, MoESpec
+from triptych.models.specs import FeedForwardSpec, LayerSpec, MLASpec, MLPSpec, ParallelMoESpec
 
 Plan = dict[str, int]
 """Bytes of memory, by the purpose or flag that `triptych check` shows for them."""
@@ -38,7 +38,7 @@ _CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
 for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
-_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router)\.")
+_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\.")
 
 
 def format_parts(plan: Plan) -> str:
@@ -189,10 +189,20 @@ def _activations_per_token(layer: LayerSpec, hidden_size: int, tp_size: int) -> 
     mixer = layer.mixer
     head_dim = mixer.qk_nope_head_dim if isinstance(mixer, MLASpec) else mixer.head_dim
     num_elements = 3 * hidden_size * tp_size + 4 * mixer.num_heads * head_dim
-    if isinstance(layer.mlp, MoESpec):
-        routed_elements = layer.mlp.top_k * (2 * hidden_size * tp_size + layer.mlp.intermediate_size)
-        return num_elements + routed_elements + layer.mlp.shared_experts.intermediate_size
-    return num_elements + layer.mlp.intermediate_size
+    return num_elements + _feed_forward_activations(layer.mlp, hidden_size * tp_size)
+
+
+def _feed_forward_activations(spec: FeedForwardSpec, hidden_elements: int) -> int:
+    """The same for a feed-forward part. `hidden_elements` is one hidden state on every rank."""
+    if isinstance(spec, MLPSpec):
+        return spec.intermediate_size
+    if isinstance(spec, ParallelMoESpec):
+        moe_elements = _feed_forward_activations(spec.moe, hidden_elements)
+        return spec.mlp.intermediate_size + moe_elements + 2 * hidden_elements
+    num_elements = spec.num_experts + spec.top_k * (2 * hidden_elements + spec.intermediate_size)
+    if spec.shared_experts:
+        num_elements += spec.shared_experts.intermediate_size + hidden_elements
+    return num_elements
 
 
 def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:

@@ -47,7 +47,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         intermediate_size=expert_size,
         shared_experts=MLPSpec.gated("mlp.shared_experts", expert_size * config["moe_num_shared_experts"]),
         router=RouterSpec("mlp.router", renormalize=True),
-        has_fused_weights=True,
+        fused_names=("fc1.weight", "fc2.weight"),
     )
     layer = llama_layer(config, experts=moe)
     language_model = llama_model(
