@@ -10,6 +10,9 @@ from typing import Any, Literal
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 
+PER_LAYER_TABLE_NAME = "embed_tokens_per_layer"
+"""Gemma 4's table of per-layer embeddings. On a CPU it stays mapped from its file."""
+
 
 @dataclass(frozen=True)
 class NormSpec:
@@ -257,6 +260,8 @@ class LanguageModelSpec:
     """The factor on token embeddings. Media embeddings are not scaled."""
     logit_soft_cap: float | None = None
     """If set, the head's logits become tanh(logits / cap) * cap."""
+    per_layer_input_size: int = 0
+    """The width of the input that a token has for each layer, from the table `PER_LAYER_TABLE_NAME`."""
     num_media_feature_sets: int = 1
     """How many vectors of `hidden_size` a tower gives for each token. The family's class splits several."""
     position_embedding_name: str | None = None

@@ -88,7 +88,11 @@ class WeightLoader:
 
     def embedding(self, name: str, num_embeddings: int, embedding_dim: int) -> Tensor:
         """Returns an embedding table on the kernels' device, in its stored dtype."""
-        table = self.tensor(f"{name}.weight", num_embeddings, embedding_dim)
+        return self.table(f"{name}.weight", num_embeddings, embedding_dim)
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """Returns a copy of a tensor on the kernels' device, in its stored dtype."""
+        table = self.tensor(name, *shape)
         return table if self.reader.is_dry_run else table.to(self.kernels.device, copy=True)
 
     def weight(
