@@ -55,7 +55,7 @@ def test_deepstack_features_reach_neither_a_later_step_nor_another_request(folde
 
 
 def test_glm_ocr_with_rotary_on_part_of_a_head(tmp_path, cpu_kernels):
-    rope = glm_ocr.TEXT["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}
+    rope = glm_ocr.TEXT["rope_parameters"] | {"partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
     glm_ocr.save(tmp_path, rope_parameters=rope)
     assert_matches(Stages(tmp_path, cpu_kernels), glm_ocr.GlmOcrOracle(tmp_path))
 

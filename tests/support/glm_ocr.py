@@ -12,12 +12,12 @@ from support.models import save_random
 
 TEXT = families.TEXT | {
     "model_type": "glm_ocr_text",
-    "head_dim": 24,
+    "head_dim": 32,
     "num_nextn_predict_layers": 1,
     "rms_norm_eps": 1e-5,
     "rope_parameters": {
         "rope_type": "default",
-        "mrope_section": [2, 5, 5],
+        "mrope_section": [4, 6, 6],
         "partial_rotary_factor": 1.0,
         "rope_theta": 100,
     },
