@@ -33,7 +33,7 @@ def assert_matches(stages, oracle, images=(IMAGE,)):
     torch.testing.assert_close(torch.tensor(result.logprobs), expected.amax(1), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "glm_ocr"])
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "glm_ocr"])
 def test_an_image_of_several_tower_chunks_as_transformers_resaves_the_model(
     folders, cpu_kernels, tmp_path, name
 ):
@@ -132,11 +132,12 @@ def test_glm_ocrs_prediction_layer_is_expected_but_a_further_layer_is_not(folder
         ("vision_config", {"deepstack_visual_indexes": [0, 4]}, "rising list of layers below 4"),
         ("vision_config", {"deepstack_visual_indexes": [0, 1, 2, 3]}, "3 layers cannot take 4"),
         ("vision_config", {"num_position_embeddings": 50}, "must be a square"),
+        ("text_config", {"norm_topk_prob": False}, "norm_topk_prob must be true"),
         ("text_config", {"rope_scaling": {"mrope_interleaved": False}}, "mrope_interleaved must be true"),
         ("text_config", {"rope_scaling": {"mrope_section": [4, 4, 5]}}, "must add up to 12"),
     ],
 )
 def test_a_bad_config_is_refused_from_headers(folders, section, changes, problem):
-    settings = Settings(str(folders["qwen3_vl"]), hf_overrides={section: changes})
+    settings = Settings(str(folders["qwen3_vl_moe"]), hf_overrides={section: changes})
     with pytest.raises(StartupError, match=problem):
         inspect(open_family(settings, weights=False))

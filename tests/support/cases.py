@@ -25,6 +25,7 @@ CASES = {
     "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
     "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
     "qwen3_vl": Case(qwen3_vl.save, qwen3_vl.Qwen3VLOracle),
+    "qwen3_vl_moe": Case(qwen3_vl.save_moe, qwen3_vl.Qwen3VLOracle),
 }
 
 

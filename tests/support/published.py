@@ -70,6 +70,11 @@ def qwen3_vl(*values, tied=False, has_small_tower=False, model_type="qwen3_vl", 
     return parts | {"model_type": model_type, "tie_word_embeddings": tied}
 
 
+def qwen3_vl_moe(*values, expert_size):
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": expert_size}
+    return qwen3_vl(*values, model_type="qwen3_vl_moe", norm_topk_prob=True, mlp_only_layers=[], **experts)
+
+
 def glm_ocr():
     rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 10000}
     text = sizes(16, 1536, 16, 8, 4608, 59392, 131072, head_dim=128, eos_token_id=[59246, 59253])
@@ -222,6 +227,8 @@ PUBLISHED = {
     "Qwen3-VL-4B": (qwen3_vl(36, 2560, 32, 8, 9728, tied=True, has_small_tower=True), 4_437_815_808),
     "Qwen3-VL-8B": (qwen3_vl(36, 4096, 32, 8, 12288), 8_767_123_696),
     "Qwen3-VL-32B": (qwen3_vl(64, 5120, 64, 8, 25600), 33_357_390_064),
+    "Qwen3-VL-30B-A3B": (qwen3_vl_moe(48, 2048, 32, 4, 6144, expert_size=768), 31_070_754_032),
+    "Qwen3-VL-235B-A22B": (qwen3_vl_moe(94, 4096, 64, 4, 12288, expert_size=1536), 235_670_022_896),
     "GLM-OCR": (glm_ocr(), 1_107_405_824),
 
     # The fields of the three configs, as alibaba/rtp-llm's tests list them. They give the small size a

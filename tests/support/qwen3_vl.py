@@ -3,6 +3,7 @@
 import json
 
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from support import families
@@ -66,6 +67,19 @@ def save(folder, model_type="qwen3_vl", vision=None, **text_changes):
     built = transformers.AutoConfig.for_model(**json.loads(published))
     save_random(transformers.AutoModelForImageTextToText.from_config, built, folder)
     (folder / "config.json").write_text(published)
+    return folder
+
+
+def save_moe(folder):
+    """Saves a model with one dense layer. As published, its experts are [experts, inputs, outputs]."""
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    save(folder, "qwen3_vl_moe", **experts, mlp_only_layers=[1], norm_topk_prob=True, decoder_sparse_step=1)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if ".experts." in name:
+            shape = (6, 64, 96) if name.endswith("gate_up_proj") else (6, 48, 64)
+            tensors[name] = tensor.new_empty(shape).normal_(0, 1.5 / shape[1] ** 0.5)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -12,6 +12,7 @@ from triptych.models.specs import (
     MoESpec,
     NormSpec,
     RopeSpec,
+    RouterSpec,
 )
 
 LLAMA_DEFAULTS = {
@@ -59,6 +60,17 @@ def qwen_windows(config: Mapping[str, Any]) -> list[int]:
     if not config.get("use_sliding_window") or not config.get("sliding_window"):
         return [0] * int(config["num_hidden_layers"])
     return sliding_windows(config, lambda index: index >= config["max_window_layers"])
+
+
+def qwen_experts(config: Mapping[str, Any], layer_index: int, *, renormalize: bool) -> MoESpec | None:
+    """Describes the experts of one of Qwen's layers, or returns None for a layer with a dense MLP."""
+    is_sparse_step = (layer_index + 1) % config["decoder_sparse_step"] == 0
+    if not is_sparse_step or layer_index in (config.get("mlp_only_layers") or ()):
+        return None
+    # The published configs say `num_experts`, and transformers saves that under another name.
+    num_experts = config["num_local_experts" if "num_local_experts" in config else "num_experts"]
+    router = RouterSpec("mlp.gate", renormalize=renormalize)
+    return MoESpec(num_experts, config["num_experts_per_tok"], config["moe_intermediate_size"], router)
 
 
 def llama_layer(

@@ -32,6 +32,7 @@ _FAMILY_MODULES = {
     "qwen3": "text_only",
     "qwen3_asr": "qwen3_asr",
     "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
     "smolvlm": "idefics3",
     "voxtral_realtime": "voxtral_realtime",
     "whisper": "whisper",
