@@ -99,7 +99,7 @@ class Harness:
             health_seconds=max(future.result() for future in health),
             picture_seconds=picture.result(),
             stop_seconds=stop_seconds,
-            peak_bytes={key: _peak_bytes(process) for key, process in self._processes.items()},
+            peak_bytes={key: peak_rss_bytes(process) for key, process in self._processes.items()},
         )
 
     def misses(self, row, result):
@@ -173,10 +173,10 @@ def serving(vision_model, speech_model, flags=(), max_request_bytes=_DEFAULT_MAX
     flags = [*flags, f"--max-request-bytes={max_request_bytes}"]
     with Serve(*models, *flags) as server:
         deployment = Deployment(server, *models, max_request_bytes)
-        yield server, Harness(server, deployment, _planned_bytes(models, flags), **options)
+        yield server, Harness(server, deployment, planned_peak_bytes(models, flags), **options)
 
 
-def _planned_bytes(models, flags):
+def planned_peak_bytes(models, flags):
     """Returns the peak that `triptych check` prints for each process, by (model, service)."""
     check = run_triptych("check", *models, *flags)
     assert check.returncode == 0, check.stderr
@@ -201,6 +201,6 @@ def _reset_peak_bytes(process):
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
 
 
-def _peak_bytes(process):
+def peak_rss_bytes(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", status)[1])

@@ -1,10 +1,12 @@
 """How settings are read from flags, environment variables and the config file."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from support.recommended_commands import RECOMMENDED_FLAGS
 from triptych.cli.flags import flag, to_arguments
 from triptych.cli.vllm_flags import VLLM_FLAGS
 from triptych.core.settings import DECLARATIONS, Settings
@@ -174,3 +176,14 @@ def test_docs_list_every_flag():
     assert [name for name in DECLARATIONS if f"| `{flag(name)}`" not in reference] == []
     migration_guide = (DOCS / "vllm.md").read_text()
     assert [name for name in VLLM_FLAGS if f"`{flag(name)}`" not in migration_guide] == []
+
+
+@pytest.mark.parametrize("flags", [flags for each in RECOMMENDED_FLAGS.values() for flags in each])
+def test_the_commands_that_makers_recommend_are_accepted(parse, flags):
+    [settings] = parse("serve", "a", *shlex.split(flags))
+    assert settings.model == "a"
+
+
+def test_media_limits_in_vllms_older_form(parse):
+    [settings] = parse("serve", "a", "--limit-mm-per-prompt", "image=4,audio=1")
+    assert settings.limit_mm_per_prompt == {"image": 4, "audio": 1}

@@ -61,3 +61,17 @@ def test_tool_choice_none_prevents_a_call(server):
 def test_text_only_model_rejects_an_image(server):
     with pytest.raises(openai.BadRequestError, match="does not take pictures"):
         chat_with_defaults(server, messages=[user(image_part(image_files.plain("red")))])
+
+
+def test_reasoning_comes_apart_from_the_content_whole_and_streamed(server):
+    messages = [user("Hello"), {"role": "assistant", "content": "<think>Well"}]
+    options = {"messages": messages, "max_tokens": 9, "extra_body": {"continue_final_message": True}}
+    completion = chat_with_defaults(server, **options)
+    answer = completion.choices[0].message
+    assert answer.reasoning
+    assert (answer.reasoning_content, answer.content) == (answer.reasoning, "")
+    assert completion.usage.completion_tokens_details.reasoning_tokens == 9
+
+    deltas = [chunk.choices[0].delta for chunk in chat_with_defaults(server, **options, stream=True)]
+    assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == answer.reasoning
+    assert not any(delta.content for delta in deltas)
