@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from support import deepseek, families, gemma3, glm_ocr, qwen3_vl
+from support import deepseek, families, gemma3, gemma4, glm_ocr, qwen3_vl
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ CASES = {
     "deepseek_sigmoid": Case(partial(deepseek.save, **deepseek.SIGMOID_ROUTING), deepseek.DeepseekOracle),
     "deepseek_tiny": Case(partial(deepseek.save, **deepseek.WITHOUT_MLA), deepseek.DeepseekOracle),
     "gemma3": Case(gemma3.save, gemma3.Gemma3Oracle),
+    "gemma4_a4b": Case(gemma4.save_a4b, gemma4.Gemma4Oracle),
+    "gemma4_e2b": Case(gemma4.save_e2b, gemma4.Gemma4Oracle),
+    "gemma4_unified": Case(gemma4.save_unified, gemma4.Gemma4Oracle),
     "glm_ocr": Case(glm_ocr.save, glm_ocr.GlmOcrOracle),
     "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
     "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
