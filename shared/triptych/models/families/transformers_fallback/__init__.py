@@ -6,6 +6,7 @@
 """
 
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -21,6 +22,8 @@ def describe(checkpoint: Checkpoint, tp_size: int = 1) -> Family:
 
     A process without torch, such as the launcher, leaves the dry run to a subprocess, and so stays small.
     """
+    # It would repeat its remarks on a config each time that the model is built.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if "torch" in sys.modules:
         family, rename = _examine(checkpoint, tp_size)
     else:

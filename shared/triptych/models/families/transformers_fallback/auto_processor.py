@@ -1,4 +1,4 @@
-"""Loads a model's processor from transformers without torchvision, and makes a twin that handles only sizes."""
+"""Loads a model's processor without torchvision, and makes a twin of it that handles only sizes."""
 
 import copy
 import importlib
@@ -19,7 +19,7 @@ from triptych.models.families.transformers_fallback.muse_glimmer import MuseGlim
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
-    """Returns the model's processor with its tokenizer and PIL image processor, and none for video or audio."""
+    """Returns the model's processor, with its tokenizer and PIL image processor but no other parts."""
     config = checkpoint.read_json("processor_config.json")
     base = _processor_class(checkpoint, config.get("processor_class"))
     checkpoint.require_tokenizer()

@@ -1,10 +1,13 @@
-"""A dry run of a whole model on an image, which checks that its tower and its language model can run apart."""
+"""A dry run of a whole model on an image, which checks that its tower and language model can run apart."""
 
+import copy
+import functools
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.transformers_fallback.model import (
@@ -23,9 +26,10 @@ _COMPARED_INPUTS = ("inputs_embeds", "position_ids", "attention_mask", "cache_po
 
 
 def probe_image(checkpoint: Checkpoint, processor: TransformersImageProcessor) -> None:
-    """Raises Unsupported unless all that an image does is to replace its tokens' embeddings, as a span does."""
+    """Raises Unsupported unless an image only replaces its tokens' embeddings, as a span does."""
     model = Model(checkpoint)
     materialize(model, StubSource(), lambda _: True)
+    _skip_repeated_layers(model)
     use_tower_attention(model)
     set_attention(model.decoder, MASKED_ATTENTION)
     image = Image.new("RGB", SAMPLE_SIZE, "orange")
@@ -61,7 +65,7 @@ def probe_image(checkpoint: Checkpoint, processor: TransformersImageProcessor) -
     is_image = token_ids == model.root.config.image_token_id
     if len(features) != is_image.sum():
         raise Unsupported(
-            f"its tower makes {len(features)} embeddings where its processor writes {int(is_image.sum())} tokens"
+            f"its tower makes {len(features)} embeddings for its processor's {int(is_image.sum())} tokens"
         )
     expected = model.embed(token_ids)
     expected[is_image] = features
@@ -75,6 +79,22 @@ def probe_image(checkpoint: Checkpoint, processor: TransformersImageProcessor) -
     positions = position_ids.reshape(-1, len(token_ids))[-3:]
     if not (positions == _span_positions(is_image, grid_width)).all():
         raise Unsupported("it numbers an image's tokens neither in order nor as Qwen-VL's M-RoPE does")
+
+
+def _skip_repeated_layers(model: Model) -> None:
+    """Makes a tower's layers of one class and input shape compute only once, which saves most of the time."""
+    outputs: dict[tuple[type, torch.Size], Any] = {}
+
+    def forward_once(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        hidden_states = args[0] if args else kwargs["hidden_states"]
+        key = (type(layer), hidden_states.shape)
+        if key not in outputs:
+            outputs[key] = type(layer).forward(layer, *args, **kwargs)
+        return copy.deepcopy(outputs[key])
+
+    for name, module in model.root.named_modules():
+        if isinstance(module, GradientCheckpointingLayer) and model.is_in_tower(name):
+            module.forward = functools.partial(forward_once, module)
 
 
 def _span_positions(is_image: Tensor, grid_width: int) -> Tensor:

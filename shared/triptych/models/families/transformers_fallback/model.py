@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
+from transformers.initialization import no_init_weights
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
@@ -143,7 +144,7 @@ class Model:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> None:
         config = load_config(checkpoint)
-        with torch.device("meta"):
+        with torch.device("meta"), no_init_weights():
             self.root: Any = model_class_of(config)._from_config(config, dtype=dtype).eval()
         self._compute_buffers()
         self.takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -208,8 +209,11 @@ class Model:
         return logits[0]
 
     def _compute_buffers(self) -> None:
-        """Computes the buffers that no checkpoint has, such as rotary frequencies, as `from_pretrained` does."""
+        """Computes the buffers that are not stored, such as rotary frequencies, as `from_pretrained` does."""
         for name, buffer in list(self.root.named_non_persistent_buffers()):
             parent, _, attribute = name.rpartition(".")
             setattr(self.root.get_submodule(parent), attribute, torch.zeros_like(buffer, device="cpu"))
+        for module in self.root.modules():
+            # Initializing is slow even on the meta device.
+            module._is_hf_initialized = all(buffer.is_meta for buffer in module.buffers())
         self.root.initialize_weights()

@@ -20,7 +20,7 @@ from triptych.models.families.transformers_fallback.auto_processor import (
     without_pixels,
 )
 from triptych.models.families.transformers_fallback.model import Unsupported, load_config
-from triptych.models.families.transformers_fallback.tower_inputs import pack_inputs
+from triptych.models.families.transformers_fallback.tower_inputs import pack_inputs, packed_bytes
 from triptych.models.processing import (
     ImageAttachment,
     MediaInputs,
@@ -28,7 +28,6 @@ from triptych.models.processing import (
     MediaLayout,
     MediaProcessor,
     ProcessorOptions,
-    float32_bytes,
 )
 
 logger = logging.getLogger(__name__)
@@ -42,8 +41,6 @@ _MAX_ASPECT_RATIO = 200
 """Some processors pad an image to a square, or scale its short side up. These two bound what that takes."""
 _LOW_DETAIL_SIDE = 512
 _MAX_CACHED_SIZES = 256
-_SHAPES_BYTES = 4096
-"""More than the description of any processor's tensors takes."""
 _TEXT_OUTPUTS = (
     "input_ids",
     "attention_mask",
@@ -61,8 +58,7 @@ class Measurement:
     num_tokens: int
     grid_width: int
     """For M-RoPE, the number of tokens in a row. 0 if the processor gives no grid."""
-    num_values: int
-    """The elements of all its tensors."""
+    num_input_bytes: int
     num_pixels: int
     """The pixels of all its crops."""
     crop_pixels: int
@@ -78,7 +74,8 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
         self.override_names = tuple(self._processor.image_processor.valid_kwargs.__annotations__)
         if unknown := set(self._overrides).difference(self.override_names):
             raise StartupError(
-                f"--mm-processor-kwargs: this model takes {', '.join(self.override_names)}, and not {min(unknown)}"
+                f"--mm-processor-kwargs: this model takes {', '.join(self.override_names)}, "
+                f"and not {min(unknown)}"
             )
         config = load_config(checkpoint)
         self.placeholder_token = str(self._processor.image_token)
@@ -115,7 +112,7 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
         except (ValueError, ArithmeticError) as error:
             problem = f"the model's processor refuses one of {image.width} x {image.height} pixels: {error}"
             raise invalid("image", problem) from None
-        num_input_bytes = float32_bytes(measurement.num_values) + _SHAPES_BYTES
+        num_input_bytes = measurement.num_input_bytes
         if not measurement.num_tokens or num_input_bytes > MAX_TOWER_INPUT_BYTES:
             problem = (
                 f"the model's processor makes {measurement.num_tokens} tokens and {num_input_bytes} bytes"
@@ -133,7 +130,7 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
 
     def largest_size(self) -> tuple[int, int]:
         """Returns the (width, height) of an image that is about the most work for the tower."""
-        return max(_LARGE_IMAGE_SIZES, key=lambda size: self.measure(*size).num_values)
+        return max(_LARGE_IMAGE_SIZES, key=lambda size: self.measure(*size).num_input_bytes)
 
     def process(self, image: Image.Image) -> tuple[str, dict[str, Tensor]]:
         """Returns the text that replaces an image's placeholder, and the image's tensors."""
@@ -195,7 +192,7 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
             text=text,
             num_tokens=num_tokens,
             grid_width=grid_width,
-            num_values=sum(tensor.numel() for tensor in tensors.values()),
+            num_input_bytes=packed_bytes(tensors),
             num_pixels=sum(tensor.numel() for tensor in pixels) // 3,
             crop_pixels=max((math.prod(each.shape[-2:]) for each in pixels if each.dim() > 3), default=0),
         )

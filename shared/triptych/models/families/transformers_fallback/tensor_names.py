@@ -96,7 +96,7 @@ class TensorNames:
         return conversions
 
     def _resolve(self, stored_name: str) -> tuple[str, str, str | None] | None:
-        """Returns the name after renaming, the model's tensor that it becomes, and any converter's pattern."""
+        """Returns the new name, the model's tensor that it becomes, and any converter's pattern."""
         renamed = apply_renamings(stored_name, self._renamings)
         converted, pattern = apply_converters(renamed, self._converters)
         prefix = self._base_prefix

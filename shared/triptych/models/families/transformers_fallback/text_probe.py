@@ -1,4 +1,4 @@
-"""A dry run of a language model, which finds its attention layers and checks that paging changes no answer."""
+"""A dry run of a language model, which finds its attention layers and checks that they can be paged."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,7 +125,7 @@ def check_layer_kinds(config: Any) -> None:
 
 
 def probe_text(model: Model, context_length: int, tp_size: int = 1) -> TextFindings:
-    """Fills a model with stubs and runs it on text. Raises Unsupported if the decoder would answer wrongly."""
+    """Fills a model with stubs and runs it on text. Raises Unsupported if paging would change answers."""
     _check_modules(model)
     source = StubSource(tp_size)
     materialize(model, source, lambda name: not model.is_in_tower(name))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.models.processing import MediaInputs
+from triptych.models.processing import MediaInputs, float32_bytes
 from triptych.models.towers.interface import TowerInputs
 
 VALUES = "values"
@@ -20,10 +20,14 @@ _DTYPES = {"float": torch.float32, "int": torch.int64, "bool": torch.bool}
 
 def pack_inputs(tensors: Mapping[str, Tensor]) -> MediaInputs:
     """Returns the tower's inputs for an image processor's tensors."""
-    shapes = {name: [_kind(tensor), *tensor.shape] for name, tensor in tensors.items()}
     values = np.concatenate([tensor.numpy().reshape(-1) for tensor in tensors.values()], dtype=np.float32)
-    shape_bytes = np.frombuffer(json.dumps(shapes).encode(), np.uint8)
+    shape_bytes = np.frombuffer(_describe(tensors), np.uint8)
     return {VALUES: values[None], SHAPES: shape_bytes.astype(np.float32)[None]}
+
+
+def packed_bytes(tensors: Mapping[str, Tensor]) -> int:
+    """Returns the size of what `pack_inputs` would."""
+    return float32_bytes(sum(tensor.numel() for tensor in tensors.values()) + len(_describe(tensors)))
 
 
 def unpack_inputs(inputs: TowerInputs) -> dict[str, Tensor]:
@@ -36,7 +40,12 @@ def unpack_inputs(inputs: TowerInputs) -> dict[str, Tensor]:
     }
 
 
+def _describe(tensors: Mapping[str, Tensor]) -> bytes:
+    return json.dumps({name: [_kind(tensor), *tensor.shape] for name, tensor in tensors.items()}).encode()
+
+
 def _kind(tensor: Tensor) -> str:
     if tensor.dtype == torch.bool:
         return "bool"
-    return "float" if tensor.is_floating_point() else "int"
+    # Where no pixels are made, they stay bytes.
+    return "float" if tensor.is_floating_point() or tensor.dtype == torch.uint8 else "int"

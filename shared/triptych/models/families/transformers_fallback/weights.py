@@ -122,9 +122,8 @@ class CheckpointSource:
 
     def _is_stored(self, name: str) -> bool:
         """Whether the checkpoint has a tensor, be it quantized or in need of conversion."""
-        layer = name.removesuffix(".weight")
-        names = (name, f"{layer}.qweight", f"{layer}.weight_packed")
-        return name in self._converted or any(map(self._reader.has, names))
+        is_weight = name.endswith(".weight") and self._loader.has_weight(name.removesuffix(".weight"))
+        return is_weight or self._reader.has(name) or name in self._converted
 
     def _is_unquantized(self, name: str) -> bool:
         """Whether a weight is stored in floating point, or not at all. Quantizers transpose a `Conv1D`."""
@@ -158,8 +157,9 @@ class CheckpointSource:
         conversion, converted_shape = self._converted[name]
         if converted_shape != shape:
             raise StartupError(
-                f"{self._loader.checkpoint.folder} does not fit its config: {next(iter(conversion.sources))} makes "
-                f"{name} with the shape {list(converted_shape)}, but config.json implies {list(shape)}"
+                f"{self._loader.checkpoint.folder} does not fit its config: "
+                f"{next(iter(conversion.sources))} makes {name} with the shape {list(converted_shape)}, "
+                f"but config.json implies {list(shape)}"
             )
         tensors = self._loader.checkpoint.tensors
         sources = {each: self._reader.read(each, tensors[each].shape) for each in conversion.sources}
