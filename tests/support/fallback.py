@@ -51,7 +51,9 @@ def _save(folder, config, renames, **files):
 def save_llava(folder):
     """Like LLaVA-1.5's, its tokenizer adds a BOS token that its template does not write."""
     [image] = families.save_tokenizer(folder, ["<image>"], "<image>")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<|endoftext|>", add_bos_token=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        folder, bos_token="<|endoftext|>", add_bos_token=True
+    )
     tokenizer.save_pretrained(folder)
     config = {
         "model_type": "llava",
@@ -91,8 +93,10 @@ def save_mistral3(folder):
         "spatial_merge_size": 2,
         "multimodal_projector_bias": False,
         "vision_feature_layer": -1,
-        "text_config": families.TEXT | {"model_type": "mistral", "head_dim": 24, "rope_theta": 100.0, "sliding_window": 40},
-        "vision_config": TOWER | {"model_type": "pixtral", "head_dim": 16, "image_size": 112, "patch_size": 14},
+        "text_config": families.TEXT
+        | {"model_type": "mistral", "head_dim": 24, "rope_theta": 100.0, "sliding_window": 40},
+        "vision_config": TOWER
+        | {"model_type": "pixtral", "head_dim": 16, "image_size": 112, "patch_size": 14},
     }
     _save(
         folder,
@@ -125,7 +129,13 @@ def save_internvl(folder):
         "downsample_ratio": 0.5,
         "image_seq_length": 4,
         "text_config": families.TEXT | {"model_type": "qwen2"},
-        "vision_config": TOWER | {"model_type": "internvl_vision", "image_size": [56, 56], "patch_size": [14, 14], "attention_bias": True},
+        "vision_config": TOWER
+        | {
+            "model_type": "internvl_vision",
+            "image_size": [56, 56],
+            "patch_size": [14, 14],
+            "attention_bias": True,
+        },
         "tie_word_embeddings": False,
     }
     return _save(
@@ -151,7 +161,11 @@ def save_paddleocr_vl(folder):
     config = families.TEXT | {
         "model_type": "paddleocr_vl",
         "architectures": ["PaddleOCRVLForConditionalGeneration"],
-        "auto_map": {"AutoConfig": "remote.Config", "AutoModel": "remote.Model", "AutoModelForCausalLM": "remote.Model"},
+        "auto_map": {
+            "AutoConfig": "remote.Config",
+            "AutoModel": "remote.Model",
+            "AutoModelForCausalLM": "remote.Model",
+        },
         "head_dim": 32,
         "rope_theta": 100,
         "rope_scaling": {"mrope_section": [4, 6, 6], "rope_type": "default", "type": "default"},
@@ -160,12 +174,17 @@ def save_paddleocr_vl(folder):
         "image_token_id": image,
         "vision_start_token_id": start,
         "vision_end_token_id": end,
-        "vision_config": TOWER | {"model_type": "paddleocr_vl", "image_size": 56, "patch_size": 14, "spatial_merge_size": 2},
+        "vision_config": TOWER
+        | {"model_type": "paddleocr_vl", "image_size": 56, "patch_size": 14, "spatial_merge_size": 2},
     }
     return _save(
         folder,
         config,
-        ((r"^model\.projector", "mlp_AR"), (r"^model\.visual", "visual"), (r"^model\.language_model", "model")),
+        (
+            (r"^model\.projector", "mlp_AR"),
+            (r"^model\.visual", "visual"),
+            (r"^model\.language_model", "model"),
+        ),
         preprocessor_config={
             "auto_map": {"AutoImageProcessor": "remote.Images", "AutoProcessor": "remote.Processor"},
             "image_processor_type": "PaddleOCRVLImageProcessor",
@@ -193,7 +212,9 @@ def save_deepseek_ocr2(folder):
             "encoder_config": TOWER | {"num_key_value_heads": 1, "vocab_size": 8},
         },
     }
-    return _save(folder, config, (), preprocessor_config={"image_processor_type": "DeepseekOcr2ImageProcessor"})
+    return _save(
+        folder, config, (), preprocessor_config={"image_processor_type": "DeepseekOcr2ImageProcessor"}
+    )
 
 
 def save_muse_glimmer(folder):
@@ -204,7 +225,8 @@ def save_muse_glimmer(folder):
         "image_token_id": image,
         "out_hidden_size": 128,
         "projector_hidden_size": 48,
-        "text_config": families.TEXT | {"num_hidden_layers": 4, "head_dim": 16, "sliding_window": 20, "bos_token_id": 1},
+        "text_config": families.TEXT
+        | {"num_hidden_layers": 4, "head_dim": 16, "sliding_window": 20, "bos_token_id": 1},
         "vision_config": TOWER | {"pos_emb_height": 4, "pos_emb_width": 4},
     }
     images = {"image_processor_type": "MuseGlimmerImageProcessor", "max_image_tokens": 12}
@@ -219,7 +241,9 @@ class ProcessorOracle(families.Oracle):
         self.processor = self.load_processor(folder)
 
     def load(self, folder):
-        return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
+        return transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False
+        )
 
     def load_processor(self, folder):
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -241,7 +265,9 @@ class ProcessorOracle(families.Oracle):
 class Mistral3Oracle(ProcessorOracle):
     def load_processor(self, folder):
         package = "transformers.models.pixtral"
-        with mock.patch.dict(sys.modules, {f"{package}.image_processing_pixtral": image_processing_pil_pixtral}):
+        with mock.patch.dict(
+            sys.modules, {f"{package}.image_processing_pixtral": image_processing_pil_pixtral}
+        ):
             processor_class = importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
         images = image_processing_pil_pixtral.PixtralImageProcessorPil.from_pretrained(folder)
         return processor_class(images, self.tokenizer, patch_size=14, spatial_merge_size=2)
@@ -263,7 +289,9 @@ class MuseGlimmerOracle(ProcessorOracle):
     """Sizes and patches come from transformers' image processor, and only the resampling from Pillow."""
 
     def load_processor(self, folder):
-        missing = dict.fromkeys(("torchvision", "torchvision.transforms", "torchvision.transforms.v2"), mock.Mock())
+        missing = dict.fromkeys(
+            ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"), mock.MagicMock()
+        )
         with mock.patch.dict(sys.modules, missing):
             return importlib.import_module("transformers.models.muse_glimmer.image_processing_muse_glimmer")
 

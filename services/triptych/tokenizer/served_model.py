@@ -163,6 +163,9 @@ def _load_chat_model(
         placeholder_tokens=mm_processor.placeholder_tokens,
         only_transcribes=isinstance(processors.get("audio"), ClipProcessor),
     )
+    adds_bos = (
+        family.tokenizer_overrides.adds_bos_to_chat and tokenizer.bos_token_id in vocabulary.encode_raw("")
+    )
     prompt_builder = PromptBuilder(
         vocabulary=vocabulary,
         template=template,
@@ -170,6 +173,7 @@ def _load_chat_model(
         context_length=context_length,
         max_json_depth=settings.max_json_depth,
         default_template_kwargs=settings.default_chat_template_kwargs,
+        bos_token=tokenizer.bos_token if adds_bos else "",
     )
     for name in settings.default_chat_template_kwargs:
         if not template.accepts_kwarg(name):

@@ -97,7 +97,7 @@ class TokenizerOverrides:
     uses_tokenizer_as_saved: bool = False
     """Whether to load tokenizer.json unchanged, because transformers lacks its class or would rebuild it."""
     adds_bos_to_chat: bool = False
-    """Whether a chat prompt gets the tokenizer's leading tokens if the template has not written BOS."""
+    """Whether a chat prompt gets BOS if the tokenizer would add it, as transformers' processors have it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,8 @@ class Family:
     tokenizer_overrides: TokenizerOverrides = TokenizerOverrides()
     ignored_weights: str = ""
     """A regex for tensors that checkpoints have and the model does not need."""
+    replicated_weights: str = ""
+    """A regex for the start of the names of large tensors that every tensor-parallel rank holds whole."""
     language_model_class: str = "triptych.models.layers.language_model:LanguageModel"
     """The class that builds the language model from its spec, as `module:name`."""
     is_fallback: bool = False

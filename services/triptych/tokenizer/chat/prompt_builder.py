@@ -145,6 +145,8 @@ class PromptBuilder:
     context_length: int
     max_json_depth: int
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    bos_token: str = ""
+    """A token that begins every prompt, and is added where the template has not written it."""
 
     def build(
         self, messages: Sequence[Message], options: ChatOptions, media: RequestMedia | None = None
@@ -158,6 +160,8 @@ class PromptBuilder:
         overrides = self.mm_processor.parse_overrides(options.mm_processor_kwargs)
         conversation = parse_messages(messages, self.vocabulary, self.max_json_depth)
         text, parts = self.template.render(conversation, self._template_options(options))
+        if not text.startswith(self.bos_token):
+            text = self.bos_token + text
 
         layouts = self.mm_processor.layouts(parts, overrides, media)
         return self.tokenize(text, [part.modality for part in parts], layouts)

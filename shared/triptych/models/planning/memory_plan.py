@@ -27,6 +27,8 @@ _MAX_GPU_BLOCK_SIZE = 256
 _MAX_CPU_BLOCK_SIZE = 64
 _PROCESS_BYTES = 300 * MIB
 """The memory of Python and the libraries in one process."""
+_TRANSFORMERS_BYTES = 200 * MIB
+"""What transformers' model code, and its dry runs, add to each process of a model that falls back."""
 _GATEWAY_PROCESS_BYTES = 150 * MIB
 _CUDA_PROCESS_BYTES = 1500 * MIB
 _SAMPLING_BYTES_PER_LOGIT = 56
@@ -38,7 +40,7 @@ _CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
 for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
-_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\.")
+_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\.")
 
 
 def format_parts(plan: Plan) -> str:
@@ -99,7 +101,8 @@ def tower_activation_bytes(family: Family, settings: Settings, tower: TowerSpec,
     num_tokens = max(settings.max_num_encoder_tokens, seq_len)
     is_chunked = isinstance(tower, VariableLengthTowerSpec) and not settings.is_on_gpu
     num_buffers = _CHUNKED_TOWER_BUFFERS_PER_TOKEN if is_chunked else _TOWER_BUFFERS_PER_TOKEN
-    return int(num_tokens * num_buffers * tower.hidden_size * element_size(family, settings))
+    num_elements = num_tokens * num_buffers * tower.hidden_size + tower.num_mask_elements
+    return int(num_elements * element_size(family, settings))
 
 
 def gateway_plan() -> Plan:
@@ -115,6 +118,8 @@ def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
         plan["--encoder-cache-bytes"] = settings.encoder_cache_bytes
     num_processes = settings.tensor_parallel_size if stage == DECODER else 1
     plan["processes"] = num_processes * (_CUDA_PROCESS_BYTES if settings.is_on_gpu else _PROCESS_BYTES)
+    if family.is_fallback:
+        plan["processes"] += num_processes * _TRANSFORMERS_BYTES
     return plan
 
 
@@ -217,7 +222,9 @@ def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -
     total = 0
     for name in family.tensor_names(tower):
         # A tied head is a second copy of the embeddings, packed for GEMMs.
-        num_copies = 2 if is_tied and "embed_tokens" in name else 1
+        num_copies = 2 if is_tied and family.language_model.embedding_name in name else 1
+        if family.replicated_weights and re.match(family.replicated_weights, name):
+            num_copies = settings.tensor_parallel_size
         total += num_copies * _loaded_bytes(name, family, settings)
     return total
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.transformers_fallback.model import Model, Unsupported, load_config, refusing
+from triptych.models.families.transformers_fallback.modules import is_linear, parallelism
 from triptych.models.families.transformers_fallback.tensor_names import TensorNames
 from triptych.models.families.transformers_fallback.text_probe import (
     TextFindings,
@@ -32,15 +33,18 @@ def examine(checkpoint: Checkpoint, tp_size: int) -> tuple[Family, Callable[[str
     with refusing(checkpoint, "a dry run of its language model"):
         context_length = _context_length(model.decoder.config)
         findings = probe_text(model, context_length)
+    replicated_weights = ""
     if tp_size > 1:
         with refusing(checkpoint, f"dividing it by its tp_plan for --tensor-parallel-size {tp_size}"):
             _check_tp_size(checkpoint, findings, context_length, tp_size)
+        replicated_weights = _undivided_layers(model, tp_size)
 
     ignored = [*model.root._keys_to_ignore_on_load_unexpected, r"\.(attn|attention)\.(masked_)?bias$"]
     family = Family(
         checkpoint,
         _language_model_spec(model, findings, context_length),
         ignored_weights="|".join(sorted(ignored)),
+        replicated_weights=replicated_weights,
         language_model_class=f"{_PACKAGE}.language_model:TransformersLanguageModel",
         is_fallback=True,
     )
@@ -72,6 +76,16 @@ def _check_tp_size(checkpoint: Checkpoint, whole: TextFindings, context_length: 
     for layer, part in zip(whole.layers, shard.layers, strict=True):
         if (part.num_heads * tp_size, part.num_kv_heads * tp_size) != (layer.num_heads, layer.num_kv_heads):
             raise Unsupported("it has no tp_plan that divides its heads, so --tensor-parallel-size must be 1")
+
+
+def _undivided_layers(model: Model, tp_size: int) -> str:
+    """Returns a regex for the names of the linear layers that the `tp_plan` leaves whole."""
+    patterns = {
+        "".join(r"\d+\." if part.isdigit() else rf"{part}\." for part in name.split("."))
+        for name, module in model.root.named_modules()
+        if is_linear(module) and model.is_in_decoder(name) and not parallelism(model, name, tp_size)
+    }
+    return "|".join(sorted(patterns))
 
 
 def _language_model_spec(model: Model, findings: TextFindings, context_length: int) -> LanguageModelSpec:

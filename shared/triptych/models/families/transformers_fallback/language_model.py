@@ -24,6 +24,9 @@ from triptych.models.layers.language_model import LanguageModel
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.rotary import MRotaryEmbedding
 
+_HEAD_BATCH_SIZE = 32
+"""The rows of logits that are computed at a time, since scaling and capping them makes copies."""
+
 
 class MRopePositions(MRotaryEmbedding):
     """Keeps a step's M-RoPE positions as they are, since the model computes its own cosines and sines."""
@@ -69,7 +72,9 @@ class TransformersLanguageModel(LanguageModel):
 
     def compute_logits(self, hidden_states: Tensor, logits: Tensor) -> None:
         def run_head() -> None:
-            logits.copy_(self.model.compute_logits(hidden_states))
+            for start in range(0, len(logits), _HEAD_BATCH_SIZE):
+                rows = slice(start, start + _HEAD_BATCH_SIZE)
+                logits[rows] = self.model.compute_logits(hidden_states[rows])
 
         self.kernels.call_eagerly(run_head)
 

@@ -58,6 +58,11 @@ def materialize(model: Model, source: ModuleSource, is_wanted: Callable[[str], b
             _set_tensor(module, attribute, value)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether a module is a plain linear layer. A subclass may compute something else."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
 def is_experts(module: nn.Module) -> bool:
     """Whether a module holds all of a layer's experts, as transformers' experts interface describes them."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
@@ -72,8 +77,8 @@ def linear_shape(module: Any) -> tuple[int, int]:
 
 def _swap_layer(model: Model, name: str, module: Any, source: ModuleSource) -> None:
     """Gives a module our `forward`, if it is of a kind that we compute, and empties its parameters."""
-    if type(module) in (nn.Linear, Conv1D):
-        module.forward = source.linear(name, module, _parallelism(model, name, source.tp_size))
+    if is_linear(module):
+        module.forward = source.linear(name, module, parallelism(model, name, source.tp_size))
     elif is_experts(module):
         module.forward = source.experts(name, module)
     elif isinstance(module, nn.Embedding) and model.is_in_decoder(name):
@@ -96,7 +101,8 @@ def _set_tensor(module: nn.Module, attribute: str, value: Tensor | None) -> None
     tensors[attribute] = value
 
 
-def _parallelism(model: Model, name: str, tp_size: int) -> Parallelism:
+def parallelism(model: Model, name: str, tp_size: int) -> Parallelism:
+    """Returns how the model's `tp_plan` divides a linear layer."""
     if tp_size == 1 or not model.is_in_decoder(name):
         return None
     return _PARALLELISM.get(model.root.tp_plan.get(re.sub(r"\.\d+\.", ".*.", name)))
