@@ -1,10 +1,10 @@
-"""Dequantization of 4-bit and 8-bit panels to float32, a few rows at a time.
+"""Dequantization of 4-bit and 8-bit panels to float32: a few rows at a time, or in registers for one token.
 
 A quantized panel holds float32 scales [num_groups, NR], then offsets of the same shape if the weight has any,
 then the codes [k, NR]. A byte of 4-bit codes pairs a column (low half) with the column LANES further on.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -15,7 +15,9 @@ from triptych.kernels.cpu.jit import (
     FloatPtr,
     IntPtr,
     advance,
+    ceil_div,
     inlined,
+    kernel,
     llvm_intrinsic,
     prefetch,
 )
@@ -29,17 +31,35 @@ from triptych.kernels.cpu.vectors import (
     fma,
     i32_constant,
     load,
+    splat,
     store,
 )
 from triptych.kernels.quantization import CodeType
 
-TABLE4 = int(CodeType.TABLE4)
-INT4 = int(CodeType.INT4)
-INT8 = int(CodeType.INT8)
-FP8 = int(CodeType.FP8)
+_TABLE4 = int(CodeType.TABLE4)
+_INT4 = int(CodeType.INT4)
+_INT8 = int(CodeType.INT8)
+_FP8 = int(CodeType.FP8)
 
 _TABLE_SIZE = 16
 _PREFETCH_DISTANCE_BYTES = 2048
+
+
+class QuantizedPanel(NamedTuple):
+    """The parts of one panel, and what its layer's panels have in common."""
+
+    code_type: int
+    codes: BytePtr
+    table: FloatPtr
+    """[16] The values of 4-bit codes."""
+    scales: FloatPtr
+    offsets: FloatPtr
+    offsets_stride: int
+    """The distance between two groups' offsets: NR, or 0 if `offsets` points at NR zeros."""
+    group_size: int
+    group_indices: IntPtr
+    """[k] The group of each row, if `has_group_indices`. It spares a permuted copy of the inputs."""
+    has_group_indices: int
 
 
 def _emit_permute(builder: Any, vector: Any, indices: Any) -> Any:
@@ -89,67 +109,125 @@ def _load_values(
 ) -> tuple[Vector, Vector]:
     """Returns the values of a panel row's codes at `column`, and of those LANES further on."""
     index = row * NR + column
-    source = advance(codes, index // 2 if code_type in (TABLE4, INT4) else index)
+    source = advance(codes, index // 2 if code_type in (_TABLE4, _INT4) else index)
     if column == 0:
         prefetch(advance(source, _PREFETCH_DISTANCE_BYTES))
     # With 16 lanes a lookup is one instruction, which is faster than converting an integer.
-    if code_type == TABLE4 or (code_type == INT4 and LANES == _TABLE_SIZE):
+    if code_type == _TABLE4 or (code_type == _INT4 and LANES == _TABLE_SIZE):
         return _look_up(source, 0, table_low, table_high), _look_up(source, 4, table_low, table_high)
-    if code_type == INT4:
+    if code_type == _INT4:
         return _load_int4(source, 0), _load_int4(source, 4)
-    if code_type == INT8:
+    if code_type == _INT8:
         return _load_int8(source), _load_int8(advance(source, LANES))
     return load_fp8(source), load_fp8(advance(source, LANES))
 
 
 @inlined
-def dequantize_rows(
-    codes: BytePtr,
-    num_rows: int,
-    table: FloatPtr,
-    scales: FloatPtr,
-    offsets: FloatPtr,
-    out: FloatPtr,
-    code_type: int,
-) -> None:
-    """Dequantizes `num_rows` panel rows of one group to `out`. `scales` and `offsets` are [NR]."""
-    table_low = load(table, 0)
-    table_high = load(table, _TABLE_SIZE - LANES)
-    for column in range(0, NR, 2 * LANES):
-        left_scale = load(scales, column)
-        right_scale = load(scales, column + LANES)
-        left_offset = load(offsets, column)
-        right_offset = load(offsets, column + LANES)
-        for row in range(num_rows):
-            left, right = _load_values(codes, row, column, table_low, table_high, code_type)
-            store(out, row * NR + column, fma(left, left_scale, left_offset))
-            store(out, row * NR + column + LANES, fma(right, right_scale, right_offset))
+def _load_factors(panel: QuantizedPanel, group: int, column: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """Returns a group's scales and offsets at `column`, and then those LANES further on."""
+    scales = advance(panel.scales, group * NR + column)
+    offsets = advance(panel.offsets, group * panel.offsets_stride + column)
+    return load(scales, 0), load(offsets, 0), load(scales, LANES), load(offsets, LANES)
 
 
 @inlined
-def dequantize_reordered_rows(
-    codes: BytePtr,
-    num_rows: int,
-    group_indices: IntPtr,
-    table: FloatPtr,
-    scales: FloatPtr,
-    offsets: FloatPtr,
-    offsets_stride: int,
-    out: FloatPtr,
-    code_type: int,
-) -> None:
-    """Dequantizes `num_rows` panel rows to `out`, each with the factors of its own group.
+def _load_weights(
+    panel: QuantizedPanel, row: int, column: int, table: Any, factors: Any, code_type: int
+) -> tuple[Vector, Vector]:
+    """Returns a row's weights at `column`, and those LANES further on."""
+    left, right = _load_values(panel.codes, row, column, table[0], table[1], code_type)
+    return fma(left, factors[0], factors[1]), fma(right, factors[2], factors[3])
 
-    Looking those up spares activation order a permuted copy of the inputs. `scales` is [num_groups, NR].
-    """
-    table_low = load(table, 0)
-    table_high = load(table, _TABLE_SIZE - LANES)
-    for row in range(num_rows):
-        row_scales = advance(scales, group_indices[row] * NR)
-        row_offsets = advance(offsets, group_indices[row] * offsets_stride)
-        row_out = advance(out, row * NR)
+
+@inlined
+def _load_table(panel: QuantizedPanel) -> tuple[Vector, Vector]:
+    return load(panel.table, 0), load(panel.table, _TABLE_SIZE - LANES)
+
+
+@inlined
+def _dequantize(panel: QuantizedPanel, k_start: int, k_end: int, out: FloatPtr, code_type: int) -> None:
+    table = _load_table(panel)
+    out = advance(out, -k_start * NR)
+    if code_type in (_INT4, _INT8) and panel.has_group_indices:
+        for row in range(k_start, k_end):
+            for column in range(0, NR, 2 * LANES):
+                factors = _load_factors(panel, panel.group_indices[row], column)
+                left, right = _load_weights(panel, row, column, table, factors, code_type)
+                store(out, row * NR + column, left)
+                store(out, row * NR + column + LANES, right)
+        return
+    while k_start < k_end:
+        group = k_start // panel.group_size
+        group_end = min((group + 1) * panel.group_size, k_end)
         for column in range(0, NR, 2 * LANES):
-            left, right = _load_values(codes, row, column, table_low, table_high, code_type)
-            store(row_out, column, fma(left, load(row_scales, column), load(row_offsets, column)))
-            other = column + LANES
-            store(row_out, other, fma(right, load(row_scales, other), load(row_offsets, other)))
+            factors = _load_factors(panel, group, column)
+            for row in range(k_start, group_end):
+                left, right = _load_weights(panel, row, column, table, factors, code_type)
+                store(out, row * NR + column, left)
+                store(out, row * NR + column + LANES, right)
+        k_start = group_end
+
+
+@kernel
+def dequantize(panel: QuantizedPanel, k_start: int, k_end: int, out: FloatPtr) -> None:
+    """Writes the rows `k_start` to `k_end` of a panel to `out` as float32."""
+    # With the type as a constant, each gets loops without branches.
+    if panel.code_type == _INT4:
+        _dequantize(panel, k_start, k_end, out, _INT4)
+    elif panel.code_type == _INT8:
+        _dequantize(panel, k_start, k_end, out, _INT8)
+    elif panel.code_type == _TABLE4:
+        _dequantize(panel, k_start, k_end, out, _TABLE4)
+    else:
+        _dequantize(panel, k_start, k_end, out, _FP8)
+
+
+@inlined
+def _add_row(
+    panel: QuantizedPanel, row: int, group: int, x: FloatPtr, table: Any, sums: Any, code_type: int
+) -> tuple[Vector, Vector, Vector, Vector]:
+    """Returns `sums` plus x[row] times a row's weights. A row has two vectors, or four with AVX-512."""
+    value = splat(x[row])
+    first, second = _load_weights(panel, row, 0, table, _load_factors(panel, group, 0), code_type)
+    if NR == 2 * LANES:
+        return fma(value, first, sums[0]), fma(value, second, sums[1]), sums[2], sums[3]
+    factors = _load_factors(panel, group, 2 * LANES)
+    third, fourth = _load_weights(panel, row, 2 * LANES, table, factors, code_type)
+    return (
+        fma(value, first, sums[0]),
+        fma(value, second, sums[1]),
+        fma(value, third, sums[2]),
+        fma(value, fourth, sums[3]),
+    )
+
+
+@inlined
+def _multiply_token(panel: QuantizedPanel, k: int, x: FloatPtr, acc: FloatPtr, code_type: int) -> None:
+    table = _load_table(panel)
+    zero = splat(0.0)
+    sums = (zero, zero, zero, zero)
+    if code_type in (_INT4, _INT8) and panel.has_group_indices:
+        for row in range(k):
+            sums = _add_row(panel, row, panel.group_indices[row], x, table, sums, code_type)
+    else:
+        for group in range(ceil_div(k, panel.group_size)):
+            for row in range(group * panel.group_size, min((group + 1) * panel.group_size, k)):
+                sums = _add_row(panel, row, group, x, table, sums, code_type)
+    for index in range(NR // LANES):
+        store(acc, index * LANES, sums[index])
+
+
+@kernel
+def multiply_token(panel: QuantizedPanel, k: int, x: FloatPtr, acc: FloatPtr) -> None:
+    """Computes acc[:NR] = x[:k] @ panel, with the bits that the microkernel gives after `dequantize`.
+
+    One token's sums wait on each other, and dequantizing in the same loop fills that time.
+    """
+    if panel.code_type == _INT4:
+        _multiply_token(panel, k, x, acc, _INT4)
+    elif panel.code_type == _INT8:
+        _multiply_token(panel, k, x, acc, _INT8)
+    elif panel.code_type == _TABLE4:
+        _multiply_token(panel, k, x, acc, _TABLE4)
+    else:
+        _multiply_token(panel, k, x, acc, _FP8)

@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 from triptych.kernels.cpu.activations import gelu, gelu_tanh, quick_gelu, silu
 from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, decompress, read_flags
-from triptych.kernels.cpu.dequantize import (
-    FP8,
-    INT4,
-    INT8,
-    TABLE4,
-    dequantize_reordered_rows,
-    dequantize_rows,
-)
+from triptych.kernels.cpu.dequantize import QuantizedPanel, dequantize, multiply_token
 from triptych.kernels.cpu.jit import (
     BytePtr,
     FloatPtr,
@@ -160,41 +153,20 @@ def _epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_inde
 
 
 @inlined
-def _dequantize(op: Gemm, panel: BytePtr, k_start: int, k_end: int, out: FloatPtr, code_type: int) -> None:
-    """Dequantizes rows of a panel. `code_type` is a constant, so each type gets loops without branches."""
+def _quantized_panel(op: Gemm, panel: BytePtr) -> QuantizedPanel:
+    """Finds the parts of the quantized panel that starts at `panel`."""
     num_scales = op.num_groups * NR
-    scales = as_floats(panel)
-    offsets = advance(scales, num_scales) if op.has_offsets else op.zeros
-    offsets_stride = NR * op.has_offsets
-    codes = advance(panel, 4 * num_scales * (1 + op.has_offsets))
-    row_bytes = NR // 2 if code_type in (TABLE4, INT4) else NR
-    if code_type in (INT4, INT8) and op.has_group_indices:
-        dequantize_reordered_rows(
-            codes=advance(codes, k_start * row_bytes),
-            num_rows=k_end - k_start,
-            group_indices=advance(op.group_indices, k_start),
-            table=op.table,
-            scales=scales,
-            offsets=offsets,
-            offsets_stride=offsets_stride,
-            out=out,
-            code_type=code_type,
-        )
-        return
-    row = k_start
-    while row < k_end:
-        group = row // op.group_size
-        num_rows = min((group + 1) * op.group_size, k_end) - row
-        dequantize_rows(
-            codes=advance(codes, row * row_bytes),
-            num_rows=num_rows,
-            table=op.table,
-            scales=advance(scales, group * NR),
-            offsets=advance(offsets, group * offsets_stride),
-            out=advance(out, (row - k_start) * NR),
-            code_type=code_type,
-        )
-        row += num_rows
+    return QuantizedPanel(
+        code_type=op.code_type,
+        codes=advance(panel, 4 * num_scales * (1 + op.has_offsets)),
+        table=op.table,
+        scales=as_floats(panel),
+        offsets=advance(as_floats(panel), num_scales) if op.has_offsets else op.zeros,
+        offsets_stride=NR * op.has_offsets,
+        group_size=op.group_size,
+        group_indices=op.group_indices,
+        has_group_indices=op.has_group_indices,
+    )
 
 
 @kernel
@@ -204,14 +176,8 @@ def _convert_to_float32(op: Gemm, panel: BytePtr, k_start: int, k_end: int, out:
         upcast_bfloat16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
     elif op.weight_format == FLOAT16:
         upcast_float16(advance(panel, 2 * NR * k_start), k_end - k_start, out)
-    elif op.code_type == INT4:
-        _dequantize(op, panel, k_start, k_end, out, INT4)
-    elif op.code_type == INT8:
-        _dequantize(op, panel, k_start, k_end, out, INT8)
-    elif op.code_type == TABLE4:
-        _dequantize(op, panel, k_start, k_end, out, TABLE4)
     else:
-        _dequantize(op, panel, k_start, k_end, out, FP8)
+        dequantize(_quantized_panel(op, panel), k_start, k_end, out)
 
 
 @kernel
@@ -268,6 +234,11 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     end_row = min(row + op.mc, op.m)
     panel = advance(op.weight, op.panel_offsets[panel_index])
     panel_bytes = op.panel_offsets[panel_index + 1] - op.panel_offsets[panel_index]
+
+    if op.weight_format == QUANTIZED and end_row - row == 1:
+        multiply_token(_quantized_panel(op, panel), op.k, advance(op.x, row * op.x_stride), scratch)
+        _epilogue(op, scratch, row, 1, panel_index)
+        return
 
     # A single tile is bound by memory, and prefetches just ahead of itself. Several tiles each prefetch
     # a part of the next panel, which then arrives while they compute.
