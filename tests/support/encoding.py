@@ -8,8 +8,8 @@ from triptych.models.towers.interface import TowerStreamState, count_seqs, run_t
 
 
 class InProcessEncoder:
-    def __init__(self, family, kernels, max_streams=3):
-        [spec] = family.towers
+    def __init__(self, family, kernels, max_streams=3, modality=None):
+        [spec] = [family.modalities[modality].tower] if modality else family.towers
         if isinstance(spec, StreamingTowerSpec):
             self.tower = family.load_streaming_tower(spec, kernels, 2048, max_streams)
         else:

@@ -88,12 +88,14 @@ def _randomize(model, placeholder_ids):
         elif name.endswith(("_min", "_max")):
             # Each projection has its own bounds, which clip about a tenth of the values.
             tensor.uniform_(1.5, 2.5).mul_(-1 if name.endswith("_min") else 1)
-        elif name.endswith(("std_bias", "position_embedding_table")) or name.endswith("router.proj.weight"):
+        elif name.endswith(
+            ("std_bias", "position_embedding_table", "router.proj.weight", "model.norm.weight")
+        ):
+            # Unless the final norm flips some signs, a model with a tied head repeats its last token.
             tensor.normal_()
         elif name.endswith(("q_norm.weight", "embedding_projection.weight")):
             # Attention is not scaled, and would see only one token. Media would drown the layers' outputs.
             tensor.mul_(0.3)
-    # Tied embeddings as large as the other families' would make the model repeat its last token.
     embeddings = model.get_input_embeddings().weight.data.mul_(0.15)
     # transformers would take a generated placeholder for media.
     embeddings[placeholder_ids] = 0
@@ -137,7 +139,7 @@ def save_a4b(folder, **text_changes):
 def save_unified(folder):
     """The 12B's layout, which has no towers."""
     vision = PATCHES | {"mm_embed_dim": 48, "output_proj_dims": 48, "model_patch_size": 12}
-    return _save(folder, "gemma4_unified", text_config=DENSE_TEXT, vision_config=vision)
+    return _save(folder, "gemma4_unified", text_config=DENSE_TEXT, vision_config=vision, audio_config={})
 
 
 def save_text(folder, **changes):

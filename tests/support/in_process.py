@@ -17,6 +17,7 @@ class Stages:
         self._settings = Settings(str(folder), max_num_batched_tokens=512, max_num_seqs=16, **settings)
         self._kernels = kernels
         self._embeddings = {}
+        self._encoders = {}
         self.family = open_family(self._settings)
         self.block_size = kernels.block_size
 
@@ -42,7 +43,10 @@ class Stages:
 
     def embeddings(self, item):
         if item.key not in self._embeddings:
-            self._embeddings[item.key] = self.encoder.encode(inputs_of(item))
+            if item.modality not in self._encoders:
+                encoder = InProcessEncoder(self.family, self._kernels, modality=item.modality)
+                self._encoders[item.modality] = encoder
+            self._embeddings[item.key] = self._encoders[item.modality].encode(inputs_of(item))
         return self._embeddings[item.key]
 
     def engine(self, **config_changes):

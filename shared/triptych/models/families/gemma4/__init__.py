@@ -5,8 +5,9 @@ from dataclasses import replace
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.core.prompt import Modality
+from triptych.models.families.gemma4.audio_config import AUDIO_TOKENS, describe_unified_audio
 from triptych.models.families.gemma4.text_config import describe_language_model, unused_kv_weights
-from triptych.models.families.gemma4.vision_config import IMAGE_TOKENS, describe_images
+from triptych.models.families.gemma4.vision_config import IMAGE_TOKENS, describe_images, is_unified
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides
 
 # Maps the tensor names that transformers and quantizers have saved to one spelling.
@@ -38,6 +39,9 @@ def describe(checkpoint: Checkpoint) -> Family:
         special_tokens += IMAGE_TOKENS
     else:
         language_model = replace(language_model, max_bidirectional_tokens=0)
+    if checkpoint.config.get("audio_config") is not None and is_unified(checkpoint):
+        modalities["audio"] = describe_unified_audio(checkpoint)
+        special_tokens += AUDIO_TOKENS
     return Family(
         checkpoint,
         language_model,

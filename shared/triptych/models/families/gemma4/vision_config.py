@@ -92,7 +92,7 @@ def describe_images(checkpoint: Checkpoint) -> ModalitySpec:
     if is_unified(checkpoint):
         _check_position_table(config, "mm_posemb_size", max_budget)
         embedder = TowerSpec(
-            implementation=f"{__package__}.unified:PatchEmbedder",
+            implementation=f"{__package__}.unified_towers:PatchEmbedder",
             weight_prefixes=("embed_vision.",),
             hidden_size=config["mm_embed_dim"],
             required_biases=r"\.patch_dense$",

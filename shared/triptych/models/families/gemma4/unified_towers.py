@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import torch
+
+from triptych.models.families.gemma4.audio_config import unified_audio_config
 from triptych.models.families.gemma4.embedder import MultimodalEmbedder
 from triptych.models.families.gemma4.patches import add_positions, patchify_channels_last, pixel_values_spec
 from triptych.models.families.gemma4.vision_config import vision_config
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader
-from triptych.models.towers.interface import Tower, TowerInputs, TowerPass
+from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass, split_by_item
 from triptych.models.towers.transformer import apply_layers, apply_layers_in_chunks
 
 _LAYER_NORM_EPS = 1e-5
@@ -52,3 +55,26 @@ class PatchEmbedder(Tower):
         add_positions(features.view(num_rows, num_columns, -1), *self._position_table.unbind(1))
         yield
         return [self._embedder(apply_layers(kernels, features, self._position_norm))]
+
+
+class FrameEmbedder(Tower):
+    """Encodes "input_features" of [num_frames, frame_size]. Each frame is a sequence of one token."""
+
+    def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
+        config = unified_audio_config(loader.checkpoint)
+        frame_size = config["audio_embed_dim"]
+        self._kernels = loader.kernels
+        self.input_specs = {"input_features": InputSpec.fixed(int(frame_size))}
+        self.max_num_seqs = max_tokens
+        self._embedder = MultimodalEmbedder(
+            loader.child("embed_audio"), frame_size, family.language_model.hidden_size, config["rms_norm_eps"]
+        )
+
+    def seq_len(self, inputs: TowerInputs) -> int:
+        return 1
+
+    def encode(self, items: Sequence[TowerInputs]) -> TowerPass:
+        frames = torch.cat([item["input_features"] for item in items])
+        yield
+        embeddings = self._embedder(frames.to(self._kernels.device, self._kernels.dtype))
+        return split_by_item(embeddings[:, None], items)
