@@ -14,8 +14,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from triptych.checkpoints.hub import open_checkpoint
 from triptych.checkpoints.weights import WeightReader
-from triptych.kernels.quantization import FP8
-from triptych.kernels.reference import ReferenceKernels
+from triptych.kernels.interface import Activation
+from triptych.kernels.quantization import FP8, quantize_fp8
+from triptych.kernels.reference import ReferenceKernels, loop_over_experts
+from triptych.kernels.split_linear import pack_fused
 from triptych.models.layers.forward_batch import Workspace
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.mlp import MLP
@@ -120,6 +122,35 @@ def test_a_shared_expert_behind_a_sigmoid_gate(tmp_path, kernels):
 def test_a_token_has_the_same_bits_in_any_batch(tmp_path, cpu_kernels):
     layer = MoE(make_loader(tmp_path, stored(qwen_block(40), "fused"), cpu_kernels), QWEN, HIDDEN)
     assert torch.equal(run(layer, cpu_kernels), torch.cat([run(layer, cpu_kernels, row[None]) for row in X]))
+
+
+def test_a_captured_layer_is_one_native_call_that_routes_anew(tmp_path, cpu_kernels, monkeypatch):
+    block = qwen_block(40)
+    layer = MoE(make_loader(tmp_path, stored(block, "fused"), cpu_kernels), QWEN, HIDDEN)
+    monkeypatch.setattr(cpu_kernels, "call_eagerly", lambda _: pytest.fail("the pass returns to Python"))
+    x, out = torch.empty(2, *X.shape)
+    workspace = Workspace(len(X), cpu_kernels.allocate_activations)
+    replay = cpu_kernels.capture(lambda: layer.forward(x, workspace, out, False))
+    for contents in (X, -X, X[:1]):
+        x.copy_(contents)
+        replay()
+        torch.testing.assert_close(out, block(x[None])[0], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("counts", [[0, 0, 1, 0], [100, 0, 0, 0], [0, 25, 49, 26], [1, 25, 25, 49]])
+def test_a_grouped_gemm_has_the_bits_of_one_for_each_expert(cpu_kernels, counts, is_split):
+    # Rows this wide make row blocks of 24. Experts may be stored in different ways.
+    halves = torch.randn(4, 2, 20, 4096).bfloat16()
+    weights = [[gate, up] for gate, up in halves]
+    weights[1] = [quantize_fp8(halves[1, 0]), halves[1, 1] if is_split else quantize_fp8(halves[1, 1])]
+    layers = [pack_fused(cpu_kernels, each, None, Activation.SWIGLU, small_batch=True) for each in weights]
+    x = torch.randn(sum(counts), 4096)
+    actual, expected = torch.full((2, len(x), 20), torch.nan)
+    experts = cpu_kernels.group_experts(layers)
+    cpu_kernels.capture(lambda: cpu_kernels.grouped_linear(x, experts, torch.tensor(counts), actual))()
+    loop_over_experts(cpu_kernels, x, layers, torch.tensor(counts), expected)
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])

@@ -138,6 +138,43 @@ class AttentionMetadata:
     """
 
 
+RENORMALIZATION_EPS = 1e-20
+"""Keeps the weights finite if all of a token's sigmoids underflow."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How router logits become a token's experts and their weights. `RouterSpec` describes the fields."""
+
+    is_sigmoid: bool
+    num_groups: int
+    topk_groups: int
+    renormalize: bool
+    correction_bias: Tensor | None
+    """float32 [num_experts]"""
+    expert_scales: Tensor
+    """float32 [num_experts] The factor on each expert's weight, after any renormalization."""
+
+
+@dataclass(frozen=True)
+class ExpertAssignment:
+    """The experts of a batch's tokens. A *row* is one token for one expert, and rows are sorted by expert.
+
+    All tensors are contiguous, and all but the weights are int64.
+    """
+
+    topk_ids: Tensor
+    """[num_tokens, top_k] Each token's experts, the best first."""
+    topk_weights: Tensor
+    """float32 [num_tokens, top_k]"""
+    topk_rows: Tensor
+    """[num_tokens, top_k] The row of each of a token's experts."""
+    token_indices: Tensor
+    """[num_tokens * top_k] The token of each row."""
+    tokens_per_expert: Tensor
+    """[num_experts]"""
+
+
 class Kernels(Protocol):
     """A back end: the operations that models are built from, on one device."""
 
@@ -195,8 +232,16 @@ class Kernels(Protocol):
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         """Runs a grouped GEMM over tokens sorted by expert: `layers[i]` takes the next `counts[i]` tokens.
 
-        In a captured forward pass, this call must be made within `call_eagerly`.
+        `layers` come from `group_experts`, and `counts` add up to the number of rows.
         """
+
+    def select_experts(self, router_logits: Tensor, routing: Routing, out: ExpertAssignment) -> None:
+        """Fills `out` with the experts that [num_tokens, num_experts] logits choose, and their weights."""
+
+    def sum_experts(
+        self, rows: Tensor, assignment: ExpertAssignment, out: Tensor, *, add: bool = False
+    ) -> None:
+        """Writes each token's weighted sum of its experts' `rows` to `out`, or with `add` adds it there."""
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         """Writes the normalized `x` to `out`, or with `add` adds it to `out`."""

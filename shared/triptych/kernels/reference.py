@@ -9,6 +9,7 @@ from torch.nn import functional
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels import reference_delta_net
 from triptych.kernels.elementwise import TorchElementwise
+from triptych.kernels.experts import TorchExperts
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
 from triptych.kernels.split_linear import SplitLinear
@@ -17,7 +18,7 @@ from triptych.kernels.split_linear import SplitLinear
 def loop_over_experts(
     kernels: Kernels, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor
 ) -> None:
-    """Implements `grouped_linear` as one `linear` call an expert, for back ends whose calls are cheap."""
+    """Implements `grouped_linear` as one `linear` call an expert."""
     start = 0
     for layer, count in zip(layers, counts.tolist(), strict=True):
         if count:
@@ -25,7 +26,7 @@ def loop_over_experts(
             start += count
 
 
-class ReferenceKernels(TorchElementwise):
+class ReferenceKernels(TorchElementwise, TorchExperts):
     """The `Kernels` interface in plain torch. A token's bits may depend on the batch that it is in."""
 
     name = "reference"

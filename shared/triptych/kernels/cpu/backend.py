@@ -9,7 +9,16 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.core.sizes import KIB
-from triptych.kernels.cpu import attention, delta_net, elementwise, embedding, gemm, packing, per_token
+from triptych.kernels.cpu import (
+    attention,
+    delta_net,
+    elementwise,
+    embedding,
+    experts,
+    gemm,
+    packing,
+    per_token,
+)
 from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.memory import Arena, reserve
@@ -18,11 +27,13 @@ from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.interface import (
     Activation,
     AttentionMetadata,
+    ExpertAssignment,
     GatedDeltaRule,
     LayerKVCache,
     Linear,
     Norm,
     PagedState,
+    Routing,
 )
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
@@ -100,6 +111,58 @@ def _block_numel_per_head(spec: KVCacheSpec) -> tuple[int, int]:
     return spec.head_size * BLOCK_SIZE, padded_value_size * BLOCK_SIZE
 
 
+def _rows_per_task(num_rows: int, in_features: int) -> int:
+    """Returns a GEMM's mc, which spreads its tiles evenly over as few row blocks as fit the cache."""
+    num_tiles = cdiv(max(num_rows, 1), MR)
+    max_tiles_per_task = max(_MAX_INPUT_BYTES_PER_TASK // (4 * in_features * MR), 4)
+    num_row_blocks = cdiv(num_tiles, max_tiles_per_task)
+    return cdiv(num_tiles, num_row_blocks) * MR
+
+
+def _unbound_gemm(layer: packing.PackedLinear) -> gemm.Gemm:
+    """Returns a layer's operands, with zeros in place of those that describe the input and the output."""
+    bias = _ZEROS if layer.bias is None else layer.bias
+    table = _ZEROS if layer.table is None else layer.table
+    return gemm.Gemm(
+        m=0,
+        n=layer.out_features,
+        k=layer.in_features,
+        mc=0,
+        x=0,
+        x_stride=0,
+        weight=layer.weight.data_ptr(),
+        weight_format=layer.weight_format,
+        panel_offsets=layer.panel_offsets.data_ptr(),
+        num_panels=layer.panel_offsets.shape[0] - 1,
+        bias=bias.data_ptr(),
+        bias_stride=0 if layer.bias is None else NR,
+        activation=layer.activation,
+        out=0,
+        out_stride=0,
+        add=False,
+        base_exponent=layer.base_exponent,
+        code_type=layer.code_type,
+        table=table.data_ptr(),
+        group_size=layer.group_size,
+        num_groups=layer.num_groups,
+        group_indices=0 if layer.group_indices is None else layer.group_indices.data_ptr(),
+        has_group_indices=layer.group_indices is not None,
+        has_offsets=layer.has_offsets,
+        zeros=_ZEROS.data_ptr(),
+    )
+
+
+class _PackedExperts(list[packing.PackedLinear]):
+    """Experts of one shape, with the arrays that `PlanGroupedGemm` fills in at every step."""
+
+    def __init__(self, layers: Sequence[packing.PackedLinear]) -> None:
+        super().__init__(layers)
+        gemms = [_unbound_gemm(layer) for layer in layers]
+        self.num_panels = gemms[0].num_panels
+        self.gemms = torch.tensor(gemms, dtype=torch.int64)
+        self.first_tasks = torch.zeros(len(layers) + 1, dtype=torch.int64)
+
+
 class CpuKernels:
     """The `Kernels` interface in Numba, with float32 arithmetic whose bits do not depend on the batch."""
 
@@ -128,7 +191,9 @@ class CpuKernels:
         return packing.pack(weight, bias, activation, small_batch=small_batch, arena=self._arena)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
-        return layers
+        packed = [layer for layer in layers if isinstance(layer, packing.PackedLinear)]
+        # A split layer is several GEMMs, so such experts run one by one.
+        return _PackedExperts(packed) if len(packed) == len(layers) else layers
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
         element_size = 1 if spec.is_fp8 else self.dtype.itemsize
@@ -165,50 +230,112 @@ class CpuKernels:
             return
         assert isinstance(layer, packing.PackedLinear)
         num_tokens = x.shape[0]
-        num_panels = layer.panel_offsets.shape[0] - 1
-        # The tiles are spread evenly over as few row blocks as fit the cache.
-        num_tiles = cdiv(max(num_tokens, 1), MR)
-        max_tiles_per_task = max(_MAX_INPUT_BYTES_PER_TASK // (4 * layer.in_features * MR), 4)
-        num_row_blocks = cdiv(num_tiles, max_tiles_per_task)
-        mc = cdiv(num_tiles, num_row_blocks) * MR
-        bias = _ZEROS if layer.bias is None else layer.bias
-        table = _ZEROS if layer.table is None else layer.table
-        operation = gemm.Gemm(
+        mc = _rows_per_task(num_tokens, layer.in_features)
+        operation = _unbound_gemm(layer)._replace(
             m=num_tokens,
-            n=layer.out_features,
-            k=layer.in_features,
             mc=mc,
             x=_matrix_ptr(x, num_tokens, layer.in_features),
             x_stride=x.stride(0),
-            weight=layer.weight.data_ptr(),
-            weight_format=layer.weight_format,
-            panel_offsets=layer.panel_offsets.data_ptr(),
-            num_panels=num_panels,
-            bias=bias.data_ptr(),
-            bias_stride=0 if layer.bias is None else NR,
-            activation=layer.activation,
             out=_matrix_ptr(out, num_tokens, layer.out_features),
             out_stride=out.stride(0),
             add=add,
-            base_exponent=layer.base_exponent,
-            code_type=layer.code_type,
-            table=table.data_ptr(),
-            group_size=layer.group_size,
-            num_groups=layer.num_groups,
-            group_indices=0 if layer.group_indices is None else layer.group_indices.data_ptr(),
-            has_group_indices=layer.group_indices is not None,
-            has_offsets=layer.has_offsets,
-            zeros=_ZEROS.data_ptr(),
         )
         self._launch(
             operation,
-            num_tasks=cdiv(num_tokens, mc) * num_panels,
+            num_tasks=cdiv(num_tokens, mc) * operation.num_panels,
             keep_alive=(x, layer, out),
             scratch_floats=gemm.scratch_floats(layer.in_features, mc),
         )
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        loop_over_experts(self, x, layers, counts, out)
+        if not isinstance(layers, _PackedExperts):
+            self.call_eagerly(lambda: loop_over_experts(self, x, layers, counts, out))
+            return
+        num_rows = x.shape[0]
+        num_experts = len(layers)
+        in_features = layers[0].in_features
+        mc = _rows_per_task(num_rows, in_features)
+        plan = experts.PlanGroupedGemm(
+            gemms=layers.gemms.data_ptr(),
+            first_tasks=layers.first_tasks.data_ptr(),
+            num_experts=num_experts,
+            num_panels=layers.num_panels,
+            tokens_per_expert=_array_ptr(counts, num_experts),
+            mc=mc,
+            x_address=_matrix_ptr(x, num_rows, in_features),
+            x_stride=x.stride(0),
+            out_address=_matrix_ptr(out, num_rows, layers[0].out_features),
+            out_stride=out.stride(0),
+        )
+        self._launch(plan, num_tasks=1, keep_alive=(x, layers, counts, out))
+        # An expert's first row opens a row block, and it takes mc more rows to open another.
+        max_active_experts = min(num_experts, num_rows)
+        max_row_blocks = max_active_experts + (num_rows - max_active_experts) // mc
+        self._launch(
+            experts.GroupedGemm(plan.gemms, plan.first_tasks, num_experts),
+            num_tasks=max_row_blocks * layers.num_panels,
+            keep_alive=layers,
+            scratch_floats=gemm.scratch_floats(in_features, mc),
+        )
+
+    def select_experts(self, router_logits: Tensor, routing: Routing, out: ExpertAssignment) -> None:
+        num_tokens, num_experts = router_logits.shape
+        top_k = out.topk_ids.shape[1]
+        num_rows = num_tokens * top_k
+        bias = routing.correction_bias
+        select = experts.SelectExperts(
+            logits=_matrix_ptr(router_logits, num_tokens, num_experts),
+            logits_stride=router_logits.stride(0),
+            num_tokens=num_tokens,
+            num_experts=num_experts,
+            top_k=top_k,
+            is_sigmoid=routing.is_sigmoid,
+            num_groups=routing.num_groups,
+            topk_groups=routing.topk_groups,
+            renormalize=routing.renormalize,
+            has_correction_bias=bias is not None,
+            correction_bias=0 if bias is None else _array_ptr(bias, num_experts, self.dtype),
+            expert_scales=_array_ptr(routing.expert_scales, num_experts, self.dtype),
+            topk_ids=_array_ptr(out.topk_ids.view(-1), num_rows),
+            topk_weights=_array_ptr(out.topk_weights.view(-1), num_rows, self.dtype),
+        )
+        self._launch(
+            select,
+            num_tasks=cdiv(num_tokens, per_token.TOKENS_PER_TASK),
+            keep_alive=(router_logits, routing, out),
+            scratch_floats=experts.select_scratch_floats(num_experts),
+        )
+        sort = experts.SortByExpert(
+            topk_ids=select.topk_ids,
+            num_rows=num_rows,
+            top_k=top_k,
+            num_experts=num_experts,
+            topk_rows=_array_ptr(out.topk_rows.view(-1), num_rows),
+            token_indices=_array_ptr(out.token_indices, num_rows),
+            tokens_per_expert=_array_ptr(out.tokens_per_expert, num_experts),
+        )
+        self._launch(sort, num_tasks=1, keep_alive=out)
+
+    def sum_experts(
+        self, rows: Tensor, assignment: ExpertAssignment, out: Tensor, *, add: bool = False
+    ) -> None:
+        num_tokens, width = out.shape
+        top_k = assignment.topk_rows.shape[1]
+        num_rows = num_tokens * top_k
+        operation = experts.SumExperts(
+            rows=_matrix_ptr(rows, num_rows, width),
+            row_stride=rows.stride(0),
+            topk_rows=_array_ptr(assignment.topk_rows.view(-1), num_rows),
+            topk_weights=_array_ptr(assignment.topk_weights.view(-1), num_rows, self.dtype),
+            num_tokens=num_tokens,
+            top_k=top_k,
+            width=width,
+            add=add,
+            out=_matrix_ptr(out, num_tokens, width),
+            out_stride=out.stride(0),
+        )
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(rows, assignment, out))
 
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         num_tokens = x.shape[0]

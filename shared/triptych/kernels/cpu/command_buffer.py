@@ -12,6 +12,18 @@ from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attentio
 from triptych.kernels.cpu.delta_net import CausalConv1d, DeltaRule, run_causal_conv1d, run_delta_rule
 from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
 from triptych.kernels.cpu.embedding import Embedding, run_embedding
+from triptych.kernels.cpu.experts import (
+    GroupedGemm,
+    PlanGroupedGemm,
+    SelectExperts,
+    SortByExpert,
+    SumExperts,
+    run_grouped_gemm,
+    run_plan_grouped_gemm,
+    run_select_experts,
+    run_sort_by_expert,
+    run_sum_experts,
+)
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
 from triptych.kernels.cpu.per_token import (
@@ -33,6 +45,11 @@ Operation = (
     | Elementwise
     | CausalConv1d
     | DeltaRule
+    | SelectExperts
+    | SortByExpert
+    | PlanGroupedGemm
+    | GroupedGemm
+    | SumExperts
     | Embedding
 )
 _OPERATIONS = get_args(Operation)
@@ -46,6 +63,11 @@ _INDEX_SELECT = _OPERATIONS.index(IndexSelect)
 _ELEMENTWISE = _OPERATIONS.index(Elementwise)
 _CAUSAL_CONV1D = _OPERATIONS.index(CausalConv1d)
 _DELTA_RULE = _OPERATIONS.index(DeltaRule)
+_SELECT_EXPERTS = _OPERATIONS.index(SelectExperts)
+_SORT_BY_EXPERT = _OPERATIONS.index(SortByExpert)
+_PLAN_GROUPED_GEMM = _OPERATIONS.index(PlanGroupedGemm)
+_GROUPED_GEMM = _OPERATIONS.index(GroupedGemm)
+_SUM_EXPERTS = _OPERATIONS.index(SumExperts)
 _EMBEDDING = _OPERATIONS.index(Embedding)
 
 # The indices of a command's words.
@@ -106,5 +128,15 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_causal_conv1d(operands, task, scratch)
     elif opcode == _DELTA_RULE:
         run_delta_rule(operands, task, scratch)
+    elif opcode == _SELECT_EXPERTS:
+        run_select_experts(operands, task, scratch)
+    elif opcode == _SORT_BY_EXPERT:
+        run_sort_by_expert(operands)
+    elif opcode == _PLAN_GROUPED_GEMM:
+        run_plan_grouped_gemm(operands)
+    elif opcode == _GROUPED_GEMM:
+        run_grouped_gemm(operands, task, scratch)
+    elif opcode == _SUM_EXPERTS:
+        run_sum_experts(operands, task)
     elif opcode == _EMBEDDING:
         run_embedding(operands, task, scratch)

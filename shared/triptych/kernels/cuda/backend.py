@@ -14,6 +14,7 @@ from triptych.kernels.cuda.experts import CudaExperts
 from triptych.kernels.cuda.graphs import GRAPH_BATCH_SIZES, CudaGraphPool
 from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.elementwise import TorchElementwise
+from triptych.kernels.experts import TorchExperts
 from triptych.kernels.interface import (
     Activation,
     AttentionMetadata,
@@ -29,7 +30,7 @@ from triptych.kernels.split_linear import SplitLinear
 logger = logging.getLogger(__name__)
 
 
-class CudaKernels(TorchElementwise):
+class CudaKernels(TorchElementwise, TorchExperts):
     """The `Kernels` interface on the current CUDA device.
 
     `spec` describes a language model's KV cache. If flash-attn cannot read that cache, the back end uses

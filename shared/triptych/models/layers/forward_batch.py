@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from triptych.kernels.interface import AttentionMetadata, Kernels, LayerKVCache
@@ -55,4 +56,19 @@ class Workspace:
         """Returns the [num_tokens, width] buffer that all callers with this name and width share."""
         if (name, width) not in self._buffers:
             self._buffers[name, width] = self._allocate(self._max_tokens, int(width))
+        return self._buffers[name, width][:num_tokens]
+
+    def get_rows(self, name: str, num_tokens: int, rows_per_token: int, width: int) -> Tensor:
+        """Like `get`, for a buffer of [num_tokens * rows_per_token, width]."""
+        key = (f"{name} x {rows_per_token}", width)
+        if key not in self._buffers:
+            self._buffers[key] = self._allocate(self._max_tokens * rows_per_token, int(width))
+        return self._buffers[key][: num_tokens * rows_per_token]
+
+    def get_array(
+        self, name: str, num_tokens: int, width: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Like `get`, for a contiguous buffer of something other than activations."""
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = torch.empty(self._max_tokens, width, dtype=dtype, device=device)
         return self._buffers[name, width][:num_tokens]

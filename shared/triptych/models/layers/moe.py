@@ -3,7 +3,8 @@
 Every tensor-parallel rank has a slice of every expert, so its output is a partial sum, as an MLP's is.
 """
 
-import torch
+from dataclasses import replace
+
 from torch import Tensor
 
 from triptych.checkpoints.fused_experts import FusedExperts, are_transposed
@@ -11,8 +12,8 @@ from triptych.kernels.interface import Linear, Norm
 from triptych.models.layers.forward_batch import Workspace
 from triptych.models.layers.loader import WeightLoader, get_activation
 from triptych.models.layers.mlp import MLP
-from triptych.models.layers.router import Router, _sigmoid
-from triptych.models.specs import MLPSpec, MoESpec, ParallelMoESpec
+from triptych.models.layers.router import Router
+from triptych.models.specs import MLPSpec, MoESpec, ParallelMoESpec, RouterSpec
 
 
 class MoE:
@@ -20,11 +21,15 @@ class MoE:
 
     def __init__(self, loader: WeightLoader, spec: MoESpec, hidden_size: int) -> None:
         self._kernels = loader.kernels
-        self._spec = spec
+        self._top_k = int(spec.top_k)
         self._shared_experts = MLP(loader, spec.shared_experts, hidden_size) if spec.shared_experts else None
         self._shared_gate = None
         if spec.shared_gate_name:
-            self._shared_gate = loader.unquantized.linear({spec.shared_gate_name: 1}, hidden_size)
+            # A gated expert is a mixture of one, with sigmoid scores.
+            gate_spec = replace(
+                spec, num_experts=1, top_k=1, router=RouterSpec(spec.shared_gate_name, "sigmoid")
+            )
+            self._shared_gate = Router(loader, gate_spec, hidden_size)
         self._router = Router(loader, spec, hidden_size)
         experts = loader.child(spec.name)
         is_fused = any(experts.has(name) for name in spec.fused_names)
@@ -37,45 +42,23 @@ class MoE:
         self, x: Tensor, workspace: Workspace, out: Tensor, add: bool, router_input: Tensor | None = None
     ) -> None:
         """Works as `MLP.forward` does. The router sees `router_input`, or else `x`."""
+        kernels = self._kernels
+        num_tokens, hidden_size = x.shape
         if self._shared_experts and self._shared_gate:
-            shared_output = workspace.get("shared_output", *x.shape)
-            shared_logits = workspace.get("shared_logits", len(x), 1)
+            shared_output = workspace.get("shared_output", num_tokens, hidden_size)
             self._shared_experts.forward(x, workspace, shared_output, add=False)
-            self._kernels.linear(x, self._shared_gate, shared_logits)
-
-            def gate() -> None:
-                gated = shared_output * _sigmoid(shared_logits)
-                out.copy_(out + gated if add else gated)
-
-            self._kernels.call_eagerly(gate)
+            kernels.sum_experts(shared_output, self._shared_gate.forward(x, workspace), out, add=add)
         elif self._shared_experts:
             self._shared_experts.forward(x, workspace, out, add)
-        elif not add:
-            self._kernels.call_eagerly(out.zero_)  # type: ignore[arg-type]
-        router_logits = workspace.get("router_logits", len(x), self._spec.num_experts)
-        self._kernels.linear(x if router_input is None else router_input, self._router.gate, router_logits)
-        self._kernels.call_eagerly(lambda: self._add_routed_experts(x, router_logits, out))
 
-    def _add_routed_experts(self, x: Tensor, router_logits: Tensor, out: Tensor) -> None:
-        """Sorts the tokens by expert, runs the experts, and adds their weighted outputs to `out`."""
-        spec = self._spec
-        topk_weights, topk_ids = self._router.select_experts(router_logits)
-        expert_ids = topk_ids.flatten()
-        order = expert_ids.argsort(stable=True)
-        # bincount would wait for a GPU.
-        tokens_per_expert = expert_ids.new_zeros(int(spec.num_experts))
-        tokens_per_expert.scatter_add_(0, expert_ids, torch.ones_like(expert_ids))
-
-        sorted_states = x[order // int(spec.top_k)]
-        intermediate = x.new_empty(len(order), self._up_projs[0].out_features)
-        self._kernels.grouped_linear(sorted_states, self._up_projs, tokens_per_expert, intermediate)
-        self._kernels.grouped_linear(intermediate, self._down_projs, tokens_per_expert, sorted_states)
-        sorted_states *= topk_weights.flatten()[order, None]
-
-        expert_outputs = sorted_states[order.argsort()].view(*topk_ids.shape, -1)
-        # One of the top k at a time, so that a token's sum has the same order in any batch.
-        for expert_output in expert_outputs.unbind(dim=1):
-            torch.add(out, expert_output, out=out)
+        assignment = self._router.forward(x if router_input is None else router_input, workspace)
+        rows = workspace.get_rows("expert_rows", num_tokens, self._top_k, hidden_size)
+        width = self._up_projs[0].out_features
+        intermediate = workspace.get_rows("expert_intermediate", num_tokens, self._top_k, width)
+        kernels.index_select(x, assignment.token_indices, rows)
+        kernels.grouped_linear(rows, self._up_projs, assignment.tokens_per_expert, intermediate)
+        kernels.grouped_linear(intermediate, self._down_projs, assignment.tokens_per_expert, rows)
+        kernels.sum_experts(rows, assignment, out, add=add or self._shared_experts is not None)
 
 
 class ParallelMoE:
