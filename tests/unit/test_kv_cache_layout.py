@@ -3,11 +3,20 @@
 import pytest
 import torch
 
+from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import SlidingWindowGroup
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.kv_cache_layout import make_kv_cache_layout
+from triptych.models.layers.forward_batch import CacheLocation
 from triptych.models.layers.kv_cache import KVCache, cache_locations
-from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec
+from triptych.models.specs import (
+    AttentionSpec,
+    GatedDeltaNetSpec,
+    LanguageModelSpec,
+    LayerSpec,
+    MLPSpec,
+    NormSpec,
+)
 
 NORM = NormSpec("norm", 1e-6)
 
@@ -73,3 +82,19 @@ def test_layers_of_different_shapes_do_not_overlap_in_the_pool(cpu_kernels, is_t
     for number, view in enumerate(views):
         view.fill_(number)
     assert all(torch.all(view == number) for number, view in enumerate(views))
+
+
+def test_recurrent_layers_share_one_state_over_whole_blocks():
+    delta_net = GatedDeltaNetSpec(16, 16, 128, 128, conv_kernel_size=4, norm_eps=1e-6)
+    model = model_of(([delta_net] * 3 + [AttentionSpec(8, 2, 256)]) * 6)
+    layout = make_kv_cache_layout(model)
+    layer_size = 3 * 3 * 16 * 128 + 16 * 128 * 128
+    assert layout.state_bytes == 18 * layer_size * 4 == 2 * make_kv_cache_layout(model, 2).state_bytes
+    assert layout.all_groups(block_bytes=3 * 2**19)[1].num_blocks == 13
+    assert cache_locations(layout)[4] == CacheLocation(group=1, state_offset=3 * layer_size)
+    with pytest.raises(ValueError, match="every layer is recurrent"):
+        model_of([delta_net])
+    with pytest.raises(
+        StartupError, match=r"2 KV heads, 3 key heads of linear attention and MLPs; it can be 1$"
+    ):
+        model_of([GatedDeltaNetSpec(3, 3, 8, 8, 4, 1e-6), AttentionSpec(8, 2, 8)]).check_tp_size(2)

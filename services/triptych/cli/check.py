@@ -19,8 +19,9 @@ from triptych.models.planning.memory_plan import (
     gpu_plan,
     host_plan,
     kv_bytes_per_request,
-    kv_bytes_per_token,
     kv_cache_bytes,
+    kv_cache_tokens,
+    recurrent_state_bytes,
     replicas,
 )
 from triptych.models.planning.placement import place
@@ -94,12 +95,18 @@ def _format_plan(plan: Plan) -> str:
 
 def _describe_concurrency(family: Family, settings: Settings, cache_bytes: int) -> Iterator[str]:
     """Yields lines on how many tokens and full-length requests a KV cache of this size holds."""
-    num_tokens = cache_bytes // kv_bytes_per_token(family, settings)
+    num_tokens = kv_cache_tokens(family, settings, cache_bytes)
     max_model_len = settings.context_length(family.context_length)
     request_bytes = kv_bytes_per_request(family, settings, max_model_len)
     num_requests = cache_bytes / request_bytes
     concurrency = f"{num_requests:.1f} requests of {max_model_len:,} at once"
     yield f"KV blocks for about {num_tokens:,} tokens: {concurrency}"
+    if state_bytes := recurrent_state_bytes(family, settings):
+        max_running = cache_bytes // kv_bytes_per_request(family, settings, 1)
+        yield (
+            f"each request also takes {format_size(state_bytes)} of them for its recurrent state, "
+            f"so at most {max_running:,} run at once"
+        )
     if num_requests < 1:
         flag = f"{KV_CACHE} {cdiv(request_bytes, MIB)}MiB"
         yield f"a request can be only as long as the cache; one of {max_model_len:,} needs {flag}"

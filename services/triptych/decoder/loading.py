@@ -24,7 +24,11 @@ from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
 from triptych.models.layers import kv_cache
 from triptych.models.layers.language_model import LanguageModel
-from triptych.models.planning.memory_plan import DEFAULT_KV_BYTES, GPU_SLACK_BYTES, max_embedding_tokens
+from triptych.models.planning.memory_plan import (
+    GPU_SLACK_BYTES,
+    default_cpu_cache_bytes,
+    max_embedding_tokens,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +104,7 @@ def _num_kv_blocks(
     if settings.max_model_len:
         min_bytes = limits.num_blocks_needed(limits.max_model_len) * block_bytes
     if not budget:
-        return (given_bytes or max(DEFAULT_KV_BYTES, min_bytes)) // block_bytes
+        return (given_bytes or default_cpu_cache_bytes(model.kv_cache_layout, min_bytes)) // block_bytes
 
     profile_config = make_scheduler_config(model, settings, limits.num_blocks_needed(limits.max_step_tokens))
     budget.reset_peak()

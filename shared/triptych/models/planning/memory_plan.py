@@ -7,6 +7,7 @@ from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
+from triptych.models.kv_cache_layout import KVCacheLayout
 from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
 from triptych.models.specs import FeedForwardSpec, LayerSpec, MLASpec, MLPSpec, ParallelMoESpec
 
@@ -14,7 +15,6 @@ Plan = dict[str, int]
 """Bytes of memory, by the purpose or flag that `triptych check` shows for them."""
 
 KV_CACHE = "--kv-cache-memory-bytes"
-DEFAULT_KV_BYTES = 1 * GIB
 EMBEDDING_BYTES = 128 * MIB
 """A decoder's room for media embeddings. Beside a large KV cache there is up to eight times as much."""
 GPU_SLACK_BYTES = 512 * MIB
@@ -22,6 +22,9 @@ GPU_SLACK_BYTES = 512 * MIB
 SAMPLER_BATCH_SIZE = 64
 """The most rows of logits that are sampled or scored at once on a GPU."""
 
+_DEFAULT_KV_BYTES = 1 * GIB
+_DEFAULT_NUM_STATES = 16
+"""The recurrent states, of running requests or saved, for which a CPU's cache has further room by default."""
 _MIN_GPU_CACHE_TOKENS = 4096
 _MAX_GPU_BLOCK_SIZE = 256
 _MAX_CPU_BLOCK_SIZE = 64
@@ -40,7 +43,9 @@ _CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
 for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
-_NEVER_QUANTIZED_AT_LOAD = re.compile(r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\.")
+_NEVER_QUANTIZED_AT_LOAD = re.compile(
+    r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\."
+)
 
 
 def format_parts(plan: Plan) -> str:
@@ -68,7 +73,25 @@ def kv_bytes_per_request(family: Family, settings: Settings, num_tokens: int) ->
     max_step_tokens = family.max_step_tokens(settings)
     groups = family.kv_cache_layout(settings.tensor_parallel_size).groups
     num_slots = sum(group.max_tokens_held(num_tokens, max_step_tokens) for group in groups)
-    return num_slots * _kv_bytes_per_slot(family, settings)
+    return num_slots * _kv_bytes_per_slot(family, settings) + recurrent_state_bytes(family, settings)
+
+
+def recurrent_state_bytes(family: Family, settings: Settings) -> int:
+    """The most bytes of the whole blocks in which one rank keeps a request's recurrent state."""
+    block_size = _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
+    block_bytes = block_size * _kv_bytes_per_slot(family, settings)
+    return cdiv(family.kv_cache_layout(settings.tensor_parallel_size).state_bytes, block_bytes) * block_bytes
+
+
+def kv_cache_tokens(family: Family, settings: Settings, cache_bytes: int) -> int:
+    """The tokens that a cache of `cache_bytes` holds beside one request's recurrent state."""
+    token_bytes = max(cache_bytes - recurrent_state_bytes(family, settings), 0)
+    return token_bytes // kv_bytes_per_token(family, settings)
+
+
+def default_cpu_cache_bytes(layout: KVCacheLayout, request_bytes: int) -> int:
+    """The size of a CPU's cache if none is given, where one request must be able to take `request_bytes`."""
+    return max(_DEFAULT_KV_BYTES, request_bytes) + _DEFAULT_NUM_STATES * layout.state_bytes
 
 
 def kv_cache_bytes(family: Family, settings: Settings) -> int:
@@ -78,11 +101,12 @@ def kv_cache_bytes(family: Family, settings: Settings) -> int:
     """
     if settings.kv_cache_memory_bytes:
         return settings.kv_cache_memory_bytes
-    min_bytes = DEFAULT_KV_BYTES
-    if settings.is_on_gpu:
-        min_bytes = _MIN_GPU_CACHE_TOKENS * kv_bytes_per_token(family, settings)
     max_model_len = min(settings.max_model_len or 0, family.context_length)
-    return max(min_bytes, kv_bytes_per_request(family, settings, max_model_len))
+    request_bytes = kv_bytes_per_request(family, settings, max_model_len)
+    if not settings.is_on_gpu:
+        return default_cpu_cache_bytes(family.kv_cache_layout(settings.tensor_parallel_size), request_bytes)
+    min_token_bytes = _MIN_GPU_CACHE_TOKENS * kv_bytes_per_token(family, settings)
+    return max(min_token_bytes + recurrent_state_bytes(family, settings), request_bytes)
 
 
 def element_size(family: Family, settings: Settings) -> int:

@@ -19,8 +19,9 @@ from triptych.models.planning.memory_plan import (
     gateway_plan,
     gpu_plan,
     host_plan,
-    kv_bytes_per_token,
     kv_cache_bytes,
+    kv_cache_tokens,
+    recurrent_state_bytes,
     replicas,
 )
 from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
@@ -117,6 +118,9 @@ def place(
     deployment = _Deployment(models, only_stage)
 
     stages = deployment.stages({})
+    for stage in stages:
+        if stage.name == DECODER:
+            _check_room_for_state(stage.family, stage.settings)
     if any(stage.settings.is_on_gpu for stage in stages):
         stages = _place_on_gpu(deployment, stages)
     else:
@@ -158,6 +162,17 @@ def _resolve_device(device: str, kernels: str) -> str:
     if problem != NO_DRIVER:
         logger.warning("using the CPU, since %s", problem)
     return "cpu"
+
+
+def _check_room_for_state(family: Family, settings: Settings) -> None:
+    """Raises if the cache that the flag gives could not hold one request's recurrent state."""
+    cache_bytes = settings.kv_cache_memory_bytes
+    state_bytes = family.kv_cache_layout(settings.tensor_parallel_size).state_bytes
+    if cache_bytes and cache_bytes <= state_bytes:
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {format_size(cache_bytes)}, "
+            f"but the recurrent state of one request takes {format_size(state_bytes)} of it"
+        )
 
 
 def _falls_back_to_reference_kernels(stage: _Stage) -> bool:
@@ -302,13 +317,14 @@ def _suggest_flags(
 ) -> str | None:
     """Returns the least drastic flags that make the models fit, as a command line, or None if none do."""
     requested_bytes = max(kv_cache_bytes(family, settings) for family, settings in models)
+    state_bytes = max(recurrent_state_bytes(family, settings) for family, settings in models)
 
     def largest_kv_cache(overrides: _Overrides) -> int:
         """Shrinks the KV cache a tenth at a time until it fits. Returns its bytes, or 0 if it never does."""
         num_bytes = requested_bytes
         while num_bytes and not fits(overrides | {"kv_cache_memory_bytes": num_bytes}):
             smaller_mib = num_bytes // MIB * 9 // 10
-            if smaller_mib < _MIN_SUGGESTED_KV_CACHE_MIB:
+            if smaller_mib < _MIN_SUGGESTED_KV_CACHE_MIB + state_bytes // MIB:
                 return 0
             num_bytes = smaller_mib * MIB
         return num_bytes
@@ -335,7 +351,7 @@ def _suggest_flags(
     cache_bytes = largest_kv_cache(overrides)
     if cache_bytes < requested_bytes:
         overrides["kv_cache_memory_bytes"] = f"{cache_bytes // MIB}MiB"
-        num_tokens = min(cache_bytes // kv_bytes_per_token(family, settings) for family, settings in models)
+        num_tokens = min(kv_cache_tokens(family, settings, cache_bytes) for family, settings in models)
         max_model_len = max(settings.context_length(family.context_length) for family, settings in models)
         if num_tokens < max_model_len:
             overrides["max_model_len"] = num_tokens // 256 * 256 or num_tokens
