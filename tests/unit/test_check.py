@@ -157,3 +157,19 @@ def test_loading_peaks_little_above_the_weights(tiny_llama, quantization):
     loaded = 2 * table + sum(sizes.values()) / (2 if quantization == "fp8" else 1)
     command = [sys.executable, "-c", LOADING, tiny_llama, folder, quantization]
     assert int(subprocess.run(command, capture_output=True, check=True).stdout) < 1.2 * loaded + table
+
+
+def test_it_says_whether_a_model_is_native_and_has_met_real_weights(check, aria, tiny_llama):
+    assert "native; this model type has been tested only on small random weights" in check(aria, passes=True)
+    assert "native; this model type has been tested on real weights" in check(tiny_llama, passes=True)
+    forced = check(tiny_llama, "--model-impl", "transformers", passes=True)
+    assert "falls back to transformers; this model type has not been tested that way" in forced
+
+
+def test_the_language_model_alone_plans_no_tower(check, aria, tiny_whisper):
+    report = check(aria, "--language-model-only", passes=True)
+    assert "encoder" not in report
+    assert "warning" not in report
+    weights = r"decoder: .*?\((.*?) for weights"
+    assert re.search(weights, report)[1] == re.search(weights, check(aria, passes=True))[1]
+    assert "only transcribes speech" in check(tiny_whisper, "--language-model-only")

@@ -26,7 +26,7 @@ from triptych.models.planning.memory_plan import (
 )
 from triptych.models.planning.placement import place
 from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
-from triptych.models.registry import open_family
+from triptych.models.registry import describe_support, open_family
 
 
 def check(models: list[Settings]) -> None:
@@ -52,6 +52,7 @@ def _check_tensors(family: Family, settings: Settings) -> None:
     click.echo(
         f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
     )
+    click.echo(f"  {describe_support(family)}")
     if quantization := describe_quantization(checkpoint):
         click.echo(f"  quantised with {quantization}")
     for line in findings.unexpected:

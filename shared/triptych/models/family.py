@@ -116,6 +116,8 @@ class Family:
     """The class that builds the language model from its spec, as `module:name`."""
     is_fallback: bool = False
     """Whether the model runs transformers' layers, as `--model-impl` decides, instead of native ones."""
+    unused_tower_prefixes: tuple[str, ...] = ()
+    """The prefixes of the tensors of the towers that `--language-model-only` leaves out."""
     to_fp8: bool = False
     """Whether 16-bit weights are quantized to FP8 at load. Set from `--quantization`."""
     has_fp8_cache: bool = False
@@ -165,6 +167,7 @@ class Family:
         if tower:
             return [name for name in self.checkpoint.tensors if name.startswith(tower.weight_prefixes)]
         tower_prefixes = tuple(prefix for each in self.towers for prefix in each.weight_prefixes)
+        tower_prefixes += self.unused_tower_prefixes
         return [name for name in self.checkpoint.tensors if not name.startswith(tower_prefixes)]
 
     def load_processor(self, modality: Modality) -> Any:

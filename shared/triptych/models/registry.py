@@ -43,6 +43,9 @@ _FAMILY_MODULES = {
     "voxtral_realtime": "voxtral_realtime",
     "whisper": "whisper",
 }
+_NATIVE_ON_REAL_WEIGHTS = ("idefics3", "llama", "smolvlm", "whisper")
+"""The model types that the tests run on published weights. The others have only small random ones."""
+_FALLBACK_ON_REAL_WEIGHTS = ("gpt2", "idefics3")
 
 
 def open_family(settings: Settings, *, weights: bool = True) -> Family:
@@ -54,6 +57,8 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     checkpoint.apply_overrides(settings.hf_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
     family = _describe(checkpoint, settings)
+    if settings.language_model_only:
+        family = _without_towers(family)
     family.language_model.check_tp_size(settings.tensor_parallel_size)
     family = replace(
         family,
@@ -63,6 +68,17 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     if weights:
         fetch_weights(checkpoint)
     return family
+
+
+def describe_support(family: Family) -> str:
+    """Says whether a model is native or falls back, and whether its type has been tested on real weights."""
+    implementation = "falls back to transformers" if family.is_fallback else "native"
+    tested_types = _FALLBACK_ON_REAL_WEIGHTS if family.is_fallback else _NATIVE_ON_REAL_WEIGHTS
+    if family.checkpoint.config["model_type"] in tested_types:
+        return f"{implementation}; this model type has been tested on real weights"
+    if family.is_fallback:
+        return f"{implementation}; this model type has not been tested that way on real weights"
+    return f"{implementation}; this model type has been tested only on small random weights"
 
 
 def select_stage_weights(family: Family, stage: str) -> bool:
@@ -82,6 +98,16 @@ def stage_weights_pattern(family: Family, stage: str) -> str:
     """Returns a regex that matches at the start of the names of the encoder's or the decoder's tensors."""
     prefixes = "|".join(re.escape(prefix) for tower in family.towers for prefix in tower.weight_prefixes)
     return f"(?:{prefixes})" if stage == ENCODER else f"(?!{prefixes})"
+
+
+def _without_towers(family: Family) -> Family:
+    """Returns the family as one that takes only text."""
+    if list(family.modalities) == ["audio"]:
+        raise StartupError(f"--language-model-only: {family.checkpoint.folder} only transcribes speech")
+    prefixes = tuple(prefix for tower in family.towers for prefix in tower.weight_prefixes)
+    patterns = [family.ignored_weights, *(f"^{re.escape(prefix)}" for prefix in prefixes)]
+    ignored_weights = "|".join(filter(None, patterns))
+    return replace(family, modalities={}, unused_tower_prefixes=prefixes, ignored_weights=ignored_weights)
 
 
 def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
