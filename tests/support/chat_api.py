@@ -12,6 +12,11 @@ def image_part(data, detail="low"):
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
+def audio_part(data):
+    """Returns a content part that carries an audio file's bytes as OpenAI's clients send them."""
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "wav"}}
+
+
 def user(*parts):
     """Returns a user message. Each part is a string or a content part."""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

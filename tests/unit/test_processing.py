@@ -18,6 +18,7 @@ from triptych.internal.v1.tensor_pb2 import TensorChunk
 from triptych.models.processing import AudioProcessor, MediaItem, MediaLayout, MediaProcessor
 from triptych.models.registry import open_family
 from triptych.rpc.replicas import ReplicaSet
+from triptych.tokenizer.media.audio_files import AudioFile
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.stages.replica_pool import ReplicaPool
 from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image, Message
@@ -113,9 +114,10 @@ class PatchedFamily:
         return getattr(self._family, name)
 
 
-def load_fake_model(folder, template=TEMPLATE, image_processor=None):
+def load_fake_model(folder, template=TEMPLATE, image_processor=None, **settings):
     processors = {"image": image_processor or FakeImageProcessor(), "audio": FakeAudioProcessor()}
-    settings = Settings(str(folder), chat_template=template, limit_mm_per_prompt={"image": 2, "audio": 1})
+    settings.setdefault("limit_mm_per_prompt", {"image": 2, "audio": 1})
+    settings = Settings(str(folder), chat_template=template, **settings)
     family = PatchedFamily(open_family(settings), modalities=tuple(processors), load_processor=processors.get)
     return InProcessTokenizer(family, settings)
 
@@ -195,6 +197,47 @@ async def test_limits_count_the_attachments_of_each_modality(fake_model):
         await process(fake_model, image_part(), image_part(), image_part(), audio_part(1))
     with pytest.raises(InvalidRequest, match="they have 2 recordings; --limit-mm-per-prompt allows 1"):
         await process(fake_model, image_part(), audio_part(1), audio_part(1))
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (b"", "cannot read this as a recording"),
+        (b"RIFF" + bytes(range(256)) * 9, "cannot read this as a recording"),
+        (audio_files.saved(np.zeros(0)), "the recording has no samples"),
+        (
+            audio_files.saved(np.zeros(6 * 16000)),
+            r"the recording is longer than 5 s \(the most that this model",
+        ),
+    ],
+    ids=["empty", "damaged", "no samples", "long"],
+)
+async def test_an_unusable_recording_is_refused_by_its_place(fake_model, data, problem):
+    with pytest.raises(InvalidRequest, match=rf"messages\[0\]\.content\[1\]: {problem}"):
+        await process(fake_model, image_part(), ContentPart(audio=Audio(data=data)))
+
+
+async def test_max_audio_seconds_bounds_each_recording_and_their_sum(tiny_idefics3):
+    model = load_fake_model(tiny_idefics3, max_audio_seconds=3, limit_mm_per_prompt={})
+    assert len((await process(model, audio_part(2), audio_part(1))).media) == 3
+    with pytest.raises(InvalidRequest, match=r"longer than 3 s \(--max-audio-seconds"):
+        await process(model, audio_part(4))
+    with pytest.raises(
+        InvalidRequest, match=r"content\[1\]: the request's recordings last more than 3 s in all"
+    ):
+        await process(model, audio_part(2), audio_part(2))
+
+
+async def test_a_recording_is_decoded_once_for_its_prompt_and_has_costs_by_its_length(
+    fake_model, monkeypatch
+):
+    opened = []
+    open_reader = AudioFile._open
+    monkeypatch.setattr(AudioFile, "_open", lambda *arguments: opened.append(1) or open_reader(*arguments))
+    short, long = [(await process(fake_model, audio_part(seconds))).media[0] for seconds in (1, 4)]
+    assert len(opened) == 2
+    assert 0 < short.preprocess_bytes < long.preprocess_bytes
+    assert short.preprocess_seconds > 0
 
 
 async def test_each_processor_gets_its_own_overrides(fake_model):
