@@ -208,7 +208,7 @@ def sound(name, seconds=2.0):
     # The tower keeps every eighth mel bin, and a bin of the Fourier transform is 40 Hz wide.
     pitch = 40 * transformers.Qwen3ASRFeatureExtractor().mel_filters[:, 8 * band].argmax()
     time = np.arange(round(seconds * RATE)) / RATE
-    envelope = 0.1 + 0.4 * np.sin(2.5 * np.pi * time) ** 8
+    envelope = 0.1 + 0.4 * np.sin(np.pi * time / 0.7) ** 16
     return (envelope * np.sin(2 * np.pi * pitch * time)).astype(np.float32)
 
 
