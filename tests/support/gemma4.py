@@ -96,7 +96,7 @@ def _randomize(model, placeholder_ids):
         elif name.endswith(("q_norm.weight", "embedding_projection.weight")):
             # Attention is not scaled, and would see only one token. Media would drown the layers' outputs.
             tensor.mul_(0.3)
-    embeddings = model.get_input_embeddings().weight.data.mul_(0.15)
+    embeddings = model.get_input_embeddings().weight.data.mul_(0.3)
     # transformers would take a generated placeholder for media.
     embeddings[placeholder_ids] = 0
     return model
