@@ -13,10 +13,11 @@ from support.cases import CASES
 from support.engines import preempting
 from support.in_process import Stages
 from triptych.client import image, message
-from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.errors import InvalidRequest, StartupError
+from triptych.core.settings import DECODER, Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.planning.inspection import inspect
+from triptych.models.planning.memory_plan import host_plan
 from triptych.models.registry import open_family
 
 IMAGE = image_files.noise(0, (150, 90))
@@ -52,6 +53,21 @@ def test_deepstack_features_reach_neither_a_later_step_nor_another_request(folde
     assert engine.scheduler.num_preemptions
     assert together[1].logprobs == text_alone.logprobs
     assert [each.logprobs for each in together] == [stages.run([each])[0].logprobs for each in requests]
+
+
+def test_an_image_that_outgrows_the_cache_is_refused_with_what_would_help(folders):
+    stages = Stages(folders["qwen3_vl"], ReferenceKernels())
+    engine = stages.engine(num_blocks=1)
+    with pytest.raises(InvalidRequest, match=r"cache-memory-bytes allows .* images take 400, .* max_pixels"):
+        stages.run([ask(stages, image_files.noise(0, (640, 640)))], engine)
+
+
+def test_glm_ocrs_prediction_layer_is_not_in_the_plan(folders):
+    settings = Settings(str(folders["glm_ocr"]), device="cpu")
+    family = open_family(settings)
+    shapes = inspect(family, DECODER).shapes
+    loaded_bytes = sum(family.checkpoint.tensors[name].nbytes for name in shapes)
+    assert host_plan(DECODER, family, settings)["weights"] == loaded_bytes
 
 
 def test_glm_ocr_with_rotary_on_part_of_a_head(tmp_path, cpu_kernels):

@@ -144,7 +144,7 @@ class MLPSpec:
     activation: str = "silu"
     """The activation's name in transformers."""
     gate_name: str | None = "mlp.gate_proj"
-    """None for an MLP without a gate."""
+    """None for an MLP without a gate. Equal to `up_name` if one tensor stacks the gate on top of that."""
     up_name: str = "mlp.up_proj"
     down_name: str = "mlp.down_proj"
 

@@ -153,7 +153,12 @@ class Scheduler:
             segment_len = request.prompt.spans[0].length
             raise invalid("audio", f"--max-segment-seconds makes {segment_len} tokens, but {limit}")
         if request.num_tokens > max_prompt_len:
-            raise invalid("messages", f"the prompt has {request.num_tokens} tokens, but {limit}")
+            problem = f"the prompt has {request.num_tokens} tokens, but {limit}"
+            # Only the images whose tokens form a grid are kept at their own resolution.
+            if num_image_tokens := sum(span.length for span in request.prompt.spans if span.grid_width):
+                problem += f"; its images take {num_image_tokens}, "
+                problem += "and fewer with a lower max_pixels in mm_processor_kwargs"
+            raise invalid("messages", problem)
 
     def _enqueue(self, request: EngineRequest) -> None:
         """Puts a request in the waiting queue, or in the embedding manager if it lacks embeddings."""

@@ -245,6 +245,8 @@ def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -
     is_tied = not family.checkpoint.has_weight(family.language_model.lm_head_name)
     total = 0
     for name in family.tensor_names(tower):
+        if family.ignored_weights and re.match(family.ignored_weights, name):
+            continue
         # A tied head is a second copy of the embeddings, packed for GEMMs.
         num_copies = 2 if is_tied and family.language_model.embedding_name in name else 1
         if family.replicated_weights and re.match(family.replicated_weights, name):
