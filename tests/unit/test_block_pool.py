@@ -60,3 +60,14 @@ def test_no_block_is_lost_or_handed_out_while_held(seed):
                     if rng.random() < 0.7:
                         pool.cache_block(block, key)
         assert pool.num_free_blocks == pool.num_blocks - len(set().union(*block_tables))
+
+
+def test_a_block_that_is_computed_again_replaces_a_free_duplicate_but_not_a_held_one():
+    pool = BlockPool(3)
+    first, second, third = pool.allocate(3)
+    pool.cache_block(first, "key")
+    pool.cache_block(second, "key")
+    assert pool.get_cached_block("key") == first
+    pool.free([first])
+    pool.cache_block(third, "key")
+    assert (pool.get_cached_block("key"), pool.allocate(1)) == (third, [first])

@@ -161,3 +161,15 @@ def test_a_failed_request_takes_back_the_states_that_it_saved():
     scheduler.remove_request(0)
     assert num_saved(scheduler) == 1
     assert run(scheduler, (1,) * 40) == [16]
+
+
+def test_a_state_ages_from_the_end_of_its_request():
+    scheduler = recurrent_scheduler(num_blocks=48, answer_save_interval=200)
+    add(scheduler, 0, len(SYSTEM), max_tokens=9)
+    for index in range(1, 4):
+        add(scheduler, index, 8, token=index + 1, max_tokens=1)
+    while scheduler.requests:
+        step(scheduler)
+    for token in range(10, 15):
+        run(scheduler, (token,) * 8)
+    assert run(scheduler, SYSTEM, (2,) * 8) == [16, 0]
