@@ -9,7 +9,14 @@ from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.kv_cache_layout import KVCacheLayout
 from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
-from triptych.models.specs import FeedForwardSpec, LayerSpec, MLASpec, MLPSpec, ParallelMoESpec
+from triptych.models.specs import (
+    PER_LAYER_TABLE_NAME,
+    FeedForwardSpec,
+    LayerSpec,
+    MLASpec,
+    MLPSpec,
+    ParallelMoESpec,
+)
 
 Plan = dict[str, int]
 """Bytes of memory, by the purpose or flag that `triptych check` shows for them."""
@@ -129,6 +136,13 @@ def tower_activation_bytes(family: Family, settings: Settings, tower: TowerSpec,
     return int(num_elements * element_size(family, settings))
 
 
+def per_layer_table_bytes(family: Family) -> int:
+    """The size of the table of per-layer embeddings, which the first rank keeps as stored. 0 without one."""
+    return sum(
+        each.nbytes for name, each in family.checkpoint.tensors.items() if PER_LAYER_TABLE_NAME in name
+    )
+
+
 def gateway_plan() -> Plan:
     """The main memory of the gateway, which imports neither torch nor transformers."""
     return {"processes": _GATEWAY_PROCESS_BYTES}
@@ -159,6 +173,7 @@ def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
         table_elements = family.vocab_size * int(family.language_model.hidden_size)
         unsharded_bytes = 2 * table_elements * element_size(family, settings)
         plan["weights"] += unsharded_bytes - unsharded_bytes // tp_size
+        plan["weights"] += per_layer_table_bytes(family)
         num_sampled = min(settings.token_budget, settings.max_num_seqs, SAMPLER_BATCH_SIZE)
         plan["activations"] += num_sampled * family.vocab_size * _SAMPLING_BYTES_PER_LOGIT + GPU_SLACK_BYTES
     else:
@@ -194,11 +209,13 @@ def _encoder_plan(family: Family, settings: Settings) -> Plan:
 def _decoder_plan(family: Family, settings: Settings) -> Plan:
     spec = family.language_model
     tp_size = settings.tensor_parallel_size
-    elements_per_token = max(
-        _activations_per_token(layer, spec.hidden_size, tp_size) for layer in spec.layers
+    # Layers share a buffer only if they need the same width.
+    elements_per_token = sum(
+        {_activations_per_token(layer, spec.hidden_size, tp_size) for layer in spec.layers}
     )
-    # Every rank holds a step's further feature sets.
+    # Every rank holds a step's further feature sets, and its per-layer inputs with their projection.
     elements_per_token += tp_size * (spec.media_width - spec.hidden_size)
+    elements_per_token += tp_size * 2 * len(spec.layers) * spec.per_layer_input_size
     max_step_tokens = family.max_step_tokens(settings)
     layer_elements = max_step_tokens * elements_per_token
     logit_elements = min(settings.token_budget, settings.max_num_seqs) * spec.vocab_size
@@ -241,11 +258,13 @@ def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
 
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
-    """The memory of a tower's loaded weights or, for None, of the language model's."""
+    """The memory of a tower's loaded weights or, for None, of the language model's but a per-layer table."""
     is_tied = not family.checkpoint.has_weight(family.language_model.lm_head_name)
     total = 0
     for name in family.tensor_names(tower):
         if family.ignored_weights and re.match(family.ignored_weights, name):
+            continue
+        if PER_LAYER_TABLE_NAME in name:
             continue
         # A tied head is a second copy of the embeddings, packed for GEMMs.
         num_copies = 2 if is_tied and family.language_model.embedding_name in name else 1

@@ -28,6 +28,7 @@ from triptych.models.planning.memory_plan import (
     kv_bytes_per_token,
     kv_cache_bytes,
     max_embedding_tokens,
+    per_layer_table_bytes,
     tower_activation_bytes,
 )
 
@@ -113,9 +114,15 @@ def _encoder_transients(family: Family, settings: Settings) -> list[Transient]:
 
 
 def _decoder_transients(family: Family, settings: Settings) -> list[Transient]:
-    if not family.modalities:
-        return []
-    return [Transient("embeddings", _decoder_embedding_bytes(family, settings), _EMBEDDING_FLAGS)]
+    transients = []
+    if family.modalities:
+        transients.append(
+            Transient("embeddings", _decoder_embedding_bytes(family, settings), _EMBEDDING_FLAGS)
+        )
+    if family.language_model.per_layer_input_size and not settings.is_on_gpu:
+        # Only the rows that tokens have used are resident, and the kernel may drop them again.
+        transients.append(Transient("mapped per-layer embeddings", per_layer_table_bytes(family)))
+    return transients
 
 
 def _item_towers(family: Family) -> list[TowerSpec]:

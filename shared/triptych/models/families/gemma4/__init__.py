@@ -48,5 +48,6 @@ def describe(checkpoint: Checkpoint) -> Family:
         modalities,
         TokenizerOverrides(special_tokens=special_tokens),
         ignored_weights=unused_kv_weights(language_model),
+        replicated_weights=r"model\.(layers\.\d+\.)?per_layer_",
         language_model_class=f"{__name__}.language_model:Gemma4LanguageModel",
     )
