@@ -93,6 +93,15 @@ def test_with_fp8_weights_and_cache(gpu, folders, tmp_path):
     assert_same_answers(run_requests(on_gpu, requests), run_requests(on_cpu, requests))
 
 
+@pytest.mark.triton
+def test_with_activation_order_and_projections_that_are_not_quantized(fake_gpu, folders, tmp_path):
+    """A real GPU's machine may lack the library that writes this checkpoint."""
+    folder, _ = quantizing.quantize(folders["qwen3"], tmp_path, "gptq-act-order", skip="k_proj|up_proj")
+    requests = make_requests(folder, count=2)[1:]
+    on_gpu = engine_for(folder, "cuda", enforce_eager=True)
+    assert_same_answers(run_requests(on_gpu, requests), run_requests(engine_for(folder, "cpu"), requests))
+
+
 def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
     """Three requests decode in the graph for four. The second round finds the first's blocks as they were."""
     requests = make_requests(folders["qwen3"]) * 2

@@ -168,7 +168,13 @@ def test_task_tokens_pass_as_tokens_both_ways_and_turn_tokens_do_not(folders, cp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "method", "ranks"), [("qwen2", "awq", 4), ("deepseek_sigmoid", "nf4", 2), ("gemma3", "fp8", 2)]
+    ("name", "method", "ranks"),
+    [
+        ("qwen2", "awq", 4),
+        ("deepseek_sigmoid", "nf4", 2),
+        ("gemma3", "fp8", 2),
+        ("deepseek", "gptq-act-order", 2),
+    ],
 )
 def test_ranks_match_one(folders, cpu_kernels, tmp_path, name, method, ranks):
     packed, _ = quantizing.quantize(folders[name], tmp_path, method)

@@ -126,21 +126,30 @@ def test_a_group_index_out_of_range_never_reaches_a_kernel(tmp_path):
 # Whole models
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    ("name", "method", "group", "skip"),
+    ("name", "method", "options"),
     [
-        ("qwen3_vl", "w4a16-act-order", 4, r"0\.self_attn\.k_proj|1\.mlp\.gate_proj"),
-        pytest.param("qwen3_vl", "w8a8-static", None, "visual", marks=pytest.mark.slow),
-        pytest.param(
-            "aria", "gptq-act-order", 16, r"1\.mlp\.shared_experts\.up_proj", marks=pytest.mark.slow
+        (
+            "qwen3_vl_moe",
+            "w4a16-act-order",
+            {"group": 4, "experts": "separate", "skip": r"0\.self_attn\.k_proj"},
         ),
-        pytest.param("gemma3", "gptq-int8-act-order", 16, r"0\.mlp\.up_proj", marks=pytest.mark.slow),
+        slow("qwen3_vl", "w8a8-static", {"skip": r"visual|1\.mlp\.gate_proj"}),
+        slow("qwen3_vl_moe", "gptq-v2", {"experts": "separate"}),
+        slow("gemma4_a4b", "w4a16-asym", {"experts": "stacked", "skip": r"vision|router|\.mlp\."}),
+        slow("gemma4_a4b", "w8a8", {"experts": "separate"}),
+        slow("gemma4_e2b", "gptq-int8-act-order", {"skip": r"0\.mlp\.up_proj"}),
+        slow("aria", "gptq-act-order", {"skip": r"1\.mlp\.shared_experts\.up_proj"}),
     ],
 )
 def test_a_model_answers_as_transformers_does_with_the_dequantized_weights(
-    folders, cpu_kernels, tmp_path, name, method, group, skip
+    folders, cpu_kernels, tmp_path, name, method, options
 ):
-    packed, plain = quantizing.quantize(folders[name], tmp_path, method, skip, group=group)
+    packed, plain = quantizing.quantize(folders[name], tmp_path, method, **options)
     stages = Stages(packed, cpu_kernels)
     findings = inspect(stages.family)
     assert (findings.problems, findings.unexpected) == ([], [])

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.metadata
+import json
 import re
 import shutil
 import sys
@@ -116,13 +117,36 @@ def method_of(name, **options):
     return functools.partial(pack, **options), config | ({"group_size": options["group"]} if options else {})
 
 
-def quantize(source, folder, method, skip="$^", **options):
-    """Returns the quantized and the dequantized folder. `skip` is a regex for layers to leave alone."""
-    return quantize_with(source, folder, *method_of(method, **options), skip)
+def _quantize_experts(name, tensor, hidden_size, pack, layout):
+    """Quantizes a layer's 3-D `gate_up_proj` or `down_proj`, which may be transposed."""
+    prefix, projection = name.rsplit(".", 1)
+    is_transposed = tensor.shape[2 if projection == "gate_up_proj" else 1] != hidden_size
+    matrices = tensor.mT if is_transposed else tensor
+    if layout == "stacked":
+        results = [pack(name, matrix) for matrix in matrices]
+        stored = {
+            key.replace(".weight", ""): torch.stack([tensors[key] for tensors, _ in results])
+            for key in results[0][0]
+            if not key.endswith("weight_shape")
+        }
+    else:
+        parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+        results = [
+            pack(f"{prefix}.{expert}.{part}", weight)
+            for expert, matrix in enumerate(matrices)
+            for part, weight in zip(parts, matrix.chunk(len(parts)), strict=True)
+        ]
+        stored = {key: each for tensors, _ in results for key, each in tensors.items()}
+    plain = torch.cat([weight for _, weight in results]).view(matrices.shape)
+    return stored, plain.mT if is_transposed else plain
 
 
-def quantize_with(source, folder, pack, config, skip="$^"):
-    """Works as `quantize` does, given what `method_of` returns."""
+def quantize(source, folder, method, skip="$^", experts=None, **options):
+    """Returns the quantized and the dequantized folder. `skip` is a regex for layers to leave alone.
+
+    Experts in 3-D tensors are left alone too, unless `experts` is "separate" (a layer each) or "stacked".
+    """
+    pack, config = method_of(method, **options)
     packed = {}
     plain = {}
     for name, tensor in load_file(source / "model.safetensors").items():
@@ -132,6 +156,10 @@ def quantize_with(source, folder, pack, config, skip="$^"):
             and not re.search(rf"embed|lm_head|\.gate\.|{skip}", name)
         ):
             stored, tensor = pack(name.removesuffix(".weight"), tensor)
+            packed |= stored
+        elif experts and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            hidden_size = json.loads((source / "config.json").read_text())["text_config"]["hidden_size"]
+            stored, tensor = _quantize_experts(name, tensor, hidden_size, pack, experts)
             packed |= stored
         else:
             packed[name] = tensor

@@ -1,9 +1,10 @@
-"""Reads experts that a checkpoint stores as two 3-D tensors, in either orientation, plain or in FP8."""
+"""Reads experts that a checkpoint stores as two 3-D tensors, in either orientation, plain or quantized."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from triptych.checkpoints.formats.compressed_tensors import IntegerParameter, has_integer_parameter
 from triptych.checkpoints.formats.fp8 import FP8, fp8_block_shape, shard_fp8
 from triptych.checkpoints.shard import Shard
 from triptych.checkpoints.weights import WeightReader
@@ -24,6 +25,18 @@ def are_transposed(reader: WeightReader, gate_up_name: str, down_name: str, hidd
 
 
 @dataclass(frozen=True)
+class IntegerExperts:
+    """Works as `FusedExperts` does, for compressed-tensors' `gate_up_proj_packed` and its like."""
+
+    parameter: IntegerParameter
+    out_features: int
+    in_features: int
+
+    def shard(self, expert: int, rows: slice, columns: slice) -> Weight:
+        return self.parameter.shard(Shard(self.out_features, self.in_features, rows, columns), expert)
+
+
+@dataclass(frozen=True)
 class FusedExperts:
     """One projection of all the experts of a layer, mapped from its file."""
 
@@ -37,7 +50,7 @@ class FusedExperts:
     @classmethod
     def read(
         cls, reader: WeightReader, name: str, shape: tuple[int, int, int], is_transposed: bool
-    ) -> "FusedExperts":
+    ) -> "FusedExperts | IntegerExperts":
         """Reads the tensor `name`. `shape` is that of `weights`, however the tensor is stored."""
 
         def read_matrices(name: str, rows: int, columns: int, *dtypes: tuple[str, ...]) -> Tensor:
@@ -46,6 +59,8 @@ class FusedExperts:
             return reader.read(name, (num_experts, rows, columns), *dtypes)
 
         num_experts, out_features, in_features = shape
+        if has_integer_parameter(reader, name):
+            return IntegerExperts(IntegerParameter.read(reader, name, shape), out_features, in_features)
         stored = reader.checkpoint.tensors.get(name)
         if stored is None or stored.dtype not in FP8:
             return cls(read_matrices(name, out_features, in_features))

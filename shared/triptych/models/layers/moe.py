@@ -32,7 +32,7 @@ class MoE:
             self._shared_gate = Router(loader, gate_spec, hidden_size)
         self._router = Router(loader, spec, hidden_size)
         experts = loader.child(spec.name)
-        is_fused = any(experts.has(name) for name in spec.fused_names)
+        is_fused = any(experts.has(name) or experts.has(f"{name}_packed") for name in spec.fused_names)
         load_experts = _load_fused_experts if is_fused else _load_separate_experts
         up_projs, down_projs = load_experts(experts, spec, hidden_size)
         self._up_projs = loader.kernels.group_experts(up_projs)
