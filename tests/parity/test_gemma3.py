@@ -148,7 +148,7 @@ def test_a_checkpoint_as_transformers_saves_it_today(folder, cpu_kernels, oracle
 
 
 def test_the_text_only_model(tmp_path, cpu_kernels):
-    stages = Stages(gemma3.save_text(tmp_path), cpu_kernels)
+    stages = Stages(gemma3.save_text(tmp_path, final_logit_softcapping=2.0), cpu_kernels)
     request = ask(stages, images=[])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     prompt = torch.tensor([request.prompt.token_ids])
@@ -157,6 +157,8 @@ def test_the_text_only_model(tmp_path, cpu_kernels):
     cold, warm = [stages.run([request], engine)[0] for _ in range(2)]
     assert cold.tokens == warm.tokens == output[0, prompt.shape[1] :].tolist()
     assert warm.cached_tokens > gemma3.SLIDING_WINDOW
+    capped = model(prompt).logits[0, -1].log_softmax(dim=0)
+    assert cold.logprobs[0] == pytest.approx(capped.max().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

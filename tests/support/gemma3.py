@@ -68,10 +68,10 @@ def save(folder, **text_changes):
     return folder
 
 
-def save_text(folder):
+def save_text(folder, **changes):
     """Saves a text-only model, with the config that transformers writes today."""
     families.save_tokenizer(folder, [], "none")
-    config = transformers.Gemma3TextConfig(**json.loads(json.dumps(TEXT)))
+    config = transformers.Gemma3TextConfig(**json.loads(json.dumps(TEXT | changes)))
     _save_weights(transformers.Gemma3ForCausalLM, config, folder)
     return folder
 

@@ -45,7 +45,7 @@ _VISION_DEFAULTS = {
     "num_hidden_layers": 12,
     "patch_size": 16,
 }
-_UNSUPPORTED_FIELDS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_UNSUPPORTED_FIELDS = ("attn_logit_softcapping", "use_bidirectional_attention")
 # Maps the tensor names that versions of transformers have saved to one spelling.
 _RENAMES = (
     (r"^model\.", ""),
@@ -81,6 +81,9 @@ def describe(checkpoint: Checkpoint) -> Family:
         prefix="language_model.model",
         max_bidirectional_tokens=tokens_per_image(checkpoint),
     )
+    if language_model.logit_soft_cap:
+        # transformers caps only a text-only model's logits, so the config's intent is unknown.
+        raise StartupError("config.json sets final_logit_softcapping, which only gemma3_text supports")
     vision = vision_config(checkpoint)
     tower = TowerSpec(
         implementation=f"{__name__}.tower:Gemma3Tower",
@@ -112,6 +115,7 @@ def _language_model(config: Mapping[str, Any]) -> LanguageModelSpec:
         config,
         [_layer(config, layer_type) for layer_type in types],
         final_norm=gemma_norm("norm", config["rms_norm_eps"]),
+        logit_soft_cap=config.get("final_logit_softcapping"),
         embedding_scale=config["hidden_size"] ** 0.5,
         required_biases=r"\.self_attn\." if config.get("attention_bias") else "",
     )
