@@ -99,6 +99,18 @@ def test_weights_upcast_once_for_many_tokens_give_the_same_bits(cpu, dtype):
     assert torch.equal(run_linear(cpu, x, weight), in_small_batches)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("out_features", [64, 150, 300])
+def test_one_token_alone_has_the_bits_that_it_has_in_a_batch(cpu, dtype, out_features):
+    x = torch.randn(2, 77)
+    layer = cpu.pack(torch.randn(out_features, 77).to(dtype), torch.randn(out_features))
+    together = torch.randn(2, out_features)
+    alone = together[:1].clone()
+    cpu.linear(x, layer, together, add=True)
+    cpu.linear(x[:1], layer, alone, add=True)
+    assert torch.equal(alone, together[:1])
+
+
 def test_linear_adds_to_its_output_and_writes_nothing_outside_it(cpu):
     x = torch.randn(9, 40)
     weight = torch.randn(37, 40)

@@ -16,6 +16,7 @@ from triptych.kernels.cpu import (
     embedding,
     experts,
     gemm,
+    gemv,
     packing,
     per_token,
 )
@@ -240,9 +241,13 @@ class CpuKernels:
             out_stride=out.stride(0),
             add=add,
         )
+        num_tasks = cdiv(num_tokens, mc) * operation.num_panels
+        if gemv.can_run(operation):
+            operation = gemv.Gemv(*operation)
+            num_tasks = cdiv(operation.num_panels, gemv.PANELS_PER_TASK)
         self._launch(
             operation,
-            num_tasks=cdiv(num_tokens, mc) * operation.num_panels,
+            num_tasks,
             keep_alive=(x, layer, out),
             scratch_floats=gemm.scratch_floats(layer.in_features, mc),
         )

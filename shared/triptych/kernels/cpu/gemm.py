@@ -93,7 +93,7 @@ class Gemm(NamedTuple):
     """[NR] Zeros, which stand in for the offsets of a quantized weight that has none."""
 
 
-_read_gemm = operands_reader(Gemm)
+read_gemm = operands_reader(Gemm)
 
 
 def scratch_floats(k: int, mc: int) -> int:
@@ -122,7 +122,7 @@ def _prefetch_outputs(op: Gemm, first_row: int, num_rows: int, panel_index: int)
 
 
 @inlined
-def _epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_index: int) -> None:
+def epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_index: int) -> None:
     """Applies the bias and the activation to the tile `acc`, and writes or adds the result to `out`."""
     width = _outputs_per_panel(op)
     bias = advance(op.bias, panel_index * op.bias_stride)
@@ -222,13 +222,13 @@ def _convert_and_multiply(
             )
             prefetch_ptr = advance(prefetch_ptr, prefetch_stride * k)
             if is_last:
-                _epilogue(op, acc, first_row + row, m, panel_index)
+                epilogue(op, acc, first_row + row, m, panel_index)
 
 
 @kernel
 def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a `Gemm`."""
-    op = _read_gemm(operands)
+    op = read_gemm(operands)
     row_block, panel_index = divmod(task, op.num_panels)
     row = row_block * op.mc
     end_row = min(row + op.mc, op.m)
@@ -237,7 +237,7 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
 
     if op.weight_format == QUANTIZED and end_row - row == 1:
         multiply_token(_quantized_panel(op, panel), op.k, advance(op.x, row * op.x_stride), scratch)
-        _epilogue(op, scratch, row, 1, panel_index)
+        epilogue(op, scratch, row, 1, panel_index)
         return
 
     # A single tile is bound by memory, and prefetches just ahead of itself. Several tiles each prefetch
@@ -277,7 +277,7 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
                     prefetch_ptr=decompressed,
                     prefetch_stride=0,
                 )
-            _epilogue(op, acc, row, end_row - row, panel_index)
+            epilogue(op, acc, row, end_row - row, panel_index)
             return
         decompress(flags, quads, op.k, op.base_exponent, decompressed, prefetch=False)
         panel = decompressed
@@ -294,6 +294,6 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
             microkernel_float16(*arguments)
         else:
             microkernel_bfloat16(*arguments)
-        _epilogue(op, acc, row, m, panel_index)
+        epilogue(op, acc, row, m, panel_index)
         row += m
         prefetch_ptr = advance(prefetch_ptr, prefetch_stride * op.k)

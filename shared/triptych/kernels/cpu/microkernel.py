@@ -38,12 +38,12 @@ def _emit_float32_row(builder: Any, row: Any) -> list[Any]:
     return emit_loads(builder, row, F32_VECTOR, count=NR_VECTORS, stride_bytes=VECTOR_BYTES)
 
 
-def _emit_float16_row(builder: Any, row: Any) -> list[Any]:
+def emit_float16_row(builder: Any, row: Any) -> list[Any]:
     vectors = emit_loads(builder, row, F16_VECTOR, count=NR_VECTORS, stride_bytes=VECTOR_BYTES // 2)
     return [builder.fpext(vector, F32_VECTOR) for vector in vectors]
 
 
-def _emit_bfloat16_row(builder: Any, row: Any) -> list[Any]:
+def emit_bfloat16_row(builder: Any, row: Any) -> list[Any]:
     vectors = []
     for pairs in emit_loads(builder, row, I32_VECTOR, count=NR_VECTORS // 2, stride_bytes=VECTOR_BYTES):
         low = builder.shl(pairs, i32_constant(16))
@@ -161,11 +161,11 @@ def _make_upcast(emit_panel_row: RowLoader) -> Any:
 
 
 microkernel_float32 = _make_microkernel(_emit_float32_row, element_size=4)
-microkernel_bfloat16 = _make_microkernel(_emit_bfloat16_row, element_size=2)
-upcast_bfloat16 = _make_upcast(_emit_bfloat16_row)
+microkernel_bfloat16 = _make_microkernel(emit_bfloat16_row, element_size=2)
+upcast_bfloat16 = _make_upcast(emit_bfloat16_row)
 if CAN_UPCAST_FLOAT16:
-    microkernel_float16 = _make_microkernel(_emit_float16_row, element_size=2)
-    upcast_float16 = _make_upcast(_emit_float16_row)
+    microkernel_float16 = _make_microkernel(emit_float16_row, element_size=2)
+    upcast_float16 = _make_upcast(emit_float16_row)
 else:
     # `pack` makes no float16 panels on such a CPU, so these only have to compile.
     microkernel_float16 = microkernel_bfloat16
