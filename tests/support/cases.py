@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from support import deepseek, families, gemma3, gemma4, glm_ocr, qwen3_vl
+from support import deepseek, fallback, families, gemma3, gemma4, glm_ocr, qwen3_vl
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ CASES = {
     "gemma4_e2b": Case(gemma4.save_e2b, gemma4.Gemma4Oracle),
     "gemma4_unified": Case(gemma4.save_unified, gemma4.Gemma4Oracle),
     "glm_ocr": Case(glm_ocr.save, glm_ocr.GlmOcrOracle),
+    "internvl": Case(fallback.save_internvl, fallback.InternVLOracle),
+    "llava": Case(fallback.save_llava, fallback.ProcessorOracle),
+    "mistral3": Case(fallback.save_mistral3, fallback.Mistral3Oracle),
+    "paddleocr_vl": Case(fallback.save_paddleocr_vl, fallback.PaddleOcrOracle),
     "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
     "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
     "qwen3_vl": Case(qwen3_vl.save, qwen3_vl.Qwen3VLOracle),

@@ -40,6 +40,8 @@ def _save(folder, config, renames, **files):
     """Saves random weights for a config as it is written, and each further keyword as a JSON file."""
     built = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     torch.manual_seed(0)
+    # As the published ones do, it has a head of its own, even where transformers' config says to tie it.
+    built.tie_word_embeddings = False
     model = randomize(transformers.AutoModelForImageTextToText.from_config(built))
     model.save_pretrained(folder, save_original_format=not renames)
     families.edit_names(folder, *renames)
@@ -84,7 +86,7 @@ def save_llava(folder):
 
 
 def save_mistral3(folder):
-    """It has a sliding window, and a head of its own although its config's default is to tie it."""
+    """Its language model has a sliding window."""
     [image, *_] = families.save_tokenizer(folder, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]")
     config = {
         "model_type": "mistral3",
@@ -98,9 +100,9 @@ def save_mistral3(folder):
         "vision_config": TOWER
         | {"model_type": "pixtral", "head_dim": 16, "image_size": 112, "patch_size": 14},
     }
-    _save(
+    return _save(
         folder,
-        config | {"tie_word_embeddings": False},
+        config,
         _LLAVA_NAMES,
         preprocessor_config={
             "image_processor_type": "PixtralImageProcessorFast",
@@ -109,8 +111,6 @@ def save_mistral3(folder):
         },
         processor_config={"processor_class": "PixtralProcessor", "patch_size": 14, "spatial_merge_size": 2},
     )
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def save_internvl(folder):

@@ -252,7 +252,6 @@ class LanguageModelSpec:
     final_norm: NormSpec
     prefix: str = "model"
     """The checkpoint's name for the module that holds `embed_tokens`, `layers` and the final norm."""
-    embedding_name: str = "embed_tokens"
     lm_head_name: str = "lm_head"
     tie_word_embeddings: bool = False
     """Whether the token embeddings serve as the head where the checkpoint has no head."""

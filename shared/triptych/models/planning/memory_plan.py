@@ -259,15 +259,13 @@ def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
     """The memory of a tower's loaded weights or, for None, of the language model's but a per-layer table."""
-    is_tied = not family.checkpoint.has_weight(family.language_model.lm_head_name)
     total = 0
     for name in family.tensor_names(tower):
         if family.ignored_weights and re.match(family.ignored_weights, name):
             continue
         if PER_LAYER_TABLE_NAME in name:
             continue
-        # A tied head is a second copy of the embeddings, packed for GEMMs.
-        num_copies = 2 if is_tied and family.language_model.embedding_name in name else 1
+        num_copies = 1
         if family.replicated_weights and re.match(family.replicated_weights, name):
             num_copies = settings.tensor_parallel_size
         total += num_copies * _loaded_bytes(name, family, settings)

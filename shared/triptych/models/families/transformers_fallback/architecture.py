@@ -43,7 +43,7 @@ def examine(checkpoint: Checkpoint, tp_size: int) -> tuple[Family, Callable[[str
     family = Family(
         checkpoint,
         _language_model_spec(model, findings, context_length),
-        ignored_weights="|".join(sorted(ignored)),
+        ignored_weights=f".*(?:{'|'.join(sorted(ignored))})",
         replicated_weights=replicated_weights,
         language_model_class=f"{_PACKAGE}.language_model:TransformersLanguageModel",
         is_fallback=True,
@@ -105,7 +105,6 @@ def _language_model_spec(model: Model, findings: TextFindings, context_length: i
         layers=tuple(layers),
         final_norm=_UNUSED_NORM,
         prefix=model.decoder_name,
-        embedding_name=model.embedding_name.removeprefix(f"{model.decoder_name}."),
         lm_head_name=model.head_name,
         # transformers' layers may wait for the device, which a graph cannot.
         supports_cuda_graphs=False,

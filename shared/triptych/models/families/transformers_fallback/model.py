@@ -106,7 +106,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
     if model_type == "mistral" and "layer_types" in checkpoint.config:
         # As AutoConfig does, since transformers' Mistral would ignore the field.
         model_type = "ministral"
-    return transformers.CONFIG_MAPPING[model_type].from_dict(_without_dropped_fields(checkpoint.config))
+    fields = PreTrainedConfig._decode_special_floats(_without_dropped_fields(checkpoint.config))
+    return transformers.CONFIG_MAPPING[model_type].from_dict(fields)
 
 
 def _without_dropped_fields(value: Any) -> Any:

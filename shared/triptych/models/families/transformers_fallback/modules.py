@@ -18,6 +18,7 @@ from triptych.models.layers.tensor_parallel import TensorParallelGroup
 _PARALLELISM: dict[str, Parallelism] = {"colwise": "column", "rowwise": "row"}
 """The styles of a `tp_plan` that divide a layer. With any other, every rank has the whole layer."""
 _ACTIVATION_CLASSES = tuple({each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values()})
+_PLAIN_LINEAR_SUBCLASSES = ("FalconLinear",)
 _VECTOR_MULTIPLE = 64
 """A multiple of the number of elements that torch's vectorized CPU loops take at a time."""
 
@@ -35,8 +36,8 @@ class ModuleSource(Protocol):
     def experts(self, name: str, module: nn.Module) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """Returns the function from hidden states, top-k expert ids and their weights to the experts' sum."""
 
-    def table(self, name: str, shape: torch.Size) -> Tensor:
-        """Returns an embedding table in its stored dtype."""
+    def embedding(self, name: str, module: nn.Embedding) -> Callable[[Tensor], Tensor]:
+        """Returns the function that looks ids up in an embedding table, which stays as it is stored."""
 
     def tensor(self, name: str, like: Tensor) -> Tensor:
         """Returns any other parameter or buffer."""
@@ -46,21 +47,23 @@ def materialize(model: Model, source: ModuleSource, is_wanted: Callable[[str], b
     """Fills the modules and tensors whose names `is_wanted` accepts, and sets all other tensors to None."""
     stored_names = set(model.root.state_dict())
     for name, module in list(model.root.named_modules()):
-        if is_wanted(name):
-            _swap_layer(model, name, module, source)
-        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        tensors: list[tuple[str, Tensor]] = list(module.named_buffers(recurse=False))
+        if not (is_wanted(name) and _swap_layer(model, name, module, source)):
+            tensors += module.named_parameters(recurse=False)
         for attribute, tensor in tensors:
             tensor_name = f"{name}.{attribute}".lstrip(".")
             value = None
             if is_wanted(tensor_name):
-                is_missing = tensor.is_meta and tensor_name in stored_names
-                value = source.tensor(tensor_name, tensor) if is_missing else tensor.to(source.device)
+                is_stored = tensor_name in stored_names
+                value = source.tensor(tensor_name, tensor) if is_stored else tensor.to(source.device)
             _set_tensor(module, attribute, value)
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether a module is a plain linear layer. A subclass may compute something else."""
-    return type(module) in (nn.Linear, Conv1D)
+    """Whether a module computes a linear layer and nothing else."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    return isinstance(module, nn.Linear) and type(module).__name__ in _PLAIN_LINEAR_SUBCLASSES
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -75,24 +78,25 @@ def linear_shape(module: Any) -> tuple[int, int]:
     return module.out_features, module.in_features
 
 
-def _swap_layer(model: Model, name: str, module: Any, source: ModuleSource) -> None:
-    """Gives a module our `forward`, if it is of a kind that we compute, and empties its parameters."""
+def _swap_layer(model: Model, name: str, module: Any, source: ModuleSource) -> bool:
+    """Gives a module our `forward` in place of its parameters, if we compute its kind. Says if it did."""
     if is_linear(module):
         module.forward = source.linear(name, module, parallelism(model, name, source.tp_size))
     elif is_experts(module):
         module.forward = source.experts(name, module)
     elif isinstance(module, nn.Embedding) and model.is_in_decoder(name):
-        module.table = source.table(f"{name}.weight", module.weight.shape)
+        module.look_up = source.embedding(name, module)
         # A subclass that scales or norms its embeddings keeps doing so, around our lookup.
         subclass = () if type(module) is nn.Embedding else (type(module),)
         module.__class__ = type(type(module).__name__, (*subclass, _StoredEmbedding), {})
     else:
         if isinstance(module, _ACTIVATION_CLASSES) and source.device.type == "cpu":
             module.forward = _on_whole_vectors(module.forward)
-        return
+        return False
     # Models read a weight's dtype and device. One that reads its values fails, and so is refused.
     for attribute, _ in list(module.named_parameters(recurse=False)):
         _set_tensor(module, attribute, torch.empty(0, dtype=source.dtype, device=source.device))
+    return True
 
 
 def _set_tensor(module: nn.Module, attribute: str, value: Tensor | None) -> None:
@@ -124,12 +128,12 @@ def _on_whole_vectors(activation: Callable[..., Tensor]) -> Callable[[Tensor], T
 
 
 class _StoredEmbedding(nn.Embedding):
-    """An embedding whose table stays in its stored dtype, while its rows come in the model's."""
+    """An embedding whose rows come from `look_up`, and are returned in the model's dtype."""
 
-    table: Tensor
+    look_up: Callable[[Tensor], Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.embedding(input, self.table).to(self.weight.dtype)
+        return self.look_up(input).to(self.weight.dtype)
 
 
 class PackedLinear:
@@ -147,6 +151,12 @@ class PackedLinear:
         if self._tp_group:
             self._tp_group.all_reduce(out)
         return out.view(*x.shape[:-1], out.shape[1])
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Returns rows of the weight, so that a tied head is the only copy of the embeddings."""
+        out = ids.new_empty(ids.numel(), int(self.layer.in_features), dtype=self._kernels.dtype)
+        self._kernels.embedding(ids.flatten().contiguous(), self.layer, out)
+        return out.view(*ids.shape, out.shape[1])
 
 
 class RouterWeight(Tensor):

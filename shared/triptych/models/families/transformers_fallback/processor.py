@@ -40,6 +40,7 @@ _MAX_SIDE = 8192
 _MAX_ASPECT_RATIO = 200
 """Some processors pad an image to a square, or scale its short side up. These two bound what that takes."""
 _LOW_DETAIL_SIDE = 512
+_ENLARGED_SIDE = 64
 _MAX_CACHED_SIZES = 256
 _TEXT_OUTPUTS = (
     "input_ids",
@@ -108,6 +109,10 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
     def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
         size = _bounded_size(image.width, image.height, options["max_side"])
         try:
+            if self.measure(*size).num_tokens == 1:
+                # Mistral 3's get_image_features fails on a single token.
+                factor = cdiv(_ENLARGED_SIDE, max(size))
+                size = (size[0] * factor, size[1] * factor)
             measurement = self.measure(*size)
         except (ValueError, ArithmeticError) as error:
             problem = f"the model's processor refuses one of {image.width} x {image.height} pixels: {error}"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from triptych.models.families.transformers_fallback.model import Unsupported
 from triptych.models.families.transformers_fallback.modules import linear_shape
@@ -67,8 +67,8 @@ class StubSource:
 
         return forward
 
-    def table(self, name: str, shape: torch.Size) -> Tensor:
-        return _pattern(*shape)
+    def embedding(self, name: str, module: nn.Embedding) -> Callable[[Tensor], Tensor]:
+        return _pattern(*module.weight.shape).__getitem__
 
     def tensor(self, name: str, like: Tensor) -> Tensor:
         if not like.is_floating_point():

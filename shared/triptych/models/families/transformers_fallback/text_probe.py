@@ -16,13 +16,15 @@ from triptych.models.families.transformers_fallback.model import (
     register_attention,
     set_attention,
 )
-from triptych.models.families.transformers_fallback.modules import is_experts, materialize
+from triptych.models.families.transformers_fallback.modules import is_experts, is_linear, materialize
 from triptych.models.families.transformers_fallback.stubs import StubSource, stub_attention
 from triptych.models.specs import AttentionSpec
 
 MASKED_ATTENTION = "triptych_probe"
 """The attention implementation whose masks say what pattern they stand for."""
 _NUM_TOKENS = 11
+_MAX_UNPACKED_ELEMENTS = 1 << 23
+"""More than any router has."""
 _LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 _REFUSED_OPTIONS = {
     "softcap": "its attention soft-caps the scores",
@@ -167,17 +169,18 @@ def probe_text(model: Model, context_length: int, tp_size: int = 1) -> TextFindi
 
 
 def _check_modules(model: Model) -> None:
-    """Refuses the convolutions of recurrent layers, and experts that would stay unpacked."""
+    """Refuses recurrent layers' convolutions, and weights that would stay unpacked, beyond the plan."""
     for name, module in model.decoder.named_modules():
         if isinstance(module, nn.Conv1d):
             raise Unsupported(
                 f"it has a recurrent layer or a convolution over tokens ({name}), whose state is not paged"
             )
-        is_stacked = any(
-            sorted(each.shape)[0] > 1 for each in module.parameters(recurse=False) if each.dim() == 3
-        )
-        if is_stacked and "expert" in f"{name} {type(module).__name__}".lower() and not is_experts(module):
-            raise Unsupported("its experts do not go through transformers' experts interface")
+        if is_linear(module) or is_experts(module) or isinstance(module, nn.Embedding):
+            continue
+        if any(parameter.numel() > _MAX_UNPACKED_ELEMENTS for parameter in module.parameters(recurse=False)):
+            raise Unsupported(
+                f"{name} has large weights, and is no linear layer or experts that can be packed"
+            )
 
 
 def _run_packed(model: Model, token_ids: Tensor, positions: Tensor) -> tuple[AttentionRecorder, Tensor]:

@@ -1,12 +1,15 @@
 """Fills a transformers model from a checkpoint through the `WeightLoader`, which checks every tensor."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from triptych.checkpoints.fused_experts import FusedExperts
 from triptych.checkpoints.weights import FLOAT_DTYPES
 from triptych.core.errors import StartupError
 from triptych.kernels.quantization import Weight
@@ -40,8 +43,11 @@ class CheckpointSource:
         self.tp_size = loader.tp_group.size
         self._conversions = TensorNames(model.root).conversions(loader.checkpoint.tensors)
         self._converted = self._convert_headers()
+        self._tied_head: PackedLinear | None = None
 
-    def linear(self, name: str, module: Any, parallel: Parallelism) -> Callable[[Tensor], Tensor]:
+    def linear(self, name: str, module: Any, parallel: Parallelism) -> PackedLinear:
+        if name == self._model.head_name and self._tied_head:
+            return self._tied_head
         out_features, in_features = linear_shape(module)
         rows = self._tp_group.shard(out_features) if parallel == "column" else slice(None)
         columns = self._tp_group.shard(in_features) if parallel == "row" else slice(None)
@@ -81,9 +87,16 @@ class CheckpointSource:
         activation = module._apply_gate if module.has_gate else module.act_fn
         return PackedExperts(self._loader.kernels, up_projs, activation, down_projs, self._tp_group)
 
-    def table(self, name: str, shape: torch.Size) -> Tensor:
-        table = self._read(self._untie(name), tuple(shape))
-        return table if self._reader.is_dry_run else table.to(self.device, copy=True)
+    def embedding(self, name: str, module: nn.Embedding) -> Callable[[Tensor], Tensor]:
+        weight_name = self._untie(f"{name}.weight")
+        head_name = self._model.head_name
+        if weight_name == self._untie(f"{head_name}.weight") and self._is_unquantized(weight_name):
+            self._tied_head = self.linear(head_name, self._model.root.get_submodule(head_name), None)
+            return self._tied_head.look_up
+        table = self._read(weight_name, tuple(module.weight.shape))
+        if not self._reader.is_dry_run:
+            table = table.to(self.device, copy=True)
+        return functools.partial(functional.embedding, weight=table)
 
     def tensor(self, name: str, like: Tensor) -> Tensor:
         name = self._untie(name)
@@ -140,15 +153,24 @@ class CheckpointSource:
             yield up_weights, self._loader.weight(down_layer, hidden_size, size, "row")
 
     def _read_stacked_experts(self, module: Any, up_name: str, down_name: str) -> Iterator[_ExpertWeights]:
-        """Reads experts that are stored as two tensors, of [num_experts, out_features, in_features]."""
-        up = self._read(up_name, tuple(self._model.root.get_parameter(up_name).shape))
-        down = self._read(down_name, tuple(module.down_proj.shape))
+        """Reads experts that are stored as two 3-D tensors."""
+        num_experts, hidden_size, size = module.down_proj.shape
         if module.is_transposed:
-            up, down = up.mT, down.mT
-        size = down.shape[2]
-        shard = self._tp_group.shard(size)
-        for expert_up, expert_down in zip(up, down, strict=True):
-            yield [part[shard] for part in expert_up.split(size)], expert_down[:, shard]
+            hidden_size, size = size, hidden_size
+        num_parts = 2 if module.has_gate else 1
+        up = self._read_stacked(up_name, (num_experts, num_parts * size, hidden_size), module.is_transposed)
+        down = self._read_stacked(down_name, (num_experts, hidden_size, size), module.is_transposed)
+        hidden = slice(0, hidden_size)
+        parts = self._tp_group.shard_parts([size] * num_parts)
+        for expert in range(num_experts):
+            yield [up.shard(expert, rows, hidden) for rows in parts], down.shard(expert, hidden, parts[0])
+
+    def _read_stacked(self, name: str, shape: tuple[int, int, int], is_transposed: bool) -> FusedExperts:
+        """`shape` is [num_experts, out_features, in_features], whichever way the model has the last two."""
+        if name not in self._converted:
+            return FusedExperts.read(self._reader, name, shape, is_transposed)
+        weights = self._read(name, tuple(self._model.root.get_parameter(name).shape))
+        return FusedExperts(weights.mT if is_transposed else weights)
 
     def _read(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_DTYPES) -> Tensor:
         """Returns one of the model's tensors, converting the stored ones if transformers would."""
