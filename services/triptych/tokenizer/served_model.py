@@ -144,6 +144,7 @@ def _load_chat_model(
     sampling_defaults = SamplingDefaults(
         load_generation_config(checkpoint, settings),
         eos_token_id=tokenizer.eos_token_id,
+        extra_eos_token_ids=map(vocabulary.token_id, family.tokenizer_overrides.eos_tokens),
         vocab_size=family.vocab_size,
         context_length=context_length,
     )

@@ -88,6 +88,8 @@ class TokenizerOverrides:
 
     eos_strings: tuple[str, ...] = ()
     """Strings that end a turn, for a model that writes its end marker in ordinary tokens."""
+    eos_tokens: tuple[str, ...] = ()
+    """Special tokens that end a turn, whether or not the generation config lists them."""
     task_tokens: tuple[str, ...] = ()
     """Special tokens that users may type and that answers show, such as grounding markers."""
     special_tokens: tuple[str, ...] = ()

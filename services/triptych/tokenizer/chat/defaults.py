@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +68,16 @@ def _read_config_file(path: Path) -> dict[str, Any]:
 class SamplingDefaults:
     """A model's default sampling parameters, from its generation config.
 
-    `eos_token_id` is the tokenizer's, for a config that has none. `context` is the context length in tokens.
+    `eos_token_id` is the tokenizer's, for a config that has none. `extra_eos_token_ids` count in any case.
     """
 
     def __init__(
-        self, config: Mapping[str, Any], eos_token_id: int | None, vocab_size: int, context_length: int
+        self,
+        config: Mapping[str, Any],
+        eos_token_id: int | None,
+        vocab_size: int,
+        context_length: int,
+        extra_eos_token_ids: Iterable[int | None] = (),
     ) -> None:
         self._vocab_size = vocab_size
         self._context_length = context_length
@@ -85,7 +90,7 @@ class SamplingDefaults:
         if not isinstance(eos_token_ids, list):
             eos_token_ids = [eos_token_ids]
         try:
-            self.eos_token_ids = frozenset(eos_token_ids) - {None}
+            self.eos_token_ids = frozenset([*eos_token_ids, *extra_eos_token_ids]) - {None}
             # The message checks the values' types, and `complete` their ranges.
             inference_pb2.SamplingParams(max_tokens=self._default_max_tokens, **self._defaults)
             self.complete(inference_pb2.SamplingParams(), num_prompt_tokens=0)

@@ -7,15 +7,16 @@ from torch import Tensor
 
 from triptych.kernels.interface import Kernels, Norm
 from triptych.models.layers.attention import Attention, CrossAttention, MLAttention
+from triptych.models.layers.delta_net import GatedDeltaNet
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.mlp import MLP
 from triptych.models.layers.moe import MoE, ParallelMoE
-from triptych.models.specs import LayerSpec, MLASpec, MoESpec, ParallelMoESpec
+from triptych.models.specs import GatedDeltaNetSpec, LayerSpec, MLASpec, MoESpec, ParallelMoESpec
 
 
 class TransformerLayer:
-    """One pre-norm layer: self-attention, optional cross-attention and a feed-forward part."""
+    """One pre-norm layer: a token mixer, optional cross-attention and a feed-forward part."""
 
     def __init__(
         self,
@@ -31,8 +32,10 @@ class TransformerLayer:
         self._tp_group = loader.tp_group
 
         self.mixer_norm = loader.norm(spec.mixer_norm, hidden_size)
-        self.mixer: Attention | MLAttention
-        if isinstance(spec.mixer, MLASpec):
+        self.mixer: Attention | MLAttention | GatedDeltaNet
+        if isinstance(spec.mixer, GatedDeltaNetSpec):
+            self.mixer = GatedDeltaNet(loader, spec.mixer, hidden_size, cache)
+        elif isinstance(spec.mixer, MLASpec):
             self.mixer = MLAttention(loader, spec.mixer, hidden_size, cache, rope_index)
         else:
             self.mixer = Attention(loader, spec.mixer, hidden_size, cache, rope_index if spec.rope else None)
