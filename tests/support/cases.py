@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from support import deepseek, fallback, families, gemma3, gemma4, glm_ocr, qwen3_vl
+from support import deepseek, fallback, families, gemma3, gemma4, glm_ocr, qwen3_5, qwen3_vl
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ CASES = {
     "paddleocr_vl": Case(fallback.save_paddleocr_vl, fallback.PaddleOcrOracle),
     "qwen2": Case(partial(families.save_qwen, generation="2"), families.QwenOracle),
     "qwen2_5": Case(partial(families.save_qwen, generation="2_5"), families.QwenOracle),
+    "qwen3_5": Case(qwen3_5.save, qwen3_vl.Qwen3VLOracle),
+    "qwen3_5_moe": Case(partial(qwen3_5.save, model_type="qwen3_5_moe"), qwen3_vl.Qwen3VLOracle),
     "qwen3_vl": Case(qwen3_vl.save, qwen3_vl.Qwen3VLOracle),
     "qwen3_vl_moe": Case(qwen3_vl.save_moe, qwen3_vl.Qwen3VLOracle),
 }
