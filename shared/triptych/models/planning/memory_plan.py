@@ -1,6 +1,7 @@
 """Estimates the memory that each stage will use, from a checkpoint's config and safetensors headers."""
 
 import re
+from collections.abc import Sequence
 
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
@@ -11,7 +12,9 @@ from triptych.models.kv_cache_layout import KVCacheLayout
 from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
 from triptych.models.specs import (
     PER_LAYER_TABLE_NAME,
+    AttentionSpec,
     FeedForwardSpec,
+    GatedDeltaNetSpec,
     LayerSpec,
     MLASpec,
     MLPSpec,
@@ -51,7 +54,7 @@ for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake 
 
 _FLOAT_DTYPES = ("F32", "BF16", "F16")
 _NEVER_QUANTIZED_AT_LOAD = re.compile(
-    r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|\.(gate|router|shared_expert_gate)\."
+    r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|in_proj_[ab]|\.(gate|router|shared_expert_gate)\."
 )
 
 
@@ -209,10 +212,7 @@ def _encoder_plan(family: Family, settings: Settings) -> Plan:
 def _decoder_plan(family: Family, settings: Settings) -> Plan:
     spec = family.language_model
     tp_size = settings.tensor_parallel_size
-    # Layers share a buffer only if they need the same width.
-    elements_per_token = sum(
-        {_activations_per_token(layer, spec.hidden_size, tp_size) for layer in spec.layers}
-    )
+    elements_per_token = _activations_per_token(spec.layers, spec.hidden_size * tp_size)
     # Every rank holds a step's further feature sets, and its per-layer inputs with their projection.
     elements_per_token += tp_size * (spec.media_width - spec.hidden_size)
     elements_per_token += tp_size * 2 * len(spec.layers) * spec.per_layer_input_size
@@ -230,16 +230,24 @@ def _decoder_plan(family: Family, settings: Settings) -> Plan:
     }
 
 
-def _activations_per_token(layer: LayerSpec, hidden_size: int, tp_size: int) -> int:
-    """The elements of one token in a layer's buffers, over all ranks."""
-    mixer = layer.mixer
-    head_dim = mixer.qk_nope_head_dim if isinstance(mixer, MLASpec) else mixer.head_dim
-    num_elements = 3 * hidden_size * tp_size + 4 * mixer.num_heads * head_dim
-    return num_elements + _feed_forward_activations(layer.mlp, hidden_size * tp_size)
+def _activations_per_token(layers: Sequence[LayerSpec], hidden_elements: int) -> int:
+    """The elements of one token in all buffers. `hidden_elements` is one hidden state on every rank."""
+    # Layers share a buffer only if they need the same width.
+    mixer_elements = sum({_mixer_activations(layer.mixer) for layer in layers})
+    mlp_elements = sum({_feed_forward_activations(layer.mlp, hidden_elements) for layer in layers})
+    return 3 * hidden_elements + mixer_elements + mlp_elements
+
+
+def _mixer_activations(spec: AttentionSpec | MLASpec | GatedDeltaNetSpec) -> int:
+    """The elements of one token in a mixer's buffers, over all ranks."""
+    if isinstance(spec, GatedDeltaNetSpec):
+        return 2 * (spec.conv_dim + spec.num_value_heads * (spec.value_head_dim + 1))
+    head_dim = spec.qk_nope_head_dim if isinstance(spec, MLASpec) else spec.head_dim
+    return 4 * spec.num_heads * head_dim
 
 
 def _feed_forward_activations(spec: FeedForwardSpec, hidden_elements: int) -> int:
-    """The same for a feed-forward part. `hidden_elements` is one hidden state on every rank."""
+    """The elements of one token in a feed-forward part's buffers, over all ranks."""
     if isinstance(spec, MLPSpec):
         return spec.intermediate_size
     if isinstance(spec, ParallelMoESpec):
@@ -284,7 +292,10 @@ def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
     is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
     if family.to_fp8 and is_quantizable and stays_packed:
         return tensor.numel
-    is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and "embed" not in name
+    # An embedding table keeps its type, unless it is also the head.
+    has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)
+    is_table = "embed" in name and (has_head or not name.endswith("embed_tokens.weight"))
+    is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and not is_table
     if stays_packed and not is_converted:
         return tensor.nbytes
     return tensor.numel * element_size(family, settings)
