@@ -88,7 +88,6 @@ VLLM_FLAGS = {
     "tokenizer": _rejected(_OWN_TOKENIZER),
     "tokenizer_mode": _rejected(_OWN_TOKENIZER, unless=("auto",)),
     "max_logprobs": _rejected("the limit is 20", unless=("20",)),
-    "rope_scaling": _rejected("give it in --hf-overrides"),
     "hf_token": _rejected("set HF_TOKEN, which other users of the machine cannot read"),
     "enable_lora": _rejected_boolean(_NO_LORA),
     "lora_modules": _rejected(_NO_LORA),

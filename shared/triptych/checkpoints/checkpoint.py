@@ -12,6 +12,7 @@ from typing import Any
 
 from triptych.checkpoints.config import ConfigSection, apply_overrides
 from triptych.checkpoints.quantizer_files import auto_gptq_file_name, find_quantization_config
+from triptych.checkpoints.rope_overrides import overridden_rope_fields, override_config
 from triptych.core.errors import StartupError
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
@@ -62,7 +63,8 @@ class Checkpoint:
         self._read_quantizer_file = cache(self.read_json)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} has no config.json, so it is not a checkpoint")
-        self.config = self.read_json("config.json")
+        self._saved_config = self.read_json("config.json")
+        self.config = self._saved_config
 
     @property
     def commit(self) -> str | None:
@@ -73,9 +75,14 @@ class Checkpoint:
         return self.folder.name if is_snapshot else None
 
     def apply_overrides(self, overrides: Mapping[str, Any]) -> None:
-        """Applies `--hf-overrides` to `config`."""
-        self.config = apply_overrides(self.config, overrides)
+        """Applies `--hf-overrides`, and the flags that stand for some, to `config`."""
+        self.config = override_config(self._saved_config, overrides)
         self._config_overrides = overrides
+
+    @property
+    def overridden_rope_fields(self) -> set[str]:
+        """Which of "rope_parameters", "rope_scaling" and "rope_theta" the overrides set."""
+        return overridden_rope_fields(self._config_overrides)
 
     def set_tensor_renames(self, renames: Sequence[tuple[str, str]]) -> None:
         """Sets the (regex, replacement) pairs that map a family's other tensor names to the expected ones.
@@ -221,7 +228,9 @@ class Checkpoint:
             overrides_hash = hashlib.sha256(overrides.encode()).hexdigest()
             return f"{commit}+{overrides_hash[:8]}"
 
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        # Cache keys depend on this, so it does not change with the way in which rotary settings are merged.
+        config = apply_overrides(self._saved_config, self._config_overrides)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         # Fine-tunes of one model have identical headers, so some bytes of every tensor are hashed too.
         for name, tensor in sorted(self.tensors.items()):
             sample_size = min(_FINGERPRINT_SAMPLE_BYTES, tensor.nbytes)

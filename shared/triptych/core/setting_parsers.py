@@ -98,6 +98,13 @@ def fraction(text: str) -> float:
     return float(text)
 
 
+def rope_theta(text: str) -> float:
+    """Parses the base of a rotary embedding."""
+    if not 1 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a number above 1")
+    return float(text)
+
+
 def message_size(text: str) -> int:
     """Parses a size in bytes that a gRPC message can have."""
     num_bytes = parse_size(text)

@@ -378,6 +378,20 @@ class Settings:
         stages=_STAGES,
         help="Overrides fields of config.json.",
     )
+    rope_scaling: Mapping[str, Any] = _model_setting(
+        default={},
+        parse=parsers.json_object,
+        metavar="JSON",
+        stages=_STAGES,
+        help='Scales RoPE for a longer context, as in {"rope_type": "yarn", "factor": 4}.',
+    )
+    rope_theta: float | None = _model_setting(
+        default=None,
+        parse=parsers.rope_theta,
+        metavar="NUMBER",
+        stages=_STAGES,
+        help="Overrides the base of the language model's RoPE.",
+    )
     model_impl: str = _model_setting(
         default="auto",
         parse=parsers.OneOf("auto", "native", "vllm", "transformers"),
@@ -715,6 +729,12 @@ class Settings:
     def model_names(self) -> tuple[str, ...]:
         """The names under which the model is served. The first is its main name, and the rest are aliases."""
         return self.served_model_name or (self.model,)
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        """`hf_overrides`, with the fields that `rope_scaling` and `rope_theta` set."""
+        flags = {"rope_scaling": dict(self.rope_scaling), "rope_theta": self.rope_theta}
+        return dict(self.hf_overrides) | {name: value for name, value in flags.items() if value}
 
     def context_length(self, checkpoint_limit: int) -> int:
         """Returns the most tokens in a sequence: the checkpoint's limit, lowered by `max_model_len`."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from triptych.checkpoints.rope_overrides import merge_rope
 from triptych.core.errors import StartupError
 from triptych.models.specs import (
     AttentionSpec,
@@ -30,7 +31,7 @@ LLAMA_DEFAULTS = {
 
 def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     """Gathers a config's rotary settings, which older configs keep in `rope_scaling` and `rope_theta`."""
-    parameters = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    parameters = merge_rope(config.get("rope_parameters") or {}, config.get("rope_scaling") or {})
     theta = parameters.get("rope_theta") or config.get("rope_theta") or 10_000
     return parameters | {"rope_theta": float(theta)}
 

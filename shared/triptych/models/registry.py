@@ -14,6 +14,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
 from triptych.models.families import transformers_fallback
 from triptych.models.family import Family
+from triptych.models.rope_scaling import apply_rope_scaling
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ _FAMILY_MODULES = {
     "qwen3_5_moe_text": "qwen3_5",
     "qwen3_5_text": "qwen3_5",
     "qwen3_asr": "qwen3_asr",
+    "qwen3_moe": "qwen3_moe",
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl",
     "smolvlm": "idefics3",
@@ -58,7 +60,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     An unsupported model, or a flag that does not suit it, is refused before any weights are downloaded.
     """
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
-    checkpoint.apply_overrides(settings.hf_overrides)
+    checkpoint.apply_overrides(settings.config_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
     family = _describe(checkpoint, settings)
     if settings.language_model_only:
@@ -131,7 +133,8 @@ def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
     with reporting_config_errors(checkpoint):
         module = importlib.import_module(f"triptych.models.families.{_FAMILY_MODULES[model_type]}")
         family: Family = module.describe(checkpoint)
-    return family
+        language_model = apply_rope_scaling(family.language_model, checkpoint.overridden_rope_fields)
+    return replace(family, language_model=language_model)
 
 
 @contextmanager

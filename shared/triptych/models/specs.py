@@ -87,6 +87,8 @@ class MLASpec:
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
+    score_factor: float = 1.0
+    """A factor on attention scores besides the usual one, which YaRN sets."""
     name: str = "self_attn"
 
 

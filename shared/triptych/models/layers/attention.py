@@ -211,7 +211,7 @@ class MLAttention:
             kernels.index_select(rope_heads[head], all_tokens, query[:, rank:])
 
         latent_output = workspace.get("latent_output", num_tokens, num_heads * rank)
-        scale = (spec.qk_nope_head_dim + spec.qk_rope_head_dim) ** -0.5
+        scale = spec.score_factor * (spec.qk_nope_head_dim + spec.qk_rope_head_dim) ** -0.5
         attn_metadata = batch.attn_metadata[self._cache.group]
         kernels.attention(queries, kv_cache, attn_metadata, latent_output, scale=scale)
 

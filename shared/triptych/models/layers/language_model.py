@@ -12,7 +12,7 @@ from triptych.models.layers.attention import CrossAttention
 from triptych.models.layers.forward_batch import ForwardBatch
 from triptych.models.layers.kv_cache import cache_locations
 from triptych.models.layers.loader import WeightLoader
-from triptych.models.layers.rotary import MRotaryEmbedding, cos_sin_table, inverse_frequencies
+from triptych.models.layers.rotary import MRotaryEmbedding, position_table
 from triptych.models.layers.transformer import Transformer, TransformerLayer
 from triptych.models.specs import AttentionSpec, LanguageModelSpec
 
@@ -119,12 +119,12 @@ class LanguageModel:
         return heads[:, attention.alignment_heads].transpose(0, 1).float().cpu()
 
     def _make_rope_tables(self, max_tokens: int, is_dry_run: bool) -> None:
-        positions = torch.arange(1 if is_dry_run else self.spec.max_position_embeddings)
+        num_positions = 1 if is_dry_run else self.spec.max_position_embeddings
         for rope in self.spec.ropes:
             if rope.mrope_section:
                 table = torch.zeros(max_tokens, rope.rotary_dim)
             else:
-                table = cos_sin_table(inverse_frequencies(rope.parameters, rope.rotary_dim), positions)
+                table = position_table(rope, num_positions)
             self.rope_tables.append(table.to(self.kernels.device, self.kernels.dtype))
             if rope.mrope_section:
                 self.mrope = MRotaryEmbedding(rope, self.rope_tables[-1])

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych.checkpoints.rope_overrides import rope_type
 from triptych.core.errors import StartupError
 from triptych.kernels.transfer import to_device
+from triptych.models.rope_scaling import attention_factor
 from triptych.models.specs import RopeSpec
+
+_POSITIONS_PER_CHUNK = 16384
+"""The rows of a table that are computed at a time, which bounds the size of the temporaries."""
 
 
 def inverse_frequencies(rope_parameters: Mapping[str, Any], rotary_dim: int) -> Tensor:
     """Returns the [rotary_dim // 2] angles, in radians for each position, after any RoPE scaling."""
     exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
     inv_freq: Tensor = 1.0 / rope_parameters["rope_theta"] ** exponents
-    match rope_parameters.get("rope_type") or rope_parameters.get("type") or "default":
+    match rope_type(rope_parameters):
         case "default" | "mrope":
             return inv_freq
         case "linear":
@@ -33,10 +38,41 @@ def inverse_frequencies(rope_parameters: Mapping[str, Any], rotary_dim: int) -> 
             high = rope_parameters["high_freq_factor"]
             smooth: Tensor = ((num_rotations - low) / (high - low)).clamp(0, 1)
             return inv_freq * (smooth + (1 - smooth) / float(rope_parameters["factor"]))
+        case "yarn":
+            ramp = _yarn_ramp(rope_parameters, rotary_dim)
+            return inv_freq * (1 - ramp) + inv_freq / float(rope_parameters["factor"]) * ramp
         case other:
             raise StartupError(
-                f"config.json names the rope type {other!r}; supported: default, linear, llama3, proportional"
+                f"the rope type {other!r} is not one of default, linear, llama3, proportional and yarn"
             )
+
+
+def _yarn_ramp(rope_parameters: Mapping[str, Any], rotary_dim: int) -> Tensor:
+    """Returns how far YaRN scales each frequency, from 0 for the high ones to 1 for the low ones."""
+
+    def index_of_frequency(num_rotations: float) -> float:
+        """The fractional index of the frequency that turns this often in the original context."""
+        inverse = rope_parameters["original_max_position_embeddings"] / (2 * math.pi * num_rotations)
+        return rotary_dim / 2 * math.log(inverse, rope_parameters["rope_theta"])
+
+    low = index_of_frequency(rope_parameters.get("beta_fast") or 32)
+    high = index_of_frequency(rope_parameters.get("beta_slow") or 1)
+    if rope_parameters.get("truncate", True):
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rotary_dim - 1)
+    return ((torch.arange(rotary_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+def position_table(spec: RopeSpec, num_positions: int) -> Tensor:
+    """Returns the `cos_sin_table` of all positions below `num_positions`."""
+    inv_freq = inverse_frequencies(spec.parameters, spec.rotary_dim)
+    factor = attention_factor(spec.parameters)
+    table = torch.empty(num_positions, spec.rotary_dim)
+    for positions in torch.arange(num_positions).split(_POSITIONS_PER_CHUNK):
+        table[positions] = cos_sin_table(inv_freq, positions) * factor
+    return table
 
 
 def cos_sin_table(inv_freq: Tensor, positions: Tensor) -> Tensor:
@@ -57,6 +93,7 @@ class MRotaryEmbedding:
         """`step_table` is a buffer of [max_tokens, rotary_dim]."""
         self.step_table = step_table
         self._inv_freq = inverse_frequencies(spec.parameters, spec.rotary_dim).to(step_table.device)
+        self._attention_factor = attention_factor(spec.parameters)
         self._axis_of_frequency = torch.tensor(_mrope_axes(spec)).to(step_table.device)
 
     def set_positions(self, positions: Tensor) -> None:
@@ -64,7 +101,9 @@ class MRotaryEmbedding:
         position_of_frequency = to_device(positions, self.step_table.device)[self._axis_of_frequency].T
         # A float32 cosine's last bit may depend on its place in a vector, and so on the batch.
         angles = (position_of_frequency.float() * self._inv_freq).double()
-        self.step_table[: len(angles)] = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.step_table[: len(angles)] = (
+            torch.cat([angles.cos(), angles.sin()], dim=1) * self._attention_factor
+        )
 
 
 def _mrope_axes(spec: RopeSpec) -> list[int]:

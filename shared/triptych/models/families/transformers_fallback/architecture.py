@@ -15,6 +15,7 @@ from triptych.models.families.transformers_fallback.text_probe import (
     probe_text,
 )
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
+from triptych.models.rope_scaling import NO_ROPE, scaled_context_length
 from triptych.models.specs import LanguageModelSpec, LayerSpec, MLPSpec, NormSpec
 
 _PACKAGE = __name__.rpartition(".")[0]
@@ -31,7 +32,7 @@ def examine(checkpoint: Checkpoint, tp_size: int) -> tuple[Family, Callable[[str
         names = TensorNames(model.root)
         tower_prefixes = _tower_prefixes(model)
     with refusing(checkpoint, "a dry run of its language model"):
-        context_length = _context_length(model.decoder.config)
+        context_length = _context_length(model.decoder.config, checkpoint.overridden_rope_fields)
         findings = probe_text(model, context_length)
     replicated_weights = ""
     if tp_size > 1:
@@ -54,10 +55,13 @@ def examine(checkpoint: Checkpoint, tp_size: int) -> tuple[Family, Callable[[str
     return family, names.rename
 
 
-def _context_length(config: Any) -> int:
-    """Returns the config's context length, cut to where its rotary frequencies stay the same."""
+def _context_length(config: Any, overridden_rope_fields: set[str]) -> int:
+    """Returns the config's context as RoPE scaling extends it, cut to where the frequencies stay the same."""
     length = getattr(config, "max_position_embeddings", None) or 2048
     parameters = getattr(config, "rope_parameters", None) or {}
+    if overridden_rope_fields and not hasattr(type(config), "rope_parameters"):
+        raise Unsupported(NO_ROPE)
+    length = scaled_context_length(parameters, length, overridden_rope_fields)
     for each in (parameters, *parameters.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
             # Past this, transformers changes the frequencies of every earlier token too.
