@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from support import qwen3_asr
 from support.gpu_models import SAVERS
+from support.models import randomize
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
 from triptych.encoder.loading import load_towers
@@ -56,6 +58,21 @@ def test_a_tower_matches_the_reference(attention, folders, name, shape):
     def encode(kernels):
         tower = family.load_tower(tower_spec, kernels, 64)
         [embeddings] = run_to_completion(tower.encode([{input_name: values}]))
+        return embeddings
+
+    assert_as_exact_as_torch(attention, encode)
+
+
+@pytest.mark.slow
+def test_qwen3_asrs_tower_matches_the_reference(attention, tmp_path):
+    config = qwen3_asr.converted_config((1, 32, 8, 2, 2, 16, 8), (1, 32, 40, 2, 4))
+    config["audio_config"] |= {"num_mel_bins": 16, "n_window_infer": 200}
+    randomize(qwen3_asr.new_model(config)).save_pretrained(tmp_path)
+    family = open_family(Settings(str(tmp_path)))
+    item = {"input_features": torch.randn(2, 200, 16), "num_padding_frames": torch.tensor([[0.0], [130]])}
+
+    def encode(kernels):
+        [embeddings] = run_to_completion(family.load_tower(family.towers[0], kernels, 64).encode([item]))
         return embeddings
 
     assert_as_exact_as_torch(attention, encode)

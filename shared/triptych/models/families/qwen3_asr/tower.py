@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from triptych.core.errors import invalid
 from triptych.core.kv_cache_spec import cdiv
@@ -15,7 +14,7 @@ from triptych.models.families.whisper import layer_norm, whisper_layer
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader, get_activation
 from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
-from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers, apply_layers_in_chunks
+from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers_in_chunks
 
 _KERNEL_SIZE = 3
 _STRIDE = 2
@@ -37,10 +36,11 @@ class Qwen3AsrTower(Tower):
         self._windows = AudioWindows(config)
 
         tower = loader.child("audio_tower")
-        self._convolutions = [
-            _Conv2dGelu(tower.child(f"conv2d{index}"), in_channels, num_channels)
-            for index, in_channels in enumerate((1, num_channels, num_channels), start=1)
-        ]
+        self._convolutions = []
+        shape = (self._windows.chunk_frames, num_mel_bins, 1)
+        for name in ("conv2d1", "conv2d2", "conv2d3"):
+            self._convolutions.append(_Conv2dGelu(tower.child(name), shape, num_channels))
+            shape = self._convolutions[-1].output_shape
         num_features = num_channels * cdiv(num_mel_bins, DOWNSAMPLING)
         self._conv_out = tower.unquantized.linear({"conv_out": hidden_size}, num_features)
         positions = _sinusoids(self._windows.num_tokens(self._windows.chunk_frames), int(hidden_size))
@@ -95,35 +95,51 @@ class Qwen3AsrTower(Tower):
     def _add_convolved(self, window: Tensor, out: Tensor) -> Iterator[None]:
         """Convolves the chunks of a window that hold audio, and adds them to [num_tokens, hidden_size]."""
         chunk_frames = self._windows.chunk_frames
-        num_chunks = cdiv(len(out), self._windows.num_tokens(chunk_frames))
         window = window.to(self._kernels.device, self._kernels.dtype)
-        features = []
-        # One chunk at a time, since its patches take 14 MB in the published sizes.
-        for chunk in window.unflatten(0, (-1, chunk_frames))[:num_chunks]:
+        num_tokens, num_bins, num_channels = self._convolutions[-1].output_shape
+        num_chunks = cdiv(len(out), num_tokens)
+        features = out.new_empty(num_chunks, num_tokens, num_channels, num_bins)
+        for chunk, chunk_features in zip(window.unflatten(0, (-1, chunk_frames)), features, strict=False):
             x = chunk.unsqueeze(-1)
             for convolution in self._convolutions:
                 x = convolution.forward(x)
-            features.append(x.transpose(1, 2).flatten(1))
+            chunk_features.copy_(x.transpose(1, 2))
             yield
-        self._kernels.linear(torch.cat(features)[: len(out)], self._conv_out, out, add=True)
+        self._kernels.linear(
+            features.view(num_chunks * num_tokens, -1)[: len(out)], self._conv_out, out, add=True
+        )
 
 
 class _Conv2dGelu:
-    """A 3 x 3 Conv2d with a stride of 2 and a padding of 1, followed by GELU, as one GEMM over patches."""
+    """A 3 x 3 Conv2d with a stride of 2 and a padding of 1, followed by GELU, as one GEMM over patches.
 
-    def __init__(self, loader: WeightLoader, in_channels: int, out_channels: int) -> None:
-        self._kernels = loader.kernels
+    Its input and output are [time, frequency, channels]. It takes one chunk at a time, in buffers that it
+    keeps, since the patches of one take 14 MB in the published sizes.
+    """
+
+    def __init__(self, loader: WeightLoader, input_shape: tuple[int, int, int], out_channels: int) -> None:
+        kernels = loader.kernels
+        num_frames, num_bins, in_channels = input_shape
+        self._kernels = kernels
+        self.output_shape = (cdiv(num_frames, _STRIDE), cdiv(num_bins, _STRIDE), out_channels)
         weight = loader.tensor("weight", out_channels, in_channels, _KERNEL_SIZE, _KERNEL_SIZE)
         # It is stored by channel, frequency and time, and patches are laid out the other way round.
         weight = weight.permute(0, 3, 2, 1).flatten(1)
         self._linear = loader.unquantized.pack([weight], loader.tensor("bias", out_channels), Activation.GELU)
 
+        num_patches = self.output_shape[0] * self.output_shape[1]
+        self._patches = kernels.allocate_activations(num_patches, weight.shape[1])
+        self._output = kernels.allocate_activations(num_patches, out_channels)
+        self._padded = self._output.new_zeros(num_frames + 2, num_bins + 2, in_channels)
+
     def forward(self, x: Tensor) -> Tensor:
-        """Maps [time, frequency, in_channels] to [time / 2, frequency / 2, out_channels], rounded up."""
-        padded = functional.pad(x, (0, 0, 1, 1, 1, 1))
-        patches = padded.unfold(0, _KERNEL_SIZE, _STRIDE).unfold(1, _KERNEL_SIZE, _STRIDE)
-        rows = patches.permute(0, 1, 3, 4, 2).reshape(-1, self._linear.in_features)
-        return apply_layers(self._kernels, rows, self._linear).view(*patches.shape[:2], -1)
+        """Returns a view of the output buffer, which the next call overwrites."""
+        self._padded[1:-1, 1:-1] = x
+        patches = self._padded.unfold(0, _KERNEL_SIZE, _STRIDE).unfold(1, _KERNEL_SIZE, _STRIDE)
+        patches = patches.permute(0, 1, 3, 4, 2)
+        self._patches.view(patches.shape).copy_(patches)
+        self._kernels.linear(self._patches, self._linear, self._output)
+        return self._output.view(self.output_shape)
 
 
 def _sinusoids(num_positions: int, width: int) -> Tensor:
