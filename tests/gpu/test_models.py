@@ -62,7 +62,19 @@ def assert_same_answers(actual, expected, tolerance=1e-3):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_5", "qwen3_vl", "glm_ocr", "aria", "deepseek", "gemma3", "whisper", "qwen3", "voxtral"]
+    "name",
+    [
+        "qwen2_5",
+        "qwen3_vl",
+        "qwen3_5_moe",
+        "glm_ocr",
+        "aria",
+        "deepseek",
+        "gemma3",
+        "whisper",
+        "qwen3",
+        "voxtral",
+    ],
 )
 def test_a_language_model_gives_the_references_tokens(gpu, folders, name):
     requests = make_requests(folders[name])

@@ -2,7 +2,7 @@
 
 import transformers
 
-from support import deepseek, families, gemma3, glm_ocr, qwen3_vl
+from support import deepseek, families, gemma3, glm_ocr, qwen3_5, qwen3_vl
 from support.models import TINY_TEXT, save_random
 
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -29,6 +29,9 @@ def save_whisper(folder):
 SAVERS = {
     "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
     "qwen3_vl": lambda folder: qwen3_vl.save(folder, num_hidden_layers=2),
+    "qwen3_5_moe": lambda folder: qwen3_5.save(
+        folder, "qwen3_5_moe", num_hidden_layers=2, full_attention_interval=2
+    ),
     "glm_ocr": lambda folder: glm_ocr.save(folder, num_hidden_layers=1),
     "aria": families.save_aria,
     "deepseek": lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),

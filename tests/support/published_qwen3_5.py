@@ -1,8 +1,7 @@
 """Qwen3.5's published sizes, in the form of their config.json, and their exact numbers of parameters.
 
-Copies of the configs of 0.8B and 35B-A3B were found. The other rows have the sizes from model cards and
-from training scripts such as THUDM/slime's. A count is the hub's: it has a tied head once, and the `mtp`
-layer.
+Copies of the configs of 0.8B and 35B-A3B were found. For the other rows no whole config was, and the count
+confirms the sizes. A count is the hub's: it has a tied head once, and the `mtp` layer.
 """
 
 _TEXT = {
