@@ -206,6 +206,14 @@ def test_attention_with_kv_starts_always_uses_triton(gpu, attention, lengths, he
         assert gpu.flash_calls == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [[(1, 1), (20, 40)], [(1, 40), (1, 3)]])
+def test_heads_of_512_always_use_triton(gpu, attention, dtype, lengths):
+    batch = random_batch(lengths, 2, 1, 512)
+    assert_matches_reference(dtype, lambda kernels: run_attention(kernels, batch, 1, 512))
+    assert not gpu or gpu.flash_calls == []
+
+
 @pytest.mark.parametrize("lengths", [SHORT_RAGGED, slow(DECODE)])
 @pytest.mark.parametrize(
     "options", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}]

@@ -45,6 +45,8 @@ def launch_every_variant(kernels):
         (3, 8, 2, 128, {}),
         (3, 8, 4, 256, {"kv_ranges": sliding_window_ranges(3, 600, 512)}),
         (1, 8, 4, 256, {"sliding_window": 512}),
+        (3, 8, 1, 512, {}),
+        (1, 8, 1, 512, {}),
         (1, 8, 2, 128, {"is_fp8": True}),
         (1, 16, 1, 576, {"latent_size": 512}),
     ):

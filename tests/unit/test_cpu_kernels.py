@@ -264,7 +264,7 @@ def test_index_select(cpu):
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_size"),
-    [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16), (4, 2, 256)],
+    [(9, 3, 64), (2, 2, 8), (4, 1, 72), (2, 1, 128), (64, 1, 16), (4, 2, 256), (2, 1, 512)],
 )
 def test_attention_over_ragged_sequences_in_shuffled_blocks(
     cpu, num_heads, num_kv_heads, head_size, is_causal

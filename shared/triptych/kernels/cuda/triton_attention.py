@@ -30,6 +30,8 @@ _MIN_POSITIONS_PER_SPLIT = 256
 _NO_SLIDING_WINDOW = 2**30
 _KEY_TILE_BYTES = 8192
 """The size of a tile of keys, with which every variant fits the smallest GPUs' 99 KiB of shared memory."""
+_MAX_QUERY_TILE_BYTES = 32768
+"""The same for a tile of queries. It matters only for heads of 512 in float32."""
 
 
 @triton.jit
@@ -209,7 +211,8 @@ def attention(
     is_decode = attn_metadata.max_query_len == 1
 
     block_dv = pad_to_power_of_2(v_head_dim)
-    block_n = min(max(_KEY_TILE_BYTES // (block_dv * queries.element_size()), 16), 64)
+    head_bytes = block_dv * queries.element_size()
+    block_n = min(max(_KEY_TILE_BYTES // head_bytes, 16), 64)
     if is_decode or spec.latent_size:
         query_lens = None
         num_seqs = 0
@@ -219,7 +222,7 @@ def attention(
     else:
         query_lens = attn_metadata.query_lens
         num_seqs = len(query_lens)
-        block_q = min(2 * block_n, 64)
+        block_q = max(min(2 * block_n, 64, _MAX_QUERY_TILE_BYTES // head_bytes), 16)
         block_h = 1
         num_token_tiles = max_num_tiles(num_tokens, num_seqs, block_q)
     num_head_tiles = num_kv_heads * triton.cdiv(num_queries_per_kv, block_h)
