@@ -54,6 +54,13 @@ def probe_image(checkpoint: Checkpoint, processor: TransformersImageProcessor) -
     model.decoder.register_forward_pre_hook(lambda _, __, kwargs: given.update(kwargs), with_kwargs=True)
     with attending_with(attend):
         features = get_image_features(model, tensors)
+    token_ids = inputs["input_ids"][0]
+    is_image = token_ids == model.root.config.image_token_id
+    if len(features) != is_image.sum():
+        raise Unsupported(
+            f"its tower makes {len(features)} embeddings for its processor's {int(is_image.sum())} tokens"
+        )
+    with attending_with(attend):
         model.root(**inputs, use_cache=False, logits_to_keep=1)
 
     for name, value in given.items():
@@ -61,12 +68,6 @@ def probe_image(checkpoint: Checkpoint, processor: TransformersImageProcessor) -
         if is_tensor and name not in _COMPARED_INPUTS and name not in inputs:
             raise Unsupported(f"its language model takes {name} from an image, besides the embeddings")
 
-    token_ids = inputs["input_ids"][0]
-    is_image = token_ids == model.root.config.image_token_id
-    if len(features) != is_image.sum():
-        raise Unsupported(
-            f"its tower makes {len(features)} embeddings for its processor's {int(is_image.sum())} tokens"
-        )
     expected = model.embed(token_ids)
     expected[is_image] = features
     if "inputs_embeds" not in given or not torch.allclose(given["inputs_embeds"][0], expected, atol=1e-5):

@@ -40,7 +40,6 @@ _MAX_SIDE = 8192
 _MAX_ASPECT_RATIO = 200
 """Some processors pad an image to a square, or scale its short side up. These two bound what that takes."""
 _LOW_DETAIL_SIDE = 512
-_ENLARGED_SIDE = 64
 _MAX_CACHED_SIZES = 256
 _TEXT_OUTPUTS = (
     "input_ids",
@@ -109,10 +108,7 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
     def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
         size = _bounded_size(image.width, image.height, options["max_side"])
         try:
-            if self.measure(*size).num_tokens == 1:
-                # Mistral 3's get_image_features fails on a single token.
-                factor = cdiv(_ENLARGED_SIDE, max(size))
-                size = (size[0] * factor, size[1] * factor)
+            size = self._enlarged(size)
             measurement = self.measure(*size)
         except (ValueError, ArithmeticError) as error:
             problem = f"the model's processor refuses one of {image.width} x {image.height} pixels: {error}"
@@ -149,6 +145,16 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
                 images=[image], text=[text], return_tensors="pt", images_kwargs=dict(self._overrides)
             )
         )
+
+    def _enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Doubles an image's shorter sides while it makes under two tokens.
+
+        Pixtral's processor rounds a sliver down to nothing, and Mistral 3's tower fails on a single token.
+        """
+        while self.measure(*size).num_tokens < 2 and min(size) < _LOW_DETAIL_SIDE:
+            width, height = (2 * side if side < 2 * min(size) else side for side in size)
+            size = (width, height)
+        return size
 
     def _preprocess(self, image: Image.Image, size: tuple[int, int], measurement: Measurement) -> MediaInputs:
         if image.size != size:
