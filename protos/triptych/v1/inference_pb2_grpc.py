@@ -75,8 +75,8 @@ class InferenceServiceServicer:
     """
 
     def Generate(self, request, context):
-        """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
-        transcript of the last message's audio.
+        """Streams the answer to a conversation, or the continuation of a prompt. A speech model without a chat
+        template, such as Whisper, answers with the transcript of the last message's audio.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,8 +42,8 @@ class InferenceServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
-    transcript of the last message's audio.
+    """Streams the answer to a conversation, or the continuation of a prompt. A speech model without a chat
+    template, such as Whisper, answers with the transcript of the last message's audio.
     """
     Transcribe: _grpc.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]
     """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
@@ -67,8 +67,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
-    transcript of the last message's audio.
+    """Streams the answer to a conversation, or the continuation of a prompt. A speech model without a chat
+    template, such as Whisper, answers with the transcript of the last message's audio.
     """
     Transcribe: _aio.StreamStreamMultiCallable[_transcription_pb2.TranscribeRequest, _transcription_pb2.TranscribeResponse]  # type: ignore[assignment]
     """Transcribes an audio file or a live stream. Send the config, then the audio in chunks, then close the
@@ -95,8 +95,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """Streams the answer to a conversation, or the continuation of a prompt. A speech model answers with the
-        transcript of the last message's audio.
+        """Streams the answer to a conversation, or the continuation of a prompt. A speech model without a chat
+        template, such as Whisper, answers with the transcript of the last message's audio.
         """
 
     @_abc_1.abstractmethod

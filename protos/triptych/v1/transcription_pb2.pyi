@@ -54,7 +54,7 @@ class _TimestampsEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Timestamps
     TIMESTAMPS_SEGMENTS: _Timestamps.ValueType  # 1
     """Timestamps for segments."""
     TIMESTAMPS_WORDS: _Timestamps.ValueType  # 2
-    """Timestamps for segments and for their words."""
+    """Timestamps for segments and for their words. For a model that gives none, they are estimates."""
 
 class Timestamps(_Timestamps, metaclass=_TimestampsEnumTypeWrapper):
     """The granularity of a transcript's timestamps."""
@@ -64,7 +64,7 @@ TIMESTAMPS_UNSPECIFIED: Timestamps.ValueType  # 0
 TIMESTAMPS_SEGMENTS: Timestamps.ValueType  # 1
 """Timestamps for segments."""
 TIMESTAMPS_WORDS: Timestamps.ValueType  # 2
-"""Timestamps for segments and for their words."""
+"""Timestamps for segments and for their words. For a model that gives none, they are estimates."""
 Global___Timestamps: _TypeAlias = Timestamps  # noqa: Y015
 
 class _SampleEncoding:
@@ -180,7 +180,7 @@ class TranscriptionConfig(_message.Message):
     temperature: _builtins.float
     """The first temperature to try. A decode that loops or has a low probability is retried at higher ones."""
     prompt: _builtins.str
-    """Text that might precede the audio, to guide spelling and style. Only its end is used."""
+    """Text that might precede the audio, to guide spelling and style. Whisper reads only its end."""
     translate: _builtins.bool
     """Whether the text is translated into English."""
     timestamps: Global___Timestamps.ValueType
