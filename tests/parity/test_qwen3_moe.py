@@ -66,7 +66,7 @@ def test_as_transformers_keeps_it_in_memory(folder, cpu_kernels, tmp_path):
 
 @pytest.mark.parametrize("method", ["awq", "fp8"])
 def test_quantized_experts(folder, cpu_kernels, tmp_path, method):
-    packed, plain = quantizing.quantize(folder, tmp_path, method, skip=r"mlp\.gate\b")
+    packed, plain = quantizing.quantize(folder, tmp_path, method)
     assert_matches(Stages(packed, cpu_kernels), plain)
 
 

@@ -64,6 +64,23 @@ VISION = PATCHES | {
     "position_embedding_size": 3360,
     "rope_parameters": {"rope_type": "default", "rope_theta": 30.0},
 }
+AUDIO = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "subsampling_conv_channels": [128, 4],
+    "output_proj_dims": 48,
+    # Small enough to matter.
+    "attention_logit_cap": 3.0,
+    "gradient_clipping": 2.0,
+}
+FEATURE_EXTRACTOR = {
+    "feature_size": 128,
+    "fft_length": 512,
+    "frame_length": 320,
+    "hop_length": 160,
+    "mel_floor": 0.001,
+}
 _TOKEN_FIELDS = {
     "boi_token_id": "<|image>",
     "eoi_token_id": "<image|>",
@@ -113,7 +130,9 @@ def _save(folder, model_type, **fields):
         published |= media_ids
         loader = transformers.AutoModelForImageTextToText
         image_processor = PATCHES | {"max_soft_tokens": 70, "do_normalize": False, "resample": 3}
-        (folder / "processor_config.json").write_text(json.dumps({"image_processor": image_processor}))
+        (folder / "processor_config.json").write_text(
+            json.dumps({"image_processor": image_processor, "feature_extractor": FEATURE_EXTRACTOR})
+        )
     model = loader.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(published)))
     _randomize(model, list(media_ids.values())).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(published))
@@ -123,9 +142,11 @@ def _save(folder, model_type, **fields):
 
 
 def save_e2b(folder, **text_changes):
-    """Per-layer embeddings, shared caches, double-wide MLPs, causal images and a clipped tower."""
+    """Per-layer embeddings, shared caches, double-wide MLPs, causal images and clipped towers."""
     vision = VISION | {"use_clipped_linears": True}
-    return _save(folder, "gemma4", text_config=E2B_TEXT | text_changes, vision_config=vision)
+    return _save(
+        folder, "gemma4", text_config=E2B_TEXT | text_changes, vision_config=vision, audio_config=AUDIO
+    )
 
 
 def save_a4b(folder, **text_changes):

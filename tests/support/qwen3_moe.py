@@ -8,7 +8,7 @@ from support import families
 from support.models import save_random
 
 CONFIG = families.TEXT | {
-    "head_dim": 24,
+    "head_dim": 32,
     "num_hidden_layers": 3,
     "num_experts": 12,
     "num_experts_per_tok": 3,

@@ -5,7 +5,11 @@ from dataclasses import replace
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.core.prompt import Modality
-from triptych.models.families.gemma4.audio_config import AUDIO_TOKENS, describe_unified_audio
+from triptych.models.families.gemma4.audio_config import (
+    AUDIO_TOKENS,
+    describe_conformer_audio,
+    describe_unified_audio,
+)
 from triptych.models.families.gemma4.text_config import describe_language_model, unused_kv_weights
 from triptych.models.families.gemma4.vision_config import IMAGE_TOKENS, describe_images, is_unified
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides
@@ -39,8 +43,9 @@ def describe(checkpoint: Checkpoint) -> Family:
         special_tokens += IMAGE_TOKENS
     else:
         language_model = replace(language_model, max_bidirectional_tokens=0)
-    if checkpoint.config.get("audio_config") is not None and is_unified(checkpoint):
-        modalities["audio"] = describe_unified_audio(checkpoint)
+    if checkpoint.config.get("audio_config") is not None:
+        describe_audio = describe_unified_audio if is_unified(checkpoint) else describe_conformer_audio
+        modalities["audio"] = describe_audio(checkpoint)
         special_tokens += AUDIO_TOKENS
     return Family(
         checkpoint,

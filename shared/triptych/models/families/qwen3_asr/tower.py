@@ -1,6 +1,5 @@
 """Qwen3-ASR's audio tower: convolutions over each second of a spectrogram, a transformer and a projector."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,12 +12,10 @@ from triptych.models.families.qwen3_asr import DOWNSAMPLING, AudioWindows, audio
 from triptych.models.families.whisper import layer_norm, whisper_layer
 from triptych.models.family import Family
 from triptych.models.layers.loader import WeightLoader, get_activation
+from triptych.models.towers.convolution import StridedConv2d
 from triptych.models.towers.interface import InputSpec, Tower, TowerInputs, TowerPass
+from triptych.models.towers.sinusoids import sinusoids
 from triptych.models.towers.transformer import VariableLengthTransformer, apply_layers_in_chunks
-
-_KERNEL_SIZE = 3
-_STRIDE = 2
-_MAX_TIMESCALE = 10_000
 
 
 class Qwen3AsrTower(Tower):
@@ -39,11 +36,11 @@ class Qwen3AsrTower(Tower):
         self._convolutions = []
         shape = (self._windows.chunk_frames, num_mel_bins, 1)
         for name in ("conv2d1", "conv2d2", "conv2d3"):
-            self._convolutions.append(_Conv2dGelu(tower.child(name), shape, num_channels))
+            self._convolutions.append(_load_convolution(tower.child(name), shape, num_channels))
             shape = self._convolutions[-1].output_shape
         num_features = num_channels * cdiv(num_mel_bins, DOWNSAMPLING)
         self._conv_out = tower.unquantized.linear({"conv_out": hidden_size}, num_features)
-        positions = _sinusoids(self._windows.num_tokens(self._windows.chunk_frames), int(hidden_size))
+        positions = sinusoids(self._windows.num_tokens(self._windows.chunk_frames), int(hidden_size))
         # Positions start again in each chunk.
         positions = positions.repeat(self._windows.window_frames // self._windows.chunk_frames, 1)
         self._positions = positions.to(self._kernels.device, self._kernels.dtype)
@@ -110,41 +107,10 @@ class Qwen3AsrTower(Tower):
         )
 
 
-class _Conv2dGelu:
-    """A 3 x 3 Conv2d with a stride of 2 and a padding of 1, followed by GELU, as one GEMM over patches.
-
-    Its input and output are [time, frequency, channels]. It takes one chunk at a time, in buffers that it
-    keeps, since the patches of one take 14 MB in the published sizes.
-    """
-
-    def __init__(self, loader: WeightLoader, input_shape: tuple[int, int, int], out_channels: int) -> None:
-        kernels = loader.kernels
-        num_frames, num_bins, in_channels = input_shape
-        self._kernels = kernels
-        self.output_shape = (cdiv(num_frames, _STRIDE), cdiv(num_bins, _STRIDE), out_channels)
-        weight = loader.tensor("weight", out_channels, in_channels, _KERNEL_SIZE, _KERNEL_SIZE)
-        # It is stored by channel, frequency and time, and patches are laid out the other way round.
-        weight = weight.permute(0, 3, 2, 1).flatten(1)
-        self._linear = loader.unquantized.pack([weight], loader.tensor("bias", out_channels), Activation.GELU)
-
-        num_patches = self.output_shape[0] * self.output_shape[1]
-        self._patches = kernels.allocate_activations(num_patches, weight.shape[1])
-        self._output = kernels.allocate_activations(num_patches, out_channels)
-        self._padded = self._output.new_zeros(num_frames + 2, num_bins + 2, in_channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Returns a view of the output buffer, which the next call overwrites."""
-        self._padded[1:-1, 1:-1] = x
-        patches = self._padded.unfold(0, _KERNEL_SIZE, _STRIDE).unfold(1, _KERNEL_SIZE, _STRIDE)
-        patches = patches.permute(0, 1, 3, 4, 2)
-        self._patches.view(patches.shape).copy_(patches)
-        self._kernels.linear(self._patches, self._linear, self._output)
-        return self._output.view(self.output_shape)
-
-
-def _sinusoids(num_positions: int, width: int) -> Tensor:
-    """Returns Whisper's position embeddings, [num_positions, width]: the sines, then the cosines."""
-    num_frequencies = width // 2
-    log_step = math.log(_MAX_TIMESCALE) / (num_frequencies - 1)
-    angles = torch.outer(torch.arange(num_positions), torch.exp(-log_step * torch.arange(num_frequencies)))
-    return torch.cat([angles.sin(), angles.cos()], dim=1)
+def _load_convolution(
+    loader: WeightLoader, input_shape: tuple[int, int, int], out_channels: int
+) -> StridedConv2d:
+    weight = loader.tensor("weight", out_channels, input_shape[2], *StridedConv2d.KERNEL_SHAPE)
+    bias = loader.tensor("bias", out_channels)
+    # It is stored with frequency before time.
+    return StridedConv2d(loader, input_shape, weight.transpose(2, 3), bias, Activation.GELU)
