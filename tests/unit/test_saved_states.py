@@ -166,6 +166,7 @@ def test_a_failed_request_takes_back_the_states_that_it_saved():
 def test_a_state_ages_from_the_end_of_its_request():
     scheduler = recurrent_scheduler(num_blocks=48, answer_save_interval=200)
     add(scheduler, 0, len(SYSTEM), max_tokens=9)
+    step(scheduler)
     for index in range(1, 4):
         add(scheduler, index, 8, token=index + 1, max_tokens=1)
     while scheduler.requests:

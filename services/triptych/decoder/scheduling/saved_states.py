@@ -58,7 +58,9 @@ class SavedStates:
             return
         max_spans = max(self.capacity // _MAX_SPAN_SHARE_DIVISOR, 1)
         wanted = [span.end for span in request.prompt.spans[-max_spans:]]
-        wanted += [num_shared_tokens, len(request.prompt.token_ids) - self._prompt_tail_tokens]
+        wanted.append(len(request.prompt.token_ids) - self._prompt_tail_tokens)
+        # A repeated prompt shares its tail too, which is not worth a second state.
+        wanted.append(min(num_shared_tokens, request.num_tokens - self._prompt_tail_tokens))
         block_edges = {position - position % self._block_size for position in wanted}
         request.save_positions = sorted(edge for edge in block_edges if edge > start)
 
