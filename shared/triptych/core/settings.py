@@ -462,7 +462,7 @@ class Settings:
         parse=parse_size,
         metavar="SIZE",
         stages=(DECODER,),
-        help="Each rank's KV cache. On a CPU 1GiB or what --max-model-len needs; on a GPU what is left.",
+        help="Each rank's KV cache. CPU: 1GiB, or what --max-model-len or an image needs. GPU: what is left.",
     )
     kv_cache_dtype: str = _model_setting(
         default="auto",

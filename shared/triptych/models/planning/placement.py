@@ -13,6 +13,7 @@ from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
 from triptych.models.family import Family
+from triptych.models.planning.cache_growth import grow_default_caches
 from triptych.models.planning.memory_plan import (
     Plan,
     format_parts,
@@ -108,13 +109,17 @@ class _Deployment:
 def place(
     models: Sequence[tuple[Family, Settings]], only_stage: str | None = None
 ) -> list[dict[str, Settings]]:
-    """Returns each model's settings by stage name, with `device` and `gpu_memory_utilization` resolved.
+    """Returns each model's settings by stage name, with its device, GPU share and cache size resolved.
 
     With `only_stage`, one replica of that stage is placed alone. Raises `StartupError` if the stages would
     not fit in GPU or host memory; the message suggests flags with which they would. Logs a warning if they
     fit, but might not under the largest requests.
     """
     models = [(family, _resolve_devices(settings)) for family, settings in models]
+    available_bytes = usable_memory()
+    if only_stage in (None, DECODER):
+        spare_bytes = available_bytes - _Deployment(models, only_stage).required_memory(host_plan, {}).total()
+        models = grow_default_caches(models, spare_bytes, is_lone_decoder=bool(only_stage))
     deployment = _Deployment(models, only_stage)
 
     stages = deployment.stages({})
@@ -128,8 +133,8 @@ def place(
         stages = deployment.stages({"gpu_memory_utilization": None, "enforce_eager": False})
     if not only_stage and any(_falls_back_to_reference_kernels(stage) for stage in stages):
         logger.warning("on a CPU, a 16-bit --dtype is slower than auto, and unpacks quantised weights")
-    _check_fits(deployment, host_plan, memory_name="memory", available_bytes=usable_memory())
-    _warn_of_peak(deployment, available_bytes=usable_memory())
+    _check_fits(deployment, host_plan, memory_name="memory", available_bytes=available_bytes)
+    _warn_of_peak(deployment, available_bytes=available_bytes)
 
     placed: list[dict[str, Settings]] = [{} for _ in models]
     for stage in stages:
