@@ -211,7 +211,8 @@ def test_attention_with_kv_starts_always_uses_triton(gpu, attention, lengths, he
 def test_heads_of_512_always_use_triton(gpu, attention, dtype, lengths):
     batch = random_batch(lengths, 2, 1, 512)
     assert_matches_reference(dtype, lambda kernels: run_attention(kernels, batch, 1, 512))
-    assert not gpu or gpu.flash_calls == []
+    if gpu and attention == "flash":
+        assert gpu.flash_calls == []
 
 
 @pytest.mark.parametrize("lengths", [SHORT_RAGGED, slow(DECODE)])

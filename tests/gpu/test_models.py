@@ -71,6 +71,8 @@ def assert_same_answers(actual, expected, tolerance=1e-3):
         "aria",
         "deepseek",
         "gemma3",
+        "gemma4_e2b",
+        "gemma4_a4b",
         "whisper",
         "qwen3",
         "voxtral",

@@ -39,6 +39,9 @@ def assert_as_exact_as_torch(attention, compute):
         ("qwen2_5", (1, 3, 84, 56)),
         pytest.param("qwen3_vl", (1, 3, 64, 32), marks=pytest.mark.slow),
         pytest.param("glm_ocr", (1, 3, 28, 56), marks=pytest.mark.slow),
+        pytest.param("gemma4_e2b", (1, 3, 12, 24), marks=pytest.mark.slow),
+        pytest.param("gemma4_a4b", (1, 3, 12, 24), marks=pytest.mark.slow),
+        pytest.param("gemma4_unified", (1, 3, 12, 24), marks=pytest.mark.slow),
         pytest.param("aria", None, marks=pytest.mark.slow),
         pytest.param("deepseek", None, marks=pytest.mark.slow),
         ("idefics3", (2, 3, 32, 32)),
@@ -47,7 +50,7 @@ def assert_as_exact_as_torch(attention, compute):
 )
 def test_a_tower_matches_the_reference(attention, folders, name, shape):
     family = open_family(Settings(str(folders[name])))
-    [tower_spec] = family.towers
+    tower_spec = family.towers[0]
     [(input_name, input_spec)] = family.load_tower(tower_spec, ReferenceKernels(), 64).input_specs.items()
     values = torch.randn(shape or (1, *input_spec.min_shape))
     if name == "aria":

@@ -2,7 +2,7 @@
 
 import transformers
 
-from support import deepseek, families, gemma3, glm_ocr, qwen3_5, qwen3_vl
+from support import deepseek, families, gemma3, gemma4, glm_ocr, qwen3_5, qwen3_vl
 from support.models import TINY_TEXT, save_random
 
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -36,6 +36,14 @@ SAVERS = {
     "aria": families.save_aria,
     "deepseek": lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),
     "gemma3": lambda folder: gemma3.save(folder, num_hidden_layers=2, sliding_window_pattern=2),
+    "gemma4_e2b": lambda folder: gemma4.save_e2b(
+        folder,
+        num_hidden_layers=3,
+        layer_types=[gemma4.SLIDING, gemma4.FULL, gemma4.FULL],
+        num_kv_shared_layers=1,
+    ),
+    "gemma4_a4b": lambda folder: gemma4.save_a4b(folder, num_hidden_layers=2, layer_types=None),
+    "gemma4_unified": gemma4.save_unified,
     "whisper": save_whisper,
     "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),
     "idefics3": lambda folder: save(
