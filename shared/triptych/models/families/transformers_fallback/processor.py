@@ -1,5 +1,6 @@
 """Lays out and preprocesses images with the model's processor from transformers."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -110,7 +111,7 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
         try:
             size = self._enlarged(size)
             measurement = self.measure(*size)
-        except (ValueError, ArithmeticError) as error:
+        except (ValueError, ArithmeticError, IndexError) as error:
             problem = f"the model's processor refuses one of {image.width} x {image.height} pixels: {error}"
             raise invalid("image", problem) from None
         num_input_bytes = measurement.num_input_bytes
@@ -151,7 +152,10 @@ class TransformersImageProcessor(MediaProcessor[ImageAttachment]):
 
         Pixtral's processor rounds a sliver down to nothing, and Mistral 3's tower fails on a single token.
         """
-        while self.measure(*size).num_tokens < 2 and min(size) < _LOW_DETAIL_SIDE:
+        while min(size) < _LOW_DETAIL_SIDE:
+            with contextlib.suppress(IndexError):
+                if self.measure(*size).num_tokens > 1:
+                    break
             width, height = (2 * side if side < 2 * min(size) else side for side in size)
             size = (width, height)
         return size
