@@ -195,6 +195,7 @@ def test_quantized_layers(folders, cpu_kernels, tmp_path, method):
         ({"text_config": {"per_layer_config": {"01": {"sliding_window": 4}}}}, "sets sliding_window"),
         ({"text_config": {"per_layer_config": {"06": {"head_dim": 32}}}}, "whose heads differ"),
         ({"text_config": {"vocab_size_per_layer_input": 8}}, "at most vocab_size_per_layer_input"),
+        ({"text_config": {"rope_scaling": {"rope_type": "linear", "factor": 2}}}, "proportional rope"),
         ({"vision_config": {"patch_size": 16}}, "patch_size is 4; this model needs 16"),
         ({"vision_config": {"position_embedding_size": 64}}, "must be at least 3360"),
         ({"vision_config": {"rope_parameters": {"rope_type": "linear"}}}, "supported: axial"),

@@ -7,6 +7,7 @@ from support.models import TINY_TEXT, save_random
 
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = TINY_TEXT | {"vocab_size": 288, "num_hidden_layers": 1}
+GEMMA4_TEXT = {"num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 def save(name, folder, **fields):
@@ -37,12 +38,11 @@ SAVERS = {
     "deepseek": lambda folder: deepseek.save(folder, **deepseek.SIGMOID_ROUTING),
     "gemma3": lambda folder: gemma3.save(folder, num_hidden_layers=2, sliding_window_pattern=2),
     "gemma4_e2b": lambda folder: gemma4.save_e2b(
-        folder,
-        num_hidden_layers=3,
-        layer_types=[gemma4.SLIDING, gemma4.FULL, gemma4.FULL],
-        num_kv_shared_layers=1,
+        folder, **GEMMA4_TEXT, layer_types=[gemma4.FULL] * 2, num_kv_shared_layers=1
     ),
-    "gemma4_a4b": lambda folder: gemma4.save_a4b(folder, num_hidden_layers=2, layer_types=None),
+    "gemma4_a4b": lambda folder: gemma4.save_a4b(
+        folder, **GEMMA4_TEXT, layer_types=None, num_experts=3, top_k_experts=2
+    ),
     "gemma4_unified": gemma4.save_unified,
     "whisper": save_whisper,
     "qwen3": lambda folder: save("Qwen3", folder, **TEXT, head_dim=16),

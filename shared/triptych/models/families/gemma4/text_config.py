@@ -68,6 +68,8 @@ def describe_language_model(checkpoint: Checkpoint) -> LanguageModelSpec:
             f"config.json sets use_bidirectional_attention to {bidirectional!r}; "
             "only a model with 'vision' or null can generate text"
         )
+    if config.get("rope_scaling"):
+        raise StartupError("config.json sets rope_scaling; Gemma 4 takes rope_parameters for each layer type")
     types = layer_types(config, lambda index: (index + 1) % _FULL_ATTENTION_PERIOD != 0)
     # transformers makes the last layer a full one, whatever the config says.
     types = [*types[:-1], _FULL_ATTENTION]
