@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import quantizing
+from support import quantizing, qwen3_5
 from support.engines import Request, run_requests
 from support.gpu_models import SAVERS
 from support.models import edit_json
@@ -127,6 +127,21 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
     )
     assert actual[3].cached_tokens == 16
     assert not gpu or gpu.replays > replays
+
+
+def test_recurrent_states_survive_padded_graphs_and_are_saved_and_restored(gpu, tmp_path):
+    """Three requests decode in the graph for four. The first is then resumed from the state that it saved."""
+    folder = qwen3_5.save(tmp_path, num_hidden_layers=2, full_attention_interval=2)
+    prompts = [Prompt(tuple(torch.randint(288, (length,)).tolist())) for length in (32, 2, 2)]
+    requests = [Request(prompt, SamplingParams(4, logprobs=1)) for prompt in prompts]
+    expected = run_requests(engine_for(folder, "cpu", enable_prefix_caching=False), requests)
+    engine = engine_for(folder, "cuda")
+    if gpu:
+        gpu.replays = gpu.unpinned_copies = 0
+    actual = run_requests(engine, requests) + run_requests(engine, requests[:1])
+    assert_same_answers(actual, [*expected, expected[0]])
+    assert actual[-1].cached_tokens == 16
+    assert not gpu or (gpu.replays and not gpu.unpinned_copies)
 
 
 @pytest.mark.triton
