@@ -28,6 +28,7 @@ from support.chat_api import image_part, user
 from support.isolation import peak_rss_bytes, planned_peak_bytes
 from support.processes import Serve
 from support.published import PUBLISHED
+from support.published_qwen3_5 import PUBLISHED_QWEN3_5
 from triptych.core.sizes import format_size
 
 MODELS = ("Qwen3-VL-2B", "Qwen3.5-0.8B")
@@ -43,7 +44,7 @@ TARGETS = {"decode": 2.0, "prompt": 1.0, "picture": 1.0}
 def save(name: str, folder: Path) -> None:
     """Writes a checkpoint of random bfloat16 weights, with a tokenizer that has a token for each byte."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = PUBLISHED[name][0] | qwen3_vl.save_tokenizer_and_processor(folder)
+    config = (PUBLISHED | PUBLISHED_QWEN3_5)[name][0] | qwen3_vl.save_tokenizer_and_processor(folder)
     torch.manual_seed(0)
     built = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     transformers.AutoModelForImageTextToText.from_config(built, dtype=torch.bfloat16).save_pretrained(folder)

@@ -143,6 +143,9 @@ def slow(*values):
         slow("gemma4_a4b", "w4a16-asym", {"experts": "stacked", "skip": r"vision|router|\.mlp\."}),
         slow("gemma4_a4b", "w8a8", {"experts": "separate"}),
         slow("gemma4_e2b", "gptq-int8-act-order", {"skip": r"0\.mlp\.up_proj"}),
+        slow("qwen3_5", "w4a16", {"group": 4, "skip": r"in_proj_b|q_proj|mtp"}),
+        slow("qwen3_5_moe", "gptq-act-order", {"experts": "separate", "skip": "visual|mtp"}),
+        slow("llava", "w8a8", {"skip": "v_proj"}),
         slow("aria", "gptq-act-order", {"skip": r"1\.mlp\.shared_experts\.up_proj"}),
     ],
 )
