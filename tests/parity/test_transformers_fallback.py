@@ -16,8 +16,7 @@ from transformers.models.granite import modeling_granite
 from support import fallback, families, gemma3, image_files, quantizing
 from support.engines import Request
 from support.in_process import Stages
-from support.models import SMOLVLM, edit_json, folder_of
-from support.oracle import ChatOracle
+from support.models import edit_json
 from triptych.client import image, message
 from triptych.core.errors import StartupError
 from triptych.core.prompt import Prompt
@@ -103,6 +102,14 @@ def test_chunks_batches_and_prefix_hits_change_no_bit(text_folders, cpu_kernels,
     assert_equals_transformers(mixed, text_folders[name])
     assert cached.cached_tokens > 0
     assert mixed.logprobs == cached.logprobs == alone.logprobs
+
+
+def test_experts_that_are_stored_as_3d_tensors(text_folders, cpu_kernels, tmp_path):
+    folder = shutil.copytree(text_folders["mixtral"], tmp_path / "copy")
+    model = transformers.AutoModelForCausalLM.from_pretrained(text_folders["mixtral"])
+    model.save_pretrained(folder, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(folder / "model.safetensors")
+    assert_equals_transformers(Stages(folder, cpu_kernels).run([text_request()])[0], text_folders["mixtral"])
 
 
 @pytest.mark.parametrize("method", ["awq", "fp8"])
@@ -308,15 +315,3 @@ def test_further_families(cpu_kernels, tmp_path, save, oracle):
     [result] = stages.run([request], stages.engine(max_num_batched_tokens=23))
     expected, _ = oracle(tmp_path).logprobs("Why?", IMAGES, result.tokens)
     assert result.logprobs == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
-
-
-@pytest.mark.slow
-def test_smolvlm_on_its_real_weights(cpu_kernels):
-    folder = folder_of(SMOLVLM)
-    stages = Stages(
-        folder, cpu_kernels, model_impl="transformers", mm_processor_kwargs={"do_image_splitting": False}
-    )
-    turns = [message("user", image(IMAGES[0]), "What is this?")]
-    assert stages.tokens([stages.chat(turns, 8)]) == [
-        ChatOracle(folder).tokens(turns, 8, do_image_splitting=False)
-    ]

@@ -13,6 +13,7 @@ from triptych.models.registry import open_family
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 WHISPER = "openai/whisper-base"
 
 TINY_TEXT = {

@@ -66,7 +66,11 @@ def test_shape_mismatch_names_the_tensor_and_both_shapes(folder):
         ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("model.safetensors", lambda data: data + bytes(100), "is damaged"),
         ("config.json", lambda data: data[:-5], "cannot read"),
-        ("config.json", lambda _: b'{"model_type": "bert"}', "'bert', which cannot be served through transformers"),
+        (
+            "config.json",
+            lambda _: b'{"model_type": "bert"}',
+            "'bert', which cannot be served through transformers",
+        ),
         ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'd_model'"),
     ],
 )

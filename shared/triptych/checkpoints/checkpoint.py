@@ -15,6 +15,9 @@ from triptych.checkpoints.quantizer_files import auto_gptq_file_name, find_quant
 from triptych.checkpoints.rope_overrides import overridden_rope_fields, override_config
 from triptych.core.errors import StartupError
 
+Rename = tuple[str, str | Callable[[re.Match[str]], str]]
+"""A regex and its replacement, as `re.sub` takes them."""
+
 SAFE_WEIGHTS_NAME = "model.safetensors"
 SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
@@ -57,7 +60,7 @@ class Checkpoint:
         """Returns the names of the files that the hub repository is known to have, cached or not."""
         self.processor_overrides: Mapping[str, Any] = {}
         """The server's `--mm-processor-kwargs`, which memory planning takes into account."""
-        self._renames: Sequence[tuple[str, str]] = ()
+        self._renames: Sequence[Rename] = ()
         self._config_overrides: Mapping[str, Any] = {}
         self._is_wanted: Callable[[str], bool] | None = None
         self._read_quantizer_file = cache(self.read_json)
@@ -84,7 +87,7 @@ class Checkpoint:
         """Which of "rope_parameters", "rope_scaling" and "rope_theta" the overrides set."""
         return overridden_rope_fields(self._config_overrides)
 
-    def set_tensor_renames(self, renames: Sequence[tuple[str, str]]) -> None:
+    def set_tensor_renames(self, renames: Sequence[Rename]) -> None:
         """Sets the (regex, replacement) pairs that map a family's other tensor names to the expected ones.
 
         Call this before `tensors` is first read.

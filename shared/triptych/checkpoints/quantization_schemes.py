@@ -59,7 +59,7 @@ def integer_schemes(config: Mapping[str, Any]) -> list[IntegerScheme]:
     if config.get("quant_method") == "gptq":
         rules = config.get("dynamic") or {}
         overrides = [rule for pattern, rule in rules.items() if rule and not pattern.startswith("-:")]
-        return [_gptq_scheme({**config, **override}) for override in ({}, *overrides)]
+        return [_gptq_scheme(config), *(_gptq_scheme({**config, **override}) for override in overrides)]
     all_weights = [group["weights"] for group in weight_groups(config)]
     return [_compressed_tensors_scheme(each) for each in all_weights if each.get("type", "int") == "int"]
 

@@ -90,7 +90,8 @@ class SamplingDefaults:
         if not isinstance(eos_token_ids, list):
             eos_token_ids = [eos_token_ids]
         try:
-            self.eos_token_ids = frozenset([*eos_token_ids, *extra_eos_token_ids]) - {None}
+            candidates = [*eos_token_ids, *extra_eos_token_ids]
+            self.eos_token_ids = frozenset(token_id for token_id in candidates if token_id is not None)
             # The message checks the values' types, and `complete` their ranges.
             inference_pb2.SamplingParams(max_tokens=self._default_max_tokens, **self._defaults)
             self.complete(inference_pb2.SamplingParams(), num_prompt_tokens=0)

@@ -69,7 +69,7 @@ class Gemma4AudioProcessor(_ClipProcessor):
     """Gives the tower a log-mel spectrogram of [1, num_frames, num_mel_bins]."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._extractor = Gemma4AudioFeatureExtractor.from_dict(feature_extractor_config(checkpoint))
+        self._extractor: Any = Gemma4AudioFeatureExtractor.from_dict(feature_extractor_config(checkpoint))
         self.settings = feature_extractor_config(checkpoint)
 
     def layout(self, audio: AudioAttachment, options: ProcessorOptions) -> MediaLayout:

@@ -149,7 +149,7 @@ def _layer(config: Mapping[str, Any], types: list[str], index: int) -> LayerSpec
 def _with_experts(config: Mapping[str, Any], mlp: MLPSpec) -> ParallelMoESpec:
     eps = config["rms_norm_eps"]
     # The first published configs have the second spelling.
-    expert_size = config.get("moe_intermediate_size") or config.get("expert_intermediate_size")
+    expert_size: Any = config.get("moe_intermediate_size") or config.get("expert_intermediate_size")
     sizes = (config.get("num_experts"), config.get("top_k_experts"), expert_size)
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")

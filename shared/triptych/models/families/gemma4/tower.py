@@ -96,7 +96,7 @@ class Gemma4VisionTower(Tower):
         hidden_size = grid.shape[2]
         pooled = functional.avg_pool2d(grid.float().movedim(2, 0), self._pool_size)
         # Still in float32, since the scaled features can exceed float16's range until they are standardized.
-        features = pooled.flatten(1).T * hidden_size**0.5
+        features: Tensor = pooled.flatten(1).T * hidden_size**0.5
         if self._standardization:
             bias, scale = self._standardization
             features = (features - bias) * scale

@@ -1,6 +1,7 @@
 """Qwen3-ASR's audio processor: log-mel windows, the prompt of a transcription, and its answer's headers."""
 
 import re
+from typing import Any, cast
 
 import numpy as np
 from transformers.models.qwen3_asr.feature_extraction_qwen3_asr import Qwen3ASRFeatureExtractor
@@ -41,7 +42,7 @@ class Qwen3AsrProcessor(ClipProcessor):
         saved = checkpoint.read_json("processor_config.json").get("feature_extractor")
         saved = saved or checkpoint.read_json("preprocessor_config.json")
         # Dither is random noise for training, and would give one file different embeddings.
-        self._extractor = Qwen3ASRFeatureExtractor.from_dict(saved | {"dither": 0.0})
+        self._extractor = cast(Any, Qwen3ASRFeatureExtractor.from_dict(saved | {"dither": 0.0}))
         if self._extractor.feature_size != config["num_mel_bins"]:
             raise StartupError(
                 f"the feature extractor in {checkpoint.folder} makes {self._extractor.feature_size} mel "

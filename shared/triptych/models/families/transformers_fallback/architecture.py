@@ -139,7 +139,7 @@ def _with_images(family: Family, model: Model, tower_prefixes: tuple[str, ...]) 
         raise Unsupported("it has no get_image_features, so its tower cannot be run apart")
     processor = TransformersImageProcessor(family.checkpoint)
     largest = processor.measure(*processor.largest_size())
-    vision = getattr(model.root.config, "vision_config", None)
+    vision: Any = getattr(model.root.config, "vision_config", None)
     # DeepSeek-OCR's tower has two stages, of which SAM takes the most memory.
     vision = getattr(vision, "sam_config", vision)
     patch_size = getattr(vision, "patch_size", 14)

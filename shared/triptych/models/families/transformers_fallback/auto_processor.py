@@ -10,12 +10,15 @@ import transformers
 from transformers.image_processing_backends import PilBackend
 from transformers.image_transforms import get_resize_output_image_size, get_size_with_aspect_ratio
 from transformers.image_utils import ChannelDimension, get_image_size_for_max_height_width
-from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto import image_processing_auto, processing_auto
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.transformers_fallback.model import Unsupported
 from triptych.models.families.transformers_fallback.muse_glimmer import MuseGlimmerImageProcessorPil
+
+# These modules add to the tables that they import, so the tables are taken from them.
+_IMAGE_PROCESSORS = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
+_PROCESSORS = processing_auto.PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
@@ -34,8 +37,8 @@ def load_processor(checkpoint: Checkpoint) -> Any:
 
 
 def _processor_class(checkpoint: Checkpoint, saved_name: str | None) -> Any:
-    is_known = saved_name in PROCESSOR_MAPPING_NAMES.values()
-    name = saved_name if is_known else PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])
+    is_known = saved_name in _PROCESSORS.values()
+    name = saved_name if is_known else _PROCESSORS.get(checkpoint.config["model_type"])
     if not name:
         raise Unsupported("transformers has no processor for its images")
     if name != "PixtralProcessor":
@@ -60,10 +63,10 @@ def _load_image_processor(checkpoint: Checkpoint) -> Any:
     if model_type == "muse_glimmer":
         return MuseGlimmerImageProcessorPil.from_dict(config)
     saved_name = str(config.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
-    known_names = {backends.get("pil") for backends in IMAGE_PROCESSOR_MAPPING_NAMES.values()}
-    name = f"{saved_name}Pil"
+    known_names = {backends.get("pil") for backends in _IMAGE_PROCESSORS.values()}
+    name: str | None = f"{saved_name}Pil"
     if name not in known_names:
-        name = IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type, {}).get("pil")
+        name = _IMAGE_PROCESSORS.get(model_type, {}).get("pil")
     if not name:
         raise Unsupported("its only image processor in transformers needs torchvision")
     return getattr(transformers, name).from_dict(config)

@@ -110,7 +110,7 @@ class _PagedAttention:
     ) -> Tensor:
         location = next(self._locations)
         kv_cache = self._batch.kv_caches[location.layer]
-        _, num_heads, num_tokens, head_dim = query.shape
+        num_heads, num_tokens, head_dim = query.shape[1:]
         value_dim = value.shape[-1]
         if value_dim < head_dim:
             # Latent attention expands to values that are narrower than its keys, and the cache has one size.

@@ -17,7 +17,9 @@ from triptych.models.layers.tensor_parallel import TensorParallelGroup
 
 _PARALLELISM: dict[str, Parallelism] = {"colwise": "column", "rowwise": "row"}
 """The styles of a `tp_plan` that divide a layer. With any other, every rank has the whole layer."""
-_ACTIVATION_CLASSES = tuple({each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values()})
+_ACTIVATION_CLASSES: tuple[Any, ...] = tuple(
+    {each[0] if isinstance(each, tuple) else each for each in ACT2CLS.values()}
+)
 _PLAIN_LINEAR_SUBCLASSES = ("FalconLinear",)
 _VECTOR_MULTIPLE = 64
 """A multiple of the number of elements that torch's vectorized CPU loops take at a time."""
@@ -85,7 +87,7 @@ def _swap_layer(model: Model, name: str, module: Any, source: ModuleSource) -> b
     elif is_experts(module):
         module.forward = source.experts(name, module)
     elif isinstance(module, nn.Embedding) and model.is_in_decoder(name):
-        module.look_up = source.embedding(name, module)
+        module.look_up = source.embedding(name, module)  # type: ignore[assignment]
         # A subclass that scales or norms its embeddings keeps doing so, around our lookup.
         subclass = () if type(module) is nn.Embedding else (type(module),)
         module.__class__ = type(type(module).__name__, (*subclass, _StoredEmbedding), {})
@@ -170,8 +172,8 @@ class RouterWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and not kwargs and isinstance(args[1], cls):
-            x, weight, bias = (*args, None)[:3]
-            output = weight.linear(x)
+            output = args[1].linear(args[0])
+            bias = args[2] if len(args) > 2 else None
             return output if bias is None else output + bias
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from PIL.Image import Resampling
+from transformers.feature_extraction_utils import BatchFeature
 from transformers.image_processing_backends import PilBackend
-from transformers.image_processing_utils import BatchFeature
 from transformers.image_utils import SizeDict
 from transformers.processing_utils import ImagesKwargs
 
@@ -51,7 +51,8 @@ class MuseGlimmerImageProcessorPil(PilBackend):
 
     def _validate_preprocess_kwargs(self, **options: Any) -> None:  # type: ignore[override]
         # The back end demands a fixed `size` for resizing.
-        super()._validate_preprocess_kwargs(**options | {"do_resize": False})
+        options["do_resize"] = False
+        super()._validate_preprocess_kwargs(**options)
 
     def _preprocess(self, images: list[np.ndarray], **options: Any) -> BatchFeature:  # type: ignore[override]
         [image] = images

@@ -38,7 +38,8 @@ _BYPASSES_INTERFACE = "none of its layers attends through transformers' attentio
 
 def _labelled_mask(**arguments: Any) -> Tensor:
     """Makes a mask whose `sliding_window` is 0 if it is causal, the window if it slides, and else None."""
-    mask: Any = sdpa_mask(**arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    mask: Any = sdpa_mask(**arguments)
     window = arguments.get("local_size") or 0
     indices = torch.arange(arguments["q_length"])
     is_plain = torch.equal(mask[0, 0], _causal_pattern(indices[:, None], indices, window))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from triptych.checkpoints.fused_experts import FusedExperts
+from triptych.checkpoints.fused_experts import FusedExperts, IntegerExperts
 from triptych.checkpoints.weights import FLOAT_DTYPES
 from triptych.core.errors import StartupError
 from triptych.kernels.quantization import Weight
@@ -161,11 +161,14 @@ class CheckpointSource:
         up = self._read_stacked(up_name, (num_experts, num_parts * size, hidden_size), module.is_transposed)
         down = self._read_stacked(down_name, (num_experts, hidden_size, size), module.is_transposed)
         hidden = slice(0, hidden_size)
-        parts = self._tp_group.shard_parts([size] * num_parts)
+        share = self._tp_group.shard(size)
+        parts = [slice(start + share.start, start + share.stop) for start in range(0, num_parts * size, size)]
         for expert in range(num_experts):
             yield [up.shard(expert, rows, hidden) for rows in parts], down.shard(expert, hidden, parts[0])
 
-    def _read_stacked(self, name: str, shape: tuple[int, int, int], is_transposed: bool) -> FusedExperts:
+    def _read_stacked(
+        self, name: str, shape: tuple[int, int, int], is_transposed: bool
+    ) -> FusedExperts | IntegerExperts:
         """`shape` is [num_experts, out_features, in_features], whichever way the model has the last two."""
         if name not in self._converted:
             return FusedExperts.read(self._reader, name, shape, is_transposed)
@@ -192,7 +195,7 @@ class CheckpointSource:
     def _convert_headers(self) -> dict[str, tuple[Conversion, tuple[int, ...]]]:
         """Returns the conversion and the shape of each tensor that is made from others, experts aside."""
         tensors = self._loader.checkpoint.tensors
-        converted = {}
+        converted: dict[str, tuple[Conversion, tuple[int, ...]]] = {}
         for conversion in self._conversions.values():
             if conversion.stacks_experts:
                 continue
