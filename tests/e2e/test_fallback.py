@@ -46,12 +46,12 @@ def test_smolvlm_forced_through_it_answers_as_transformers_does_and_encodes_a_pi
     conversations = [[message("user", text, picture)] for text in ("What is this?", "Name its colours.")]
     flags = ["--model-impl", "transformers", "--mm-processor-kwargs", '{"do_image_splitting": false}']
     with Serve(SMOLVLM, *flags) as server, Client(server.address) as client:
-        hits = server.metric_total("triptych_encoder_cache_lookups_total", result="hit")
+        hits = server.metric_total("triptych_encoder_cache_lookups_total", result="memory")
         answers = [
             "".join(chunk.text for chunk in client.generate(turns, max_tokens=8, temperature=0))
             for turns in conversations
         ]
-        assert server.metric_total("triptych_encoder_cache_lookups_total", result="hit") == hits + 1
+        assert server.metric_total("triptych_encoder_cache_lookups_total", result="memory") == hits + 1
 
     oracle = ChatOracle(folder_of(SMOLVLM))
     for turns, answer in zip(conversations, answers, strict=True):
