@@ -166,6 +166,12 @@ def test_it_says_whether_a_model_is_native_and_has_met_real_weights(check, aria,
     assert "falls back to transformers; this model type has not been tested that way" in forced
 
 
+def test_a_max_model_len_past_the_limit_gets_a_warning(check, aria):
+    report = check(aria, "--max-model-len", 4097, passes=True)
+    assert "warning: --max-model-len is past this model's limit, so 4,096 applies" in report
+    assert "warning" not in check(aria, "--max-model-len", 4096, passes=True)
+
+
 def test_the_language_model_alone_plans_no_tower(check, aria, tiny_whisper):
     report = check(aria, "--language-model-only", passes=True)
     assert "encoder" not in report

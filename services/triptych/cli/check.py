@@ -55,6 +55,10 @@ def _check_tensors(family: Family, settings: Settings) -> None:
     click.echo(f"  {describe_support(family)}")
     if quantization := describe_quantization(checkpoint):
         click.echo(f"  quantised with {quantization}")
+    if (settings.max_model_len or 0) > family.context_length:
+        click.echo(
+            f"  warning: --max-model-len is past this model's limit, so {family.context_length:,} applies"
+        )
     for line in findings.unexpected:
         click.echo(f"  warning: {line}")
     findings.require_none(family)
