@@ -1,12 +1,15 @@
-"""The fallback to transformers' layers, on real weights and through a server."""
+"""The fallback to transformers' layers, through a server."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import openai
 import pytest
 import torch
 import transformers
 
 from support import image_files
+from support.chat_api import image_part, user
 from support.models import GPT2, SMOLVLM, folder_of
 from support.oracle import ChatOracle
 from support.processes import Serve
@@ -57,3 +60,13 @@ def test_smolvlm_forced_through_it_answers_as_transformers_does_and_encodes_a_pi
     for turns, answer in zip(conversations, answers, strict=True):
         expected = oracle.tokens(turns, 8, do_image_splitting=False)
         assert answer == oracle.processor.decode(expected, skip_special_tokens=True)
+
+
+def test_language_model_only_starts_no_encoder_and_is_named_when_a_picture_is_refused(folders):
+    with Serve(folders["llava"], folders["qwen3_5"], "--language-model-only") as server:
+        assert not server.service_processes("encoder")
+        for name in ("llava", "qwen3_5"):
+            ask = partial(server.openai.chat.completions.create, model=str(folders[name]), max_tokens=1)
+            assert ask(messages=[user("Hello")]).usage.completion_tokens == 1
+            with pytest.raises(openai.BadRequestError, match="pictures under --language-model-only"):
+                ask(messages=[user(image_part(image_files.noise(0, (30, 30))))])

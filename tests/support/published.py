@@ -48,6 +48,11 @@ def qwen3(*values, **fields):
     return qwen2(*values, 151936, 40960, model_type="qwen3", head_dim=128, window=None, **fields)
 
 
+def qwen3_moe(*values, expert_size):
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": expert_size}
+    return qwen3(*values, norm_topk_prob=True, **experts) | {"model_type": "qwen3_moe"}
+
+
 def qwen_vl(generation, *values, vision, **fields):
     mrope = {"type": "mrope", "mrope_section": [16, 24, 24]}
     if generation == "qwen2_vl":
@@ -201,6 +206,10 @@ PUBLISHED = {
     "Qwen3-8B": (qwen3(36, 4096, 32, 8, 12288), 8_190_735_360),
     "Qwen3-14B": (qwen3(40, 5120, 40, 8, 17408), 14_768_307_200),
     "Qwen3-32B": (qwen3(64, 5120, 64, 8, 25600), 32_762_123_264),
+
+    # No whole config was found. The sizes are from slime's training scripts, and the counts are the hub's.
+    "Qwen3-30B-A3B": (qwen3_moe(48, 2048, 32, 4, 6144, expert_size=768), 30_532_122_624),
+    "Qwen3-235B-A22B": (qwen3_moe(94, 4096, 64, 4, 12288, expert_size=1536), 235_093_634_560),
 
     # Copies of config.json in the code and tests of other inference engines.
     "Qwen2.5-72B": (qwen2(80, 8192, 64, 8, 29568, 152064, 32768, max_window_layers=70), 72_706_203_648),

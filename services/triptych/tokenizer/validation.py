@@ -59,7 +59,8 @@ def validate_messages(
             if kind == "text":
                 continue
             if kind not in model.modalities:
-                raise invalid(param, f"this model does not take {MODALITY_NOUNS[kind]}")
+                cause = " under --language-model-only" if settings.language_model_only else ""
+                raise invalid(param, f"this model does not take {MODALITY_NOUNS[kind]}{cause}")
             sources[param] = getattr(part, kind)
             num_attachments[kind] += 1
     for modality, count in num_attachments.items():

@@ -126,9 +126,11 @@ def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
             logger.info("%s has no native implementation, so it falls back to transformers", model_type)
         return fallback
     if not is_native:
+        # Gemma 4's draft models are registered only to be refused with their reason.
+        native_types = [name for name in _FAMILY_MODULES if not name.endswith("_assistant")]
         raise StartupError(
             f"{checkpoint.folder} has the model type {model_type!r}, which --model-impl "
-            f"{settings.model_impl} does not allow; native: {', '.join(_FAMILY_MODULES)}"
+            f"{settings.model_impl} does not allow; native: {', '.join(native_types)}"
         )
     with reporting_config_errors(checkpoint):
         module = importlib.import_module(f"triptych.models.families.{_FAMILY_MODULES[model_type]}")
