@@ -196,7 +196,9 @@ def current_lines(section):
 def test_surface_matches_the_record(section):
     recorded = {line for line in SURFACE_FILE.read_text().splitlines() if line.startswith(f"{section}: ")}
     current = current_lines(section)
-    assert sorted(recorded - current) == [], "programs depend on these"
+    # A flag that had no variable may gain one.
+    without_variables = {re.sub(r'\{"variable": \[[^]]*\]\}$', "{}", line) for line in current}
+    assert sorted(recorded - current - without_variables) == [], "programs depend on these"
     assert sorted(current - recorded) == [], "if these are to stay for good, run make record-surface"
 
 

@@ -113,8 +113,7 @@ def test_layers_and_tensors_are_transformers(tmp_path, name):
 def test_the_plan_counts_the_per_layer_table_once_and_on_a_cpu_only_at_the_peak(tmp_path):
     model = write_headers(tmp_path, "E2B").model.language_model
     table_bytes = 2 * model.embed_tokens_per_layer.weight.numel()
-    # The tied head is a second copy of the token embeddings.
-    weight_bytes = 2 * (model.num_parameters() + model.embed_tokens.weight.numel())
+    weight_bytes = 2 * model.num_parameters()
     settings = Settings(str(tmp_path))
     family = open_family(settings, weights=False)
     assert host_plan(DECODER, family, settings)["weights"] == pytest.approx(

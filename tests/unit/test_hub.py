@@ -120,7 +120,8 @@ def test_a_busy_hub_is_waited_for_only_if_the_cache_lacks_something(hub, waits):
 def test_files_that_nothing_reads_may_be_missing(hub, use_endpoint, closed_address, waits, is_offline):
     unread = ["LICENSE.txt", "trainer_state.json", "merges.txt"]
     for name in unread:
-        (hub.folder / name).write_text("{}")
+        # Files with the same bytes would wait for each other's lock in the cache.
+        (hub.folder / name).write_text(name)
     snapshot = first_start()
     for name in unread:
         (snapshot / name).unlink(missing_ok=True)
