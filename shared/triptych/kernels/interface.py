@@ -196,10 +196,12 @@ class Kernels(Protocol):
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
+        integer_bits: int = 0,
     ) -> Linear:
         """Copies an [out_features, in_features] weight, quantized or not, into the back end's layout.
 
         `small_batch` says that most calls will have few tokens, as in a language model and unlike a tower.
+        With `integer_bits`, 8 or 4, the weight and every input are rounded as `integer_rounding` describes.
         """
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:

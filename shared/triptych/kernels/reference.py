@@ -1,6 +1,8 @@
 """The plain torch back end. It is short enough to check by eye, and the others are tested against it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels import reference_delta_net
 from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.experts import TorchExperts
+from triptych.kernels.integer_rounding import keeps_codes, round_inputs, round_weight
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
 from triptych.kernels.split_linear import SplitLinear
@@ -24,6 +27,13 @@ def loop_over_experts(
         if count:
             kernels.linear(x[start : start + count], layer, out[start : start + count])
             start += count
+
+
+@dataclass(frozen=True)
+class _IntegerLinear(Linear):
+    """A layer whose weight has been rounded, and whose inputs will be."""
+
+    is_rotated: bool
 
 
 class ReferenceKernels(TorchElementwise, TorchExperts):
@@ -45,14 +55,20 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
+        integer_bits: int = 0,
     ) -> Linear:
-        if not isinstance(weight, Tensor):
+        in_features = weight.shape[1]
+        make_layer: Callable[..., Linear] = Linear
+        if integer_bits:
+            make_layer = partial(_IntegerLinear, is_rotated=not keeps_codes(weight, integer_bits))
+            weight = round_weight(weight, integer_bits)
+        elif not isinstance(weight, Tensor):
             weight = weight.float()
-        return Linear(
+        return make_layer(
             weight=weight.to(self.dtype, copy=True),
             bias=None if bias is None else bias.to(self.dtype, copy=True),
             activation=activation,
-            in_features=weight.shape[1],
+            in_features=in_features,
             out_features=len(weight) // 2 if activation.is_gated else len(weight),
         )
 
@@ -93,6 +109,8 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
             layer.run(self, x, out, add=add)
             return
         self._num_gemms += 1
+        if isinstance(layer, _IntegerLinear):
+            x = round_inputs(x, rotate=layer.is_rotated).to(self.dtype)
         y = functional.linear(x, layer.weight, layer.bias)
         match layer.activation:
             case Activation.GELU:

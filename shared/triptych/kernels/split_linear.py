@@ -6,6 +6,7 @@ orders. Each projection stays as small as it is stored.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -42,18 +43,20 @@ def pack_fused(
     activation: Activation = Activation.NONE,
     *,
     small_batch: bool = False,
+    integer_bits: int = 0,
 ) -> Linear:
     """Packs [out_features, in_features] weights as one layer, which is split only if they differ in kind.
 
     For a gated activation, several weights are the gate and the up projection.
     """
     runs = [concat_weights(list(run)) for _, run in groupby(weights, storage_key)]
+    pack = partial(kernels.pack, small_batch=small_batch, integer_bits=integer_bits)
     if len(runs) == 1:
-        return kernels.pack(runs[0], bias, activation, small_batch=small_batch)
+        return pack(runs[0], bias, activation)
 
     def pack_part(weight: Weight, first_row: int, part_activation: Activation) -> Linear:
         part_bias = None if bias is None else bias[first_row : first_row + weight.shape[0]]
-        return kernels.pack(weight, part_bias, part_activation, small_batch=small_batch)
+        return pack(weight, part_bias, part_activation)
 
     parts = []
     if activation.is_gated:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
-from triptych.core.sizes import KIB
 from triptych.kernels.cpu import (
     attention,
     delta_net,
@@ -16,15 +15,19 @@ from triptych.kernels.cpu import (
     embedding,
     experts,
     gemm,
+    gemm_tasks,
     gemv,
+    integer_packing,
     packing,
     per_token,
+    quantize_inputs,
 )
 from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
-from triptych.kernels.cpu.memory import Arena, reserve
-from triptych.kernels.cpu.target import CPU_NAME, LANES, MR, NR
+from triptych.kernels.cpu.memory import Arena, GrowingBuffer, reserve
+from triptych.kernels.cpu.target import CPU_NAME, LANES, NR
 from triptych.kernels.cpu.thread_pool import ThreadPool
+from triptych.kernels.integer_rounding import GROUP_SIZE
 from triptych.kernels.interface import (
     Activation,
     AttentionMetadata,
@@ -40,10 +43,6 @@ from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
 from triptych.kernels.split_linear import SplitLinear
 
-_ZEROS = torch.zeros(NR)
-"""The stand-in for a GEMM operand that a layer does not have, such as a bias."""
-_MAX_INPUT_BYTES_PER_TASK = 384 * KIB
-"""The size of a GEMM task's input rows, which stay in the core's own cache from one panel to the next."""
 _MIN_ATTENTION_TASKS_PER_THREAD = 4
 """Attention tasks grow only while there are still this many, enough to balance the threads' loads."""
 
@@ -112,58 +111,6 @@ def _block_numel_per_head(spec: KVCacheSpec) -> tuple[int, int]:
     return spec.head_size * BLOCK_SIZE, padded_value_size * BLOCK_SIZE
 
 
-def _rows_per_task(num_rows: int, in_features: int) -> int:
-    """Returns a GEMM's mc, which spreads its tiles evenly over as few row blocks as fit the cache."""
-    num_tiles = cdiv(max(num_rows, 1), MR)
-    max_tiles_per_task = max(_MAX_INPUT_BYTES_PER_TASK // (4 * in_features * MR), 4)
-    num_row_blocks = cdiv(num_tiles, max_tiles_per_task)
-    return cdiv(num_tiles, num_row_blocks) * MR
-
-
-def _unbound_gemm(layer: packing.PackedLinear) -> gemm.Gemm:
-    """Returns a layer's operands, with zeros in place of those that describe the input and the output."""
-    bias = _ZEROS if layer.bias is None else layer.bias
-    table = _ZEROS if layer.table is None else layer.table
-    return gemm.Gemm(
-        m=0,
-        n=layer.out_features,
-        k=layer.in_features,
-        mc=0,
-        x=0,
-        x_stride=0,
-        weight=layer.weight.data_ptr(),
-        weight_format=layer.weight_format,
-        panel_offsets=layer.panel_offsets.data_ptr(),
-        num_panels=layer.panel_offsets.shape[0] - 1,
-        bias=bias.data_ptr(),
-        bias_stride=0 if layer.bias is None else NR,
-        activation=layer.activation,
-        out=0,
-        out_stride=0,
-        add=False,
-        base_exponent=layer.base_exponent,
-        code_type=layer.code_type,
-        table=table.data_ptr(),
-        group_size=layer.group_size,
-        num_groups=layer.num_groups,
-        group_indices=0 if layer.group_indices is None else layer.group_indices.data_ptr(),
-        has_group_indices=layer.group_indices is not None,
-        has_offsets=layer.has_offsets,
-        zeros=_ZEROS.data_ptr(),
-    )
-
-
-class _PackedExperts(list[packing.PackedLinear]):
-    """Experts of one shape, with the arrays that `PlanGroupedGemm` fills in at every step."""
-
-    def __init__(self, layers: Sequence[packing.PackedLinear]) -> None:
-        super().__init__(layers)
-        gemms = [_unbound_gemm(layer) for layer in layers]
-        self.num_panels = gemms[0].num_panels
-        self.gemms = torch.tensor(gemms, dtype=torch.int64)
-        self.first_tasks = torch.zeros(len(layers) + 1, dtype=torch.int64)
-
-
 class CpuKernels:
     """The `Kernels` interface in Numba, with float32 arithmetic whose bits do not depend on the batch."""
 
@@ -178,6 +125,7 @@ class CpuKernels:
         self._half_pool = ThreadPool(max(threads // 2, 1))
         self._active_pool = self._full_pool
         self._arena = Arena()
+        self._input_records = GrowingBuffer()
         self._captured: list[Any] | None = None
         """During `capture`, the command buffers so far, with the `call_eagerly` functions between them."""
 
@@ -188,13 +136,21 @@ class CpuKernels:
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
+        integer_bits: int = 0,
     ) -> Linear:
+        if integer_bits:
+            run = functools.partial(self._run, keep_alive=None, scratch_floats=GROUP_SIZE)
+            return integer_packing.pack(
+                weight, bias, activation, num_bits=integer_bits, arena=self._arena, run=run
+            )
         return packing.pack(weight, bias, activation, small_batch=small_batch, arena=self._arena)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         packed = [layer for layer in layers if isinstance(layer, packing.PackedLinear)]
-        # A split layer is several GEMMs, so such experts run one by one.
-        return _PackedExperts(packed) if len(packed) == len(layers) else layers
+        # Experts run one by one if one is several GEMMs, or if they round their inputs differently.
+        input_kinds = {(layer.is_integer, layer.is_rotated) for layer in packed}
+        can_group = len(packed) == len(layers) and len(input_kinds) == 1
+        return gemm_tasks.PackedExperts(packed) if can_group else layers
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
         element_size = 1 if spec.is_fp8 else self.dtype.itemsize
@@ -231,17 +187,18 @@ class CpuKernels:
             return
         assert isinstance(layer, packing.PackedLinear)
         num_tokens = x.shape[0]
-        mc = _rows_per_task(num_tokens, layer.in_features)
-        operation = _unbound_gemm(layer)._replace(
+        x = self._gemm_inputs(x, layer)
+        mc = gemm_tasks.rows_per_task(layer, x)
+        operation = gemm_tasks.unbound_gemm(layer, min(mc, num_tokens))._replace(
             m=num_tokens,
             mc=mc,
-            x=_matrix_ptr(x, num_tokens, layer.in_features),
+            x=x.data_ptr(),
             x_stride=x.stride(0),
             out=_matrix_ptr(out, num_tokens, layer.out_features),
             out_stride=out.stride(0),
             add=add,
         )
-        num_tasks = cdiv(num_tokens, mc) * operation.num_panels
+        num_tasks = cdiv(num_tokens, mc) * gemm_tasks.tasks_per_row_block(operation)
         if gemv.can_run(operation):
             operation = gemv.Gemv(*operation)
             num_tasks = cdiv(operation.num_panels, gemv.PANELS_PER_TASK)
@@ -253,21 +210,22 @@ class CpuKernels:
         )
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
-        if not isinstance(layers, _PackedExperts):
+        if not isinstance(layers, gemm_tasks.PackedExperts):
             self.call_eagerly(lambda: loop_over_experts(self, x, layers, counts, out))
             return
         num_rows = x.shape[0]
         num_experts = len(layers)
         in_features = layers[0].in_features
-        mc = _rows_per_task(num_rows, in_features)
+        x = self._gemm_inputs(x, layers[0])
+        mc = gemm_tasks.rows_per_task(layers[0], x)
         plan = experts.PlanGroupedGemm(
             gemms=layers.gemms.data_ptr(),
             first_tasks=layers.first_tasks.data_ptr(),
             num_experts=num_experts,
-            num_panels=layers.num_panels,
+            tasks_per_row_block=layers.tasks_per_row_block,
             tokens_per_expert=_array_ptr(counts, num_experts),
             mc=mc,
-            x_address=_matrix_ptr(x, num_rows, in_features),
+            x_address=x.data_ptr(),
             x_stride=x.stride(0),
             out_address=_matrix_ptr(out, num_rows, layers[0].out_features),
             out_stride=out.stride(0),
@@ -278,7 +236,7 @@ class CpuKernels:
         max_row_blocks = max_active_experts + (num_rows - max_active_experts) // mc
         self._launch(
             experts.GroupedGemm(plan.gemms, plan.first_tasks, num_experts),
-            num_tasks=max_row_blocks * layers.num_panels,
+            num_tasks=max_row_blocks * layers.tasks_per_row_block,
             keep_alive=layers,
             scratch_floats=gemm.scratch_floats(in_features, mc),
         )
@@ -609,6 +567,27 @@ class CpuKernels:
 
         return replay
 
+    def _gemm_inputs(self, x: Tensor, layer: packing.PackedLinear) -> Tensor:
+        """Checks a layer's inputs. Returns them or, for an integer product, their records."""
+        num_tokens = x.shape[0]
+        address = _matrix_ptr(x, num_tokens, layer.in_features)
+        if not layer.is_integer:
+            return x
+        row_floats = cdiv(layer.in_features, GROUP_SIZE) * quantize_inputs.RECORD_FLOATS
+        records = self._input_records.view(num_tokens, row_floats)
+        operation = quantize_inputs.QuantizeInputs(
+            x=address,
+            x_stride=x.stride(0),
+            num_tokens=num_tokens,
+            width=layer.in_features,
+            rotate=layer.is_rotated,
+            records=records.data_ptr(),
+            records_stride=records.stride(0),
+        )
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        self._launch(operation, num_tasks, keep_alive=(x, records), scratch_floats=GROUP_SIZE)
+        return records
+
     def _elementwise(
         self,
         function: int,
@@ -639,7 +618,10 @@ class CpuKernels:
         """Runs an operation now, or records it during `capture`."""
         if self._captured is not None:
             self._captured[-1].append(operation, num_tasks, keep_alive, scratch_floats)
-            return
+        else:
+            self._run(operation, num_tasks, keep_alive, scratch_floats)
+
+    def _run(self, operation: Operation, num_tasks: int, keep_alive: Any, scratch_floats: int) -> None:
         commands = CommandBuffer()
         commands.append(operation, num_tasks, keep_alive, scratch_floats)
         commands.finalize()

@@ -35,6 +35,8 @@ from triptych.kernels.cpu.per_token import (
     run_normalization,
     run_rotary_embedding,
 )
+from triptych.kernels.cpu.quantize_inputs import QuantizeInputs, run_quantize_inputs
+from triptych.kernels.cpu.quantize_weights import QuantizeWeight, run_quantize_weight
 
 Operation = (
     Gemm
@@ -53,6 +55,8 @@ Operation = (
     | GroupedGemm
     | SumExperts
     | Embedding
+    | QuantizeInputs
+    | QuantizeWeight
 )
 _OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
@@ -72,6 +76,8 @@ _PLAN_GROUPED_GEMM = _OPERATIONS.index(PlanGroupedGemm)
 _GROUPED_GEMM = _OPERATIONS.index(GroupedGemm)
 _SUM_EXPERTS = _OPERATIONS.index(SumExperts)
 _EMBEDDING = _OPERATIONS.index(Embedding)
+_QUANTIZE_INPUTS = _OPERATIONS.index(QuantizeInputs)
+_QUANTIZE_WEIGHT = _OPERATIONS.index(QuantizeWeight)
 
 # The indices of a command's words.
 _OPCODE = 0
@@ -145,3 +151,7 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_sum_experts(operands, task)
     elif opcode == _EMBEDDING:
         run_embedding(operands, task, scratch)
+    elif opcode == _QUANTIZE_INPUTS:
+        run_quantize_inputs(operands, task, scratch)
+    elif opcode == _QUANTIZE_WEIGHT:
+        run_quantize_weight(operands, task, scratch)

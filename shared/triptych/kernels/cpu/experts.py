@@ -72,7 +72,7 @@ class PlanGroupedGemm(NamedTuple):
     first_tasks: IntPtr
     """[num_experts + 1] Receives each expert's first task, followed by the number of all tasks."""
     num_experts: int
-    num_panels: int
+    tasks_per_row_block: int
     tokens_per_expert: IntPtr
     mc: int
     x_address: int
@@ -235,7 +235,7 @@ def run_plan_grouped_gemm(operands: IntPtr) -> None:
         num_rows = op.tokens_per_expert[expert]
         op.first_tasks[expert + 1] = op.first_tasks[expert]
         if num_rows:
-            op.first_tasks[expert + 1] += ceil_div(num_rows, op.mc) * op.num_panels
+            op.first_tasks[expert + 1] += ceil_div(num_rows, op.mc) * op.tasks_per_row_block
             gemm = advance(op.gemms, expert * _GEMM_WORDS)
             gemm[_M] = num_rows
             gemm[_MC] = op.mc

@@ -1,10 +1,15 @@
-"""GEMM with a fused epilogue of bias, activation and residual. A task is `mc` rows times one panel."""
+"""GEMM with a fused epilogue of bias, activation and residual. A task is `mc` rows times a few panels."""
 
 from typing import NamedTuple
 
 from triptych.kernels.cpu.activations import gelu, gelu_tanh, quick_gelu, silu
 from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, decompress, read_flags
 from triptych.kernels.cpu.dequantize import QuantizedPanel, dequantize, multiply_token
+from triptych.kernels.cpu.integer_microkernel import (
+    microkernel_int4,
+    microkernel_int4_with_zero_points,
+    microkernel_int8,
+)
 from triptych.kernels.cpu.jit import (
     BytePtr,
     FloatPtr,
@@ -25,8 +30,9 @@ from triptych.kernels.cpu.microkernel import (
     upcast_bfloat16,
     upcast_float16,
 )
-from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR, UPCAST_COMPETES_WITH_FMA
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, INTEGER_MR, LANES, MR, NR, UPCAST_COMPETES_WITH_FMA
 from triptych.kernels.cpu.vectors import load, masked_load, masked_store
+from triptych.kernels.integer_rounding import GROUP_SIZE
 from triptych.kernels.interface import Activation
 
 # The formats of packed weights.
@@ -35,6 +41,10 @@ BFLOAT16 = 1
 FLOAT16 = 2
 COMPRESSED_BFLOAT16 = 3
 QUANTIZED = 4
+# These and no others are multiplied as integers, by input records in place of floats.
+INT8 = 5
+INT4 = 6
+INT4_WITH_ZERO_POINTS = 7
 
 _GELU = int(Activation.GELU)
 _GELU_TANH = int(Activation.GELU_TANH)
@@ -70,6 +80,7 @@ class Gemm(NamedTuple):
     panel_offsets: IntPtr
     """[num_panels + 1] The byte offset of each panel in `weight`, followed by that of the end."""
     num_panels: int
+    panels_per_task: int
     bias: FloatPtr
     bias_stride: int
     """The distance between two panels' biases: NR, or 0 if `bias` points at NR zeros."""
@@ -226,12 +237,33 @@ def _convert_and_multiply(
 
 
 @kernel
-def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
-    """Computes one task of a `Gemm`."""
-    op = read_gemm(operands)
-    row_block, panel_index = divmod(task, op.num_panels)
-    row = row_block * op.mc
-    end_row = min(row + op.mc, op.m)
+def _multiply_integer_panel(op: Gemm, panel_index: int, row: int, end_row: int, acc: FloatPtr) -> None:
+    """Computes one panel's outputs for the rows from `row` to `end_row`, which are input records."""
+    panel = advance(op.weight, op.panel_offsets[panel_index])
+    panel_bytes = op.panel_offsets[1]
+    num_records = ceil_div(op.k, GROUP_SIZE)
+    num_tiles = ceil_div(end_row - row, INTEGER_MR)
+    prefetch_stride = ceil_div(panel_bytes, num_records * num_tiles)
+    prefetch_ptr = advance(panel, _PREFETCH_DISTANCE_BYTES if num_tiles == 1 else panel_bytes)
+    for num_tiles_left in range(num_tiles, 0, -1):
+        m = ceil_div(end_row - row, num_tiles_left)
+        _prefetch_outputs(op, row, m, panel_index)
+        a = advance(op.x, row * op.x_stride)
+        arguments = (m, num_records, a, op.x_stride, panel, acc, prefetch_ptr, prefetch_stride)
+        if op.weight_format == INT8:
+            microkernel_int8(*arguments)
+        elif op.weight_format == INT4:
+            microkernel_int4(*arguments)
+        else:
+            microkernel_int4_with_zero_points(*arguments)
+        epilogue(op, acc, row, m, panel_index)
+        row += m
+        prefetch_ptr = advance(prefetch_ptr, prefetch_stride * num_records)
+
+
+@kernel
+def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch: FloatPtr) -> None:
+    """Computes one panel's outputs for the rows from `row` to `end_row`, in float32."""
     panel = advance(op.weight, op.panel_offsets[panel_index])
     panel_bytes = op.panel_offsets[panel_index + 1] - op.panel_offsets[panel_index]
 
@@ -297,3 +329,18 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
         epilogue(op, acc, row, m, panel_index)
         row += m
         prefetch_ptr = advance(prefetch_ptr, prefetch_stride * op.k)
+
+
+@kernel
+def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
+    """Computes one task of a `Gemm`."""
+    op = read_gemm(operands)
+    row_block, column_block = divmod(task, ceil_div(op.num_panels, op.panels_per_task))
+    row = row_block * op.mc
+    end_row = min(row + op.mc, op.m)
+    first_panel = column_block * op.panels_per_task
+    for panel_index in range(first_panel, min(first_panel + op.panels_per_task, op.num_panels)):
+        if op.weight_format >= INT8:
+            _multiply_integer_panel(op, panel_index, row, end_row, scratch)
+        else:
+            _multiply_panel(op, panel_index, row, end_row, scratch)

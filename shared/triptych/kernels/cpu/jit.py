@@ -36,6 +36,8 @@ I64 = ir.IntType(64)
 F32 = ir.FloatType()
 
 _SCALAR_TYPES = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
+_SOURCES_OF_CONSTANTS = ("integer_rounding.py", "interface.py", "quantization.py")
+"""The files outside this package whose constants are compiled into the kernels."""
 _NUMBA_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -92,7 +94,7 @@ def _cache_dir() -> Path:
     """Returns the folder for compiled code, which is named after the CPU and a hash of the sources."""
     # Numba notices edits only to the entry point's own file, so the hash covers all the others.
     package = Path(__file__).parent
-    sources = [*sorted(package.glob("*.py")), package.with_name("interface.py")]
+    sources = [*sorted(package.glob("*.py")), *(package.with_name(name) for name in _SOURCES_OF_CONSTANTS)]
     digest = hashlib.sha256(FEATURES.encode() + b"".join(path.read_bytes() for path in sources))
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     return root / "triptych" / "kernels" / f"{CPU_NAME}-{digest.hexdigest()[:16]}"

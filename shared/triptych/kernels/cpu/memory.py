@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import threading
 
 import torch
 from torch import Tensor
@@ -40,3 +41,17 @@ class Arena:
         padded_bytes = cdiv(num_bytes, _ARENA_ALIGNMENT_BYTES) * _ARENA_ALIGNMENT_BYTES
         self._free = self._free[padded_bytes:]
         return allocated.view(dtype)
+
+
+class GrowingBuffer(threading.local):
+    """Float32 memory that each use overwrites. Every thread has its own, and old views stay valid."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0)
+
+    def view(self, num_rows: int, num_columns: int) -> Tensor:
+        """Returns a contiguous matrix at the start of the buffer, which at least doubles if it must grow."""
+        numel = num_rows * num_columns
+        if numel > len(self._floats):
+            self._floats = reserve(4 * max(numel, 2 * len(self._floats))).view(torch.float32)
+        return self._floats[:numel].view(num_rows, num_columns)

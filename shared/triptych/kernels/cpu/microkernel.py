@@ -53,6 +53,19 @@ def emit_bfloat16_row(builder: Any, row: Any) -> list[Any]:
     return vectors
 
 
+def emit_switch_on_rows(builder: Any, m: Any, max_rows: int, emit_tile: Callable[[int], None]) -> None:
+    """Emits a tile's code once for each value of `m`, so that its number of accumulators is a constant."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(m, done)
+    for num_rows in range(1, max_rows + 1):
+        case = builder.append_basic_block(f"rows{num_rows}")
+        switch.add_case(I64(num_rows), case)
+        builder.position_at_end(case)
+        emit_tile(num_rows)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 def _make_microkernel(emit_panel_row: RowLoader, element_size: int) -> Any:
     """Builds the microkernel for panels whose values take `element_size` bytes each."""
     panel_row_bytes = NR * element_size
@@ -112,16 +125,7 @@ def _make_microkernel(emit_panel_row: RowLoader, element_size: int) -> Any:
             for accumulator, pointer in zip(accumulators, c_pointers, strict=True):
                 emit_store(builder, pointer, builder.load(accumulator))
 
-        # Each value of m gets its own code, in which the number of accumulators is a constant.
-        done = builder.append_basic_block("done")
-        switch = builder.switch(m, done)
-        for num_rows in range(1, MR + 1):
-            case = builder.append_basic_block(f"rows{num_rows}")
-            switch.add_case(I64(num_rows), case)
-            builder.position_at_end(case)
-            emit_tile(num_rows)
-            builder.branch(done)
-        builder.position_at_end(done)
+        emit_switch_on_rows(builder, m, MR, emit_tile)
 
     @kernel
     def microkernel(

@@ -46,6 +46,13 @@ class PackedLinear(Linear):
     """int64 [in_features] The group of each input, under activation order."""
     has_offsets: bool = False
     """Whether quantized panels hold offsets as well as scales."""
+    is_rotated: bool = False
+    """Whether integer panels hold rotated weights, so that the inputs must be rotated too."""
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the layer's inputs are rounded to 8 bits, and multiplied as integers."""
+        return self.weight_format >= gemm.INT8
 
 
 def pack(
@@ -55,11 +62,9 @@ def pack(
     num_rows, in_features = weight.shape
     num_panels = cdiv(num_rows, NR)
     num_projections = 2 if activation.is_gated else 1
-    if bias is not None:
-        bias = torch.cat(list(_split_into_panels(bias.float(), num_projections)))
     make_layer = partial(
         PackedLinear,
-        bias=bias,
+        bias=pack_bias(bias, num_projections),
         activation=activation,
         in_features=in_features,
         out_features=num_rows // num_projections,
@@ -103,6 +108,16 @@ def pack(
     return make_layer(weight=panels, weight_format=_WEIGHT_FORMATS[dtype], panel_offsets=panel_offsets)
 
 
+def pack_bias(bias: Tensor | None, num_projections: int) -> Tensor | None:
+    """Returns a bias as float32 [num_panels, NR]."""
+    return None if bias is None else torch.cat(list(split_into_panels(bias.float(), num_projections)))
+
+
+def pair_columns(panels: Tensor) -> Tensor:
+    """Reorders the last axis, of NR, so that each column is followed by the one LANES further on."""
+    return panels.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
+
+
 def _store_panels(chunks: Iterable[Tensor], num_panels: int, arena: Arena) -> tuple[Tensor, Tensor]:
     """Copies chunks of equally sized panels into `arena`. Returns the panels and their byte offsets."""
     panels = torch.empty(0)
@@ -140,18 +155,15 @@ def _store_compressed_panels(
 
 def _float_panels(weight: Tensor, num_projections: int, dtype: torch.dtype) -> Iterator[Tensor]:
     """Yields a plain weight as chunks of [num_panels, in_features, NR], in the layout of `microkernel`."""
-    for chunk in _split_into_panels(weight, num_projections):
+    for chunk in split_into_panels(weight, num_projections):
         panels = chunk.to(dtype).transpose(1, 2)
-        if dtype == torch.bfloat16:
-            # Pair each column with the one LANES further on.
-            panels = panels.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
-        yield panels
+        yield pair_columns(panels) if dtype == torch.bfloat16 else panels
 
 
 def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator[Tensor]:
     """Yields a quantized weight as uint8 chunks of [num_panels, panel_bytes], laid out for `dequantize`."""
     tensors = [tensor for tensor in (weight.scales, weight.offsets, weight.codes) if tensor is not None]
-    chunk_iterators = [_split_into_panels(tensor, num_projections) for tensor in tensors]
+    chunk_iterators = [split_into_panels(tensor, num_projections) for tensor in tensors]
     for chunks in zip(*chunk_iterators, strict=True):
         *scales_and_offsets, codes = [chunk.transpose(1, 2) for chunk in chunks]
         if weight.code_type.is_4bit:
@@ -185,13 +197,15 @@ def _fits_exactly(weight: Tensor, dtype: torch.dtype) -> bool:
     return all(torch.equal(rows.to(dtype).float(), rows) for rows in weight.split(256))
 
 
-def _split_into_panels(tensor: Tensor, num_projections: int) -> Iterator[Tensor]:
+def split_into_panels(
+    tensor: Tensor, num_projections: int, panels_per_chunk: int = _PANELS_PER_CHUNK
+) -> Iterator[Tensor]:
     """Yields an [out_features, ...] tensor as chunks of [num_panels, NR, ...], padded with zeros.
 
     With two stacked projections (gate and up), each fills half of every panel.
     """
     width = NR // num_projections
-    split_projections = [rows.split(_PANELS_PER_CHUNK * width) for rows in tensor.chunk(num_projections)]
+    split_projections = [rows.split(panels_per_chunk * width) for rows in tensor.chunk(num_projections)]
     for projections in zip(*split_projections, strict=True):
         padding = tensor.new_zeros(-len(projections[0]) % width, *tensor.shape[1:])
         padded = [torch.cat([rows, padding]).unflatten(0, (-1, width)) for rows in projections]

@@ -33,6 +33,13 @@ NR = LANES * NR_VECTORS
 """The number of columns in a tile, and so in a panel."""
 CACHE_LINE_BYTES = 64
 
+HAS_BYTE_PRODUCTS = _has_feature("avx512bw" if _HAS_AVX512 else "avx2")
+"""Whether the CPU multiplies vectors of bytes, and adds adjacent products in 16 bits."""
+HAS_VNNI = _has_feature("avx512vnni" if _HAS_AVX512 else "avxvnni")
+"""Whether one instruction adds four products of bytes to each lane."""
+INTEGER_MR = MR if _HAS_AVX512 or HAS_VNNI else 4
+"""The number of rows in a tile of an integer product. Without VNNI, partial sums need registers too."""
+
 COMPRESSES_BFLOAT16 = _HAS_AVX512
 """Whether to compress weights. With narrower vectors, decompressing takes longer than the reads it saves."""
 UPCAST_COMPETES_WITH_FMA = IS_X86 and not IS_ZEN

@@ -59,7 +59,10 @@ class CudaKernels(TorchElementwise, TorchExperts):
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
+        integer_bits: int = 0,
     ) -> Linear:
+        if integer_bits:
+            raise ValueError("integer products run only on a CPU")
         return packing.pack(weight, bias, activation, self.device, self.dtype)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
