@@ -16,7 +16,7 @@ from support.models import edit_json, save_tiny_llama
 from support.published_quantization import PUBLISHED_QUANTIZATION
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.linear_weights import read_weight
-from triptych.checkpoints.quantization_config import quantizes_at_load
+from triptych.checkpoints.quantization_config import load_time_quantization
 from triptych.checkpoints.shard import Shard
 from triptych.checkpoints.weights import DryRunReader, WeightReader
 from triptych.cli.main import main
@@ -39,7 +39,7 @@ def save_layers(folder, tensors, config):
 def assert_reads_as(folder, layer, expected):
     """Checks the whole matrix, and shards that start inside a word and inside a group."""
     checkpoint = Checkpoint(folder)
-    assert not quantizes_at_load(checkpoint, None)
+    assert not load_time_quantization(checkpoint, None)
     height, width = expected.shape
     for rows, columns in ((slice(0, height), slice(0, width)), (slice(3, 13), slice(21, 42))):
         shard = Shard(height, width, rows, columns)

@@ -80,7 +80,7 @@ def test_a_wrong_quantization_flag_and_a_truncated_shard(check, tmp_path):
     packed, plain = quantizing.quantize(source, tmp_path, "awq")
     check(packed, "-q", "awq_marlin", passes=True)
     assert "is awq; give that, or no flag" in check(packed, "-q", "bitsandbytes")
-    assert "only fp8 can be applied at load" in check(plain, "-q", "awq")
+    assert "only int8, int4 and fp8 can be applied at load" in check(plain, "-q", "awq")
     assert "is not quantised" in check(plain, "-q", "compressed-tensors")
     assert "2 models are named a" in check(plain, packed, "--served-model-name", "a")
     assert "hqq" in check(packed, "--hf-overrides", '{"quantization_config": {"quant_method": "hqq"}}')

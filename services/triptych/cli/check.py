@@ -6,6 +6,7 @@ import click
 
 from triptych.checkpoints.quantization_config import describe_quantization
 from triptych.core.kv_cache_spec import cdiv
+from triptych.core.machine import processor_flags
 from triptych.core.settings import DECODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.devices import find_devices
@@ -25,6 +26,7 @@ from triptych.models.planning.memory_plan import (
     replicas,
 )
 from triptych.models.planning.placement import place
+from triptych.models.planning.quantized_memory import keeps_4bit_codes
 from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
 from triptych.models.registry import describe_support, open_family
 
@@ -39,10 +41,26 @@ def check(models: list[Settings]) -> None:
         for stage, stage_settings in settings_by_stage.items():
             for line in _describe_stage(stage, family, stage_settings):
                 click.echo(f"  {line}")
+        if suggestion := suggest_quantization(family, settings_by_stage[DECODER], processor_flags()):
+            click.echo(f"  {suggestion}")
     click.echo("For all models:")
     for line in _describe_process(GATEWAY, gateway_plan(), gateway_transients(models[0])):
         click.echo(f"  {line}")
     click.echo("The tensors fit the config, and the plan fits this machine.")
+
+
+def suggest_quantization(family: Family, settings: Settings, cpu_flags: set[str]) -> str | None:
+    """Names the `--quantization` that is fastest for a checkpoint on this processor, if none is given."""
+    if (
+        family.quantization
+        or settings.is_on_gpu
+        or not settings.uses_tuned_kernels
+        or "avx2" not in cpu_flags
+    ):
+        return None
+    instructions = "VNNI" if cpu_flags & {"avx512_vnni", "avx_vnni"} else "AVX2 but no VNNI"
+    value = "int4" if keeps_4bit_codes(family.checkpoint) else "int8"
+    return f"this processor has {instructions}: --quantization {value} would be faster, at a small loss"
 
 
 def _check_tensors(family: Family, settings: Settings) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.quantization_schemes import gptq_format, integer_schemes, weight_groups
 from triptych.core.errors import StartupError
+from triptych.core.settings import INTEGER_BITS
 
 _SUPPORTED = (
     "compressed-tensors (W4A16, W8A16, W8A8 and FP8), 4-bit and 8-bit GPTQ, 4-bit AWQ (GEMM), "
@@ -22,19 +23,21 @@ _METHODS_OF_FLAG = {
 _COMPRESSED_TENSORS_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def quantizes_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
-    """Returns whether unquantized weights are to be converted to FP8 as they load.
+def load_time_quantization(checkpoint: Checkpoint, flag: str | None) -> str | None:
+    """Returns "fp8", "int8" or "int4" if weights are to be converted to that as they load.
 
     `flag` is the value of `--quantization`. Raises `StartupError` if it contradicts the checkpoint, or if the
     checkpoint's own method is not supported.
     """
     method = _stored_method(checkpoint)
+    if flag in INTEGER_BITS:
+        return flag
     if flag is None or flag == "none" or method in _METHODS_OF_FLAG.get(flag, (flag,)):
-        return False
+        return None
     config = checkpoint.quantization_config
     is_fp8 = method in ("fp8", "compressed-tensors") and not integer_schemes(config)
     if is_fp8 and config.get("format") != "dense" and flag in ("fp8", "compressed-tensors"):
-        return False
+        return None
     if method == "compressed-tensors" and flag not in ("fp8", "bitsandbytes"):
         problem = (
             "is stored as compressed-tensors, as many checkpoints named AWQ or GPTQ are; "
@@ -43,9 +46,9 @@ def quantizes_at_load(checkpoint: Checkpoint, flag: str | None) -> bool:
     elif method:
         problem = f"is {method}; give that, or no flag"
     elif flag == "fp8":
-        return True
+        return flag
     else:
-        problem = "is not quantised; only fp8 can be applied at load"
+        problem = "is not quantised; only int8, int4 and fp8 can be applied at load"
     raise StartupError(f"--quantization is {flag}, but {checkpoint.folder} {problem}")
 
 
@@ -64,7 +67,7 @@ def describe_quantization(checkpoint: Checkpoint) -> str | None:
             words.append("activation order")
         details.append(", ".join(words))
     if any(group.get("input_activations") for group in weight_groups(config)):
-        details.append("inputs are not quantised, though the config asks for it")
+        details.append("inputs are quantised only under --quantization int8")
     return f"{method} ({'; '.join(dict.fromkeys(details))})" if details else method
 
 

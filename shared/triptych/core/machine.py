@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,12 @@ def usable_memory(cgroup: Path = _CGROUP_ROOT) -> int:
     v2_limits = _read_limits(cgroup / "memory.max")
     v1_limits = _read_limits(cgroup / "memory/memory.limit_in_bytes")
     return min([available, *v2_limits, *v1_limits])
+
+
+def processor_flags(cpuinfo: Path = Path("/proc/cpuinfo")) -> set[str]:
+    """Returns the names of an x86 processor's instruction sets, such as "avx2". Any other has none."""
+    match = re.search(r"^flags\s*:(.*)", cpuinfo.read_text(), re.MULTILINE)
+    return set(match[1].split()) if match else set()
 
 
 def _read_limits(path: Path) -> list[int]:

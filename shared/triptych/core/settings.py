@@ -28,6 +28,8 @@ SECRETS = ("api_key", "media_proxy", "otlp_traces_endpoint")
 _DEFAULT_MEDIA_LIMIT = 32
 _DEFAULT_REQUEST_PIXELS = 500_000_000
 """Room for 32 phone photos of 15 megapixels, or ten of 50."""
+INTEGER_BITS = {"int8": 8, "int4": 4}
+"""The width of a language model's weights under each `--quantization` that multiplies in integers."""
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _parse_device = parsers.OneOf("auto", "cpu", "cuda")
 
@@ -364,12 +366,16 @@ class Settings:
             "fp8",
             "gptq",
             "gptq_marlin",
+            *INTEGER_BITS,
             "moe_wna16",
             "none",
         ),
         metavar="METHOD",
         stages=_STAGES,
-        help="fp8 quantises weights as they load. Other values must agree with the checkpoint.",
+        help=(
+            "int8 and int4 multiply in integers on a CPU, which is faster and loses a little. "
+            "fp8 only saves memory. Other values must agree with the checkpoint."
+        ),
     )
     hf_overrides: Mapping[str, Any] = _model_setting(
         default={},

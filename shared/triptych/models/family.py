@@ -120,8 +120,8 @@ class Family:
     """Whether the model runs transformers' layers, as `--model-impl` decides, instead of native ones."""
     unused_tower_prefixes: tuple[str, ...] = ()
     """The prefixes of the tensors of the towers that `--language-model-only` leaves out."""
-    to_fp8: bool = False
-    """Whether 16-bit weights are quantized to FP8 at load. Set from `--quantization`."""
+    quantization: str | None = None
+    """What weights are converted to as they load: "fp8", "int8" or "int4". Set from `--quantization`."""
     has_fp8_cache: bool = False
     """Whether keys and values are cached as FP8. Set from `--kv-cache-dtype`."""
 
@@ -143,7 +143,13 @@ class Family:
     def fingerprint(self) -> str:
         """A string that is equal for services that hold the same weights in the same implementation."""
         implementation = "+transformers" if self.is_fallback else ""
-        return self.checkpoint.fingerprint + ("+fp8" if self.to_fp8 else "") + implementation
+        quantization = f"+{self.quantization}" if self.quantization else ""
+        return self.checkpoint.fingerprint + quantization + implementation
+
+    def quantization_of(self, tower: TowerSpec | None) -> str | None:
+        """The `quantization` of a tower or, for None, of the language model."""
+        # A tower is bound by arithmetic and not by memory, so 4 bits would lose much and gain little.
+        return "int8" if tower and self.quantization == "int4" else self.quantization
 
     def dtype(self, settings: Settings) -> str:
         """The name of the type in which a service with these settings computes."""
@@ -224,4 +230,6 @@ class Family:
             num_bytes = sum(self.checkpoint.tensors[name].nbytes for name in self.tensor_names(tower))
             reader = WeightReader(self.checkpoint, num_bytes)
         required_biases = (tower or self.language_model).required_biases
-        return WeightLoader(reader, kernels, to_fp8=self.to_fp8, required_biases=required_biases)
+        return WeightLoader(
+            reader, kernels, quantization=self.quantization_of(tower), required_biases=required_biases
+        )

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.checkpoints.hub import fetch_weights, open_checkpoint
-from triptych.checkpoints.quantization_config import quantizes_at_load
+from triptych.checkpoints.quantization_config import load_time_quantization
 from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
 from triptych.models.families import transformers_fallback
@@ -68,7 +68,7 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     family.language_model.check_tp_size(settings.tensor_parallel_size)
     family = replace(
         family,
-        to_fp8=quantizes_at_load(checkpoint, settings.quantization),
+        quantization=load_time_quantization(checkpoint, settings.quantization),
         has_fp8_cache=settings.kv_cache_dtype != "auto",
     )
     if weights:

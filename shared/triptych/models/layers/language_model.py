@@ -35,7 +35,7 @@ class LanguageModel:
         self.mrope: MRotaryEmbedding | None = None
         self._make_rope_tables(max_tokens, loader.reader.is_dry_run)
         if self.has_head:
-            self._load_embeddings_and_head(loader.unquantized)
+            self._load_embeddings_and_head(loader.for_head)
 
         self._cross_attentions = [
             layer.cross_attention for layer in self.transformer.layers if layer.cross_attention
@@ -138,15 +138,22 @@ class LanguageModel:
                 spec.position_embedding_name, spec.max_position_embeddings, spec.hidden_size
             )
         self._final_norm = body.norm(spec.final_norm, spec.hidden_size)
-        if spec.tie_word_embeddings and not loader.has_weight(spec.lm_head_name):
+        shape = (spec.vocab_size, spec.hidden_size)
+        is_tied = spec.tie_word_embeddings and not loader.has_weight(spec.lm_head_name)
+        if is_tied:
+            self._lm_head = loader.pack([body.tensor("embed_tokens.weight", *shape)])
+        else:
+            self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)
+
+        self._token_embeddings: Tensor | None
+        if loader.integer_bits:
+            # Left in its file, so that only the rows that tokens use take memory.
+            self._token_embeddings = body.tensor("embed_tokens.weight", *shape)
+        elif is_tied:
             # The head is the only copy of the embeddings, which are a third of Qwen3.5-0.8B's weights.
             self._token_embeddings = None
-            self._lm_head = loader.pack(
-                [body.tensor("embed_tokens.weight", spec.vocab_size, spec.hidden_size)]
-            )
         else:
-            self._token_embeddings = body.embedding("embed_tokens", spec.vocab_size, spec.hidden_size)
-            self._lm_head = loader.linear({spec.lm_head_name: spec.vocab_size}, spec.hidden_size)
+            self._token_embeddings = body.embedding("embed_tokens", *shape)
 
 
 def _load_layers(

@@ -13,6 +13,7 @@ from triptych.checkpoints.linear_weights import read_weight
 from triptych.checkpoints.shard import Shard
 from triptych.checkpoints.weights import WeightReader
 from triptych.core.errors import StartupError
+from triptych.core.settings import INTEGER_BITS
 from triptych.kernels.interface import Activation, Kernels, Linear, Norm
 from triptych.kernels.quantization import Weight, quantize_fp8
 from triptych.kernels.split_linear import pack_fused
@@ -49,8 +50,8 @@ class WeightLoader:
     reader: WeightReader
     kernels: Kernels
     tp_group: TensorParallelGroup = field(default_factory=TensorParallelGroup)
-    to_fp8: bool = False
-    """Whether linear layers that are not quantized already are quantized to FP8."""
+    quantization: str | None = None
+    """What linear layers are converted to: "int8", "int4", or "fp8" if they are not quantized already."""
     small_batch: bool = False
     """Whether most calls of the layers will have few tokens, which decides how the kernels pack them."""
     prefix: str = ""
@@ -63,8 +64,18 @@ class WeightLoader:
 
     @property
     def unquantized(self) -> "WeightLoader":
-        """A loader for the layers that are never quantized at load: heads, routers and a tower's first."""
-        return replace(self, to_fp8=False)
+        """A loader for the layers that are never quantized at load: routers and a tower's first."""
+        return replace(self, quantization=None)
+
+    @property
+    def integer_bits(self) -> int:
+        """The width of the weights in integer products, or 0 if products are in floating point."""
+        return INTEGER_BITS.get(self.quantization or "", 0)
+
+    @property
+    def for_head(self) -> "WeightLoader":
+        """A loader for a language model's head, which has 8 bits under integer products, and else its own."""
+        return replace(self, quantization="int8" if self.integer_bits else None)
 
     def child(self, name: str) -> "WeightLoader":
         """Returns the loader of the submodule `name`."""
@@ -162,9 +173,16 @@ class WeightLoader:
             num_rows = sum(weight.shape[0] for weight in weights)
             out_features = num_rows // 2 if activation.is_gated else num_rows
             return Linear(torch.empty(0), None, activation, weights[0].shape[1], out_features)
-        if self.to_fp8:
+        if self.quantization == "fp8":
             weights = [quantize_fp8(weight) if isinstance(weight, Tensor) else weight for weight in weights]
-        return pack_fused(self.kernels, weights, bias, activation, small_batch=self.small_batch)
+        return pack_fused(
+            self.kernels,
+            weights,
+            bias,
+            activation,
+            small_batch=self.small_batch,
+            integer_bits=self.integer_bits,
+        )
 
     def norm(self, spec: NormSpec, size: int) -> Norm:
         """Loads an RMSNorm or a LayerNorm over `size` elements."""

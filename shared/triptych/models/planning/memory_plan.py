@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 from triptych.core.kv_cache_spec import cdiv
-from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.kv_cache_layout import KVCacheLayout
-from triptych.models.planning.quantized_memory import factor_bytes, num_quantized_weights
+from triptych.models.planning.quantized_memory import factor_bytes, integer_bytes, num_quantized_weights
 from triptych.models.specs import (
     PER_LAYER_TABLE_NAME,
     AttentionSpec,
@@ -146,6 +146,13 @@ def per_layer_table_bytes(family: Family) -> int:
     )
 
 
+def is_token_table(name: str, family: Family) -> bool:
+    """Whether a tensor is the language model's table of token embeddings."""
+    shape = (family.vocab_size, int(family.language_model.hidden_size))
+    is_head = name.startswith(f"{family.language_model.lm_head_name}.")
+    return family.checkpoint.tensors[name].shape == shape and not is_head
+
+
 def gateway_plan() -> Plan:
     """The main memory of the gateway, which imports neither torch nor transformers."""
     return {"processes": _GATEWAY_PROCESS_BYTES}
@@ -276,21 +283,30 @@ def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -
         num_copies = 1
         if family.replicated_weights and re.match(family.replicated_weights, name):
             num_copies = settings.tensor_parallel_size
-        total += num_copies * _loaded_bytes(name, family, settings)
+        total += num_copies * _loaded_bytes(name, family, settings, tower)
     return total
 
 
-def _loaded_bytes(name: str, family: Family, settings: Settings) -> int:
+def _loaded_bytes(name: str, family: Family, settings: Settings, tower: TowerSpec | None) -> int:
     """The memory of one checkpoint tensor once it is loaded."""
     tensor = family.checkpoint.tensors[name]
     stays_packed = settings.uses_tuned_kernels
+    is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
+    if stays_packed and (num_bits := INTEGER_BITS.get(family.quantization_of(tower) or "")):
+        if is_token_table(name, family):
+            # The table stays in its file, and only a head that is tied to it is loaded.
+            has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)
+            return 0 if has_head else integer_bytes(name, family.checkpoint, num_bits=8)
+        if name.startswith(f"{family.language_model.lm_head_name}."):
+            return integer_bytes(name, family.checkpoint, num_bits=8)
+        if is_quantizable:
+            return integer_bytes(name, family.checkpoint, num_bits)
     if num_weights := num_quantized_weights(name, family.checkpoint):
         return tensor.nbytes if stays_packed else num_weights * element_size(family, settings)
     num_bytes = factor_bytes(name, family.checkpoint, settings.tensor_parallel_size)
     if num_bytes is not None:
         return num_bytes if stays_packed else 0
-    is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
-    if family.to_fp8 and is_quantizable and stays_packed:
+    if family.quantization == "fp8" and is_quantizable and stays_packed:
         return tensor.numel
     # An embedding table keeps its type, unless it is also the head.
     has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)

@@ -9,7 +9,7 @@ from typing import Any
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.machine import usable_memory
-from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
 from triptych.models.family import Family
@@ -79,7 +79,7 @@ class _Deployment:
         """Lists the stages that would run if `overrides` were applied to every model's settings."""
         stages = []
         for model_index, (family, settings) in enumerate(self.models):
-            family = replace(family, to_fp8=family.to_fp8 or "quantization" in overrides)
+            family = replace(family, quantization=overrides.get("quantization", family.quantization))
             settings = replace(settings, **overrides)
             replica_counts = {self.only_stage: 1} if self.only_stage else replicas(family, settings)
             for name, num_replicas in replica_counts.items():
@@ -148,6 +148,10 @@ def _resolve_devices(settings: Settings) -> Settings:
     if encoder_device:
         encoder_device = _resolve_device(encoder_device, settings.kernels)
     device = _resolve_device(settings.device, settings.kernels)
+    if settings.quantization in INTEGER_BITS and "cuda" in (device, encoder_device):
+        raise StartupError(
+            f"--quantization {settings.quantization} runs only on a CPU; give --device cpu, or use fp8"
+        )
     return replace(settings, device=device, encoder_device=encoder_device)
 
 
@@ -335,7 +339,7 @@ def _suggest_flags(
         return num_bytes
 
     candidates = dict(_MEMORY_SAVING_OVERRIDES)
-    if any(family.checkpoint.quantization_config for family, _ in models):
+    if any(family.checkpoint.quantization_config or family.quantization for family, _ in models):
         del candidates["quantization"]
 
     # Add overrides in order until some KV cache fits.

@@ -9,6 +9,9 @@ from triptych.checkpoints.quantization_schemes import integer_schemes
 _FACTOR = re.compile(r"(.+?)[._](scales|scale_inv|scale|qzeros|zero_point|g_idx)")
 """Splits a tensor's name into a layer (AWQ, GPTQ) or a parameter (the others), and what it holds for that."""
 _ROW_PARALLEL = re.compile(r"\.(o|out|down)_proj(\.weight)?$")
+_INTEGER_BITS_PER_WEIGHT = {8: 8.25, 4: 4.5}
+"""A code and its share of a 16-bit scale, by the width of the code."""
+_ZERO_POINT_BITS_PER_WEIGHT = 0.5
 
 
 def num_quantized_weights(name: str, checkpoint: Checkpoint) -> int:
@@ -42,6 +45,32 @@ def factor_bytes(name: str, checkpoint: Checkpoint, tp_size: int) -> int | None:
     # Under activation order, every rank's share of the inputs needs all the groups.
     num_copies = tp_size if is_reordered and _ROW_PARALLEL.search(owner) else 1
     return 4 * num_scales * num_copies
+
+
+def integer_bytes(name: str, checkpoint: Checkpoint, num_bits: int) -> int:
+    """Returns the size of a linear layer's tensor once it is packed for integer products of `num_bits`."""
+    if factor_bytes(name, checkpoint, tp_size=1) is not None:
+        return 0
+    num_weights = num_quantized_weights(name, checkpoint)
+    if not num_weights:
+        return int(checkpoint.tensors[name].numel * _INTEGER_BITS_PER_WEIGHT[num_bits] / 8)
+    has_4bit_codes = num_weights > checkpoint.tensors[name].nbytes
+    if num_bits == 4 and has_4bit_codes and keeps_4bit_codes(checkpoint):
+        is_symmetric = all(scheme.is_symmetric for scheme in integer_schemes(checkpoint.quantization_config))
+        is_awq = checkpoint.quantization_config.get("quant_method") == "awq"
+        zero_point_bits = 0 if is_symmetric and not is_awq else _ZERO_POINT_BITS_PER_WEIGHT
+        return int(num_weights * (_INTEGER_BITS_PER_WEIGHT[4] + zero_point_bits) / 8)
+    return int(num_weights * _INTEGER_BITS_PER_WEIGHT[8] / 8)
+
+
+def keeps_4bit_codes(checkpoint: Checkpoint) -> bool:
+    """Returns whether `--quantization int4` can multiply the checkpoint's own codes."""
+    config = checkpoint.quantization_config
+    if config.get("quant_method") == "awq":
+        return True
+    schemes = [scheme for scheme in integer_schemes(config) if scheme.num_bits == 4]
+    is_usable = [not scheme.has_activation_order and (scheme.group_size or 0) % 32 == 0 for scheme in schemes]
+    return bool(schemes) and all(is_usable)
 
 
 def _num_scales(owner: str, checkpoint: Checkpoint) -> int:

@@ -19,11 +19,12 @@ from triptych.core.limits import (
     audio_preprocess_bytes,
     max_bytes_per_image,
 )
-from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
 from triptych.core.sizes import MIB
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
 from triptych.models.planning.memory_plan import (
     element_size,
+    is_token_table,
     kv_bytes_per_request,
     kv_bytes_per_token,
     kv_cache_bytes,
@@ -122,6 +123,10 @@ def _decoder_transients(family: Family, settings: Settings) -> list[Transient]:
     if family.language_model.per_layer_input_size and not settings.is_on_gpu:
         # Only the rows that tokens have used are resident, and the kernel may drop them again.
         transients.append(Transient("mapped per-layer embeddings", per_layer_table_bytes(family)))
+    if family.quantization in INTEGER_BITS:
+        tables = [name for name in family.tensor_names(None) if is_token_table(name, family)]
+        num_bytes = sum(family.checkpoint.tensors[name].nbytes for name in tables)
+        transients.append(Transient("mapped token embeddings", num_bytes))
     return transients
 
 

@@ -66,10 +66,11 @@ class CheckpointSource:
         # The outputs of a row-parallel layer are summed over the ranks, so only one adds the bias.
         if module.bias is not None and (parallel != "row" or self._tp_group.is_first_rank):
             bias = self._read(self._untie(f"{name}.bias"), (out_features,))[rows].float()
-        is_kept_exact = (
-            name == self._model.head_name or name.rpartition(".")[2] in _ROUTER_NAMES or "embed" in name
-        )
-        loader = self._loader.unquantized if is_kept_exact else self._loader
+        loader = self._loader
+        if name == self._model.head_name:
+            loader = loader.for_head
+        elif name.rpartition(".")[2] in _ROUTER_NAMES or "embed" in name:
+            loader = loader.unquantized
         tp_group = self._tp_group if parallel == "row" else None
         return PackedLinear(loader.kernels, loader.pack([weight], bias), tp_group)
 
@@ -90,11 +91,13 @@ class CheckpointSource:
     def embedding(self, name: str, module: nn.Embedding) -> Callable[[Tensor], Tensor]:
         weight_name = self._untie(f"{name}.weight")
         head_name = self._model.head_name
-        if weight_name == self._untie(f"{head_name}.weight") and self._is_unquantized(weight_name):
+        is_tied = weight_name == self._untie(f"{head_name}.weight")
+        if is_tied and self._is_unquantized(weight_name) and not self._loader.integer_bits:
             self._tied_head = self.linear(head_name, self._model.root.get_submodule(head_name), None)
             return self._tied_head.look_up
         table = self._read(weight_name, tuple(module.weight.shape))
-        if not self._reader.is_dry_run:
+        # Under integer products a table is left in its file, as a native model's is.
+        if not self._reader.is_dry_run and not self._loader.integer_bits:
             table = table.to(self.device, copy=True)
         return functools.partial(functional.embedding, weight=table)
 
