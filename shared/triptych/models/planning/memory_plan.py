@@ -299,6 +299,8 @@ def _loaded_bytes(name: str, family: Family, settings: Settings, tower: TowerSpe
             return 0 if has_head else integer_bytes(name, family.checkpoint, num_bits=8)
         if name.startswith(f"{family.language_model.lm_head_name}."):
             return integer_bytes(name, family.checkpoint, num_bits=8)
+        if factor_bytes(name, family.checkpoint, tp_size=1) is not None:
+            return 0
         if is_quantizable:
             return integer_bytes(name, family.checkpoint, num_bits)
     if num_weights := num_quantized_weights(name, family.checkpoint):

@@ -48,9 +48,7 @@ def factor_bytes(name: str, checkpoint: Checkpoint, tp_size: int) -> int | None:
 
 
 def integer_bytes(name: str, checkpoint: Checkpoint, num_bits: int) -> int:
-    """Returns the size of a linear layer's tensor once it is packed for integer products of `num_bits`."""
-    if factor_bytes(name, checkpoint, tp_size=1) is not None:
-        return 0
+    """Returns the size of a linear layer's weight, with its scales, for integer products of `num_bits`."""
     num_weights = num_quantized_weights(name, checkpoint)
     if not num_weights:
         return int(checkpoint.tensors[name].numel * _INTEGER_BITS_PER_WEIGHT[num_bits] / 8)
