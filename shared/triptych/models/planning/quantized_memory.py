@@ -9,6 +9,8 @@ from triptych.checkpoints.quantization_schemes import integer_schemes
 _FACTOR = re.compile(r"(.+?)[._](scales|scale_inv|scale|qzeros|zero_point|g_idx)")
 """Splits a tensor's name into a layer (AWQ, GPTQ) or a parameter (the others), and what it holds for that."""
 _ROW_PARALLEL = re.compile(r"\.(o|out|down)_proj(\.weight)?$")
+_UNPACKED_AT_LOAD = re.compile(r"\.weight\.(nested_|quant_state)")
+"""The tensors of bitsandbytes that only serve to read a weight's scales."""
 _INTEGER_BITS_PER_WEIGHT = {8: 8.25, 4: 4.5}
 """A code and its share of a 16-bit scale, by the width of the code."""
 _ZERO_POINT_BITS_PER_WEIGHT = 0.5
@@ -31,6 +33,8 @@ def factor_bytes(name: str, checkpoint: Checkpoint, tp_size: int) -> int | None:
     """
     if name.endswith(".absmax"):
         return 4 * checkpoint.tensors[name].numel
+    if _UNPACKED_AT_LOAD.search(name):
+        return 0
     match = _FACTOR.fullmatch(name)
     num_scales = match and _num_scales(match[1], checkpoint)
     if not match or not num_scales:
