@@ -191,7 +191,7 @@ class Kernels(Protocol):
 
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
@@ -200,6 +200,7 @@ class Kernels(Protocol):
     ) -> Linear:
         """Copies an [out_features, in_features] weight, quantized or not, into the back end's layout.
 
+        A list holds weights with one `storage_key`, which are concatenated along their output features.
         `small_batch` says that most calls will have few tokens, as in a language model and unlike a tower.
         With `integer_bits`, 8 or 4, the weight and every input are rounded as `integer_rounding` describes.
         """

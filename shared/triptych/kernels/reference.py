@@ -14,7 +14,7 @@ from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.experts import TorchExperts
 from triptych.kernels.integer_rounding import keeps_codes, round_inputs, round_weight
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
-from triptych.kernels.quantization import FP8, Weight, cast_to_fp8
+from triptych.kernels.quantization import FP8, Weight, cast_to_fp8, concat_weights
 from triptych.kernels.split_linear import SplitLinear
 
 
@@ -50,13 +50,15 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
 
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
         integer_bits: int = 0,
     ) -> Linear:
+        if isinstance(weight, list):
+            weight = concat_weights(weight)
         in_features = weight.shape[1]
         make_layer: Callable[..., Linear] = Linear
         if integer_bits:

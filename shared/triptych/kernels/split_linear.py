@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from triptych.kernels.interface import Activation, Kernels, Linear
-from triptych.kernels.quantization import Weight, concat_weights, storage_key
+from triptych.kernels.quantization import Weight, storage_key
 
 _GATE_ACTIVATIONS = {
     Activation.SWIGLU: Activation.SILU_AND_MUL,
@@ -49,24 +49,28 @@ def pack_fused(
 
     For a gated activation, several weights are the gate and the up projection.
     """
-    runs = [concat_weights(list(run)) for _, run in groupby(weights, storage_key)]
+    runs = [list(run) for _, run in groupby(weights, storage_key)]
     pack = partial(kernels.pack, small_batch=small_batch, integer_bits=integer_bits)
     if len(runs) == 1:
         return pack(runs[0], bias, activation)
 
-    def pack_part(weight: Weight, first_row: int, part_activation: Activation) -> Linear:
-        part_bias = None if bias is None else bias[first_row : first_row + weight.shape[0]]
-        return pack(weight, part_bias, part_activation)
+    def pack_part(run: list[Weight], first_row: int, part_activation: Activation) -> Linear:
+        part_bias = None if bias is None else bias[first_row : first_row + _count_rows(run)]
+        return pack(run, part_bias, part_activation)
 
     parts = []
     if activation.is_gated:
         gate, up = runs
-        width = up.shape[0]
+        width = _count_rows(up)
         parts.append((pack_part(up, width, Activation.NONE), slice(0, width)))
         parts.append((pack_part(gate, 0, _GATE_ACTIVATIONS[activation]), slice(0, width)))
     else:
         width = 0
-        for weight in runs:
-            parts.append((pack_part(weight, width, activation), slice(width, width + weight.shape[0])))
-            width += weight.shape[0]
+        for run in runs:
+            parts.append((pack_part(run, width, activation), slice(width, width + _count_rows(run))))
+            width += _count_rows(run)
     return SplitLinear(torch.empty(0), None, activation, weights[0].shape[1], width, tuple(parts))
+
+
+def _count_rows(weights: Sequence[Weight]) -> int:
+    return sum(weight.shape[0] for weight in weights)

@@ -131,19 +131,21 @@ class CpuKernels:
 
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
         small_batch: bool = False,
         integer_bits: int = 0,
     ) -> Linear:
+        parts = packing.as_parts(weight)
         if integer_bits:
-            run = functools.partial(self._run, keep_alive=None, scratch_floats=GROUP_SIZE)
             return integer_packing.pack(
-                weight, bias, activation, num_bits=integer_bits, arena=self._arena, run=run
+                parts, bias, activation, num_bits=integer_bits, arena=self._arena, run=self._run
             )
-        return packing.pack(weight, bias, activation, small_batch=small_batch, arena=self._arena)
+        return packing.pack(
+            parts, bias, activation, small_batch=small_batch, arena=self._arena, run=self._run
+        )
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         packed = [layer for layer in layers if isinstance(layer, packing.PackedLinear)]
@@ -619,10 +621,10 @@ class CpuKernels:
         if self._captured is not None:
             self._captured[-1].append(operation, num_tasks, keep_alive, scratch_floats)
         else:
-            self._run(operation, num_tasks, keep_alive, scratch_floats)
+            self._run(operation, num_tasks, scratch_floats)
 
-    def _run(self, operation: Operation, num_tasks: int, keep_alive: Any, scratch_floats: int) -> None:
+    def _run(self, operation: Operation, num_tasks: int, scratch_floats: int) -> None:
         commands = CommandBuffer()
-        commands.append(operation, num_tasks, keep_alive, scratch_floats)
+        commands.append(operation, num_tasks, None, scratch_floats)
         commands.finalize()
         self._active_pool.run(commands)

@@ -27,6 +27,7 @@ from triptych.kernels.cpu.experts import (
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
 from triptych.kernels.cpu.gemv import Gemv, run_gemv
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
+from triptych.kernels.cpu.pack_weights import CompressWeight, PackWeight, run_compress_weight, run_pack_weight
 from triptych.kernels.cpu.per_token import (
     IndexSelect,
     Normalization,
@@ -57,6 +58,8 @@ Operation = (
     | Embedding
     | QuantizeInputs
     | QuantizeWeight
+    | PackWeight
+    | CompressWeight
 )
 _OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
@@ -78,6 +81,8 @@ _SUM_EXPERTS = _OPERATIONS.index(SumExperts)
 _EMBEDDING = _OPERATIONS.index(Embedding)
 _QUANTIZE_INPUTS = _OPERATIONS.index(QuantizeInputs)
 _QUANTIZE_WEIGHT = _OPERATIONS.index(QuantizeWeight)
+_PACK_WEIGHT = _OPERATIONS.index(PackWeight)
+_COMPRESS_WEIGHT = _OPERATIONS.index(CompressWeight)
 
 # The indices of a command's words.
 _OPCODE = 0
@@ -155,3 +160,7 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_quantize_inputs(operands, task, scratch)
     elif opcode == _QUANTIZE_WEIGHT:
         run_quantize_weight(operands, task, scratch)
+    elif opcode == _PACK_WEIGHT:
+        run_pack_weight(operands, task)
+    elif opcode == _COMPRESS_WEIGHT:
+        run_compress_weight(operands, task, scratch)

@@ -10,11 +10,14 @@ A compressed panel starts with one flag byte for each quad, which is 1 for an ou
 whole vectors, and the quads follow.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
+from triptych.kernels.cpu.groups import constant_like, emit_broadcast, emit_reduce
 from triptych.kernels.cpu.jit import (
     I32,
     I64,
@@ -41,7 +44,7 @@ QUAD_BYTES = 4 * VECTOR_BYTES
 _COMPRESSED_QUAD_BYTES = 3 * VECTOR_BYTES
 QUAD_ROWS = QUAD_BYTES // (2 * NR)
 """The number of panel rows in a quad."""
-_VALUES_PER_VECTOR = 2 * LANES
+_I16_VECTOR = ir.VectorType(ir.IntType(16), 2 * LANES)
 _SPARE_BITS = 0x7800
 """The top four exponent bits of a bfloat16."""
 _BIT_FIELDS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
@@ -61,29 +64,6 @@ def choose_base_exponent(values: Bfloat16Bits) -> int:
     return int(num_covered.argmax()) << 7
 
 
-def compress(panels: Bfloat16Bits, base_exponent: int) -> tuple[Bfloat16Bits, NDArray[np.int64]]:
-    """Compresses [num_panels, k, NR] panels. Returns them concatenated, and the size of each in bytes."""
-    num_panels = len(panels)
-    original = panels.reshape(num_panels, -1, 4, _VALUES_PER_VECTOR)
-    num_quads = original.shape[1]
-    quads = original - np.uint16(base_exponent)
-    used_bits = np.bitwise_or.reduce(quads.reshape(num_panels, num_quads, -1), axis=2)
-    is_outlier = (used_bits & _SPARE_BITS).astype(bool)
-    for carrier, mask, shift in _BIT_FIELDS:
-        field = quads[:, :, 3] & mask
-        quads[:, :, carrier] |= field << shift if shift > 0 else field >> -shift
-    quads[is_outlier] = original[is_outlier]
-
-    flags = np.pad(is_outlier, ((0, 0), (0, -num_quads % VECTOR_BYTES))).view(np.uint16)
-    flag_vectors = flags.reshape(num_panels, -1, _VALUES_PER_VECTOR)
-    quad_vectors = quads.reshape(num_panels, -1, _VALUES_PER_VECTOR)
-    vectors = np.concatenate([flag_vectors, quad_vectors], axis=1)
-    # Only an outlier keeps its fourth vector.
-    is_kept = np.ones(vectors.shape[:2], bool)
-    is_kept[:, flag_vectors.shape[1] + 3 :: 4] = is_outlier
-    return vectors[is_kept].reshape(-1), is_kept.sum(axis=1) * VECTOR_BYTES
-
-
 def _emit_store_quad(builder: Any, target: Any, vectors: list[Any]) -> None:
     for index, vector in enumerate(vectors):
         pointer = builder.gep(target, [I64(index * VECTOR_BYTES)])
@@ -99,6 +79,28 @@ def _mask_for_pairs(mask: int) -> Any:
 def _copy_quad(builder: Any, source: BytePtr, target: BytePtr) -> None:
     vectors = emit_loads(builder, source, I32_VECTOR, count=4, stride_bytes=VECTOR_BYTES)
     _emit_store_quad(builder, target, vectors)
+
+
+@llvm_intrinsic
+def compress_quad(builder: Any, source: BytePtr, target: BytePtr, base_exponent: int) -> int:
+    """Writes a quad to `target`, and returns its size there in bytes, which is QUAD_BYTES for an outlier."""
+    original = emit_loads(builder, source, _I16_VECTOR, count=4, stride_bytes=VECTOR_BYTES)
+    bases = emit_broadcast(builder, builder.trunc(base_exponent, _I16_VECTOR.element), _I16_VECTOR.count)
+    *carriers, fourth = [builder.sub(vector, bases) for vector in original]
+    used_bits = emit_reduce(builder, functools.reduce(builder.or_, carriers, fourth), builder.or_)
+    spare_bits = builder.and_(used_bits, used_bits.type(_SPARE_BITS))
+    is_outlier = builder.icmp_unsigned("!=", spare_bits, spare_bits.type(0))
+    with builder.if_else(is_outlier) as (store_original, store_compressed):
+        with store_original:
+            _emit_store_quad(builder, target, original)
+        with store_compressed:
+            for carrier, mask, shift in _BIT_FIELDS:
+                move = builder.shl if shift > 0 else builder.lshr
+                field = builder.and_(fourth, constant_like(fourth, mask))
+                moved = move(field, constant_like(field, abs(shift)))
+                carriers[carrier] = builder.or_(carriers[carrier], moved)
+            _emit_store_quad(builder, target, carriers)
+    return builder.select(is_outlier, I64(QUAD_BYTES), I64(_COMPRESSED_QUAD_BYTES))  # type: ignore[no-any-return]
 
 
 @llvm_intrinsic
@@ -134,12 +136,18 @@ def _consume(source: BytePtr, num_bytes: int, prefetch: bool) -> BytePtr:
 
 
 @inlined
+def flags_bytes(k: int) -> int:
+    """Returns the size of the flags at the start of a panel of `k` rows."""
+    return ceil_div(k // QUAD_ROWS, VECTOR_BYTES) * VECTOR_BYTES
+
+
+@inlined
 def read_flags(panel: BytePtr, k: int, flags: BytePtr, prefetch: bool) -> BytePtr:
     """Copies a panel's flags to `flags` while they are in the CPU cache, and returns its first quad."""
     num_quads = k // QUAD_ROWS
     for offset in range(0, num_quads, QUAD_BYTES):
         _copy_quad(advance(panel, offset), advance(flags, offset))
-    return _consume(panel, ceil_div(num_quads, VECTOR_BYTES) * VECTOR_BYTES, prefetch)
+    return _consume(panel, flags_bytes(k), prefetch)
 
 
 @inlined

@@ -1,6 +1,4 @@
-"""Packing of weights into the panels that `integer_microkernel` reads, a few at a time."""
-
-from collections.abc import Callable, Iterator
+"""Packing of weights into the panels that `integer_microkernel` reads."""
 
 import torch
 from torch import Tensor
@@ -11,60 +9,63 @@ from triptych.kernels import integer_rounding
 from triptych.kernels.cpu import gemm
 from triptych.kernels.cpu.integer_microkernel import CODES_PER_LANE, PanelLayout
 from triptych.kernels.cpu.memory import Arena
-from triptych.kernels.cpu.packing import PackedLinear, pack_bias, pair_columns, split_into_panels
+from triptych.kernels.cpu.packing import (
+    PackedLinear,
+    Parts,
+    Run,
+    as_panels,
+    pack_bias,
+    pair_columns,
+    row_addresses,
+    shape_of,
+    with_contiguous_rows,
+)
 from triptych.kernels.cpu.quantize_weights import QuantizeWeight
 from triptych.kernels.cpu.target import LANES, NR
 from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE
 from triptych.kernels.interface import Activation
-from triptych.kernels.quantization import QuantizedWeight, Weight
+from triptych.kernels.quantization import QuantizedWeight, concat_weights
 
 _WEIGHT_FORMATS = {
     PanelLayout(8): gemm.INT8,
     PanelLayout(4): gemm.INT4,
     PanelLayout(4, has_zero_points=True): gemm.INT4_WITH_ZERO_POINTS,
 }
-_ROWS_PER_CHUNK = 512
-"""Enough rows to give every thread a panel, and few enough that their float32 copy is small."""
+_KERNEL_DTYPES = (torch.bfloat16, torch.float32)
+"""The dtypes that `QuantizeWeight` reads in place. Other weights are converted a chunk at a time."""
+_PANELS_PER_CHUNK = 512 // NR
+"""Enough panels to give every thread one, and few enough that a float32 copy of their rows is small."""
 
 
 def pack(
-    weight: Weight,
-    bias: Tensor | None,
-    activation: Activation,
-    *,
-    num_bits: int,
-    arena: Arena,
-    run: Callable[[QuantizeWeight, int], None],
+    weight: Parts, bias: Tensor | None, activation: Activation, *, num_bits: int, arena: Arena, run: Run
 ) -> PackedLinear:
-    """Packs an [out_features, in_features] weight. `run(operation, num_tasks)` must compute at once."""
-    num_rows, in_features = weight.shape
+    """Rounds a weight into `arena`, or copies its own codes there if they can be multiplied as they are."""
+    num_rows, in_features = shape_of(weight)
     num_projections = 2 if activation.is_gated else 1
-    keeps_codes = integer_rounding.keeps_codes(weight, num_bits)
+    first_part = weight[0] if isinstance(weight, list) else weight
+    keeps_codes = integer_rounding.keeps_codes(first_part, num_bits)
     has_zero_points = keeps_codes and isinstance(weight, QuantizedWeight) and weight.offsets is not None
-    layout = PanelLayout(integer_rounding.stored_bits(weight, num_bits), has_zero_points)
+    layout = PanelLayout(integer_rounding.stored_bits(first_part, num_bits), has_zero_points)
     padded_width = cdiv(in_features, GROUP_SIZE) * GROUP_SIZE
     panel_bytes = padded_width // layout.group_size * layout.block_bytes
     num_panels = cdiv(num_rows, NR)
     panels = arena.allocate(num_panels * panel_bytes, torch.uint8).view(num_panels, panel_bytes)
 
-    panel_chunks = panels.split(_ROWS_PER_CHUNK // NR)
-    for chunk, targets in zip(_chunks(weight, num_projections), panel_chunks, strict=True):
-        if keeps_codes and isinstance(chunk, QuantizedWeight):
-            targets.copy_(_panels_of_codes(chunk, padded_width))
-            continue
-        rows = chunk if isinstance(chunk, Tensor) and chunk.dtype == torch.bfloat16 else chunk.float()
-        if padded_width > in_features:
-            rows = functional.pad(rows, (0, padded_width - in_features))
-        rows = rows.contiguous()
-        operation = QuantizeWeight(
-            weight=rows.data_ptr(),
-            is_bfloat16=rows.dtype == torch.bfloat16,
-            width=padded_width,
-            num_bits=layout.num_bits,
-            panels=targets.data_ptr(),
-            panel_bytes=panel_bytes,
-        )
-        run(operation, len(targets))
+    # The first row pads the last panel.
+    row_indices = as_panels(torch.arange(num_rows), num_projections)
+    if isinstance(weight, list) and weight[0].dtype in _KERNEL_DTYPES and in_features == padded_width:
+        _round_rows(weight, row_indices, layout, panels, run)
+    else:
+        whole = concat_weights(weight) if isinstance(weight, list) else weight
+        chunks = zip(row_indices.split(_PANELS_PER_CHUNK), panels.split(_PANELS_PER_CHUNK), strict=True)
+        for indices, targets in chunks:
+            chunk = whole[indices.flatten()]
+            if keeps_codes and isinstance(chunk, QuantizedWeight):
+                targets.copy_(_panels_of_codes(chunk, padded_width))
+            else:
+                rows = functional.pad(chunk.float(), (0, padded_width - in_features))
+                _round_rows([rows], torch.arange(len(rows)), layout, targets, run)
 
     return PackedLinear(
         weight=panels,
@@ -78,16 +79,21 @@ def pack(
     )
 
 
-def _chunks(weight: Weight, num_projections: int) -> Iterator[Weight]:
-    """Yields a weight's rows in the order of the panels' columns. The first row pads the last panel."""
-    row_indices = torch.arange(weight.shape[0])
-    panels = split_into_panels(row_indices, num_projections, panels_per_chunk=_ROWS_PER_CHUNK // NR)
-    for indices in panels:
-        yield (
-            weight.index_select(0, indices.flatten())
-            if isinstance(weight, Tensor)
-            else weight[indices.flatten()]
-        )
+def _round_rows(
+    parts: list[Tensor], row_indices: Tensor, layout: PanelLayout, panels: Tensor, run: Run
+) -> None:
+    """Rounds stacked matrices into `panels`. `row_indices` has the row of each of their columns."""
+    parts = [with_contiguous_rows(part) for part in parts]
+    rows = row_addresses(parts)[row_indices.flatten()]
+    operation = QuantizeWeight(
+        rows=rows.data_ptr(),
+        is_bfloat16=parts[0].dtype == torch.bfloat16,
+        width=parts[0].shape[1],
+        num_bits=layout.num_bits,
+        panels=panels.data_ptr(),
+        panel_bytes=panels.shape[1],
+    )
+    run(operation, len(panels), GROUP_SIZE)
 
 
 def _panels_of_codes(weight: QuantizedWeight, padded_width: int) -> Tensor:

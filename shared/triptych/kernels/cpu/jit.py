@@ -164,6 +164,11 @@ def float_ptr(builder: Any, address: int) -> FloatPtr:
 
 
 @llvm_intrinsic
+def byte_ptr(builder: Any, address: int) -> BytePtr:
+    return builder.inttoptr(address, I8.as_pointer())
+
+
+@llvm_intrinsic
 def as_bytes(builder: Any, pointer: FloatPtr) -> BytePtr:
     return builder.bitcast(pointer, I8.as_pointer())
 

@@ -1,27 +1,34 @@
-"""Packing of weights into the panels that `gemm` reads, a few at a time to keep peak memory low."""
+"""Packing of weights into the panels that `gemm` reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from triptych.core.kv_cache_spec import cdiv
 from triptych.kernels.cpu import compression, gemm
+from triptych.kernels.cpu.command_buffer import Operation
 from triptych.kernels.cpu.memory import Arena
+from triptych.kernels.cpu.pack_weights import COMPRESS_SCRATCH_FLOATS, CompressWeight, PackWeight
 from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, LANES, NR
 from triptych.kernels.interface import Activation, Linear
-from triptych.kernels.quantization import CodeType, QuantizedWeight, Weight
+from triptych.kernels.quantization import CodeType, QuantizedWeight, Weight, concat_weights
 
 _WEIGHT_FORMATS = {torch.float32: gemm.FLOAT32, torch.bfloat16: gemm.BFLOAT16, torch.float16: gemm.FLOAT16}
 _MAX_COMPRESSED_FRACTION = 0.85
 """The largest fraction of the uncompressed size at which compression pays for decompressing."""
 _PANELS_PER_CHUNK = 4
-"""The number of panels packed at a time, few enough to stay in the CPU cache through all the steps."""
+"""The number of quantized panels packed at a time, few enough to stay in the CPU cache."""
 _INT4_VALUES = torch.arange(-8.0, 8.0).roll(8)
 """The value of each 4-bit pattern in two's complement."""
+
+Run = Callable[[Operation, int, int], None]
+"""run(operation, num_tasks, scratch_floats) computes an operation at once."""
+Parts = list[Tensor] | QuantizedWeight
+"""An [out_features, in_features] weight: plain matrices of one dtype that are stacked, or a quantized one."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,28 @@ class PackedLinear(Linear):
         return self.weight_format >= gemm.INT8
 
 
+def as_parts(weight: Weight | list[Weight]) -> Parts:
+    """Returns the argument of `Kernels.pack` as parts. Plain weights of one dtype are not copied."""
+    weights = weight if isinstance(weight, list) else [weight]
+    plain = [each for each in weights if isinstance(each, Tensor)]
+    if len({each.dtype for each in plain}) == 1:
+        return plain
+    joined = concat_weights(weights)
+    return [joined] if isinstance(joined, Tensor) else joined
+
+
+def shape_of(weight: Parts) -> tuple[int, int]:
+    """Returns the numbers of a weight's rows and columns."""
+    parts = weight if isinstance(weight, list) else [weight]
+    [in_features] = {part.shape[1] for part in parts}
+    return sum(part.shape[0] for part in parts), in_features
+
+
 def pack(
-    weight: Weight, bias: Tensor | None, activation: Activation, *, small_batch: bool, arena: Arena
+    weight: Parts, bias: Tensor | None, activation: Activation, *, small_batch: bool, arena: Arena, run: Run
 ) -> PackedLinear:
-    """Packs an [out_features, in_features] weight into `arena`, in the smallest format that is exact."""
-    num_rows, in_features = weight.shape
+    """Packs a weight into `arena`, in the smallest format that is exact."""
+    num_rows, in_features = shape_of(weight)
     num_panels = cdiv(num_rows, NR)
     num_projections = 2 if activation.is_gated else 1
     make_layer = partial(
@@ -86,17 +110,38 @@ def pack(
         )
 
     dtype = _smallest_exact_dtype(weight)
+    parts = [with_contiguous_rows(part.to(dtype)) for part in weight]
+    zeros = torch.zeros(in_features, dtype=dtype)
+    rows = as_panels(row_addresses(parts), num_projections)
+    rows = rows.masked_fill(rows == 0, zeros.data_ptr())
+    if dtype == torch.bfloat16:
+        rows = pair_columns(rows[None]).contiguous()
+    panel_bytes = NR * in_features * dtype.itemsize
+
     can_compress = (
         COMPRESSES_BFLOAT16 and dtype == torch.bfloat16 and in_features % compression.QUAD_ROWS == 0
     )
     if small_batch and can_compress:
-        sample = weight[:: num_rows // 64 + 1].to(dtype)
-        base_exponent = compression.choose_base_exponent(_bfloat16_bits(sample))
-        chunks = _float_panels(weight, num_projections, dtype)
-        max_bytes = _MAX_COMPRESSED_FRACTION * num_panels * NR * in_features * dtype.itemsize
-        compressed = _store_compressed_panels(chunks, base_exponent, max_bytes, arena)
-        if compressed is not None:
-            panels, panel_offsets = compressed
+        base_exponent = compression.choose_base_exponent(_sample_rows(parts).view(torch.uint16).numpy())
+        panel_sizes = torch.empty(num_panels, dtype=torch.int64)
+        dry_run = CompressWeight(
+            rows=rows.data_ptr(),
+            width=in_features,
+            base_exponent=base_exponent,
+            panel_sizes=panel_sizes.data_ptr(),
+            is_dry_run=True,
+            panels=0,
+            panel_offsets=0,
+        )
+        run(dry_run, num_panels, COMPRESS_SCRATCH_FLOATS)
+        panel_offsets = functional.pad(panel_sizes.cumsum(0), (1, 0))
+        num_bytes = int(panel_offsets[-1])
+        if num_bytes <= _MAX_COMPRESSED_FRACTION * num_panels * panel_bytes:
+            panels = arena.allocate(num_bytes // 2, torch.uint16)
+            compress = dry_run._replace(
+                is_dry_run=False, panels=panels.data_ptr(), panel_offsets=panel_offsets.data_ptr()
+            )
+            run(compress, num_panels, COMPRESS_SCRATCH_FLOATS)
             return make_layer(
                 weight=panels,
                 weight_format=gemm.COMPRESSED_BFLOAT16,
@@ -104,13 +149,32 @@ def pack(
                 base_exponent=base_exponent,
             )
 
-    panels, panel_offsets = _store_panels(_float_panels(weight, num_projections, dtype), num_panels, arena)
+    panels = arena.allocate(num_panels * in_features * NR, dtype).view(num_panels, in_features, NR)
+    run(PackWeight(rows.data_ptr(), in_features, dtype.itemsize, panels.data_ptr()), num_panels, 0)
+    panel_offsets = torch.arange(num_panels + 1) * panel_bytes
     return make_layer(weight=panels, weight_format=_WEIGHT_FORMATS[dtype], panel_offsets=panel_offsets)
+
+
+def with_contiguous_rows(matrix: Tensor) -> Tensor:
+    """Returns a matrix as it is if each row's elements are adjacent, and otherwise a copy."""
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def row_addresses(parts: Sequence[Tensor]) -> Tensor:
+    """Returns the address of each row of stacked matrices, as int64. The caller must keep them alive."""
+    return torch.cat(
+        [part.data_ptr() + torch.arange(len(part)) * part.stride(0) * part.itemsize for part in parts]
+    )
 
 
 def pack_bias(bias: Tensor | None, num_projections: int) -> Tensor | None:
     """Returns a bias as float32 [num_panels, NR]."""
-    return None if bias is None else torch.cat(list(split_into_panels(bias.float(), num_projections)))
+    return None if bias is None else as_panels(bias.float(), num_projections)
+
+
+def as_panels(vector: Tensor, num_projections: int) -> Tensor:
+    """Returns a value for each output as [num_panels, NR], in the order of `split_into_panels`."""
+    return next(split_into_panels(vector, num_projections, panels_per_chunk=len(vector)))
 
 
 def pair_columns(panels: Tensor) -> Tensor:
@@ -131,35 +195,6 @@ def _store_panels(chunks: Iterable[Tensor], num_panels: int, arena: Arena) -> tu
     return panels, torch.arange(num_panels + 1) * panels[0].nbytes
 
 
-def _store_compressed_panels(
-    chunks: Iterable[Tensor], base_exponent: int, max_bytes: float, arena: Arena
-) -> tuple[Tensor, Tensor] | None:
-    """Compresses chunks of bfloat16 panels into `arena`.
-
-    Returns the panels and their byte offsets, or None if they would take more than `max_bytes`.
-    """
-    compressed_chunks = []
-    panel_sizes = []
-    for chunk in chunks:
-        compressed, sizes = compression.compress(_bfloat16_bits(chunk), base_exponent)
-        compressed_chunks.append(compressed)
-        panel_sizes.append(sizes)
-    num_bytes = sum(compressed.nbytes for compressed in compressed_chunks)
-    if num_bytes > max_bytes:
-        return None
-    panels = arena.allocate(num_bytes // 2, torch.uint16)
-    np.concatenate(compressed_chunks, out=panels.numpy())
-    panel_offsets = np.concatenate([[0], *panel_sizes]).cumsum()
-    return panels, torch.from_numpy(panel_offsets)
-
-
-def _float_panels(weight: Tensor, num_projections: int, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Yields a plain weight as chunks of [num_panels, in_features, NR], in the layout of `microkernel`."""
-    for chunk in split_into_panels(weight, num_projections):
-        panels = chunk.to(dtype).transpose(1, 2)
-        yield pair_columns(panels) if dtype == torch.bfloat16 else panels
-
-
 def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator[Tensor]:
     """Yields a quantized weight as uint8 chunks of [num_panels, panel_bytes], laid out for `dequantize`."""
     tensors = [tensor for tensor in (weight.scales, weight.offsets, weight.codes) if tensor is not None]
@@ -175,20 +210,27 @@ def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator
         yield torch.cat(sections, dim=1)
 
 
-def _bfloat16_bits(values: Tensor) -> compression.Bfloat16Bits:
-    return values.contiguous().view(torch.uint16).numpy()
+def _sample_rows(parts: Sequence[Tensor]) -> Tensor:
+    """Returns up to 64 evenly spaced rows of stacked matrices."""
+    step = sum(map(len, parts)) // 64 + 1
+    samples = []
+    num_rows_before = 0
+    for part in parts:
+        samples.append(part[-num_rows_before % step :: step])
+        num_rows_before += len(part)
+    return torch.cat(samples)
 
 
-def _smallest_exact_dtype(weight: Tensor) -> torch.dtype:
-    """Returns a 16-bit type that holds every value of `weight` exactly, or else float32.
+def _smallest_exact_dtype(parts: Sequence[Tensor]) -> torch.dtype:
+    """Returns a 16-bit type that holds every value of `parts` exactly, or else float32.
 
     Many float32 checkpoints, Whisper's among them, hold 16-bit values, and half the bytes is twice as fast.
     """
     candidates = (torch.bfloat16, torch.float16) if CAN_UPCAST_FLOAT16 else (torch.bfloat16,)
     for dtype in candidates:
-        if weight.dtype == dtype:
+        if parts[0].dtype == dtype:
             return dtype
-        if weight.dtype == torch.float32 and _fits_exactly(weight, dtype):
+        if parts[0].dtype == torch.float32 and all(_fits_exactly(part, dtype) for part in parts):
             return dtype
     return torch.float32
 

@@ -27,6 +27,7 @@ from triptych.kernels.cpu.jit import (
     FloatPtr,
     IntPtr,
     advance,
+    byte_ptr,
     inlined,
     kernel,
     llvm_intrinsic,
@@ -42,9 +43,10 @@ _INT4_BLOCK_BYTES = PanelLayout(4).block_bytes
 
 
 class QuantizeWeight(NamedTuple):
-    """The operands of rounding weight[num_rows, width] into panels that hold zeros."""
+    """The operands of rounding rows of `width` elements into panels that hold zeros."""
 
-    weight: BytePtr
+    rows: IntPtr
+    """[num_panels, NR] The address of each column's row."""
     is_bfloat16: int
     """1 for bfloat16, and 0 for float32."""
     width: int
@@ -164,7 +166,7 @@ def run_quantize_weight(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     element_size = 2 if op.is_bfloat16 else 4
     panel = advance(op.panels, task * op.panel_bytes)
     for column in range(NR):
-        row = advance(op.weight, (task * NR + column) * op.width * element_size)
+        row = byte_ptr(op.rows[task * NR + column])
         for index in range(op.width // GROUP_SIZE):
             _load_group(advance(row, index * GROUP_SIZE * element_size), op.is_bfloat16, scratch)
             rotate_group(scratch, scratch)

@@ -24,7 +24,7 @@ from triptych.kernels.interface import (
     Norm,
     PagedState,
 )
-from triptych.kernels.quantization import Weight
+from triptych.kernels.quantization import Weight, concat_weights
 from triptych.kernels.split_linear import SplitLinear
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class CudaKernels(TorchElementwise, TorchExperts):
 
     def pack(
         self,
-        weight: Weight,
+        weight: Weight | list[Weight],
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         *,
@@ -63,6 +63,8 @@ class CudaKernels(TorchElementwise, TorchExperts):
     ) -> Linear:
         if integer_bits:
             raise ValueError("integer products run only on a CPU")
+        if isinstance(weight, list):
+            weight = concat_weights(weight)
         return packing.pack(weight, bias, activation, self.device, self.dtype)
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
