@@ -27,6 +27,7 @@ from triptych.models.planning.memory_plan import (
 )
 from triptych.models.planning.placement import place
 from triptych.models.planning.quantized_memory import keeps_4bit_codes
+from triptych.models.planning.speculation import speculation_note
 from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
 from triptych.models.registry import describe_support, open_family
 
@@ -77,6 +78,8 @@ def _check_tensors(family: Family, settings: Settings) -> None:
         click.echo(
             f"  warning: --max-model-len is past this model's limit, so {family.context_length:,} applies"
         )
+    if note := speculation_note(family, settings):
+        click.echo(f"  warning: {note}")
     for line in findings.unexpected:
         click.echo(f"  warning: {line}")
     findings.require_none(family)

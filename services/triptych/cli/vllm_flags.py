@@ -69,7 +69,6 @@ VLLM_FLAGS = {
         "a request never reads the server's files, and file URLs are refused"
     ),
     "enable_expert_parallel": _ignored_boolean("--tensor-parallel-size divides each expert"),
-    "speculative_config": _ignored("there is no speculative decoding, which would change no answer"),
     "mamba_cache_mode": _ignored("recurrent states always take part in the prefix cache"),
     "max_cudagraph_capture_size": _ignored("the kernels choose the sizes; see --enforce-eager"),
     "enable_reasoning": _ignored_boolean("--reasoning-parser is enough"),

@@ -13,7 +13,7 @@ from triptych.core.shared_cores import SharedCores
 from triptych.decoder.scheduling.output import SchedulerOutput
 from triptych.kernels.interface import Kernels
 
-MAX_THROTTLED_REQUESTS = 8
+MAX_THROTTLED_TOKENS = 8
 MIN_STEP_INTERVAL_SECONDS = 1 / 30
 MAX_PAUSE_IN_STEPS = 2
 """The longest pause, as a multiple of a step's time. A longer one would cost streams more than it frees."""
@@ -36,7 +36,8 @@ class EncoderBackoff:
     def throttle(self, step: SchedulerOutput) -> None:
         """Before a small decode step that would slow an encoder, halves the threads and may pause."""
         cores = self._shared_cores
-        is_small = step.is_decode_only and len(step.scheduled) <= MAX_THROTTLED_REQUESTS
+        num_tokens = sum([len(chunk.token_ids) for chunk in step.scheduled])
+        is_small = step.is_decode_only and num_tokens <= MAX_THROTTLED_TOKENS
         is_throttled = is_small and cores.would_slow_encoders(cores.num_threads)
         self._kernels.halve_threads(is_throttled)
         if is_throttled and cores.would_slow_encoders(max(cores.num_threads // 2, 1)):

@@ -12,6 +12,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import format_size
+from triptych.core.speculative_config import ngram_config
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.model_runner import ModelRunner
 from triptych.decoder.execution.worker_group import WorkerGroup
@@ -29,10 +30,13 @@ from triptych.models.planning.memory_plan import (
     default_cpu_cache_bytes,
     max_embedding_tokens,
 )
+from triptych.models.planning.speculation import speculation_note, why_no_drafts
 
 logger = logging.getLogger(__name__)
 
 _WARM_UP_REQUEST_ID = -1
+_GPU_STEP_OVERHEAD_TOKENS = 64
+"""An estimate. A GPU does far more arithmetic than a CPU in the time that it takes to read a weight."""
 _COSTLIEST_SAMPLING = SamplingParams(
     max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=20, no_speech_token_id=0
 )
@@ -44,6 +48,10 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     tp_size = settings.tensor_parallel_size
     if settings.context_length(family.context_length) < 2:
         raise StartupError("--max-model-len must be at least 2")
+    if note := speculation_note(family, settings):
+        logger.warning("%s", note)
+    if why_no_drafts(family):
+        settings = replace(settings, speculative_config={})
     workers = None
     if tp_size > 1:
         workers = WorkerGroup(replace(settings, model=str(family.checkpoint.folder), revision=None))
@@ -75,7 +83,7 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
     layout = model.kv_cache_layout
     num_cache_tokens = num_blocks * kernels.block_size // layout.slots_per_token
     bytes_per_embedding = model.spec.media_width * kernels.dtype.itemsize
-    return SchedulerConfig(
+    config = SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
         kv_cache_groups=layout.all_groups(kv_cache.block_bytes(kernels, layout)),
@@ -85,7 +93,9 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
         max_embedding_tokens=max_embedding_tokens(num_cache_tokens, bytes_per_embedding),
         max_bidirectional_tokens=int(model.spec.max_bidirectional_tokens),
         enable_prefix_caching=settings.enable_prefix_caching,
+        speculation=ngram_config(settings.speculative_config),
     )
+    return replace(config, step_overhead_tokens=_GPU_STEP_OVERHEAD_TOKENS) if settings.is_on_gpu else config
 
 
 def _num_kv_blocks(

@@ -1,11 +1,14 @@
 """The decoder's Prometheus metrics, and the timeline of each request that feeds them and its trace."""
 
 import time
+from functools import partial
+from operator import getitem
 
 from opentelemetry import trace
 from prometheus_client import Counter, Histogram
 
 from triptych.decoder.scheduling.scheduler import Scheduler
+from triptych.decoder.scheduling.speculator import SpecDecodingStats
 from triptych.telemetry import metrics
 from triptych.telemetry.traces import tracer
 
@@ -89,3 +92,20 @@ def publish_scheduler_metrics(scheduler: Scheduler) -> None:
     labels = {"block_size": str(scheduler.config.block_size), "num_gpu_blocks": str(block_pool.num_blocks)}
     metrics.gauge("vllm:cache_config_info", "The KV cache's size, in its labels.", lambda: 1, **labels)
     metrics.counter("vllm:num_preemptions", "Requests preempted.", lambda: scheduler.num_preemptions)
+    if scheduler.speculator:
+        _publish_spec_decoding_metrics(scheduler.speculator.stats)
+
+
+def _publish_spec_decoding_metrics(stats: SpecDecodingStats) -> None:
+    metrics.counter("vllm:spec_decode_num_drafts", "Drafts verified.", lambda: stats.num_drafts)
+    metrics.counter("vllm:spec_decode_num_draft_tokens", "Their tokens.", lambda: stats.num_draft_tokens)
+    metrics.counter(
+        "vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", lambda: stats.num_accepted_tokens
+    )
+    for position in range(len(stats.num_accepted_tokens_per_pos)):
+        metrics.counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens accepted, by their position in the draft.",
+            partial(getitem, stats.num_accepted_tokens_per_pos, position),
+            position=str(position),
+        )

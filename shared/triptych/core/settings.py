@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from triptych.core import setting_parsers as parsers
 from triptych.core.sizes import GIB, MIB, parse_size
+from triptych.core.speculative_config import parse_speculative_config
 
 T = TypeVar("T")
 
@@ -489,6 +490,14 @@ class Settings:
         parse=parsers.boolean,
         stages=(DECODER,),
         help="Reuse the KV blocks of equal prompt beginnings.",
+    )
+    # Only the decoder reads it, but every service accepts it.
+    speculative_config: Mapping[str, Any] = _model_setting(
+        default={},
+        parse=parse_speculative_config,
+        metavar="JSON",
+        stages=(GATEWAY, *_STAGES),
+        help='Speculative decoding in the decoder, as in {"method": "ngram", "num_speculative_tokens": 5}.',
     )
 
     # The encoder cache, replicas and encoder batches

@@ -41,7 +41,7 @@ class ForwardRunner:
         self._model = model
         self.kv_cache = KVCache(kernels, model.kv_cache_layout, config.num_blocks)
         self.input_batch = InputBatch(config, kernels.device)
-        max_logits = config.max_num_seqs if model.has_head else 0
+        max_logits = config.max_num_logits if model.has_head else 0
         self._hidden_states = kernels.allocate_activations(config.max_step_tokens, model.hidden_size)
         self._sampled_hidden_states = kernels.allocate_activations(max_logits, model.hidden_size)
         self._logits = kernels.allocate_activations(max_logits, model.vocab_size)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from triptych.core.kv_cache_spec import KVCacheGroup, RecurrentStateGroup
+from triptych.core.speculative_config import NgramConfig
+
+_MAX_EXTRA_LOGITS = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class SchedulerConfig:
     """
     answer_save_interval: int = 64
     """The number of an answer's tokens after which its recurrent state is saved again."""
+    speculation: NgramConfig | None = None
+    """How drafts are proposed, if they are."""
+    step_overhead_tokens: int = 4
+    """The time that any step takes, mostly to read the weights, in units of the time that a token adds.
+
+    On a CPU, a step of 6 tokens takes about twice as long as a step of one.
+    """
 
     @cached_property
     def state_group_index(self) -> int | None:
@@ -43,6 +53,13 @@ class SchedulerConfig:
     def max_step_tokens(self) -> int:
         """The most tokens in a step. A bidirectional span is never split, so one may overrun the budget."""
         return self.max_num_batched_tokens + self.max_bidirectional_tokens
+
+    @cached_property
+    def max_num_logits(self) -> int:
+        """The most positions that a step samples. A few are for drafts, in case every place is taken."""
+        draft_len = self.speculation.num_speculative_tokens if self.speculation else 0
+        spare_tokens = max(self.max_num_batched_tokens - self.max_num_seqs, 0)
+        return self.max_num_seqs + min(self.max_num_seqs * draft_len, spare_tokens, _MAX_EXTRA_LOGITS)
 
     @cached_property
     def max_request_len(self) -> int:

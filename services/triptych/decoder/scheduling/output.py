@@ -26,6 +26,7 @@ class ScheduledRequest:
     """Whether the request's cross-attention blocks are new, and must be filled before the forward pass."""
     bidirectional_spans: tuple[range, ...] = ()
     """The ranges of positions in the chunk whose tokens attend to each other in both directions."""
+    num_draft_tokens: int = 0
 
     @property
     def end(self) -> int:
@@ -46,8 +47,11 @@ class SchedulerOutput:
 
     @property
     def is_decode_only(self) -> bool:
-        """Whether the step computes one token for each request and nothing else."""
-        return all(len(each.token_ids) == 1 and not each.writes_cross_cache for each in self.scheduled)
+        """Whether the step computes one token and any draft for each request, and nothing else."""
+        return all(
+            len(each.token_ids) == 1 + each.num_draft_tokens and not each.writes_cross_cache
+            for each in self.scheduled
+        )
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from triptych.decoder.scheduling.kv_cache_manager import KVCacheManager, PrefixH
 from triptych.decoder.scheduling.output import ScheduledRequest, SchedulerOutput, TokenOutput
 from triptych.decoder.scheduling.policy import FairPolicy
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
+from triptych.decoder.scheduling.speculator import Speculator
 
 
 class Scheduler:
@@ -32,6 +33,9 @@ class Scheduler:
         self.kv_cache_manager = KVCacheManager(config)
         self.embedding_manager = EmbeddingManager(config.max_embedding_tokens)
         self.policy = FairPolicy(config)
+        self.speculator = None
+        if config.speculation:
+            self.speculator = Speculator(config.speculation, config.step_overhead_tokens)
         self.requests: dict[int, EngineRequest] = {}
         self.running: list[EngineRequest] = []
         self.num_preemptions = 0
@@ -57,6 +61,8 @@ class Scheduler:
             return
         self.embedding_manager.free(request)
         self.policy.remove_request(request)
+        if self.speculator:
+            self.speculator.remove_request(request_id)
         if request in self.running:
             self._stop_running(request)
 
@@ -119,6 +125,8 @@ class Scheduler:
                 new_token_ids = self._append_tokens(request, sampled_token_ids[request.request_id])
                 # This takes back the positions of rejected draft tokens.
                 request.num_computed_tokens = request.num_tokens - 1
+                if self.speculator and chunk.num_draft_tokens:
+                    self.speculator.stats.observe_draft(chunk.num_draft_tokens, len(new_token_ids) - 1)
                 if request.prompt.spans and not request.prompt.is_streaming:
                     self.embedding_manager.free(request)
             self.kv_cache_manager.cache_full_blocks(request, chunk.start)
@@ -194,9 +202,11 @@ class Scheduler:
         return decodes, prefills
 
     def _schedule_decodes(self, decodes: list[EngineRequest], token_budget: int) -> list[ScheduledRequest]:
-        # Each draft token takes one of the `max_num_seqs` rows of logits, and every request needs one first.
-        num_requests = len(self.running) + len(self.policy.waiting)
-        draft_budget = min(token_budget, self.config.max_num_seqs) - num_requests
+        # Each draft token takes a row of logits, and every request that may run needs one first.
+        num_requests = min(len(self.running) + len(self.policy.waiting), self.config.max_num_seqs)
+        draft_budget = min(token_budget, self.config.max_num_logits) - num_requests
+        if self.speculator:
+            self.speculator.propose(decodes, draft_budget)
         scheduled = []
         for request in decodes[:token_budget]:
             chunk = self._next_chunk(request, token_budget=1)
@@ -309,6 +319,7 @@ class Scheduler:
         if not self.kv_cache_manager.append_slots(request, request.num_tokens + len(draft_token_ids)):
             return 0
         chunk.token_ids += draft_token_ids
+        chunk.num_draft_tokens = len(draft_token_ids)
         chunk.block_tables = self.kv_cache_manager.block_tables[request.request_id]
         chunk.outputs[OutputKind.SAMPLE] = range(request.num_tokens - 1, chunk.end)
         return len(draft_token_ids)
