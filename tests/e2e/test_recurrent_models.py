@@ -20,6 +20,7 @@ QUESTION = "What is in this picture, and what is the thing next to it? Take your
 @pytest.fixture(scope="module")
 def server(folders):
     flags = ["--served-model-name", "model", "--chat-template", TEMPLATE, "-tp", "2", "--threads", "2"]
+    flags += ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}']
     with Serve(folders["qwen3_5"], *flags) as server:
         yield server
 
@@ -34,6 +35,11 @@ def ask(server, messages, **options):
     completion = chat(server, messages=messages, logprobs=True, max_tokens=6, extra_body=options)
     logprobs = [token.logprob for token in completion.choices[0].logprobs.content]
     return completion.usage.prompt_tokens_details.cached_tokens, logprobs
+
+
+def test_speculation_is_ignored_with_a_note(server):
+    assert server.output.count("--speculative-config is ignored: this model's recurrent state") == 1
+    assert not server.metric_values("vllm:spec_decode_num_drafts_total")
 
 
 def test_a_second_turn_and_another_question_reuse_the_picture(server):
