@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from support.engines import Request
+from triptych.core.sampling import SamplingParams
 from triptych.decoder.scheduling.request import OutputKind, PromptOutput
 
 BLOCK_SIZE = 32
@@ -42,7 +43,7 @@ def answer_logprobs(stages, request, answer):
     prompt = replace(request.prompt, token_ids=(*request.prompt.token_ids, *answer))
     scored = PromptOutput(OutputKind.SCORE, range(start, start + len(answer)))
     model.compute_logits = compute_and_keep_logits
-    [result] = stages.run([Request(prompt, replace(request.sampling, max_tokens=1), request.media, scored)])
+    [result] = stages.run([Request(prompt, SamplingParams(1), request.media, scored)])
     model.compute_logits = compute_logits
     # The token that is sampled after the answer has a row of its own, before or after the scored ones.
     logprobs = torch.cat([logits for logits in all_logits if len(logits) > 1]).log_softmax(1)

@@ -16,7 +16,6 @@ from triptych.kernels.cpu import (
     experts,
     gemm,
     gemm_tasks,
-    gemv,
     integer_packing,
     packing,
     per_token,
@@ -201,9 +200,6 @@ class CpuKernels:
             add=add,
         )
         num_tasks = cdiv(num_tokens, mc) * gemm_tasks.tasks_per_row_block(operation)
-        if gemv.can_run(operation):
-            operation = gemv.Gemv(*operation)
-            num_tasks = cdiv(operation.num_panels, gemv.PANELS_PER_TASK)
         self._launch(
             operation,
             num_tasks,

@@ -25,7 +25,6 @@ from triptych.kernels.cpu.experts import (
     run_sum_experts,
 )
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
-from triptych.kernels.cpu.gemv import Gemv, run_gemv
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
 from triptych.kernels.cpu.pack_weights import CompressWeight, PackWeight, run_compress_weight, run_pack_weight
 from triptych.kernels.cpu.per_token import (
@@ -41,7 +40,6 @@ from triptych.kernels.cpu.quantize_weights import QuantizeWeight, run_quantize_w
 
 Operation = (
     Gemm
-    | Gemv
     | Attention
     | KVCacheWrite
     | Normalization
@@ -64,7 +62,6 @@ Operation = (
 _OPERATIONS = get_args(Operation)
 """The operations, indexed by opcode."""
 _GEMM = _OPERATIONS.index(Gemm)
-_GEMV = _OPERATIONS.index(Gemv)
 _ATTENTION = _OPERATIONS.index(Attention)
 _KV_CACHE_WRITE = _OPERATIONS.index(KVCacheWrite)
 _NORMALIZATION = _OPERATIONS.index(Normalization)
@@ -126,8 +123,6 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
     operands = advance(command, _OPERANDS)
     if opcode == _GEMM:
         run_gemm(operands, task, scratch)
-    elif opcode == _GEMV:
-        run_gemv(operands, task, scratch)
     elif opcode == _ATTENTION:
         run_attention(operands, task, scratch)
     elif opcode == _KV_CACHE_WRITE:

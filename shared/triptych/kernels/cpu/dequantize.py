@@ -41,6 +41,9 @@ _INT4 = int(CodeType.INT4)
 _INT8 = int(CodeType.INT8)
 _FP8 = int(CodeType.FP8)
 
+TOKEN_PANELS = 4 * LANES // NR
+"""The number of panels that `multiply_token` takes, which makes four vectors of sums."""
+_THIRD_VECTOR_COLUMN = 2 * LANES % NR
 _TABLE_SIZE = 16
 _PREFETCH_DISTANCE_BYTES = 2048
 
@@ -91,7 +94,7 @@ def _look_up(builder: Any, source: BytePtr, shift: int, table_low: Vector, table
 @llvm_intrinsic
 def _load_int4(builder: Any, source: BytePtr, shift: int) -> Vector:
     """Returns the signed 4-bit integers at bit `shift` of LANES bytes."""
-    code_pairs = builder.zext(emit_load_bytes(builder, source), I32_VECTOR)
+    code_pairs = builder.sext(emit_load_bytes(builder, source), I32_VECTOR)
     to_top = builder.sub(I32(28), builder.trunc(shift, I32))
     codes = builder.ashr(builder.shl(code_pairs, emit_splat(builder, to_top)), i32_constant(28))
     return builder.sitofp(codes, F32_VECTOR)
@@ -184,15 +187,12 @@ def dequantize(panel: QuantizedPanel, k_start: int, k_end: int, out: FloatPtr) -
 
 @inlined
 def _add_row(
-    panel: QuantizedPanel, row: int, group: int, x: FloatPtr, table: Any, sums: Any, code_type: int
+    panels: Any, row: int, factors: Any, x: FloatPtr, table: Any, sums: Any, code_type: int
 ) -> tuple[Vector, Vector, Vector, Vector]:
-    """Returns `sums` plus x[row] times a row's weights. A row has two vectors, or four with AVX-512."""
+    """Returns `sums` plus x[row] times four vectors of a row's weights."""
     value = splat(x[row])
-    first, second = _load_weights(panel, row, 0, table, _load_factors(panel, group, 0), code_type)
-    if NR == 2 * LANES:
-        return fma(value, first, sums[0]), fma(value, second, sums[1]), sums[2], sums[3]
-    factors = _load_factors(panel, group, 2 * LANES)
-    third, fourth = _load_weights(panel, row, 2 * LANES, table, factors, code_type)
+    first, second = _load_weights(panels[0], row, 0, table, factors[0], code_type)
+    third, fourth = _load_weights(panels[1], row, _THIRD_VECTOR_COLUMN, table, factors[1], code_type)
     return (
         fma(value, first, sums[0]),
         fma(value, second, sums[1]),
@@ -202,32 +202,40 @@ def _add_row(
 
 
 @inlined
-def _multiply_token(panel: QuantizedPanel, k: int, x: FloatPtr, acc: FloatPtr, code_type: int) -> None:
+def _load_row_factors(panels: Any, group: int) -> Any:
+    return _load_factors(panels[0], group, 0), _load_factors(panels[1], group, _THIRD_VECTOR_COLUMN)
+
+
+@inlined
+def _multiply_token(panels: Any, k: int, x: FloatPtr, acc: FloatPtr, code_type: int) -> None:
+    panel = panels[0]
     table = _load_table(panel)
     zero = splat(0.0)
     sums = (zero, zero, zero, zero)
     if code_type in (_INT4, _INT8) and panel.has_group_indices:
         for row in range(k):
-            sums = _add_row(panel, row, panel.group_indices[row], x, table, sums, code_type)
+            factors = _load_row_factors(panels, panel.group_indices[row])
+            sums = _add_row(panels, row, factors, x, table, sums, code_type)
     else:
         for group in range(ceil_div(k, panel.group_size)):
+            factors = _load_row_factors(panels, group)
             for row in range(group * panel.group_size, min((group + 1) * panel.group_size, k)):
-                sums = _add_row(panel, row, group, x, table, sums, code_type)
-    for index in range(NR // LANES):
+                sums = _add_row(panels, row, factors, x, table, sums, code_type)
+    for index in range(4):
         store(acc, index * LANES, sums[index])
 
 
 @kernel
-def multiply_token(panel: QuantizedPanel, k: int, x: FloatPtr, acc: FloatPtr) -> None:
-    """Computes acc[:NR] = x[:k] @ panel, with the bits that the microkernel gives after `dequantize`.
+def multiply_token(first: QuantizedPanel, last: QuantizedPanel, k: int, x: FloatPtr, acc: FloatPtr) -> None:
+    """Writes x[:k] times each of TOKEN_PANELS panels to `acc`, with the microkernel's bits.
 
     One token's sums wait on each other, and dequantizing in the same loop fills that time.
     """
-    if panel.code_type == _INT4:
-        _multiply_token(panel, k, x, acc, _INT4)
-    elif panel.code_type == _INT8:
-        _multiply_token(panel, k, x, acc, _INT8)
-    elif panel.code_type == _TABLE4:
-        _multiply_token(panel, k, x, acc, _TABLE4)
+    if first.code_type == _INT4:
+        _multiply_token((first, last), k, x, acc, _INT4)
+    elif first.code_type == _INT8:
+        _multiply_token((first, last), k, x, acc, _INT8)
+    elif first.code_type == _TABLE4:
+        _multiply_token((first, last), k, x, acc, _TABLE4)
     else:
-        _multiply_token(panel, k, x, acc, _FP8)
+        _multiply_token((first, last), k, x, acc, _FP8)

@@ -4,8 +4,15 @@ from typing import NamedTuple
 
 from triptych.kernels.cpu.activations import gelu, gelu_tanh, quick_gelu, silu
 from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, decompress, read_flags
-from triptych.kernels.cpu.dequantize import QuantizedPanel, dequantize, multiply_token
+from triptych.kernels.cpu.dequantize import TOKEN_PANELS, QuantizedPanel, dequantize, multiply_token
+from triptych.kernels.cpu.gemv import GEMV_PANELS, gemv_bfloat16, gemv_float16
 from triptych.kernels.cpu.integer_microkernel import (
+    CODES_PER_LANE,
+    INT4_MR,
+    INT8_MR,
+    gemv_int4,
+    gemv_int4_with_zero_points,
+    gemv_int8,
     microkernel_int4,
     microkernel_int4_with_zero_points,
     microkernel_int8,
@@ -30,7 +37,7 @@ from triptych.kernels.cpu.microkernel import (
     upcast_bfloat16,
     upcast_float16,
 )
-from triptych.kernels.cpu.target import CACHE_LINE_BYTES, INTEGER_MR, LANES, MR, NR, UPCAST_COMPETES_WITH_FMA
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR, UPCAST_COMPETES_WITH_FMA
 from triptych.kernels.cpu.vectors import load, masked_load, masked_store
 from triptych.kernels.integer_rounding import GROUP_SIZE
 from triptych.kernels.interface import Activation
@@ -132,7 +139,7 @@ def _prefetch_outputs(op: Gemm, first_row: int, num_rows: int, panel_index: int)
             prefetch(advance(out, offset))
 
 
-@inlined
+@kernel
 def epilogue(op: Gemm, acc: FloatPtr, first_row: int, num_rows: int, panel_index: int) -> None:
     """Applies the bias and the activation to the tile `acc`, and writes or adds the result to `out`."""
     width = _outputs_per_panel(op)
@@ -242,8 +249,9 @@ def _multiply_integer_panel(op: Gemm, panel_index: int, row: int, end_row: int, 
     panel = advance(op.weight, op.panel_offsets[panel_index])
     panel_bytes = op.panel_offsets[1]
     num_records = ceil_div(op.k, GROUP_SIZE)
-    num_tiles = ceil_div(end_row - row, INTEGER_MR)
-    prefetch_stride = ceil_div(panel_bytes, num_records * num_tiles)
+    num_steps = num_records * (GROUP_SIZE // CODES_PER_LANE)
+    num_tiles = ceil_div(end_row - row, INT8_MR if op.weight_format == INT8 else INT4_MR)
+    prefetch_stride = ceil_div(panel_bytes, num_steps * num_tiles)
     prefetch_ptr = advance(panel, _PREFETCH_DISTANCE_BYTES if num_tiles == 1 else panel_bytes)
     for num_tiles_left in range(num_tiles, 0, -1):
         m = ceil_div(end_row - row, num_tiles_left)
@@ -258,7 +266,7 @@ def _multiply_integer_panel(op: Gemm, panel_index: int, row: int, end_row: int, 
             microkernel_int4_with_zero_points(*arguments)
         epilogue(op, acc, row, m, panel_index)
         row += m
-        prefetch_ptr = advance(prefetch_ptr, prefetch_stride * num_records)
+        prefetch_ptr = advance(prefetch_ptr, prefetch_stride * num_steps)
 
 
 @kernel
@@ -267,11 +275,6 @@ def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch:
     panel = advance(op.weight, op.panel_offsets[panel_index])
     panel_bytes = op.panel_offsets[panel_index + 1] - op.panel_offsets[panel_index]
 
-    if op.weight_format == QUANTIZED and end_row - row == 1:
-        multiply_token(_quantized_panel(op, panel), op.k, advance(op.x, row * op.x_stride), scratch)
-        epilogue(op, scratch, row, 1, panel_index)
-        return
-
     # A single tile is bound by memory, and prefetches just ahead of itself. Several tiles each prefetch
     # a part of the next panel, which then arrives while they compute.
     num_tiles = ceil_div(end_row - row, MR)
@@ -279,7 +282,8 @@ def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch:
     prefetch_ptr = advance(panel, _PREFETCH_DISTANCE_BYTES if num_tiles == 1 else panel_bytes)
 
     is_16bit = op.weight_format in (BFLOAT16, FLOAT16)
-    upcasts_once = UPCAST_COMPETES_WITH_FMA and num_tiles >= _MANY_TILES and is_16bit
+    upcast_competes = UPCAST_COMPETES_WITH_FMA or (op.weight_format == FLOAT16 and LANES == 8)
+    upcasts_once = upcast_competes and num_tiles >= _MANY_TILES and is_16bit
     if upcasts_once or op.weight_format == QUANTIZED:
         _convert_and_multiply(
             op, panel, panel_index, row, end_row - row, scratch, prefetch_ptr, prefetch_stride
@@ -332,6 +336,30 @@ def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch:
 
 
 @kernel
+def _multiply_token(op: Gemm, first_panel: int, row: int, sums: FloatPtr) -> None:
+    """Writes one row times each of GEMV_PANELS panels to `sums`."""
+    x = advance(op.x, row * op.x_stride)
+    panels = advance(op.weight, op.panel_offsets[first_panel])
+    panel_bytes = op.panel_offsets[1]
+    num_records = ceil_div(op.k, GROUP_SIZE)
+    if op.weight_format == BFLOAT16:
+        gemv_bfloat16(op.k, x, panels, sums)
+    elif op.weight_format == FLOAT16:
+        gemv_float16(op.k, x, panels, sums)
+    elif op.weight_format == INT8:
+        gemv_int8(num_records, x, panels, panel_bytes, sums)
+    elif op.weight_format == INT4:
+        gemv_int4(num_records, x, panels, panel_bytes, sums)
+    elif op.weight_format == INT4_WITH_ZERO_POINTS:
+        gemv_int4_with_zero_points(num_records, x, panels, panel_bytes, sums)
+    else:
+        for index in range(0, GEMV_PANELS, TOKEN_PANELS):
+            first = _quantized_panel(op, advance(panels, index * panel_bytes))
+            last = _quantized_panel(op, advance(panels, (index + TOKEN_PANELS - 1) * panel_bytes))
+            multiply_token(first, last, op.k, x, advance(sums, index * NR))
+
+
+@kernel
 def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a `Gemm`."""
     op = read_gemm(operands)
@@ -339,7 +367,14 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     row = row_block * op.mc
     end_row = min(row + op.mc, op.m)
     first_panel = column_block * op.panels_per_task
-    for panel_index in range(first_panel, min(first_panel + op.panels_per_task, op.num_panels)):
+    end_panel = min(first_panel + op.panels_per_task, op.num_panels)
+    if end_row - row == 1 and op.weight_format not in (FLOAT32, COMPRESSED_BFLOAT16):
+        while first_panel + GEMV_PANELS <= end_panel:
+            _multiply_token(op, first_panel, row, scratch)
+            for index in range(GEMV_PANELS):
+                epilogue(op, advance(scratch, index * NR), row, 1, first_panel + index)
+            first_panel += GEMV_PANELS
+    for panel_index in range(first_panel, end_panel):
         if op.weight_format >= INT8:
             _multiply_integer_panel(op, panel_index, row, end_row, scratch)
         else:

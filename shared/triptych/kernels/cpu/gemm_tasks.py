@@ -8,7 +8,9 @@ from torch import Tensor
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.sizes import KIB
 from triptych.kernels.cpu import gemm, packing
-from triptych.kernels.cpu.target import INTEGER_MR, MR, NR
+from triptych.kernels.cpu.gemv import GEMV_PANELS
+from triptych.kernels.cpu.integer_microkernel import INT4_MR, INT8_MR
+from triptych.kernels.cpu.target import MR, NR
 
 _ZEROS = torch.zeros(NR)
 """The stand-in for a GEMM operand that a layer does not have, such as a bias."""
@@ -16,16 +18,23 @@ _MAX_INPUT_BYTES_PER_TASK = 384 * KIB
 """The size of a GEMM task's input rows, which stay in the core's own cache from one panel to the next."""
 _MIN_PRODUCTS_PER_TASK = 1 << 16
 """Claiming a task takes about as long as a tenth of this many multiplications."""
+_TILE_ROWS = {gemm.INT8: INT8_MR, gemm.INT4: INT4_MR, gemm.INT4_WITH_ZERO_POINTS: INT4_MR}
 
 
 def rows_per_task(layer: packing.PackedLinear, x: Tensor) -> int:
     """Returns a GEMM's mc, which spreads its tiles evenly over as few row blocks as fit the cache."""
     num_rows, row_floats = x.shape
-    mr = INTEGER_MR if layer.is_integer else MR
+    mr = _TILE_ROWS.get(layer.weight_format, MR)
     num_tiles = cdiv(max(num_rows, 1), mr)
     max_tiles_per_task = max(_MAX_INPUT_BYTES_PER_TASK // (4 * row_floats * mr), 4)
     num_row_blocks = cdiv(num_tiles, max_tiles_per_task)
     return cdiv(num_tiles, num_row_blocks) * mr
+
+
+def _panels_per_task(layer: packing.PackedLinear, num_rows: int) -> int:
+    multiple = GEMV_PANELS if num_rows <= 1 else 1
+    num_products = max(num_rows, 1) * layer.in_features * NR * multiple
+    return cdiv(_MIN_PRODUCTS_PER_TASK, num_products) * multiple
 
 
 def tasks_per_row_block(op: gemm.Gemm) -> int:
@@ -47,7 +56,7 @@ def unbound_gemm(layer: packing.PackedLinear, num_rows: int = 1) -> gemm.Gemm:
         weight_format=layer.weight_format,
         panel_offsets=layer.panel_offsets.data_ptr(),
         num_panels=layer.panel_offsets.shape[0] - 1,
-        panels_per_task=cdiv(_MIN_PRODUCTS_PER_TASK, max(num_rows, 1) * layer.in_features * NR),
+        panels_per_task=_panels_per_task(layer, num_rows),
         bias=bias.data_ptr(),
         bias_stride=0 if layer.bias is None else NR,
         activation=layer.activation,

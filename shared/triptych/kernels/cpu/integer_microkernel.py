@@ -1,4 +1,4 @@
-"""The microkernel of integer products: up to INTEGER_MR rows of input records times one integer panel.
+"""The microkernel of integer products: a few rows of input records times one integer panel.
 
 A panel is a block for each group of weights: bfloat16 scales [NR], paired as in a bfloat16 panel; zero points
 in the same form, if the weight has its own; then unsigned codes as [group_size / 4, NR, 4], since each lane
@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from triptych.kernels.cpu.gemv import GEMV_PANELS, GEMV_PREFETCH_BYTES
 from triptych.kernels.cpu.groups import constant_like, emit_shuffle
 from triptych.kernels.cpu.jit import (
     I8,
@@ -21,18 +22,21 @@ from triptych.kernels.cpu.jit import (
     BytePtr,
     FloatPtr,
     emit_call,
+    emit_compiler_barrier,
     emit_prefetch,
     kernel,
     llvm_intrinsic,
+    rolled_loop,
 )
 from triptych.kernels.cpu.microkernel import emit_bfloat16_row, emit_switch_on_rows
 from triptych.kernels.cpu.quantize_inputs import HALF_SUMS, RECORD_FLOATS, SCALE, SUM
 from triptych.kernels.cpu.target import (
     CACHE_LINE_BYTES,
     HAS_BYTE_PRODUCTS,
+    HAS_ONE_INTEGER_MULTIPLIER,
     HAS_VNNI,
-    INTEGER_MR,
     LANES,
+    MR,
     NR,
     NR_VECTORS,
 )
@@ -85,7 +89,18 @@ class PanelLayout:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + self.group_size // CODES_PER_LANE * self.step_bytes
+        return self.header_bytes + self.num_steps * self.step_bytes
+
+    @property
+    def num_steps(self) -> int:
+        return self.group_size // CODES_PER_LANE
+
+    @property
+    def mr(self) -> int:
+        """The most rows of a tile whose sums, and the terms on their way there, fit the registers."""
+        if HAS_VNNI or LANES == 16:
+            return MR
+        return 3 if self.num_bits == 8 and HAS_ONE_INTEGER_MULTIPLIER else 5
 
 
 def _emit_adjacent_sums(builder: Any, vector: Any) -> Any:
@@ -105,21 +120,78 @@ def _emit_pair_products(builder: Any, weights: Any, inputs: Any) -> Any:
     return _emit_adjacent_sums(builder, builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide)))
 
 
-def _emit_widen(builder: Any, pairs: Any) -> Any:
-    """Emits the int32 sums of adjacent int16s."""
+def _emit_widen(builder: Any, pairs: Any, factor: int = 1) -> Any:
+    """Emits the int32 sums of adjacent int16s, times `factor`."""
     if HAS_BYTE_PRODUCTS:
-        return emit_call(builder, _MADD, I32_VECTOR, pairs, constant_like(pairs, 1))
-    return _emit_adjacent_sums(builder, builder.sext(pairs, ir.VectorType(I32, 2 * LANES)))
+        return emit_call(builder, _MADD, I32_VECTOR, pairs, constant_like(pairs, factor))
+    sums = _emit_adjacent_sums(builder, builder.sext(pairs, ir.VectorType(I32, 2 * LANES)))
+    return builder.mul(sums, i32_constant(factor))
 
 
-def _emit_dot(builder: Any, sums: Any, weights: Any, inputs: Any) -> Any:
-    """Emits `sums` plus each lane's four products of unsigned weights and signed inputs."""
-    if sums.type == _I16_VECTOR:
-        return builder.add(sums, _emit_pair_products(builder, weights, inputs))
+class _Sums:
+    """One vector of a tile: each lane's sum of products of four unsigned weights and four signed inputs."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+        self._total = cgutils.alloca_once_value(builder, i32_constant(0))
+
+    def add(self, weights: Any, inputs: Any) -> None:
+        builder = self._builder
+        if HAS_VNNI:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+            builder.store(emit_call(builder, name, I32_VECTOR, self.result(), weights, inputs), self._total)
+        else:
+            self._accumulate(self._total, _emit_widen(builder, _emit_pair_products(builder, weights, inputs)))
+
+    def result(self) -> Any:
+        return self._builder.load(self._total)
+
+    def _accumulate(self, slot: Any, terms: Any) -> None:
+        self._builder.store(self._builder.add(self._builder.load(slot), terms), slot)
+
+
+class _NarrowSums(_Sums):
+    """Sums that are kept in 16 bits, which those of a group of 4-bit weights cannot overflow."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+        self._total = cgutils.alloca_once_value(builder, _I16_VECTOR(None))
+
+    def add(self, weights: Any, inputs: Any) -> None:
+        self._accumulate(self._total, _emit_pair_products(self._builder, weights, inputs))
+
+    def result(self) -> Any:
+        return _emit_widen(self._builder, self._builder.load(self._total))
+
+
+class _SplitSums(_NarrowSums):
+    """Sums that wrap around in 16 bits, beside those of the terms' high bytes, which tell how often they did.
+
+    That takes more instructions than widening each term does, but half the multiplications.
+    """
+
+    def __init__(self, builder: Any) -> None:
+        super().__init__(builder)
+        self._high_total = cgutils.alloca_once_value(builder, _I16_VECTOR(None))
+
+    def add(self, weights: Any, inputs: Any) -> None:
+        terms = _emit_pair_products(self._builder, weights, inputs)
+        self._accumulate(self._total, terms)
+        self._accumulate(self._high_total, self._builder.ashr(terms, constant_like(terms, 8)))
+
+    def result(self) -> Any:
+        builder = self._builder
+        high = builder.load(self._high_total)
+        low = builder.sub(builder.load(self._total), builder.shl(high, constant_like(high, 8)))
+        return builder.add(_emit_widen(builder, high, factor=256), _emit_widen(builder, low))
+
+
+def _choose_sums(layout: PanelLayout, num_rows: int) -> type[_Sums]:
     if HAS_VNNI:
-        operands = [builder.bitcast(each, _I8_VECTOR) for each in (weights, inputs)]
-        return emit_call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", I32_VECTOR, sums, *operands)
-    return builder.add(sums, _emit_widen(builder, _emit_pair_products(builder, weights, inputs)))
+        return _Sums
+    if layout.num_bits == 4:
+        return _NarrowSums
+    return _SplitSums if HAS_ONE_INTEGER_MULTIPLIER and num_rows > 1 else _Sums
 
 
 def _emit_weights(builder: Any, layout: PanelLayout, codes: Any) -> list[Any]:
@@ -131,51 +203,92 @@ def _emit_weights(builder: Any, layout: PanelLayout, codes: Any) -> list[Any]:
     return [builder.and_(half, i32_constant(0x0F0F0F0F)) for half in halves]
 
 
-def _emit_group_sums(builder: Any, layout: PanelLayout, codes: Any, rows: list[Any]) -> list[Any]:
-    """Emits a tile's int32 sums over one block. `rows` point at each row's input codes, as floats."""
-    # Products of 4-bit weights are small enough to be summed in 16 bits over a whole group.
-    sum_type = _I16_VECTOR if layout.num_bits == 4 and not HAS_VNNI else I32_VECTOR
-    slots = [cgutils.alloca_once_value(builder, sum_type(None)) for _ in range(len(rows) * NR_VECTORS)]
-    with cgutils.for_range(builder, I64(layout.group_size // CODES_PER_LANE)) as loop:
-        step_codes = builder.gep(codes, [builder.mul(loop.index, I64(layout.step_bytes))])
-        weights = _emit_weights(builder, layout, step_codes)
-        for row, row_codes in enumerate(rows):
-            four_inputs = builder.bitcast(builder.load(builder.gep(row_codes, [loop.index])), I32)
+@dataclass(frozen=True)
+class _Block:
+    """The place of one block, and of what is prefetched while it is multiplied."""
+
+    start: Any
+    prefetch_ptr: Any
+
+
+def _emit_group_sums(
+    builder: Any, layout: PanelLayout, blocks: list[_Block], rows: list[Any], prefetch_stride: Any
+) -> list[list[Any]]:
+    """Emits each row's int32 sums over blocks that lie side by side. `rows` point at the input codes."""
+    make_sums = _choose_sums(layout, len(rows))
+    tile = [[make_sums(builder) for _ in range(len(blocks) * NR_VECTORS)] for _ in rows]
+    with rolled_loop(builder, layout.num_steps) as step:
+        weights = []
+        for block in blocks:
+            upcoming = builder.gep(block.prefetch_ptr, [builder.mul(step, prefetch_stride)])
+            for offset in range(0, layout.step_bytes, CACHE_LINE_BYTES):
+                emit_prefetch(builder, builder.gep(upcoming, [I64(offset)]))
+            step_offset = builder.add(builder.mul(step, I64(layout.step_bytes)), I64(layout.header_bytes))
+            weights += _emit_weights(builder, layout, builder.gep(block.start, [step_offset]))
+        for row_codes, row_sums in zip(rows, tile, strict=True):
+            four_inputs = builder.bitcast(builder.load(builder.gep(row_codes, [step])), I32)
             inputs = emit_splat(builder, four_inputs)
-            for column, column_weights in enumerate(weights):
-                slot = slots[row * NR_VECTORS + column]
-                builder.store(_emit_dot(builder, builder.load(slot), column_weights, inputs), slot)
-    sums = [builder.load(slot) for slot in slots]
-    return [_emit_widen(builder, each) for each in sums] if sum_type == _I16_VECTOR else sums
+            for sums, column_weights in zip(row_sums, weights, strict=True):
+                sums.add(column_weights, inputs)
+    return [[sums.result() for sums in row_sums] for row_sums in tile]
 
 
-def _emit_block(builder: Any, layout: PanelLayout, block: Any, part: int, records: list[Any], c: Any) -> None:
-    """Emits the addition to the tile `c` of one block times the `part`-th inputs of each row's record."""
-    rows = [builder.gep(record, [I64(part * layout.group_size // CODES_PER_LANE)]) for record in records]
-    sums = _emit_group_sums(builder, layout, builder.gep(block, [I64(layout.header_bytes)]), rows)
-    scales = emit_bfloat16_row(builder, block)
-    if layout.has_zero_points:
-        zero_points = emit_bfloat16_row(builder, builder.gep(block, [I64(FACTOR_BYTES)]))
-    else:
-        zero_points = [f32_constant(1 << layout.num_bits - 1)] * NR_VECTORS
-    sum_index = SUM if layout.group_size == GROUP_SIZE else HALF_SUMS + part
-    for row, record in enumerate(records):
-        input_scale = emit_splat(builder, builder.load(builder.gep(record, [I64(SCALE)])))
-        input_sum = emit_splat(builder, builder.load(builder.gep(record, [I64(sum_index)])))
-        for column in range(NR_VECTORS):
+def _emit_scaled_addition(
+    builder: Any, layout: PanelLayout, blocks: list[_Block], tile: list[list[Any]], factors: list[Any], c: Any
+) -> None:
+    """Emits the addition of a tile's integer sums to `c`. `factors` are each row's input scale and sum."""
+    scales = []
+    zero_points = []
+    for block in blocks:
+        scales += emit_bfloat16_row(builder, block.start)
+        if layout.has_zero_points:
+            zero_points += emit_bfloat16_row(builder, builder.gep(block.start, [I64(FACTOR_BYTES)]))
+        else:
+            zero_points += [f32_constant(1 << layout.num_bits - 1)] * NR_VECTORS
+    for row, (row_sums, pointers) in enumerate(zip(tile, factors, strict=True)):
+        input_scale, input_sum = (emit_splat(builder, builder.load(pointer)) for pointer in pointers)
+        for column, sums in enumerate(row_sums):
             correction = builder.fneg(builder.fmul(input_sum, zero_points[column]))
-            products = builder.sitofp(sums[row * NR_VECTORS + column], F32_VECTOR)
-            unscaled = emit_fma(builder, products, input_scale, correction)
+            unscaled = emit_fma(builder, builder.sitofp(sums, F32_VECTOR), input_scale, correction)
             target = builder.gep(c, [I64(row * NR + column * LANES)])
-            emit_store(
-                builder, target, emit_fma(builder, unscaled, scales[column], emit_load(builder, target))
-            )
+            total = emit_fma(builder, unscaled, scales[column], emit_load(builder, target))
+            emit_store(builder, target, total)
+    # Otherwise LLVM would keep `c` in registers, of which there are too few.
+    emit_compiler_barrier(builder)
+
+
+def _emit_product(
+    builder: Any,
+    layout: PanelLayout,
+    num_records: Any,
+    a_rows: list[Any],
+    panels: list[_Block],
+    c: Any,
+    prefetch_stride: Any,
+) -> None:
+    """Emits c = a @ panels, for several rows or several panels. Each panel is given by its first block."""
+    for index in range(0, len(a_rows) * len(panels) * NR, LANES):
+        emit_store(builder, builder.gep(c, [I64(index)]), f32_constant(0.0))
+    blocks_per_record = GROUP_SIZE // layout.group_size
+    with cgutils.for_range(builder, builder.mul(num_records, I64(blocks_per_record))) as loop:
+        block_offset = builder.mul(loop.index, I64(layout.block_bytes))
+        prefetch_offset = builder.mul(builder.mul(loop.index, I64(layout.num_steps)), prefetch_stride)
+        blocks = [
+            _Block(builder.gep(each.start, [block_offset]), builder.gep(each.prefetch_ptr, [prefetch_offset]))
+            for each in panels
+        ]
+        record_offset = builder.mul(builder.udiv(loop.index, I64(blocks_per_record)), I64(RECORD_FLOATS))
+        records = [builder.gep(row, [record_offset]) for row in a_rows]
+        half = builder.urem(loop.index, I64(blocks_per_record))
+        rows = [builder.gep(record, [builder.mul(half, I64(layout.num_steps))]) for record in records]
+        tile = _emit_group_sums(builder, layout, blocks, rows, prefetch_stride)
+
+        sum_index = I64(SUM) if blocks_per_record == 1 else builder.add(half, I64(HALF_SUMS))
+        factors = [[builder.gep(record, [index]) for index in (I64(SCALE), sum_index)] for record in records]
+        _emit_scaled_addition(builder, layout, blocks, tile, factors, c)
 
 
 def _make_microkernel(layout: PanelLayout) -> Any:
-    blocks_per_record = GROUP_SIZE // layout.group_size
-    bytes_per_record = blocks_per_record * layout.block_bytes
-
     @llvm_intrinsic
     def emit(
         builder: Any,
@@ -189,20 +302,11 @@ def _make_microkernel(layout: PanelLayout) -> Any:
         prefetch_stride: int,
     ) -> None:
         def emit_tile(num_rows: int) -> None:
-            for index in range(0, num_rows * NR, LANES):
-                emit_store(builder, builder.gep(c, [I64(index)]), f32_constant(0.0))
             a_rows = [builder.gep(a, [builder.mul(a_stride, I64(row))]) for row in range(num_rows)]
-            with cgutils.for_range(builder, num_records) as loop:
-                upcoming = builder.gep(prefetch_ptr, [builder.mul(loop.index, prefetch_stride)])
-                with cgutils.for_range_slice(builder, I64(0), prefetch_stride, I64(CACHE_LINE_BYTES)) as line:
-                    emit_prefetch(builder, builder.gep(upcoming, [line[0]]))
-                blocks = builder.gep(panel, [builder.mul(loop.index, I64(bytes_per_record))])
-                records = [builder.gep(row, [builder.mul(loop.index, I64(RECORD_FLOATS))]) for row in a_rows]
-                for part in range(blocks_per_record):
-                    block = builder.gep(blocks, [I64(part * layout.block_bytes)])
-                    _emit_block(builder, layout, block, part, records, c)
+            panels = [_Block(panel, prefetch_ptr)]
+            _emit_product(builder, layout, num_records, a_rows, panels, c, prefetch_stride)
 
-        emit_switch_on_rows(builder, m, INTEGER_MR, emit_tile)
+        emit_switch_on_rows(builder, m, layout.mr, emit_tile)
 
     @kernel
     def microkernel(
@@ -215,15 +319,32 @@ def _make_microkernel(layout: PanelLayout) -> Any:
         prefetch_ptr: BytePtr,
         prefetch_stride: int,
     ) -> None:
-        """Computes c[:m, :NR] = a[:m] @ panel for m <= INTEGER_MR. `a_stride` counts floats.
+        """Computes c[:m, :NR] = a[:m] @ panel for m <= `layout.mr`. `a_stride` counts floats.
 
-        Meanwhile it prefetches from `prefetch_ptr` on, `prefetch_stride` bytes for each of a row's records.
+        Meanwhile it prefetches from `prefetch_ptr` on, `prefetch_stride` bytes for each step of a block.
         """
         emit(m, num_records, a, a_stride, panel, c, prefetch_ptr, prefetch_stride)
 
     return microkernel
 
 
-microkernel_int8 = _make_microkernel(PanelLayout(8))
-microkernel_int4 = _make_microkernel(PanelLayout(4))
-microkernel_int4_with_zero_points = _make_microkernel(PanelLayout(4, has_zero_points=True))
+def _make_gemv(layout: PanelLayout) -> Any:
+    @llvm_intrinsic
+    def gemv(
+        builder: Any, num_records: int, a: FloatPtr, panels: BytePtr, panel_bytes: int, c: FloatPtr
+    ) -> None:
+        """Writes one row times each of GEMV_PANELS consecutive panels to `c`."""
+        starts = [builder.gep(panels, [builder.mul(panel_bytes, I64(index))]) for index in range(GEMV_PANELS)]
+        blocks = [_Block(start, builder.gep(start, [I64(GEMV_PREFETCH_BYTES)])) for start in starts]
+        _emit_product(
+            builder, layout, num_records, [a], blocks, c, I64(layout.block_bytes // layout.num_steps)
+        )
+
+    return gemv
+
+
+_LAYOUTS = (PanelLayout(8), PanelLayout(4), PanelLayout(4, has_zero_points=True))
+INT8_MR = PanelLayout(8).mr
+INT4_MR = PanelLayout(4).mr
+microkernel_int8, microkernel_int4, microkernel_int4_with_zero_points = map(_make_microkernel, _LAYOUTS)
+gemv_int8, gemv_int4, gemv_int4_with_zero_points = map(_make_gemv, _LAYOUTS)

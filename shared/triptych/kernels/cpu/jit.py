@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
@@ -134,6 +134,34 @@ def emit_prefetch(builder: Any, pointer: Any, locality: int = 2) -> None:
     is_write = I32(0)
     is_data = I32(1)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, is_write, I32(locality), is_data)
+
+
+def emit_compiler_barrier(builder: Any) -> None:
+    """Emits no instruction, but stops LLVM from carrying what memory holds past this point."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def emit_opaque(builder: Any, constant: Any) -> Any:
+    """Emits an integer constant whose value LLVM cannot see, and so cannot choose other code by."""
+    return builder.asm(ir.FunctionType(constant.type, [constant.type]), "", "=r,0", [constant], False)
+
+
+@contextlib.contextmanager
+def rolled_loop(builder: Any, count: int) -> Iterator[Any]:
+    """Emits a loop over range(count) that LLVM does not unroll, which would reorder sums and spill them."""
+    hidden_count = emit_opaque(builder, I64(count))
+    entry = builder.block
+    body = builder.append_basic_block("rolled")
+    done = builder.append_basic_block("rolled.done")
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    index.add_incoming(I64(0), entry)
+    yield index
+    next_index = builder.add(index, I64(1))
+    index.add_incoming(next_index, builder.block)
+    builder.cbranch(builder.icmp_signed("!=", next_index, hidden_count), body, done)
+    builder.position_at_end(done)
 
 
 @llvm_intrinsic

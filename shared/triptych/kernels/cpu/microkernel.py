@@ -9,7 +9,16 @@ from typing import Any
 
 from numba.core import cgutils
 
-from triptych.kernels.cpu.jit import I64, BytePtr, FloatPtr, emit_prefetch, kernel, llvm_intrinsic
+from triptych.kernels.cpu.jit import (
+    I32,
+    I64,
+    BytePtr,
+    FloatPtr,
+    emit_opaque,
+    emit_prefetch,
+    kernel,
+    llvm_intrinsic,
+)
 from triptych.kernels.cpu.target import CACHE_LINE_BYTES, CAN_UPCAST_FLOAT16, LANES, MR, NR, NR_VECTORS
 from triptych.kernels.cpu.vectors import (
     F16_VECTOR,
@@ -44,10 +53,13 @@ def emit_float16_row(builder: Any, row: Any) -> list[Any]:
 
 
 def emit_bfloat16_row(builder: Any, row: Any) -> list[Any]:
+    # For a mask that it knows, LLVM would blend words, which on Zen takes a multiplication's issue slot.
+    with builder.goto_entry_block():
+        high_half = emit_splat(builder, emit_opaque(builder, I32(-1 << 16)))
     vectors = []
     for pairs in emit_loads(builder, row, I32_VECTOR, count=NR_VECTORS // 2, stride_bytes=VECTOR_BYTES):
         low = builder.shl(pairs, i32_constant(16))
-        high = builder.and_(pairs, i32_constant(-1 << 16))
+        high = builder.and_(pairs, high_half)
         vectors.append(builder.bitcast(low, F32_VECTOR))
         vectors.append(builder.bitcast(high, F32_VECTOR))
     return vectors

@@ -17,7 +17,7 @@ from triptych.kernels.cpu.groups import (
     emit_store_vector,
     emit_times,
 )
-from triptych.kernels.cpu.integer_microkernel import CODES_PER_LANE, PanelLayout
+from triptych.kernels.cpu.integer_microkernel import PanelLayout
 from triptych.kernels.cpu.jit import (
     F32,
     I8,
@@ -110,7 +110,7 @@ def _emit_bfloat16_bits(builder: Any, value: Any) -> Any:
 def _make_write_column(layout: PanelLayout) -> Any:
     """Builds an intrinsic that rounds a group of weights, and stores it as one column of a block."""
     emit_scale = _emit_int8_scale if layout.num_bits == 8 else _emit_int4_scale
-    num_steps = layout.group_size // CODES_PER_LANE
+    num_steps = layout.num_steps
 
     @llvm_intrinsic
     def write_column(builder: Any, source: FloatPtr, block: BytePtr, column: int) -> None:

@@ -37,12 +37,12 @@ HAS_BYTE_PRODUCTS = _has_feature("avx512bw" if _HAS_AVX512 else "avx2")
 """Whether the CPU multiplies vectors of bytes, and adds adjacent products in 16 bits."""
 HAS_VNNI = _has_feature("avx512vnni" if _HAS_AVX512 else "avxvnni")
 """Whether one instruction adds four products of bytes to each lane."""
-INTEGER_MR = MR if _HAS_AVX512 or HAS_VNNI else 4
-"""The number of rows in a tile of an integer product. Without VNNI, partial sums need registers too."""
+HAS_ONE_INTEGER_MULTIPLIER = CPU_NAME in ("znver1", "znver2")
+"""Whether integer vectors are multiplied at half the rate of float ones."""
 
 COMPRESSES_BFLOAT16 = _HAS_AVX512
 """Whether to compress weights. With narrower vectors, decompressing takes longer than the reads it saves."""
 UPCAST_COMPETES_WITH_FMA = IS_X86 and not IS_ZEN
-"""Whether upcasting a weight to float32 takes the issue slot of a multiplication, as on Intel's cores."""
+"""Whether upcasting any weight to float32 takes the issue slot of a multiplication, as on Intel's cores."""
 CAN_UPCAST_FLOAT16 = _has_feature("f16c") or _IS_ARM
 """Whether the CPU has an instruction that converts float16 to float32."""
