@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _MAX_TEMP_ROOT_LENGTH = 60
 """Length from which TMPDIR is too long to hold Unix sockets, whose paths are limited to about 100 bytes."""
 _POLL_SECONDS = 0.1
+_START_POLL_SECONDS = 0.03
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -179,7 +180,7 @@ def _wait_until_ready(server: Settings, processes: list[ServiceProcess]) -> None
         for process in processes:
             if exit_reason := process.poll():
                 raise StartupError(exit_reason)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_START_POLL_SECONDS)
 
 
 def _is_gateway_healthy(server: Settings) -> bool:

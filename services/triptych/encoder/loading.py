@@ -21,6 +21,7 @@ from triptych.models.towers.interface import (
     TowerStreamState,
     run_to_completion,
 )
+from triptych.models.towers.warm_up import WarmUpTower
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,8 @@ def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, 
 
     logger.info("warming up")
     for tower in towers.values():
-        if not _dummy_run(tower, tower.dummy_inputs(largest=False)).isfinite().all():
+        warm_up_tower = WarmUpTower(tower) if isinstance(tower, Tower) else tower
+        if not _dummy_run(warm_up_tower, tower.dummy_inputs(largest=False)).isfinite().all():
             raise StartupError(f"the encoder's warm-up failed: the embeddings are not finite in {dtype}")
     if budget:
         _profile_run(towers.values(), budget)

@@ -9,6 +9,7 @@ from opentelemetry import trace
 
 from triptych.core.errors import DeadlineExceeded, invalid
 from triptych.core.limits import MAX_TOWER_INPUT_BYTES
+from triptych.core.prompt import WARM_UP_KEY_PREFIX
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.sizes import MIB
 from triptych.encoder.batcher import Batcher
@@ -22,6 +23,7 @@ from triptych.internal.v1.encoder_pb2 import (
     EncodeStreamResponse,
 )
 from triptych.models.towers.interface import StreamingTower, Tower
+from triptych.models.towers.warm_up import WarmUpTower
 from triptych.rpc.tensors import CHUNK_BYTES, TensorAssembler, to_chunk, to_chunks
 
 INPUT_TIMEOUT_SECONDS = 120
@@ -57,6 +59,8 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
         tower = self._get_tower(first_request.modality)
         if not first_request.key:
             raise invalid("key", "the first message must have it")
+        if first_request.key.startswith(WARM_UP_KEY_PREFIX):
+            tower = WarmUpTower(tower)
 
         async def fetch_inputs() -> dict[str, RawTensor]:
             await context.write(EncodeResponse(input_wanted=True))

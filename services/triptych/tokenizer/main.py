@@ -1,62 +1,52 @@
 """The tokenizer service's entry points: `load`, then `serve`."""
 
-import asyncio
+import functools
 import logging
+import sys
+from collections.abc import Awaitable, Callable
 
-import torch
-
-from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.settings import Settings
 from triptych.core.tls import Certificate
+from triptych.models.family import Family
 from triptych.models.registry import open_family
-from triptych.rpc.server import Server, require_free_port
-from triptych.rpc.stage import StageServicer
-from triptych.tokenizer.input_processor import InputProcessor
-from triptych.tokenizer.readiness import Readiness
-from triptych.tokenizer.served_model import ServedModel, load_served_model
-from triptych.tokenizer.servicer import InferenceServicer, TokenizerServicer
-from triptych.tokenizer.stages.pipeline import Pipeline
-from triptych.tokenizer.stages.replica_pool import ReplicaPool
-from triptych.v1 import inference_pb2, inference_pb2_grpc, tokenizer_pb2, tokenizer_pb2_grpc
+from triptych.rpc.server import require_free_port
 
 logger = logging.getLogger(__name__)
 
 
-def load(settings: Settings) -> ServedModel:
-    """Checks the port and the TLS certificate, which is quick, and then loads the model's tokenizer side."""
+def load(settings: Settings) -> Callable[[], Awaitable[None]]:
+    """Checks the port and the TLS certificate, loads the model's tokenizer side, and returns its server."""
     require_free_port(settings, public=True)
     Certificate.from_settings(settings)
     family = open_family(settings, weights=False)
     logger.info("loading the tokenizer and the preprocessor")
     if (settings.max_model_len or 0) > family.context_length:
         logger.warning("--max-model-len is past this model's limit, so %d applies", family.context_length)
-    # Requests are prepared concurrently, each on one thread.
-    torch.set_num_threads(1)
-    return load_served_model(family, settings)
+
+    set_up_torch(family)
+    # Imported only now, because transformers looks for torch once, as it is imported.
+    from triptych.tokenizer.served_model import load_served_model
+    from triptych.tokenizer.server import run_server
+
+    return functools.partial(run_server, settings, load_served_model(family, settings))
 
 
-async def serve(settings: Settings, model: ServedModel) -> None:
+async def serve(_: Settings, run_server: Callable[[], Awaitable[None]]) -> None:
     """Serves the public gRPC API until the server stops or the warm-up request fails."""
-    server = Server(settings, public=True)
+    await run_server()
 
-    def has_requests() -> bool:
-        return bool(server.admission.num_requests)
 
-    pipeline = Pipeline(
-        encoders=ReplicaPool(ENCODER, settings.encoder_address, model.revision, settings, has_requests),
-        decoders=ReplicaPool(DECODER, settings.decoder_address, model.revision, settings, has_requests),
-    )
-    input_processor = InputProcessor(model, settings)
-    readiness = Readiness(model, input_processor, pipeline)
+def set_up_torch(family: Family) -> None:
+    """Imports torch for audio and for the fallback, and hides it from this process for any other model.
 
-    StageServicer(server, TOKENIZER, model.revision, settings, dict).add_to_server()
-    inference_servicer = InferenceServicer(model, input_processor, pipeline)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference_servicer, server.grpc)
-    tokenizer_servicer = TokenizerServicer(model, input_processor)
-    tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer_servicer, server.grpc)
+    transformers' tokenizers and PIL image processors do not use torch. Where it is installed they import it
+    all the same, and its compiler too, which doubles the tokenizer's start and triples its memory.
+    """
+    if family.is_fallback or "audio" in family.modalities:
+        import torch
 
-    descriptors = [inference_pb2.DESCRIPTOR, tokenizer_pb2.DESCRIPTOR]
-    tasks = [
-        asyncio.create_task(server.run(descriptors, readiness.is_ready)),
-        asyncio.create_task(readiness.watch()),
-    ]
-    await next(asyncio.as_completed(tasks))
+        # Requests are prepared concurrently, each on one thread.
+        torch.set_num_threads(1)
+    else:
+        # This is how Python marks a module as missing.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

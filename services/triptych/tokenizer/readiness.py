@@ -11,6 +11,7 @@ import PIL.Image
 import soundfile
 
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from triptych.core.prompt import WARM_UP_KEY_PREFIX
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.request import ProcessedRequest
@@ -22,9 +23,12 @@ from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.02
+_RETRY_SECONDS = 0.1
 _WARM_UP_SAMPLE_RATE = 16_000
 _WARM_UP_SAMPLES = 1600
+_WARM_UP_TEXT_TOKENS = 4
+"""The tokens that are kept of a prompt without media. A template's system prompt can take a CPU seconds."""
 
 
 class Readiness:
@@ -69,6 +73,7 @@ class Readiness:
             try:
                 await self._send_request_that_fits()
             except Unavailable:
+                await asyncio.sleep(_RETRY_SECONDS)
                 return False
             except RequestError as error:
                 raise StartupError(f"the warm-up request failed: {error}") from None
@@ -86,7 +91,7 @@ class Readiness:
 
     async def _send_request(self, with_media: bool) -> None:
         """Runs a small request through as many of the stages as are configured."""
-        request = await asyncio.to_thread(self._build_request, with_media)
+        request = _make_cheap(await asyncio.to_thread(self._build_request, with_media))
         has_encoder = self._pipeline.encoders.is_configured
         if self._pipeline.decoders.is_configured and (has_encoder or not request.prompt.spans):
             request = replace(request, sampling=replace(request.sampling, max_tokens=2))
@@ -114,6 +119,17 @@ class Readiness:
         else:
             request.prompt.CopyFrom(RawPrompt(text="Hello"))
         return self._input_processor.build_request(request)
+
+
+def _make_cheap(request: ProcessedRequest) -> ProcessedRequest:
+    """Shortens a text prompt, or gives the items keys that ask the encoder for a short pass."""
+    if not request.prompt.spans:
+        token_ids = request.prompt.token_ids[-_WARM_UP_TEXT_TOKENS:]
+        return replace(request, prompt=replace(request.prompt, token_ids=token_ids))
+    # No real item has such a key, so neither stage's cache serves a later request these embeddings.
+    media = tuple(replace(item, key=WARM_UP_KEY_PREFIX + item.key) for item in request.media)
+    spans = tuple(replace(span, key=WARM_UP_KEY_PREFIX + span.key) for span in request.prompt.spans)
+    return replace(request, prompt=replace(request.prompt, spans=spans), media=media)
 
 
 def _gray_image() -> ContentPart:

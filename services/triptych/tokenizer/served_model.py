@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import AutoTokenizer, TokenizersBackend
-from transformers.integrations.mistral.tokenizer import MistralConverter
 
 from triptych.core.errors import NotFound, StartupError, invalid
 from triptych.core.prompt import Modality
@@ -18,10 +17,8 @@ from triptych.tokenizer.chat.reasoning import find_reasoning_format
 from triptych.tokenizer.chat.template import ChatTemplate, load_template_source
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.parsers.reasoning import ReasoningFormat
-from triptych.tokenizer.speech.clips import ClipTranscriber
 from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
-from triptych.tokenizer.speech.whisper import WhisperTranscriber
 from triptych.tokenizer.vocabulary import Vocabulary
 
 
@@ -94,11 +91,16 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
     if isinstance(audio_processor, StreamProcessor):
         transcriber = StreamingTranscriber(audio_processor, vocabulary, context_length, settings)
     elif isinstance(audio_processor, WindowProcessor):
+        # Imported here, like ClipTranscriber, because its speech detector needs torch.
+        from triptych.tokenizer.speech.whisper import WhisperTranscriber
+
         keys = MediaKeys(family.fingerprint, settings.requested_dtype, audio_processor.settings)
         transcriber = WhisperTranscriber(audio_processor, vocabulary, keys, context_length, settings)
     else:
         chat = _load_chat_model(family, settings, tokenizer, vocabulary, processors)
         if isinstance(audio_processor, ClipProcessor):
+            from triptych.tokenizer.speech.clips import ClipTranscriber
+
             keys = MediaKeys(family.fingerprint, settings.requested_dtype, audio_processor.settings)
             eos_token_ids = chat.sampling_defaults.eos_token_ids
             transcriber = ClipTranscriber(audio_processor, chat.prompt_builder, keys, eos_token_ids, settings)
@@ -123,6 +125,9 @@ def _load_tokenizer(family: Family) -> Any:
     family.checkpoint.require_tokenizer()
     try:
         if is_tekken:
+            # Imported here because it imports all of mistral-common, where that is installed.
+            from transformers.integrations.mistral.tokenizer import MistralConverter
+
             return TokenizersBackend(tokenizer_object=MistralConverter(str(tekken_file)).converted())
         if family.tokenizer_overrides.uses_tokenizer_as_saved:
             return TokenizersBackend.from_pretrained(folder, local_files_only=True)

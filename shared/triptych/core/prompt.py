@@ -7,6 +7,9 @@ from typing import Literal
 Modality = Literal["image", "video", "audio"]
 """A kind of media that a model takes as input."""
 
+WARM_UP_KEY_PREFIX = "warm-up:"
+"""Starts the keys of a warm-up request's items, whose embeddings need only have the right shape."""
+
 
 class SpanUse(Enum):
     """How the language model uses the embeddings of a media span."""

@@ -7,8 +7,9 @@ The exception is `transformers_fallback`, which has to run a model's code to des
 
 from __future__ import annotations
 
+import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -164,7 +165,13 @@ class Family:
 
     def kv_cache_layout(self, tp_size: int = 1) -> KVCacheLayout:
         """The language model's cache groups on one tensor-parallel rank."""
-        return make_kv_cache_layout(self.language_model, tp_size, self.has_fp8_cache)
+        return self._cached_kv_cache_layout(tp_size)
+
+    @functools.cached_property
+    def _cached_kv_cache_layout(self) -> Callable[[int], KVCacheLayout]:
+        # A layout is found by a search, and planning memory asks for it about a hundred times.
+        make = functools.partial(make_kv_cache_layout, self.language_model, is_fp8=self.has_fp8_cache)
+        return functools.lru_cache(maxsize=4)(make)
 
     def max_step_tokens(self, settings: Settings) -> int:
         """The most tokens in a decoder step: the budget, and a bidirectional span that may overrun it."""

@@ -43,9 +43,9 @@ def open_channel(address: str, settings: Settings, tls_server_name: str = "") ->
         ("grpc.max_receive_message_length", _MAX_RESPONSE_BYTES),
         # The services share a network, so no proxy is between them.
         ("grpc.enable_http_proxy", 0),
-        # A service that restarts should be used again at once.
+        # A service that restarts should be used again at once. Trying a Unix socket costs nothing.
         ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 500),
+        ("grpc.max_reconnect_backoff_ms", 100 if address.startswith("unix:") else 500),
         *keepalive_options(interval=PROBE_SECONDS, timeout=settings.peer_timeout),
     ]
     if not settings.tokenizer_ca_file:

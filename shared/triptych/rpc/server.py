@@ -32,6 +32,7 @@ LIVENESS = "liveness"
 IN_USE = "in-use"
 """The health check name that is SERVING once a tokenizer that has all its stages can use this replica."""
 _HEALTH_POLL_SECONDS = 0.1
+_UNREADY_POLL_SECONDS = 0.02
 _MIN_DRAIN_SECONDS = 2.5 * PROBE_SECONDS
 """How long a draining server stays even with no calls, so that its clients' probes see the drain."""
 _CLIENT_KEEPALIVE_SECONDS = 60
@@ -103,7 +104,7 @@ class Server:
                     logger.info("serving on %s", self.address)
                 elif not self.is_draining:
                     logger.warning("not ready")
-            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+            await asyncio.sleep(_HEALTH_POLL_SECONDS if ready else _UNREADY_POLL_SECONDS)
 
         await self._health.enter_graceful_shutdown()
         is_stuck = not self.watchdog.is_healthy

@@ -19,6 +19,7 @@ from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Wo
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.transformer import TransformerLayer
 from triptych.models.specs import AttentionSpec, LayerSpec
+from triptych.models.towers.warm_up import WARM_UP_TOKENS, is_warming_up
 
 CPU_CHUNK_TOKENS = 384
 """The tokens that a CPU computes between two yields. One layer of a large image can take minutes."""
@@ -78,7 +79,12 @@ class FixedLengthTransformer:
     def forward(self, hidden_states: Tensor) -> Iterator[None]:
         """Passes [num_seqs * seq_len, hidden_size] hidden states through the layers and the final norm."""
         num_tokens = len(hidden_states)
-        for run_layer in self._captured_layers(num_tokens // self.seq_len):
+        # A GPU is quick enough to warm up on whole sequences, and compiles its kernels for their length.
+        if is_warming_up.get() and self._kernels.device.type == "cpu":
+            layers = self._capture_layers(1, min(WARM_UP_TOKENS, self.seq_len))
+        else:
+            layers = self._captured_layers(num_tokens // self.seq_len, self.seq_len)
+        for run_layer in layers:
             self._swap_in(hidden_states)
             run_layer()
             yield
@@ -96,10 +102,10 @@ class FixedLengthTransformer:
         self._buffer[: len(hidden_states)].copy_(hidden_states)
         self._buffer_owner = hidden_states
 
-    def _capture_layers(self, num_seqs: int) -> list[Callable[[], None]]:
+    def _capture_layers(self, num_seqs: int, seq_len: int) -> list[Callable[[], None]]:
         """Returns a function for each layer that runs it on the first `num_seqs` sequences of the buffer."""
-        buffer = self._buffer[: num_seqs * self.seq_len]
-        batch = _bidirectional_batch(self._kernels, [[self.seq_len] * num_seqs], self._kv_caches)
+        buffer = self._buffer[: num_seqs * seq_len]
+        batch = _bidirectional_batch(self._kernels, [[seq_len] * num_seqs], self._kv_caches)
         return [
             self._kernels.capture(functools.partial(layer.forward, buffer, batch, self._workspace))
             for layer in self._layers
