@@ -37,9 +37,14 @@ def servers(tiny_idefics3):
     flags = [tiny_idefics3, "--served-model-name=model", "-tp", 2, "--threads", 2]
     ngram = """--speculative-config.method ngram --speculative-config.num_speculative_tokens 4
         --speculative-config.prompt_lookup_min 1 --speculative-config.prompt_lookup_max 3"""
-    with Serve(*flags) as plain, Serve(*flags, *ngram.split()) as speculating:
-        yield plain, speculating
+    # Both start at once, before either is waited for.
+    speculating = Serve(*flags, *ngram.split())
+    try:
+        with Serve(*flags) as plain:
+            yield plain, speculating.wait_for("Ready:")
         speculating.assert_left_clean()
+    finally:
+        speculating.stop()
 
 
 def answer(server, **request):

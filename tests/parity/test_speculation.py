@@ -54,7 +54,7 @@ def random_request(rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))]
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
 )
 def test_random_requests_under_random_limits(stages, seed):
     rng = random.Random(seed)

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from operator import getitem
 
 from opentelemetry import trace
 from prometheus_client import Counter, Histogram
@@ -102,10 +101,14 @@ def _publish_spec_decoding_metrics(stats: SpecDecodingStats) -> None:
     metrics.counter(
         "vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", lambda: stats.num_accepted_tokens
     )
+
+    def num_accepted_at(position: int) -> int:
+        return stats.num_accepted_tokens_per_pos[position]
+
     for position in range(len(stats.num_accepted_tokens_per_pos)):
         metrics.counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Draft tokens accepted, by their position in the draft.",
-            partial(getitem, stats.num_accepted_tokens_per_pos, position),
+            partial(num_accepted_at, position),
             position=str(position),
         )
