@@ -18,9 +18,14 @@ def constant_like(vector: Any, value: float) -> Any:
     return vector.type([value] * vector.type.count)
 
 
+def emit_pick(builder: Any, first: Any, second: Any, indices: list[int]) -> Any:
+    """Emits the elements at `indices` of two vectors laid end to end."""
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(indices))
+
+
 def emit_shuffle(builder: Any, vector: Any, indices: list[int]) -> Any:
     """Emits vector[indices]."""
-    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(indices))(indices))
+    return emit_pick(builder, vector, vector, indices)
 
 
 def emit_broadcast(builder: Any, scalar: Any, count: int) -> Any:
@@ -39,6 +44,23 @@ def emit_reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -
     while vector.type.count > 1:
         vector = combine(*emit_halves(builder, vector))
     return builder.extract_element(vector, I32(0))
+
+
+def emit_reduce_each(builder: Any, vectors: list[Any], combine: Callable[[Any, Any], Any]) -> Any:
+    """Emits a vector of `emit_reduce` of each of a power of two of vectors, with the same bits."""
+    count = len(vectors)
+    while vectors[0].type.count > count:
+        vectors = [combine(*emit_halves(builder, vector)) for vector in vectors]
+    while len(vectors) > 1:
+        # Each reduction has as many elements left as there are vectors.
+        half = len(vectors) // 2
+        low = [index for index in range(2 * count) if not index & half]
+        high = [index + half for index in low]
+        vectors = [
+            combine(emit_pick(builder, first, second, low), emit_pick(builder, first, second, high))
+            for first, second in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    return vectors[0]
 
 
 def emit_max(builder: Any, a: Any, b: Any) -> Any:

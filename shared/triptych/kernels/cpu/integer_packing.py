@@ -20,7 +20,7 @@ from triptych.kernels.cpu.packing import (
     shape_of,
     with_contiguous_rows,
 )
-from triptych.kernels.cpu.quantize_weights import QuantizeWeight
+from triptych.kernels.cpu.quantize_weights import QUANTIZE_SCRATCH_FLOATS, QuantizeWeight
 from triptych.kernels.cpu.target import LANES, NR
 from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE
 from triptych.kernels.interface import Activation
@@ -93,7 +93,7 @@ def _round_rows(
         panels=panels.data_ptr(),
         panel_bytes=panels.shape[1],
     )
-    run(operation, len(panels), GROUP_SIZE)
+    run(operation, len(panels), QUANTIZE_SCRATCH_FLOATS)
 
 
 def _panels_of_codes(weight: QuantizedWeight, padded_width: int) -> Tensor:

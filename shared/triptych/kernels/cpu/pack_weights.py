@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from triptych.kernels.cpu.compression import QUAD_BYTES, QUAD_ROWS, compress_quad, flags_bytes
-from triptych.kernels.cpu.groups import emit_load_vector, emit_store_vector
+from triptych.kernels.cpu.groups import emit_load_vector, emit_pick, emit_store_vector
 from triptych.kernels.cpu.jit import (
-    I32,
     I64,
     BytePtr,
     FloatPtr,
@@ -64,17 +63,12 @@ _read_pack_weight = operands_reader(PackWeight)
 _read_compress_weight = operands_reader(CompressWeight)
 
 
-def _emit_pick(builder: Any, first: Any, second: Any, indices: list[int]) -> Any:
-    """Emits the elements at `indices` of two vectors laid end to end."""
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(indices))
-
-
 def _emit_concat(builder: Any, vectors: list[Any]) -> Any:
     if len(vectors) == 1:
         return vectors[0]
     first = _emit_concat(builder, vectors[: len(vectors) // 2])
     second = _emit_concat(builder, vectors[len(vectors) // 2 :])
-    return _emit_pick(builder, first, second, list(range(2 * first.type.count)))
+    return emit_pick(builder, first, second, list(range(2 * first.type.count)))
 
 
 def _make_transpose_block(element_size: int) -> Any:
@@ -100,7 +94,7 @@ def _make_transpose_block(element_size: int) -> Any:
         vectors = [_emit_concat(builder, pieces[row::size]) for row in range(size)]
         for _ in range(size.bit_length() - 1):
             vectors = [
-                _emit_pick(builder, vectors[row], vectors[row + half], indices)
+                emit_pick(builder, vectors[row], vectors[row + half], indices)
                 for row in range(half)
                 for indices in (low_halves, high_halves)
             ]

@@ -1,5 +1,6 @@
 """Rounds a weight into integer panels, as `integer_rounding.round_weight` does. A task is one panel."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from triptych.kernels.cpu.groups import (
     emit_load_vector,
     emit_max,
     emit_min,
-    emit_reduce,
+    emit_reduce_each,
     emit_round,
     emit_store_vector,
     emit_times,
@@ -35,11 +36,17 @@ from triptych.kernels.cpu.jit import (
 )
 from triptych.kernels.cpu.quantize_inputs import rotate_group
 from triptych.kernels.cpu.target import LANES, NR
-from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE, INT4_PEAK_CODES
+from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE, INT4_PEAK_CODES, MIN_MAGNITUDE
 
 _I16 = ir.IntType(16)
 _INT8_BLOCK_BYTES = PanelLayout(8).block_bytes
 _INT4_BLOCK_BYTES = PanelLayout(4).block_bytes
+_NUM_COLUMNS = 4
+"""The columns that are rounded together. The search for one 4-bit scale alone mostly waits for its sums."""
+_SCALES = _NUM_COLUMNS * GROUP_SIZE
+"""The place of the scales in scratch memory, after a group of each of those columns."""
+_NUM_INT4_GROUPS = _SCALES // INT4_GROUP_SIZE
+QUANTIZE_SCRATCH_FLOATS = _SCALES + _NUM_INT4_GROUPS
 
 
 class QuantizeWeight(NamedTuple):
@@ -77,27 +84,40 @@ def _emit_clamp(builder: Any, values: Any, num_bits: int) -> Any:
     return emit_min(builder, above_lowest, constant_like(values, limit - 1))
 
 
-def _emit_int8_scale(builder: Any, group: Any) -> Any:
-    return builder.fdiv(emit_largest(builder, emit_abs(builder, group)), F32(127))
+@llvm_intrinsic
+def _int8_scale(builder: Any, source: FloatPtr) -> float:
+    group = emit_load_vector(builder, source, GROUP)
+    return builder.fdiv(emit_largest(builder, emit_abs(builder, group)), F32(127))  # type: ignore[no-any-return]
 
 
-def _emit_int4_scale(builder: Any, group: Any) -> Any:
-    magnitude = emit_largest(builder, emit_abs(builder, group))
-    highest = emit_reduce(builder, group, lambda a, b: emit_max(builder, a, b))
-    is_peak_negative = builder.fcmp_ordered("<", highest, magnitude)
-    peak = builder.select(is_peak_negative, builder.fneg(magnitude), magnitude)
-    best_scale = peak
-    best_fit = F32(0)
+@llvm_intrinsic
+def _find_int4_scales(builder: Any, source: FloatPtr, scales: FloatPtr) -> None:
+    """Writes the scale of each of _NUM_INT4_GROUPS consecutive groups."""
+    starts = [builder.gep(source, [I64(index * INT4_GROUP_SIZE)]) for index in range(_NUM_INT4_GROUPS)]
+    groups = [emit_load_vector(builder, start, ir.VectorType(F32, INT4_GROUP_SIZE)) for start in starts]
+    maximum = partial(emit_max, builder)
+    largest = emit_reduce_each(builder, [emit_abs(builder, group) for group in groups], maximum)
+    magnitudes = maximum(constant_like(largest, MIN_MAGNITUDE), largest)
+    is_peak_negative = builder.fcmp_ordered("<", emit_reduce_each(builder, groups, maximum), magnitudes)
+    peaks = builder.select(is_peak_negative, builder.fneg(magnitudes), magnitudes)
+    best_scales = peaks
+    best_fits = constant_like(peaks, 0.0)
     for peak_code in INT4_PEAK_CODES:
-        scaled = emit_times(builder, group, builder.fdiv(F32(peak_code), peak))
-        codes, _ = emit_round(builder, _emit_clamp(builder, scaled, num_bits=4))
-        correlation = emit_reduce(builder, builder.fmul(codes, group), builder.fadd)
-        scale = builder.fdiv(correlation, emit_reduce(builder, builder.fmul(codes, codes), builder.fadd))
-        fit = builder.fmul(scale, correlation)
-        is_better = builder.fcmp_ordered(">", fit, best_fit)
-        best_scale = builder.select(is_better, scale, best_scale)
-        best_fit = builder.select(is_better, fit, best_fit)
-    return best_scale
+        factors = builder.fdiv(constant_like(peaks, peak_code), peaks)
+        products = []
+        squares = []
+        for index, group in enumerate(groups):
+            scaled = emit_times(builder, group, builder.extract_element(factors, I32(index)))
+            codes, _ = emit_round(builder, _emit_clamp(builder, scaled, num_bits=4))
+            products.append(builder.fmul(codes, group))
+            squares.append(builder.fmul(codes, codes))
+        correlations = emit_reduce_each(builder, products, builder.fadd)
+        candidates = builder.fdiv(correlations, emit_reduce_each(builder, squares, builder.fadd))
+        fits = builder.fmul(candidates, correlations)
+        is_better = builder.fcmp_ordered(">", fits, best_fits)
+        best_scales = builder.select(is_better, candidates, best_scales)
+        best_fits = builder.select(is_better, fits, best_fits)
+    emit_store_vector(builder, scales, best_scales)
 
 
 def _emit_bfloat16_bits(builder: Any, value: Any) -> Any:
@@ -109,13 +129,12 @@ def _emit_bfloat16_bits(builder: Any, value: Any) -> Any:
 
 def _make_write_column(layout: PanelLayout) -> Any:
     """Builds an intrinsic that rounds a group of weights, and stores it as one column of a block."""
-    emit_scale = _emit_int8_scale if layout.num_bits == 8 else _emit_int4_scale
     num_steps = layout.num_steps
 
     @llvm_intrinsic
-    def write_column(builder: Any, source: FloatPtr, block: BytePtr, column: int) -> None:
+    def write_column(builder: Any, source: FloatPtr, exact_scale: float, block: BytePtr, column: int) -> None:
         group = emit_load_vector(builder, source, ir.VectorType(F32, layout.group_size))
-        scale_bits = _emit_bfloat16_bits(builder, emit_scale(builder, group))
+        scale_bits = _emit_bfloat16_bits(builder, exact_scale)
         scaled = emit_times(builder, group, builder.fdiv(F32(1), builder.bitcast(scale_bits, F32)))
         _, code_bits = emit_round(builder, _emit_clamp(builder, scaled, layout.num_bits))
         unsigned = builder.add(code_bits, constant_like(code_bits, 1 << layout.num_bits - 1))
@@ -149,25 +168,35 @@ _write_int4_column = _make_write_column(PanelLayout(4))
 
 
 @inlined
-def _write_columns(op: QuantizeWeight, group: FloatPtr, panel: BytePtr, index: int, column: int) -> None:
-    """Stores the `index`-th group of a column in its block, or in the two that 4-bit weights take."""
+def _write_columns(op: QuantizeWeight, groups: FloatPtr, panel: BytePtr, index: int, first: int) -> None:
+    """Stores the `index`-th group of _NUM_COLUMNS columns in its block, or in the two that 4 bits take."""
     if op.num_bits == 8:
-        _write_int8_column(group, advance(panel, index * _INT8_BLOCK_BYTES), column)
+        for column in range(_NUM_COLUMNS):
+            group = advance(groups, column * GROUP_SIZE)
+            _write_int8_column(
+                group, _int8_scale(group), advance(panel, index * _INT8_BLOCK_BYTES), first + column
+            )
         return
-    for half in range(2):
+    scales = advance(groups, _SCALES)
+    _find_int4_scales(groups, scales)
+    for group_index in range(_NUM_INT4_GROUPS):
+        column, half = divmod(group_index, 2)
         block = advance(panel, (2 * index + half) * _INT4_BLOCK_BYTES)
-        _write_int4_column(advance(group, half * INT4_GROUP_SIZE), block, column)
+        group = advance(groups, group_index * INT4_GROUP_SIZE)
+        _write_int4_column(group, scales[group_index], block, first + column)
 
 
 @kernel
 def run_quantize_weight(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
-    """Computes one task of a `QuantizeWeight`, with GROUP_SIZE floats of scratch memory."""
+    """Computes one task of a `QuantizeWeight`, with QUANTIZE_SCRATCH_FLOATS of scratch memory."""
     op = _read_quantize_weight(operands)
     element_size = 2 if op.is_bfloat16 else 4
     panel = advance(op.panels, task * op.panel_bytes)
-    for column in range(NR):
-        row = byte_ptr(op.rows[task * NR + column])
+    for first in range(0, NR, _NUM_COLUMNS):
         for index in range(op.width // GROUP_SIZE):
-            _load_group(advance(row, index * GROUP_SIZE * element_size), op.is_bfloat16, scratch)
-            rotate_group(scratch, scratch)
-            _write_columns(op, scratch, panel, index, column)
+            for column in range(_NUM_COLUMNS):
+                row = byte_ptr(op.rows[task * NR + first + column])
+                group = advance(scratch, column * GROUP_SIZE)
+                _load_group(advance(row, index * GROUP_SIZE * element_size), op.is_bfloat16, group)
+                rotate_group(group, group)
+            _write_columns(op, scratch, panel, index, first)
