@@ -8,6 +8,7 @@ import torch
 
 from support import fake_towers
 from triptych.core.kv_cache_spec import KVCacheSpec
+from triptych.core.prompt import WARM_UP_KEY_PREFIX
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.encoder import loading, servicer
@@ -21,6 +22,7 @@ from triptych.internal.v1.tensor_pb2 import TensorChunk
 from triptych.kernels.raw import from_torch
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.family import Family, ModalitySpec, StreamingTowerSpec, TowerSpec
+from triptych.models.towers.warm_up import is_warming_up
 from triptych.rpc.channels import send
 from triptych.rpc.server import Server
 from triptych.rpc.tensors import TensorAssembler, to_chunk
@@ -85,9 +87,9 @@ def named_inputs(*names_and_values):
     return requests
 
 
-async def encode(stub, modality, input_requests):
+async def encode(stub, modality, input_requests, key_prefix=""):
     call = stub.Encode()
-    await send(call, EncodeRequest(key=f"key of {modality}", modality=modality))
+    await send(call, EncodeRequest(key=f"{key_prefix}key of {modality}", modality=modality))
     response = await call.read()
     if response.input_wanted:
         for request in input_requests:
@@ -108,6 +110,17 @@ async def test_each_modality_goes_to_its_own_tower_with_its_named_tensors(stub):
     assert await encode(stub, "video", video) == ([1, 2, 0, 0, 10, 12], False)
     assert await encode(stub, "image", named_inputs(("pixel_values", MASK))) == ([2, 0, 4], False)
     assert await encode(stub, "video", []) == ([1, 2, 0, 0, 10, 12], True)
+
+
+async def test_only_a_warm_up_key_gets_a_warm_up_pass(stub, monkeypatch):
+    def report_warm_up(self, items):
+        yield
+        return [torch.tensor([[float(is_warming_up.get())]])]
+
+    monkeypatch.setattr(fake_towers.DoublingTower, "encode", report_warm_up)
+    inputs = named_inputs(("pixel_values", [[5]]))
+    assert await encode(stub, "image", inputs, key_prefix=WARM_UP_KEY_PREFIX) == ([1], False)
+    assert await encode(stub, "image", inputs) == ([0], False)
 
 
 async def test_an_older_tokenizer_gets_the_first_modality_and_the_first_input(stub):
