@@ -158,7 +158,7 @@ def test_write_kv_cache_rounds_to_fp8_as_torch_does_and_skips_padding(gpu):
     kernels = CudaKernels(torch.float32)
     cases = fp8_rounding_cases()
     keys = torch.stack([cases, -cases, cases])
-    [cache] = kernels.allocate_kv_cache(KVCacheSpec(1, 1, len(cases), is_fp8=True), num_blocks=1)
+    [cache] = kernels.allocate_kv_cache(KVCacheSpec(1, 1, len(cases), dtype="fp8"), num_blocks=1)
     cache.keys.zero_()
     slot_mapping = copy_to(kernels, torch.tensor([0, 1, -1]))
     kernels.write_kv_cache(copy_to(kernels, keys), copy_to(kernels, keys), slot_mapping, cache)
@@ -217,7 +217,7 @@ def test_heads_of_512_always_use_triton(gpu, attention, dtype, lengths):
 
 @pytest.mark.parametrize("lengths", [SHORT_RAGGED, slow(DECODE)])
 @pytest.mark.parametrize(
-    "options", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}]
+    "options", [{"cache_dtype": "fp8"}, {"latent_size": 70}, {"cache_dtype": "fp8", "latent_size": 64}]
 )
 def test_attention_over_fp8_and_mla_caches(gpu, dtype, options, lengths):
     batch = random_batch(lengths, 2, 1, 80, dtype)
@@ -230,7 +230,7 @@ def test_attention_over_fp8_and_mla_caches(gpu, dtype, options, lengths):
         (torch.float16, KVCacheSpec(1, 1, 64), "attention: flash-attn"),
         (torch.float32, KVCacheSpec(1, 1, 64), "Triton, since flash-attn takes no float32"),
         (torch.float16, KVCacheSpec(1, 1, 576, latent_size=512), "Triton, since flash-attn has no MLA"),
-        (torch.float16, KVCacheSpec(1, 1, 64, is_fp8=True), "Triton, since flash-attn reads no FP8 cache"),
+        (torch.float16, KVCacheSpec(1, 1, 64, dtype="fp8"), "Triton, since flash-attn reads no FP8 cache"),
         (torch.float16, KVCacheSpec(1, 1, 20), "Triton, since flash-attn takes no heads of 20"),
     ],
 )

@@ -47,7 +47,7 @@ def launch_every_variant(kernels):
         (1, 8, 4, 256, {"sliding_window": 512}),
         (3, 8, 1, 512, {}),
         (1, 8, 1, 512, {}),
-        (1, 8, 2, 128, {"is_fp8": True}),
+        (1, 8, 2, 128, {"cache_dtype": "fp8"}),
         (1, 16, 1, 576, {"latent_size": 512}),
     ):
         sequence = random_sequence(query_len, 600, num_heads, num_kv_heads, head_size)

@@ -80,7 +80,7 @@ def run_attention(
     is_causal=True,
     sliding_window=0,
     kv_ranges=None,
-    is_fp8=False,
+    cache_dtype="auto",
     latent_size=0,
 ):
     """Writes the sequences to shuffled blocks of a new cache, and returns the attention of all their queries.
@@ -91,12 +91,11 @@ def run_attention(
     num_seqs = len(sequences)
     max_num_blocks = max(cdiv(len(sequence.keys), block_size) for sequence in sequences)
     block_tables = torch.randperm((num_seqs + 1) * max_num_blocks).view(-1, max_num_blocks)
-    spec = KVCacheSpec(2, num_kv_heads, head_size, latent_size=latent_size, is_fp8=is_fp8)
+    spec = KVCacheSpec(2, num_kv_heads, head_size, latent_size=latent_size, dtype=cache_dtype)
     cache = kernels.allocate_kv_cache(spec, block_tables.numel())[1]
     # Whatever an earlier request left in a block must not matter.
-    nan = 255 if is_fp8 else torch.nan
-    cache.keys.fill_(nan)
-    cache.values.fill_(nan)
+    for cached in (cache.keys, cache.values):
+        cached.fill_(torch.nan if cached.is_floating_point() else -1 if cached.is_signed() else 255)
 
     seq_indices = []
     kv_lens = []

@@ -22,7 +22,7 @@ from support.kernel_inputs import (
 )
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cpu.backend import CpuKernels
-from triptych.kernels.cpu.target import COMPRESSES_BFLOAT16, FEATURES
+from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, FEATURES
 from triptych.kernels.interface import Activation, Norm
 from triptych.kernels.quantization import cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
@@ -329,7 +329,7 @@ def test_masked_positions_have_a_weight_of_exactly_zero(cpu):
 
 
 @pytest.mark.parametrize(
-    "options", [{"is_fp8": True}, {"latent_size": 70}, {"is_fp8": True, "latent_size": 64}]
+    "options", [{"cache_dtype": "fp8"}, {"latent_size": 70}, {"cache_dtype": "fp8", "latent_size": 64}]
 )
 def test_attention_over_fp8_and_mla_caches(cpu, options):
     batch = [
@@ -340,10 +340,78 @@ def test_attention_over_fp8_and_mla_caches(cpu, options):
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
 
 
+def rounded(sequence, dtype):
+    return Sequence(sequence.queries, sequence.keys.to(dtype).float(), sequence.values.to(dtype).float())
+
+
+@pytest.mark.parametrize("latent_size", [0, 70])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if CAN_UPCAST_FLOAT16 else ["bfloat16"])
+def test_a_16_bit_cache_gives_the_bits_of_rounded_keys_and_values(cpu, dtype, latent_size):
+    batch = [random_sequence(query_len, 290, 1, 1, 72) for query_len in (1, 2, 3, 4, 5, 6, 7, 50)]
+    actual = run_attention(CpuKernels(1, dtype), batch, 1, 72, latent_size=latent_size)
+    batch = [rounded(sequence, getattr(torch, dtype)) for sequence in batch]
+    assert torch.equal(actual, run_attention(cpu, batch, 1, 72, latent_size=latent_size))
+
+
+@pytest.mark.skipif(not CAN_UPCAST_FLOAT16, reason="bfloat16 stands in for float16")
+def test_a_float16_cache_saturates(cpu):
+    sequence = Sequence(torch.ones(1, 2), torch.tensor([[1e9, 0.0]]), torch.tensor([[1e9, -1e9]]))
+    assert run_attention(cpu, [sequence], 1, 2, cache_dtype="float16")[0].tolist() == pytest.approx(
+        [65504, -65504]
+    )
+
+
+@pytest.mark.parametrize("head_size", [12, 64, 72, 576])
+@pytest.mark.parametrize(("dtype", "max_error"), [("int16", 0.004), ("int8", 0.03)])
+def test_an_integer_cache_is_near_the_reference_with_the_same_bits_in_any_batch(
+    cpu, dtype, max_error, head_size
+):
+    batch = [random_sequence(query_len, kv_len, 2, 2, head_size) for query_len, kv_len in [(1, 1), (50, 530)]]
+    batch[1].values[300:] *= 5
+    actual = run_attention(cpu, batch, 2, head_size, is_causal=False, cache_dtype=dtype)
+    expected = run_attention(REFERENCE, batch, 2, head_size, is_causal=False)
+    assert torch.all((actual - expected).norm(dim=1) < max_error * expected.norm(dim=1))
+
+    for count in range(1, 7):
+        chunk = batch[1]._replace(queries=batch[1].queries[:count])
+        alone = run_attention(CpuKernels(1), [chunk] * 4, 2, head_size, is_causal=False, cache_dtype=dtype)
+        assert torch.equal(alone[:count], actual[1 : 1 + count])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_integer_sums_do_not_overflow_when_everything_is_equal(cpu, dtype):
+    sequence = Sequence(torch.ones(13, 128), torch.ones(600, 128), torch.full((600, 128), -3.0))
+    actual = run_attention(cpu, [sequence], 1, 128, is_causal=False, cache_dtype=dtype)
+    torch.testing.assert_close(actual, sequence.values[:13], atol=0, rtol=1e-3)
+    with pytest.raises(ValueError, match="serves only attention to whole sequences"):
+        run_attention(cpu, [sequence], 1, 128, cache_dtype=dtype)
+
+
+@pytest.mark.parametrize("part", Sequence._fields)
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16", "int16", "int8"])
+def test_a_nan_reaches_attentions_output(cpu, dtype, part):
+    sequence = random_sequence(1, 300, 1, 1, 16)
+    poisoned = getattr(sequence, part)
+    poisoned[len(poisoned) // 3, 5] = torch.nan
+    assert run_attention(cpu, [sequence], 1, 16, is_causal=False, cache_dtype=dtype).isnan().any()
+
+
+@pytest.mark.parametrize("query_scale", [1, 30, 1e12])
+def test_long_attention_has_the_same_bits_wherever_its_chunks_are_cut(cpu, query_scale):
+    sequence = random_sequence(20, 1100, 8, 1, 16)
+    sequence.queries.mul_(query_scale)
+    actual = run_attention(cpu, [sequence], 1, 16, sliding_window=900)
+    expected = run_attention(REFERENCE, [sequence], 1, 16, sliding_window=900)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    # The threads divide this one token's heads.
+    blocks_dropped = Sequence(sequence.queries[-1:], sequence.keys[192:], sequence.values[192:])
+    assert torch.equal(run_attention(cpu, [blocks_dropped], 1, 16, sliding_window=900), actual[-1:])
+
+
 def test_write_kv_cache_rounds_to_fp8_as_torch_does(cpu):
     cases = fp8_rounding_cases()
     keys = torch.cat([cases, -cases])[None]
-    [cache] = cpu.allocate_kv_cache(KVCacheSpec(1, 1, keys.shape[1], is_fp8=True), num_blocks=1)
+    [cache] = cpu.allocate_kv_cache(KVCacheSpec(1, 1, keys.shape[1], dtype="fp8"), num_blocks=1)
     cpu.write_kv_cache(keys, keys, torch.tensor([0]), cache)
     assert torch.equal(cache.keys[0, 0, :, 0], cast_to_fp8(keys[0]))
 

@@ -6,7 +6,7 @@ import torch
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import SlidingWindowGroup
 from triptych.kernels.reference import ReferenceKernels
-from triptych.models.kv_cache_layout import make_kv_cache_layout
+from triptych.models.kv_cache_layout import KVCacheDtypes, make_kv_cache_layout
 from triptych.models.layers.forward_batch import CacheLocation
 from triptych.models.layers.kv_cache import KVCache, cache_locations
 from triptych.models.specs import (
@@ -66,11 +66,11 @@ def test_a_uniform_model_is_one_group():
     assert [group.layer_indices for group in layout.groups] == [tuple(range(7))]
 
 
-@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("dtype", ["auto", "fp8", "float16", "int8"])
 @pytest.mark.parametrize("is_tuned", [False, True])
-def test_layers_of_different_shapes_do_not_overlap_in_the_pool(cpu_kernels, is_tuned, is_fp8):
+def test_layers_of_different_shapes_do_not_overlap_in_the_pool(cpu_kernels, is_tuned, dtype):
     kernels = cpu_kernels if is_tuned else ReferenceKernels()
-    layout = make_kv_cache_layout(hybrid(7, 3, 32, 3, 1, head_dim=12), is_fp8=is_fp8)
+    layout = make_kv_cache_layout(hybrid(7, 3, 32, 3, 1, head_dim=12), dtypes=KVCacheDtypes(dtype))
     cache = KVCache(kernels, layout, num_blocks=len(layout.groups))
     locations = cache_locations(layout).values()
     # Each group holds the block with its own index.

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+KV_CACHE_DTYPE_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "int16": 2, "int8": 1}
+"""Bytes per element, for each type that a `KVCacheSpec` may name."""
+
 
 def cdiv(dividend: int, divisor: int) -> int:
     """Divides and rounds up."""
@@ -23,7 +26,16 @@ class KVCacheSpec:
     head_size: int
     latent_size: int = 0
     """With MLA no values are stored: the first `latent_size` elements of a key are its value. Else 0."""
-    is_fp8: bool = False
+    dtype: str = "auto"
+    """The type of the elements: "auto" for the back end's own, or a key of `KV_CACHE_DTYPE_BYTES`.
+
+    Only the tuned CPU kernels have them all, and other back ends take any but "fp8" as "auto". "int16" and
+    "int8" have a scale for each key and value, and serve only attention to whole sequences.
+    """
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "fp8"
 
     @property
     def values_per_token(self) -> int:

@@ -351,9 +351,7 @@ class Settings:
         parse=parsers.OneOf("auto", "float32", "float", "bfloat16", "float16", "half"),
         metavar="DTYPE",
         stages=_STAGES,
-        help=(
-            "The type of activations and caches: float32, bfloat16, float16, or auto (16 bits only on a GPU)."
-        ),
+        help=("float32, bfloat16, float16 or auto: the type of KV caches, and on a GPU of activations too."),
     )
     quantization: str | None = _model_setting(
         default=None,
@@ -731,8 +729,8 @@ class Settings:
 
     @property
     def uses_tuned_kernels(self) -> bool:
-        """Whether the tuned kernels run in place of the reference ones. On a CPU they need float32."""
-        return self.kernels == "auto" and (self.is_on_gpu or self.requested_dtype in ("auto", "float32"))
+        """Whether the tuned kernels run in place of the reference ones."""
+        return self.kernels == "auto"
 
     @property
     def token_budget(self) -> int:

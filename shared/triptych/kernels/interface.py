@@ -183,7 +183,7 @@ class Kernels(Protocol):
     device: device
     """The device that every operand must be on."""
     dtype: dtype
-    """The type of activations, and of a KV cache that is not FP8."""
+    """The type of activations, and of a KV cache unless `KVCacheSpec.dtype` or `--dtype` narrows it."""
     block_size: int
     """The number of tokens in a KV cache block."""
     graph_batch_sizes: tuple[int, ...]

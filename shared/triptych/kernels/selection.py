@@ -32,4 +32,4 @@ def load_kernels(settings: Settings, dtype: str, spec: KVCacheSpec | None = None
 
     # torch now does only small copies, and its idle threads would spin against the kernels' threads.
     torch.set_num_threads(1)
-    return CpuKernels(num_threads)
+    return CpuKernels(num_threads, settings.requested_dtype)

@@ -17,7 +17,7 @@ from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.core.prompt import Modality
 from triptych.core.settings import Settings
-from triptych.models.kv_cache_layout import KVCacheLayout, make_kv_cache_layout
+from triptych.models.kv_cache_layout import KVCacheDtypes, KVCacheLayout, make_kv_cache_layout
 from triptych.models.specs import LanguageModelSpec
 
 if TYPE_CHECKING:
@@ -123,8 +123,8 @@ class Family:
     """The prefixes of the tensors of the towers that `--language-model-only` leaves out."""
     quantization: str | None = None
     """What weights are converted to as they load: "fp8", "int8" or "int4". Set from `--quantization`."""
-    has_fp8_cache: bool = False
-    """Whether keys and values are cached as FP8. Set from `--kv-cache-dtype`."""
+    kv_cache_dtypes: KVCacheDtypes = field(default_factory=KVCacheDtypes)
+    """Set from `--kv-cache-dtype`, `--dtype` and `--quantization`."""
 
     @property
     def vocab_size(self) -> int:
@@ -153,7 +153,9 @@ class Family:
         return "int8" if tower and self.quantization == "int4" else self.quantization
 
     def dtype(self, settings: Settings) -> str:
-        """The name of the type in which a service with these settings computes."""
+        """The name of the type of the activations of a service with these settings."""
+        if settings.uses_tuned_kernels and not settings.is_on_gpu:
+            return "float32"
         if settings.requested_dtype != "auto":
             return settings.requested_dtype
         if not settings.is_on_gpu:
@@ -170,7 +172,7 @@ class Family:
     @functools.cached_property
     def _cached_kv_cache_layout(self) -> Callable[[int], KVCacheLayout]:
         # A layout is found by a search, and planning memory asks for it about a hundred times.
-        make = functools.partial(make_kv_cache_layout, self.language_model, is_fp8=self.has_fp8_cache)
+        make = functools.partial(make_kv_cache_layout, self.language_model, dtypes=self.kv_cache_dtypes)
         return functools.lru_cache(maxsize=4)(make)
 
     def max_step_tokens(self, settings: Settings) -> int:
@@ -238,5 +240,9 @@ class Family:
             reader = WeightReader(self.checkpoint, num_bytes)
         required_biases = (tower or self.language_model).required_biases
         return WeightLoader(
-            reader, kernels, quantization=self.quantization_of(tower), required_biases=required_biases
+            reader,
+            kernels,
+            quantization=self.quantization_of(tower),
+            required_biases=required_biases,
+            tower_cache_dtype=self.kv_cache_dtypes.tower,
         )

@@ -16,12 +16,39 @@ from triptych.core.kv_cache_spec import (
     SlidingWindowGroup,
     cdiv,
 )
+from triptych.core.settings import INTEGER_BITS, Settings
 from triptych.models.specs import AttentionSpec, GatedDeltaNetSpec, LanguageModelSpec, LayerSpec, MLASpec
 
 _TYPICAL_REQUEST_TOKENS = 8192
 """The length of the request by which layouts are compared."""
 _ACCEPTABLE_WASTE = 0.1
 """The unused share of a request's blocks that is not worth more groups, each of which costs time a step."""
+
+
+@dataclass(frozen=True)
+class KVCacheDtypes:
+    """The `KVCacheSpec.dtype` of each kind of attention in a model."""
+
+    self_attention: str = "auto"
+    cross_attention: str = "auto"
+    tower: str = "auto"
+    """That of towers whose tokens attend to whole sequences."""
+
+    @classmethod
+    def choose(cls, settings: Settings, quantization: str | None) -> "KVCacheDtypes":
+        """Returns the fastest types whose loss is small beside that of the precision that was asked for."""
+        dtypes = cls()
+        if settings.requested_dtype in ("bfloat16", "float16"):
+            dtypes = cls(tower="int16")
+        if quantization in INTEGER_BITS and settings.requested_dtype != "float32":
+            self_attention = "float16" if settings.requested_dtype == "auto" else "auto"
+            dtypes = cls(self_attention, cross_attention="int8", tower="int16")
+        if settings.kv_cache_dtype != "auto":
+            dtypes = replace(dtypes, self_attention="fp8", cross_attention="fp8")
+        return dtypes
+
+
+_AUTO_DTYPES = KVCacheDtypes()
 
 
 @dataclass(frozen=True)
@@ -76,14 +103,16 @@ class _CacheKind:
 _LayersByKind = dict[_CacheKind, list[int]]
 
 
-def make_kv_cache_layout(model: LanguageModelSpec, tp_size: int = 1, is_fp8: bool = False) -> KVCacheLayout:
+def make_kv_cache_layout(
+    model: LanguageModelSpec, tp_size: int = 1, dtypes: KVCacheDtypes = _AUTO_DTYPES
+) -> KVCacheLayout:
     """Returns the layout with the fewest groups that wastes little memory, or else the least wasteful."""
     layers_by_kind: _LayersByKind = {}
     state_sizes = {}
     for index, layer in enumerate(model.layers):
         if isinstance(layer.mixer, GatedDeltaNetSpec):
             state_sizes[index] = sum(layer.mixer.state_sizes(tp_size))
-        for kind in _cache_kinds(layer, tp_size, is_fp8):
+        for kind in _cache_kinds(layer, tp_size, dtypes):
             layers_by_kind.setdefault(kind, []).append(index)
 
     layouts = [_fill_blocks(layers_by_kind, width) for width in _slot_widths(layers_by_kind)]
@@ -92,7 +121,7 @@ def make_kv_cache_layout(model: LanguageModelSpec, tp_size: int = 1, is_fp8: boo
     return replace(layout, state_sizes=state_sizes)
 
 
-def _cache_kinds(layer: LayerSpec, tp_size: int, is_fp8: bool) -> list[_CacheKind]:
+def _cache_kinds(layer: LayerSpec, tp_size: int, dtypes: KVCacheDtypes) -> list[_CacheKind]:
     """The kinds of keys and values that a layer writes."""
     if isinstance(layer.mixer, GatedDeltaNetSpec):
         return []
@@ -104,18 +133,20 @@ def _cache_kinds(layer: LayerSpec, tp_size: int, is_fp8: bool) -> list[_CacheKin
             groups.append(SlidingWindowGroup((), int(sliding_window)))
         case _:
             groups.append(KVCacheGroup(()))
+    kinds = [_CacheKind(group, _layer_spec(layer.mixer, tp_size, dtypes.self_attention)) for group in groups]
     if layer.cross_attention:
-        groups.append(CrossAttentionGroup((), int(layer.cross_attention.num_encoder_tokens)))
-    return [_CacheKind(group, _layer_spec(layer.mixer, tp_size, is_fp8)) for group in groups]
+        group = CrossAttentionGroup((), int(layer.cross_attention.num_encoder_tokens))
+        kinds.append(_CacheKind(group, _layer_spec(layer.mixer, tp_size, dtypes.cross_attention)))
+    return kinds
 
 
-def _layer_spec(mixer: AttentionSpec | MLASpec, tp_size: int, is_fp8: bool) -> KVCacheSpec:
+def _layer_spec(mixer: AttentionSpec | MLASpec, tp_size: int, dtype: str) -> KVCacheSpec:
     """What one rank caches of one layer. Fewer KV heads than ranks are replicated."""
     if isinstance(mixer, MLASpec):
         head_size = int(mixer.kv_lora_rank + mixer.qk_rope_head_dim)
-        return KVCacheSpec(1, 1, head_size, latent_size=int(mixer.kv_lora_rank), is_fp8=is_fp8)
+        return KVCacheSpec(1, 1, head_size, latent_size=int(mixer.kv_lora_rank), dtype=dtype)
     num_kv_heads = max(int(mixer.num_kv_heads) // tp_size, 1)
-    return KVCacheSpec(1, num_kv_heads, int(mixer.head_dim), is_fp8=is_fp8)
+    return KVCacheSpec(1, num_kv_heads, int(mixer.head_dim), dtype=dtype)
 
 
 def _slot_widths(layers_by_kind: _LayersByKind) -> Sequence[int]:

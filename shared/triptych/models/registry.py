@@ -14,6 +14,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
 from triptych.models.families import transformers_fallback
 from triptych.models.family import Family
+from triptych.models.kv_cache_layout import KVCacheDtypes
 from triptych.models.rope_scaling import apply_rope_scaling
 
 logger = logging.getLogger(__name__)
@@ -66,11 +67,9 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     if settings.language_model_only:
         family = _without_towers(family)
     family.language_model.check_tp_size(settings.tensor_parallel_size)
-    family = replace(
-        family,
-        quantization=load_time_quantization(checkpoint, settings.quantization),
-        has_fp8_cache=settings.kv_cache_dtype != "auto",
-    )
+    quantization = load_time_quantization(checkpoint, settings.quantization)
+    kv_cache_dtypes = KVCacheDtypes.choose(settings, quantization)
+    family = replace(family, quantization=quantization, kv_cache_dtypes=kv_cache_dtypes)
     if weights:
         fetch_weights(checkpoint)
     return family

@@ -3,7 +3,7 @@
 `backend` turns each call into a command in a `command_buffer`, and `thread_pool` runs a whole buffer
 without the GIL. A command is split into tasks, each of which one thread computes.
 
-`gemm` and `attention` do all their multiplications in `microkernel`, which adds one term after another.
+`gemm` multiplies in `microkernel` and `attention` in `paged_gemm`, which add one term after another.
 A token's result therefore has the same bits in any batch, any chunk and any number of threads.
 
 Matrix multiplication uses BLIS's terms. In C[m, n] = A[m, k] @ B[k, n], A holds activations and B weights:

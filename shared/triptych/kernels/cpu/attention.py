@@ -1,95 +1,87 @@
-"""Paged attention that reads the KV cache's blocks in place, and the kernel that writes them.
+"""Paged attention that reads the KV cache's blocks in place, a chunk of positions at a time.
 
-A block holds NR positions. For one KV head, its keys are stored as [head_size, position], and its values as
-[slice, position, NR], where a *slice* is NR of the head's dimensions. The keys and each slice of the values
-are thus panels, which go through the same microkernel as weights do.
-
-A task is one KV head over a few adjacent tokens. A *query* is one query head of one token.
+A *query* is one query head of one token. A task is one KV head and some adjacent queries of those that share
+it. In an integer cache, queries and softmax's weights are rounded to int16, and both products are integer.
 """
 
 import math
 from typing import NamedTuple
 
-from triptych.kernels.cpu.activations import exp
-from triptych.kernels.cpu.fp8 import load_fp8, store_fp8
+from triptych.core.kv_cache_spec import cdiv
 from triptych.kernels.cpu.jit import (
-    BytePtr,
     FloatPtr,
     IntPtr,
     advance,
     as_bytes,
-    as_floats,
     ceil_div,
+    float_ptr,
     inlined,
     kernel,
     operands_reader,
+    prefetch,
+    standalone,
 )
-from triptych.kernels.cpu.microkernel import microkernel_float32
+from triptych.kernels.cpu.kv_cache import BLOCK_SIZE, ELEMENT_SIZES, INT16, PAIRED_ROWS, integer_scale
+from triptych.kernels.cpu.paged_gemm import (
+    A_COLUMNS,
+    A_STRIDE,
+    BUFFER_FLOATS,
+    MAX_TILE_COLUMNS,
+    as_ints,
+    blocks_in_flight,
+    paged_gemm,
+)
+from triptych.kernels.cpu.softmax import (
+    MAX_INTEGER_WEIGHT,
+    STATE_FLOATS,
+    STEP,
+    denominator,
+    float_weights,
+    integer_weights,
+    pair_int16,
+    reset_state,
+)
 from triptych.kernels.cpu.target import CACHE_LINE_BYTES, LANES, MR, NR
 from triptych.kernels.cpu.vectors import (
     copy_scaled,
     first_lane,
     keep_first,
     load,
+    masked_load,
     maximum,
     reduce_max,
     reduce_sum,
     splat,
     store,
-    zero_first,
 )
 
-BLOCK_SIZE = NR
-MAX_QUERIES_PER_TASK = 8 * MR
-"""Enough queries to pay for fetching a block, and few enough that their scores stay in the core's cache."""
+_MAX_QUERIES_PER_TASK = 8 * MR
+"""Enough queries to pay for fetching a block, and few enough that they stay in the L1 cache."""
+_MIN_TASKS_PER_THREAD = 4
+"""Tasks grow only while there are still this many, enough to balance the threads' loads."""
+_CHUNK_POSITIONS = A_COLUMNS
+"""The positions whose scores are held at once, so that those stay in the core's cache at any length."""
+_CHUNK_BLOCKS = _CHUNK_POSITIONS // BLOCK_SIZE
 _CACHE_LINE_FLOATS = CACHE_LINE_BYTES // 4
-_CONCAT_POSITIONS = 64
-"""The number of positions whose values are copied into one panel, if blocks are smaller than that.
-
-Over fewer positions, the microkernel spends much of its time loading and storing its accumulators.
-"""
-_CONCAT_BLOCKS = _CONCAT_POSITIONS // BLOCK_SIZE
-_MIN_QUERIES_TO_CONCAT = 4 * MR
-"""The number of queries from which concatenating small blocks' values pays for the copy."""
-
-
-class KVCacheWrite(NamedTuple):
-    """The operands of `Kernels.write_kv_cache`. The strides of `keys` and `values` count floats."""
-
-    keys: FloatPtr
-    key_stride: int
-    values: FloatPtr
-    value_stride: int
-    slot_mapping: IntPtr
-    num_tokens: int
-    tokens_per_task: int
-    head_size: int
-    key_cache: BytePtr
-    value_cache: BytePtr
-    block_stride_bytes: int
-    head_stride_bytes: int
-    element_size: int
-    """The size in bytes of a cached number: 4 for float32, or 1 for FP8."""
-    latent_size: int
+_LOG2_E = math.log2(math.e)
 
 
 class Attention(NamedTuple):
-    """The operands of `Kernels.attention`. Strides count elements unless their names say bytes."""
+    """The operands of `Kernels.attention`. `KVCacheWrite` describes those of the cache."""
 
     queries: FloatPtr
     query_stride: int
     num_tokens: int
-    tokens_per_task: int
+    queries_per_task: int
     num_queries_per_kv: int
     head_size: int
-    key_cache: BytePtr
-    value_cache: BytePtr
-    """The cached values, or with MLA the cached keys again."""
+    latent_size: int
+    cache_address: int
+    cache_format: int
     block_stride_bytes: int
     head_stride_bytes: int
-    element_size: int
-    """The size in bytes of a cached number: 4 for float32, or 1 for FP8."""
-    latent_size: int
+    values_offset: int
+    scales_offset: int
     seq_indices: IntPtr
     kv_lens: IntPtr
     kv_starts: IntPtr
@@ -103,100 +95,24 @@ class Attention(NamedTuple):
     out_stride: int
 
 
-_read_kv_cache_write = operands_reader(KVCacheWrite)
 _read_attention = operands_reader(Attention)
 
 
-def scratch_floats(num_queries: int, head_size: int, num_blocks: int) -> int:
+def queries_per_task(num_tokens: int, num_kv_heads: int, num_queries_per_kv: int, num_threads: int) -> int:
+    """Returns the size of a task. One token's queries are divided only if threads would otherwise be idle."""
+    num_token_heads = max(num_tokens * num_kv_heads, 1)
+    if num_token_heads < num_threads:
+        return cdiv(num_queries_per_kv, num_threads // num_token_heads)
+    balanced_tokens = num_token_heads // (_MIN_TASKS_PER_THREAD * num_threads)
+    return max(min(_MAX_QUERIES_PER_TASK // num_queries_per_kv, balanced_tokens), 1) * num_queries_per_kv
+
+
+def scratch_floats(num_queries: int, head_size: int) -> int:
     """Returns the number of floats of scratch memory that a thread needs for one attention task."""
-    # Each query has a scaled copy, an accumulator, its scores and its softmax denominator.
-    floats_per_query = 2 * (head_size + NR) + num_blocks * BLOCK_SIZE + 2 * _CACHE_LINE_FLOATS
-    copied_panel_rows = _CONCAT_POSITIONS + head_size + 2 * NR
-    return num_queries * floats_per_query + copied_panel_rows * NR
-
-
-@inlined
-def _locate_task(task: int, num_tokens: int, tokens_per_task: int) -> tuple[int, int, int]:
-    """Returns a task's KV head, its first token, and the token after its last.
-
-    Consecutive tasks have the same head, so that a thread reads the same blocks again.
-    """
-    kv_head, index = divmod(task, ceil_div(num_tokens, tokens_per_task))
-    return kv_head, index * tokens_per_task, min((index + 1) * tokens_per_task, num_tokens)
-
-
-@kernel
-def run_kv_cache_write(operands: IntPtr, task: int) -> None:
-    """Computes one task of a `KVCacheWrite`."""
-    op = _read_kv_cache_write(operands)
-    kv_head, start, end = _locate_task(task, op.num_tokens, op.tokens_per_task)
-    value_size = 0 if op.latent_size else op.head_size
-    for token in range(start, end):
-        block_id, position = divmod(op.slot_mapping[token], BLOCK_SIZE)
-        block_offset = block_id * op.block_stride_bytes + kv_head * op.head_stride_bytes
-        key_block = advance(op.key_cache, block_offset)
-        value_block = advance(op.value_cache, block_offset)
-        key = advance(op.keys, token * op.key_stride + kv_head * op.head_size)
-        value = advance(op.values, token * op.value_stride + kv_head * op.head_size)
-        if op.element_size == 1:
-            for dim in range(op.head_size):
-                store_fp8(advance(key_block, dim * BLOCK_SIZE + position), key[dim])
-            for dim in range(value_size):
-                slice_index, column = divmod(dim, NR)
-                offset = (slice_index * BLOCK_SIZE + position) * NR + column
-                store_fp8(advance(value_block, offset), value[dim])
-        else:
-            key_floats = as_floats(key_block)
-            for dim in range(op.head_size):
-                key_floats[dim * BLOCK_SIZE + position] = key[dim]
-            for dim in range(0, value_size, NR):
-                target = advance(as_floats(value_block), dim * BLOCK_SIZE + position * NR)
-                copy_scaled(advance(value, dim), target, min(NR, op.head_size - dim), scale=1.0)
-
-
-@inlined
-def _block(op: Attention, cache: BytePtr, block_table: IntPtr, index: int) -> BytePtr:
-    """Returns `cache`, which points into block 0, advanced to the same place in block_table[index]."""
-    return advance(cache, block_table[index] * op.block_stride_bytes)
-
-
-@inlined
-def _float32_panel(op: Attention, cached: BytePtr, num_rows: int, buffer: FloatPtr) -> FloatPtr:
-    """Returns a cached panel as float32: in place, or upcast from FP8 into `buffer`."""
-    if op.element_size == 4:
-        return as_floats(cached)
-    for index in range(0, num_rows * NR, LANES):
-        store(buffer, index, load_fp8(advance(cached, index)))
-    return buffer
-
-
-@inlined
-def _value_panel(op: Attention, cached: BytePtr, num_columns: int, buffer: FloatPtr) -> FloatPtr:
-    """Returns one slice of a block's values as a float32 panel. With MLA, it transposes the keys."""
-    if not op.latent_size:
-        return _float32_panel(op, cached, BLOCK_SIZE, buffer)
-    keys = _float32_panel(op, cached, num_columns, advance(buffer, BLOCK_SIZE * NR))
-    for column in range(num_columns):
-        for position in range(BLOCK_SIZE):
-            buffer[position * NR + column] = keys[column * BLOCK_SIZE + position]
-    return buffer
-
-
-@inlined
-def _concat_value_panels(
-    op: Attention,
-    value_slice: BytePtr,
-    block_table: IntPtr,
-    num_blocks: int,
-    num_columns: int,
-    buffer: FloatPtr,
-    out: FloatPtr,
-) -> None:
-    """Copies the same slice of several blocks' values into the single panel `out`."""
-    for block in range(num_blocks):
-        panel = _value_panel(op, _block(op, value_slice, block_table, block), num_columns, buffer)
-        for index in range(0, BLOCK_SIZE * NR, LANES):
-            store(out, block * BLOCK_SIZE * NR + index, load(panel, index))
+    row_floats = head_size + MAX_TILE_COLUMNS + _CACHE_LINE_FLOATS
+    floats_per_query = row_floats + (cdiv(head_size, A_COLUMNS) + 1) * A_STRIDE + STATE_FLOATS + 1
+    offsets_floats = 2 * (3 * _CHUNK_BLOCKS + cdiv(head_size, NR))
+    return BUFFER_FLOATS + 2 * _CHUNK_POSITIONS + num_queries * floats_per_query + offsets_floats + 2
 
 
 @inlined
@@ -210,191 +126,228 @@ def _kv_start(op: Attention, token: int) -> int:
     return max(start, 0)
 
 
-@inlined
-def _softmax_numerators(scores: FloatPtr, start: int, end: int, length: int) -> float:
-    """Replaces scores[start:end] with exp(score - max) and the rest of scores[:length] with zeros.
+@kernel
+def _locate_blocks(op: Attention, kv_head: int, token: int, start: int, end: int, out: IntPtr) -> None:
+    """Writes the addresses of a head's keys in the blocks from position `start` on, for a whole chunk.
 
-    Returns the sum, which is softmax's denominator. Masked positions add exactly zero to it, and the others
-    keep their lanes when whole blocks are dropped, so its bits depend only on the scores in the range.
+    The last block below position `end` stands in for those after it.
     """
-    first_vector = start - start % LANES
-    partial_vector = end - end % LANES
-
-    for index in range(first_vector, start):
-        scores[index] = -math.inf
-    max_score = keep_first(load(scores, partial_vector), end - partial_vector, -math.inf)
-    for index in range(first_vector, partial_vector, LANES):
-        max_score = maximum(max_score, load(scores, index))
-    max_score = reduce_max(max_score)
-
-    for index in range(0, first_vector, LANES):
-        store(scores, index, splat(0.0))
-    # `exp` never quite reaches zero, so the vectors at both ends of the range are masked after it.
-    numerators = keep_first(exp(load(scores, first_vector) - max_score), end - first_vector, 0.0)
-    numerators = zero_first(numerators, start - first_vector)
-    store(scores, first_vector, numerators)
-    total = numerators
-    for index in range(first_vector + LANES, partial_vector, LANES):
-        numerators = exp(load(scores, index) - max_score)
-        store(scores, index, numerators)
-        total = total + numerators
-    for index in range(max(partial_vector, first_vector + LANES), length, LANES):
-        numerators = keep_first(exp(load(scores, index) - max_score), end - index, 0.0)
-        store(scores, index, numerators)
-        total = total + numerators
-    return first_lane(reduce_sum(total))  # type: ignore[no-any-return]
+    block_table = advance(op.block_tables, op.seq_indices[token] * op.block_table_stride)
+    head = op.cache_address + kv_head * op.head_stride_bytes
+    for index in range(_CHUNK_BLOCKS):
+        block = min(start // BLOCK_SIZE + index, (end - 1) // BLOCK_SIZE)
+        out[index] = head + block_table[block] * op.block_stride_bytes
 
 
-@inlined
-def _multiply_panel(
-    m: int,
-    k: int,
-    a: FloatPtr,
-    a_stride: int,
-    panel: FloatPtr,
-    c: FloatPtr,
-    c_stride: int,
-    accumulate: bool,
-    next_panel: BytePtr,
-) -> None:
-    """Runs the microkernel over any number `m` of rows. Each tile prefetches a part of `next_panel`."""
-    num_tiles = ceil_div(m, MR)
-    prefetch_stride = ceil_div(4 * NR, num_tiles)
-    for tile in range(num_tiles):
-        row = tile * MR
-        microkernel_float32(
-            m=min(MR, m - row),
-            k=k,
-            a=advance(a, row * a_stride),
-            a_stride=a_stride,
-            panel=as_bytes(panel),
-            c=advance(c, row * c_stride),
-            c_stride=c_stride,
-            accumulate=accumulate,
-            prefetch_ptr=advance(next_panel, tile * prefetch_stride * k),
-            prefetch_stride=prefetch_stride,
-        )
+@kernel
+def _gather_scales(
+    blocks: IntPtr, next_blocks: IntPtr, scales_offset: int, length: int, max_scale: float, out: FloatPtr
+) -> float:
+    """Copies the scales of a chunk's keys to `out`, and those of its values to out[_CHUNK_POSITIONS:].
+
+    Returns the largest of `max_scale` and the values' scales, which becomes MAX_INTEGER_WEIGHT in the copy.
+    """
+    value_scales = advance(out, _CHUNK_POSITIONS)
+    padded_length = ceil_div(length, STEP) * STEP
+    largest = splat(max_scale)
+    total = splat(0.0)
+    for index in range(0, padded_length, LANES):
+        block, position = divmod(index, BLOCK_SIZE)
+        scales = float_ptr(blocks[block] + scales_offset)
+        prefetch(as_bytes(advance(float_ptr(next_blocks[block] + scales_offset), 2 * position)))
+        store(out, index, keep_first(load(scales, position), length - index, 1.0))
+        vector = keep_first(load(scales, BLOCK_SIZE + position), length - index, 0.0)
+        store(value_scales, index, vector)
+        largest = maximum(largest, vector)
+        total = total + vector
+    # A NaN must reach the output, though the weights are integers.
+    largest = reduce_max(largest) + reduce_sum(total) * splat(0.0)
+    factor = splat(MAX_INTEGER_WEIGHT) / largest
+    for index in range(0, padded_length, LANES):
+        store(value_scales, index, load(value_scales, index) * factor)
+    return first_lane(largest)  # type: ignore[no-any-return]
 
 
 @inlined
 def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scratch: FloatPtr) -> None:
-    """Computes attention for one KV head and the tokens `start` to `end`, which are of one sequence."""
-    min_kv_start = _kv_start(op, start)
+    """Computes attention for one KV head and its queries `start` to `end`, which are of one sequence."""
+    group_size = op.num_queries_per_kv
+    first_token = start // group_size
+    last_token = (end - 1) // group_size
+    min_kv_start = _kv_start(op, first_token)
     max_kv_len = 0
-    for token in range(start, end):
+    for token in range(first_token, last_token + 1):
         min_kv_start = min(min_kv_start, _kv_start(op, token))
         max_kv_len = max(max_kv_len, op.kv_lens[token])
-    # Whole blocks before every token's range are skipped, and positions below count from the next one.
-    num_skipped_blocks = min_kv_start // BLOCK_SIZE
-    first_position = num_skipped_blocks * BLOCK_SIZE
-    num_positions = max_kv_len - first_position
-    num_blocks = ceil_div(num_positions, BLOCK_SIZE)
-    block_table = advance(op.block_tables, op.seq_indices[start] * op.block_table_stride + num_skipped_blocks)
-    key_cache = advance(op.key_cache, kv_head * op.head_stride_bytes)
-    value_cache = advance(op.value_cache, kv_head * op.head_stride_bytes)
 
-    num_queries = (end - start) * op.num_queries_per_kv
-    first_head = kv_head * op.num_queries_per_kv
+    num_queries = end - start
+    is_integer = op.cache_format >= INT16
     value_size = op.latent_size or op.head_size
-    padded_head_size = ceil_div(op.head_size, NR) * NR
-    # The extra cache line keeps the rows of scores from all falling into the same cache sets.
-    scores_stride = num_blocks * BLOCK_SIZE + _CACHE_LINE_FLOATS
+    stride = ceil_div(op.head_size, MAX_TILE_COLUMNS) * MAX_TILE_COLUMNS + _CACHE_LINE_FLOATS
+    num_slices = ceil_div(op.head_size, NR)
+    lookahead = blocks_in_flight(op.cache_format, num_queries)
+    page_floats = num_queries * A_STRIDE
+    key_bytes = op.values_offset or op.scales_offset
 
-    concatenated_values = scratch
-    panel_buffer = advance(concatenated_values, _CONCAT_POSITIONS * NR)
-    queries = advance(panel_buffer, (op.head_size + 2 * NR) * NR)
-    acc = advance(queries, num_queries * padded_head_size)
-    scores = advance(acc, num_queries * padded_head_size)
-    denominators = advance(scores, num_queries * scores_stride)
+    kv_scales = advance(scratch, BUFFER_FLOATS)
+    queries = advance(kv_scales, 2 * _CHUNK_POSITIONS)
+    sums = advance(queries, ceil_div(op.head_size, A_COLUMNS) * page_floats)
+    scores = advance(sums, num_queries * stride)
+    states = advance(scores, page_floats)
+    query_scales = advance(states, num_queries * STATE_FLOATS)
+    blocks = as_ints(advance(query_scales, num_queries + num_queries % 2))
+    squares = advance(blocks, 3 * _CHUNK_BLOCKS)
+    for index in range(num_slices):
+        squares[index] = index * NR * NR * ELEMENT_SIZES[op.cache_format]
 
-    # queries = Q * scale
+    # queries = Q * scale, in base 2
+    scale = op.scale[0] * _LOG2_E
     for query in range(num_queries):
-        token, head = divmod(query, op.num_queries_per_kv)
-        source = advance(op.queries, (start + token) * op.query_stride + (first_head + head) * op.head_size)
-        copy_scaled(source, advance(queries, query * padded_head_size), op.head_size, op.scale[0])
-
-    # scores = queries @ K.T
-    for block in range(num_blocks):
-        panel = _float32_panel(op, _block(op, key_cache, block_table, block), op.head_size, panel_buffer)
-        if block + 1 == num_blocks:
-            next_panel = _block(op, value_cache, block_table, 0)
+        token, head = divmod(start + query, group_size)
+        source = advance(op.queries, token * op.query_stride + (kv_head * group_size + head) * op.head_size)
+        target = advance(queries, query * A_STRIDE)
+        if is_integer:
+            query_scale = integer_scale(source, op.head_size, 0.0)
+            query_scales[query] = query_scale * scale
+            factor = splat(1 / query_scale)
+            for dim in range(0, op.head_size, PAIRED_ROWS):
+                low = masked_load(source, dim, op.head_size)
+                high = masked_load(source, dim + LANES, op.head_size)
+                page, index = divmod(dim // 2, A_COLUMNS)
+                store(target, page * page_floats + index, pair_int16(low, high, factor))
         else:
-            next_panel = _block(op, key_cache, block_table, block + 1)
-        _multiply_panel(
+            for dim in range(0, op.head_size, LANES):
+                page, index = divmod(dim, A_COLUMNS)
+                store(
+                    target, page * page_floats + index, masked_load(source, dim, op.head_size) * splat(scale)
+                )
+        reset_state(advance(states, query * STATE_FLOATS))
+        for dim in range(0, stride, LANES):
+            store(sums, query * stride + dim, splat(0.0))
+
+    # Whole blocks before every token's range are skipped, but chunks end at the same places in any batch.
+    chunk_start = min_kv_start - min_kv_start % BLOCK_SIZE
+    max_value_scale = 0.0
+    while chunk_start < max_kv_len:
+        chunk_end = min(chunk_start - chunk_start % _CHUNK_POSITIONS + _CHUNK_POSITIONS, max_kv_len)
+        length = chunk_end - chunk_start
+        padded_length = ceil_div(length, STEP) * STEP
+        # These three lists are adjacent, in the order in which they are read.
+        num_blocks = ceil_div(length, BLOCK_SIZE)
+        value_blocks = advance(blocks, num_blocks)
+        next_blocks = advance(value_blocks, num_blocks)
+        _locate_blocks(op, kv_head, first_token, chunk_start, chunk_end, blocks)
+        for index in range(num_blocks):
+            value_blocks[index] = blocks[index] + op.values_offset
+        if chunk_end < max_kv_len:
+            _locate_blocks(op, kv_head, first_token, chunk_end, max_kv_len, next_blocks)
+        else:
+            # The thread will most likely go on to the next token, or after the last one to the next head.
+            wraps, token = divmod(last_token + 1, op.num_tokens)
+            _locate_blocks(op, kv_head + wraps, token, _kv_start(op, token), op.kv_lens[token], next_blocks)
+
+        # scores = queries @ K.T
+        paged_gemm(
+            op.cache_format,
             m=num_queries,
             k=op.head_size,
+            n=length,
             a=queries,
-            a_stride=padded_head_size,
-            panel=panel,
-            c=advance(scores, block * BLOCK_SIZE),
-            c_stride=scores_stride,
-            accumulate=False,
-            next_panel=next_panel,
+            row_offsets=squares,
+            column_offsets=blocks,
+            is_values=False,
+            is_transposed=False,
+            prefetch_blocks=advance(blocks, lookahead),
+            num_prefetch_blocks=num_blocks,
+            prefetch_bytes=key_bytes,
+            c=scores,
+            c_stride=A_STRIDE,
+            buffer=scratch,
         )
 
-    # scores = exp(scores - max), masked
-    for query in range(num_queries):
-        token = start + query // op.num_queries_per_kv
-        denominators[query] = _softmax_numerators(
-            advance(scores, query * scores_stride),
-            start=_kv_start(op, token) - first_position,
-            end=op.kv_lens[token] - first_position,
-            length=num_positions,
-        )
-
-    # acc = scores @ V
-    blocks_per_panel = _CONCAT_BLOCKS if num_queries >= _MIN_QUERIES_TO_CONCAT else 1
-    for block in range(0, num_blocks, blocks_per_panel):
-        k = min(blocks_per_panel * BLOCK_SIZE, num_positions - block * BLOCK_SIZE)
-        for dim in range(0, value_size, NR):
-            value_slice = advance(value_cache, dim * BLOCK_SIZE * op.element_size)
-            num_columns = min(NR, value_size - dim)
-            if blocks_per_panel == 1:
-                panel = _value_panel(
-                    op, _block(op, value_slice, block_table, block), num_columns, panel_buffer
-                )
-                next_panel = _block(op, value_slice, block_table, min(block + 1, num_blocks - 1))
-            else:
-                panel = concatenated_values
-                _concat_value_panels(
-                    op,
-                    value_slice,
-                    block_table=advance(block_table, block),
-                    num_blocks=min(blocks_per_panel, num_blocks - block),
-                    num_columns=num_columns,
-                    buffer=panel_buffer,
-                    out=panel,
-                )
-                # Each slice prefetches one whole block of those that are concatenated next.
-                next_block = block + blocks_per_panel + dim // NR % blocks_per_panel
-                next_panel = _block(op, value_cache, block_table, min(next_block, num_blocks - 1))
-            _multiply_panel(
-                m=num_queries,
-                k=k,
-                a=advance(scores, block * BLOCK_SIZE),
-                a_stride=scores_stride,
-                panel=panel,
-                c=advance(acc, dim),
-                c_stride=padded_head_size,
-                accumulate=block > 0,
-                next_panel=next_panel,
+        # scores = 2 ** (scores - shift), masked
+        sums_factor = max_value_scale
+        if is_integer:
+            max_value_scale = _gather_scales(
+                blocks, next_blocks, op.scales_offset, length, max_value_scale, kv_scales
             )
+            sums_factor /= max_value_scale
+        token, head = divmod(start, group_size)
+        for query in range(num_queries):
+            row = advance(scores, query * A_STRIDE)
+            for index in range(min(_kv_start(op, token) - chunk_start, padded_length)):
+                row[index] = -math.inf
+            row_end = max(min(op.kv_lens[token], chunk_end) - chunk_start, 0)
+            for index in range(row_end - row_end % LANES, padded_length, LANES):
+                store(row, index, keep_first(load(row, index), row_end - index, -math.inf))
+            head += 1
+            if head == group_size:
+                head = 0
+                token += 1
+            state = advance(states, query * STATE_FLOATS)
+            row_sums = advance(sums, query * stride)
+            if is_integer:
+                value_scales = advance(kv_scales, _CHUNK_POSITIONS)
+                integer_weights(
+                    row,
+                    padded_length,
+                    state,
+                    row_sums,
+                    value_size,
+                    query_scales[query],
+                    kv_scales,
+                    value_scales,
+                    sums_factor,
+                )
+            else:
+                float_weights(row, padded_length, state, row_sums, value_size)
 
-    # out = acc / denominators
+        # sums += scores @ V
+        paged_gemm(
+            op.cache_format,
+            m=num_queries,
+            k=length,
+            n=value_size,
+            a=scores,
+            row_offsets=value_blocks,
+            column_offsets=squares,
+            is_values=True,
+            is_transposed=op.latent_size > 0,
+            prefetch_blocks=advance(value_blocks, lookahead),
+            num_prefetch_blocks=num_blocks,
+            prefetch_bytes=op.scales_offset - op.values_offset,
+            c=sums,
+            c_stride=stride,
+            buffer=scratch,
+        )
+        chunk_start = chunk_end
+
+    # out = sums / denominators
+    unit = max_value_scale / MAX_INTEGER_WEIGHT if is_integer else 1.0
     for query in range(num_queries):
-        token, head = divmod(query, op.num_queries_per_kv)
-        target = advance(op.out, (start + token) * op.out_stride + (first_head + head) * value_size)
-        copy_scaled(advance(acc, query * padded_head_size), target, value_size, 1 / denominators[query])
+        token, head = divmod(start + query, group_size)
+        target = advance(op.out, token * op.out_stride + (kv_head * group_size + head) * value_size)
+        total = denominator(advance(states, query * STATE_FLOATS))
+        copy_scaled(advance(sums, query * stride), target, value_size, unit / total)
 
 
-@kernel
+@standalone
 def run_attention(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
-    """Computes one task of an `Attention`, a sequence at a time."""
+    """Computes one task of an `Attention`, a sequence at a time.
+
+    Consecutive tasks have the same head, so that a thread reads the same blocks again.
+    """
     op = _read_attention(operands)
-    kv_head, start, task_end = _locate_task(task, op.num_tokens, op.tokens_per_task)
+    group_size = op.num_queries_per_kv
+    num_queries = op.num_tokens * group_size
+    kv_head, index = divmod(task, ceil_div(num_queries, op.queries_per_task))
+    start = index * op.queries_per_task
+    task_end = min(start + op.queries_per_task, num_queries)
     while start < task_end:
-        end = start + 1
-        while end < task_end and op.seq_indices[end] == op.seq_indices[start]:
-            end += 1
+        first_token = start // group_size
+        end_token = first_token + 1
+        while end_token * group_size < task_end and op.seq_indices[end_token] == op.seq_indices[first_token]:
+            end_token += 1
+        end = min(end_token * group_size, task_end)
         _sequence_attention(op, kv_head, start, end, scratch)
         start = end

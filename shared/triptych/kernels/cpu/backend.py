@@ -17,14 +17,15 @@ from triptych.kernels.cpu import (
     gemm,
     gemm_tasks,
     integer_packing,
+    kv_cache,
     packing,
     per_token,
     quantize_inputs,
 )
-from triptych.kernels.cpu.attention import BLOCK_SIZE
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
+from triptych.kernels.cpu.kv_cache import BLOCK_SIZE
 from triptych.kernels.cpu.memory import Arena, GrowingBuffer, reserve
-from triptych.kernels.cpu.target import CPU_NAME, LANES, NR
+from triptych.kernels.cpu.target import CPU_NAME, LANES
 from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.integer_rounding import GROUP_SIZE
 from triptych.kernels.interface import (
@@ -41,9 +42,6 @@ from triptych.kernels.interface import (
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
 from triptych.kernels.split_linear import SplitLinear
-
-_MIN_ATTENTION_TASKS_PER_THREAD = 4
-"""Attention tasks grow only while there are still this many, enough to balance the threads' loads."""
 
 
 def _matrix_ptr(x: Tensor, num_rows: int, num_columns: int, dtype: torch.dtype = torch.float32) -> int:
@@ -68,21 +66,6 @@ def _scalar(value: float) -> Tensor:
     return torch.tensor([value], dtype=torch.float32)
 
 
-def _kv_cache_operands(cache: LayerKVCache) -> dict[str, int]:
-    """Returns the fields that describe a cache, which `KVCacheWrite` and `Attention` have in common."""
-    keys = cache.keys
-    values = keys if cache.spec.latent_size else cache.values
-    element_size = keys.element_size()
-    return {
-        "key_cache": keys.data_ptr(),
-        "value_cache": values.data_ptr(),
-        "block_stride_bytes": keys.stride(0) * element_size,
-        "head_stride_bytes": keys.stride(1) * element_size,
-        "element_size": element_size,
-        "latent_size": cache.spec.latent_size,
-    }
-
-
 def _paged_state_operands(state: PagedState, attn_metadata: AttentionMetadata, size: int) -> dict[str, int]:
     """Returns the fields that `CausalConv1d` and `DeltaRule` have in common, for `size` floats of state."""
     num_tokens = len(attn_metadata.seq_indices)
@@ -104,12 +87,6 @@ def _paged_state_operands(state: PagedState, attn_metadata: AttentionMetadata, s
     }
 
 
-def _block_numel_per_head(spec: KVCacheSpec) -> tuple[int, int]:
-    """Returns the number of elements that one KV head's keys, and its values, take in a block."""
-    padded_value_size = 0 if spec.latent_size else cdiv(spec.head_size, NR) * NR
-    return spec.head_size * BLOCK_SIZE, padded_value_size * BLOCK_SIZE
-
-
 class CpuKernels:
     """The `Kernels` interface in Numba, with float32 arithmetic whose bits do not depend on the batch."""
 
@@ -118,7 +95,9 @@ class CpuKernels:
     graph_batch_sizes: tuple[int, ...] = ()
     block_size = BLOCK_SIZE
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, requested_dtype: str = "auto") -> None:
+        """A 16-bit `requested_dtype` is the type of KV caches that name none. Activations stay float32."""
+        self.requested_dtype = requested_dtype
         self.name = f"cpu ({CPU_NAME}, {32 * LANES}-bit vectors, {threads} threads)"
         self._full_pool = ThreadPool(threads)
         self._half_pool = ThreadPool(max(threads // 2, 1))
@@ -154,8 +133,7 @@ class CpuKernels:
         return gemm_tasks.PackedExperts(packed) if can_group else layers
 
     def block_bytes(self, spec: KVCacheSpec) -> int:
-        element_size = 1 if spec.is_fp8 else self.dtype.itemsize
-        return element_size * spec.num_layers * spec.num_kv_heads * sum(_block_numel_per_head(spec))
+        return spec.num_layers * spec.num_kv_heads * self._head_layout(spec).num_bytes
 
     def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> list[LayerKVCache]:
         return self.view_kv_cache(spec, self.allocate_blocks(num_blocks, self.block_bytes(spec)))
@@ -164,10 +142,11 @@ class CpuKernels:
         return reserve(num_blocks * block_bytes).view(num_blocks, block_bytes)
 
     def view_kv_cache(self, spec: KVCacheSpec, blocks: Tensor) -> list[LayerKVCache]:
-        elements = blocks[:, : self.block_bytes(spec)].view(torch.uint8 if spec.is_fp8 else self.dtype)
+        layout = self._head_layout(spec)
+        elements = blocks[:, : self.block_bytes(spec)].view(layout.element_type)
         heads = elements.unflatten(1, (spec.num_layers, spec.num_kv_heads, -1))
-        keys, values = heads.split_with_sizes(_block_numel_per_head(spec), dim=3)
-        keys = keys.unflatten(3, (spec.head_size, BLOCK_SIZE))
+        keys = heads[..., : layout.key_numel].unflatten(3, (-1, BLOCK_SIZE))
+        values = heads[..., layout.key_numel :]
         return [LayerKVCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.num_layers)]
 
     def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
@@ -409,20 +388,19 @@ class CpuKernels:
         self, keys: Tensor, values: Tensor | None, slot_mapping: Tensor, cache: LayerKVCache
     ) -> None:
         num_tokens = keys.shape[0]
-        _, num_kv_heads, head_size, _ = cache.keys.shape
+        num_kv_heads = cache.spec.num_kv_heads
+        head_size = cache.spec.head_size
         if values is None:
             # MLA has no values, and the kernel does not read this operand.
             values = keys
-        operation = attention.KVCacheWrite(
+        operation = kv_cache.KVCacheWrite(
             keys=_matrix_ptr(keys, num_tokens, num_kv_heads * head_size),
             key_stride=keys.stride(0),
             values=_matrix_ptr(values, num_tokens, num_kv_heads * head_size),
             value_stride=values.stride(0),
             slot_mapping=_array_ptr(slot_mapping, num_tokens),
             num_tokens=num_tokens,
-            tokens_per_task=BLOCK_SIZE,
-            head_size=head_size,
-            **_kv_cache_operands(cache),
+            **self._kv_cache_operands(cache),
         )
         num_tasks = num_kv_heads * cdiv(num_tokens, BLOCK_SIZE)
         self._launch(operation, num_tasks, keep_alive=(keys, values, slot_mapping, cache))
@@ -439,7 +417,8 @@ class CpuKernels:
         scale: float | None = None,
     ) -> None:
         num_tokens = queries.shape[0]
-        _, num_kv_heads, head_size, _ = cache.keys.shape
+        num_kv_heads = cache.spec.num_kv_heads
+        head_size = cache.spec.head_size
         value_size = cache.spec.latent_size or head_size
         num_queries_per_kv = queries.shape[1] // (num_kv_heads * head_size)
         num_heads = num_queries_per_kv * num_kv_heads
@@ -447,17 +426,21 @@ class CpuKernels:
         block_tables = attn_metadata.block_tables
         num_seqs, max_num_blocks = block_tables.shape
 
-        min_num_tasks = _MIN_ATTENTION_TASKS_PER_THREAD * self._full_pool.num_threads
-        max_tokens_per_task = attention.MAX_QUERIES_PER_TASK // num_queries_per_kv
-        tokens_per_task = max(min(max_tokens_per_task, num_tokens * num_kv_heads // min_num_tasks), 1)
+        is_masked = attn_metadata.is_causal or attn_metadata.sliding_window or kv_starts is not None
+        if is_masked and self._head_layout(cache.spec).is_integer:
+            raise ValueError(f"an {cache.spec.dtype} cache serves only attention to whole sequences")
+
+        num_threads = self._full_pool.num_threads
+        queries_per_task = attention.queries_per_task(
+            num_tokens, num_kv_heads, num_queries_per_kv, num_threads
+        )
         operation = attention.Attention(
             queries=_matrix_ptr(queries, num_tokens, num_heads * head_size),
             query_stride=queries.stride(0),
             num_tokens=num_tokens,
-            tokens_per_task=tokens_per_task,
+            queries_per_task=queries_per_task,
             num_queries_per_kv=num_queries_per_kv,
-            head_size=head_size,
-            **_kv_cache_operands(cache),
+            **self._kv_cache_operands(cache),
             seq_indices=_array_ptr(attn_metadata.seq_indices, num_tokens),
             kv_lens=_array_ptr(attn_metadata.kv_lens, num_tokens),
             kv_starts=0 if kv_starts is None else _array_ptr(kv_starts, num_tokens),
@@ -469,12 +452,11 @@ class CpuKernels:
             out=_matrix_ptr(out, num_tokens, num_heads * value_size),
             out_stride=out.stride(0),
         )
-        queries_per_task = tokens_per_task * num_queries_per_kv
         self._launch(
             operation,
-            num_tasks=num_kv_heads * cdiv(num_tokens, tokens_per_task),
+            num_tasks=num_kv_heads * cdiv(num_tokens * num_queries_per_kv, queries_per_task),
             keep_alive=(queries, cache, attn_metadata, out),
-            scratch_floats=attention.scratch_floats(queries_per_task, head_size, max_num_blocks),
+            scratch_floats=attention.scratch_floats(queries_per_task, head_size),
         )
 
     def causal_conv1d(
@@ -564,6 +546,25 @@ class CpuKernels:
                     step()
 
         return replay
+
+    def _head_layout(self, spec: KVCacheSpec) -> kv_cache.HeadLayout:
+        dtype = self.requested_dtype if spec.dtype == "auto" else spec.dtype
+        return kv_cache.head_layout(dtype, spec.head_size, has_values=not spec.latent_size)
+
+    def _kv_cache_operands(self, cache: LayerKVCache) -> dict[str, int]:
+        """Returns the fields that describe a cache, which `KVCacheWrite` and `Attention` have in common."""
+        layout = self._head_layout(cache.spec)
+        element_size = layout.element_type.itemsize
+        return {
+            "head_size": cache.spec.head_size,
+            "latent_size": cache.spec.latent_size,
+            "cache_address": cache.keys.data_ptr(),
+            "cache_format": layout.cache_format,
+            "block_stride_bytes": cache.keys.stride(0) * element_size,
+            "head_stride_bytes": layout.num_bytes,
+            "values_offset": layout.key_numel * element_size if layout.value_numel else 0,
+            "scales_offset": layout.scales_offset,
+        }
 
     def _gemm_inputs(self, x: Tensor, layer: packing.PackedLinear) -> Tensor:
         """Checks a layer's inputs. Returns them or, for an integer product, their records."""

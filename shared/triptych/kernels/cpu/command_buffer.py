@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from triptych.kernels.cpu.attention import Attention, KVCacheWrite, run_attention, run_kv_cache_write
+from triptych.kernels.cpu.attention import Attention, run_attention
 from triptych.kernels.cpu.delta_net import CausalConv1d, DeltaRule, run_causal_conv1d, run_delta_rule
 from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
 from triptych.kernels.cpu.embedding import Embedding, run_embedding
@@ -25,7 +25,8 @@ from triptych.kernels.cpu.experts import (
     run_sum_experts,
 )
 from triptych.kernels.cpu.gemm import Gemm, run_gemm
-from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel
+from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, standalone
+from triptych.kernels.cpu.kv_cache import KVCacheWrite, run_kv_cache_write
 from triptych.kernels.cpu.pack_weights import CompressWeight, PackWeight, run_compress_weight, run_pack_weight
 from triptych.kernels.cpu.per_token import (
     IndexSelect,
@@ -116,7 +117,7 @@ class CommandBuffer:
         self.address = commands.ctypes.data
 
 
-@kernel
+@standalone
 def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a command, with the calling thread's scratch memory."""
     opcode = command[_OPCODE]

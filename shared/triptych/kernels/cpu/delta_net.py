@@ -12,7 +12,16 @@ import math
 from typing import NamedTuple
 
 from triptych.kernels.cpu.activations import silu
-from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, ceil_div, inlined, kernel, operands_reader
+from triptych.kernels.cpu.jit import (
+    FloatPtr,
+    IntPtr,
+    advance,
+    ceil_div,
+    inlined,
+    kernel,
+    operands_reader,
+    standalone,
+)
 from triptych.kernels.cpu.target import LANES
 from triptych.kernels.cpu.vectors import (
     copy_scaled,
@@ -178,7 +187,7 @@ def _conv_input(op: CausalConv1d, x: FloatPtr, tail: FloatPtr, start: int, token
     return advance(tail, (token - start + op.kernel_size - 1) * CHANNELS_PER_TASK)
 
 
-@kernel
+@standalone
 def run_causal_conv1d(operands: IntPtr, task: int, tail: FloatPtr) -> None:
     """Computes one task of a `CausalConv1d`, with the scratch memory `tail`."""
     op = _read_causal_conv1d(operands)
@@ -323,7 +332,7 @@ def _apply_gated_norm(op: DeltaRule, head: int, token: int) -> None:
         masked_store(out, index, size, normalized * silu(masked_load(z, index, size)))
 
 
-@kernel
+@standalone
 def run_delta_rule(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a `DeltaRule`."""
     op = _read_delta_rule(operands)

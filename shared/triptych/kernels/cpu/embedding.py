@@ -14,8 +14,8 @@ from triptych.kernels.cpu.jit import (
     advance,
     as_bytes,
     as_floats,
-    kernel,
     operands_reader,
+    standalone,
 )
 from triptych.kernels.cpu.microkernel import upcast_bfloat16, upcast_float16
 from triptych.kernels.cpu.target import NR
@@ -48,7 +48,7 @@ def scratch_floats(width: int) -> int:
     return 2 * _STEP_FLOATS + width + QUAD_BYTES
 
 
-@kernel
+@standalone
 def run_embedding(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of an `Embedding`."""
     op = _read_embedding(operands)

@@ -29,6 +29,7 @@ from triptych.kernels.cpu.jit import (
     kernel,
     operands_reader,
     prefetch,
+    standalone,
 )
 from triptych.kernels.cpu.microkernel import (
     microkernel_bfloat16,
@@ -359,7 +360,7 @@ def _multiply_token(op: Gemm, first_panel: int, row: int, sums: FloatPtr) -> Non
             multiply_token(first, last, op.k, x, advance(sums, index * NR))
 
 
-@kernel
+@standalone
 def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a `Gemm`."""
     op = read_gemm(operands)

@@ -3,6 +3,7 @@
 Throughout the package, a function that takes a `builder` runs at compile time and emits LLVM IR.
 """
 
+import collections
 import contextlib
 import fcntl
 import hashlib
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -38,6 +39,7 @@ F32 = ir.FloatType()
 _SCALAR_TYPES = {int: types.int64, float: types.float32, bool: types.boolean, None: types.void}
 _SOURCES_OF_CONSTANTS = ("integer_rounding.py", "interface.py", "quantization.py")
 """The files outside this package whose constants are compiled into the kernels."""
+_NUM_DEFINITIONS: collections.Counter[str] = collections.Counter()
 _NUMBA_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -58,6 +60,10 @@ def _numba_signature(function: Callable[..., Any], skip: int = 0) -> Any:
 
 def kernel(function: Function) -> Function:
     """Marks a function that only compiled code calls. Numba compiles it along with its first caller."""
+    # Numba tells a factory's kernels apart by a counter, which is not unique across cached code.
+    name = f"{function.__module__}.{function.__qualname__}"
+    _NUM_DEFINITIONS[name] += 1
+    function.__qualname__ += f"_{_NUM_DEFINITIONS[name]}"
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_NUMBA_OPTIONS)(function))
 
 
@@ -68,6 +74,36 @@ def inlined(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compiles a function that Python calls, with all that it uses, or loads it from the cache."""
+    return cast(Function, _compile_cached(numba.njit, function))
+
+
+def standalone(function: Function) -> Function:
+    """Compiles a large kernel by itself, or loads it from the cache. Other kernels call it by its symbol.
+
+    Numba would otherwise optimize it again along with each caller, and with each caller's caller.
+    """
+    compiled = _compile_cached(numba.cfunc, function)
+    symbol = f"{function.__module__}.{function.__name__}"
+    binding.add_symbol(symbol, compiled.address)
+    signature = _numba_signature(function)
+
+    def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return emit_call(builder, symbol, context.get_value_type(signature.return_type), *args)
+
+    def typer(*_args: Any, **_kwargs: Any) -> Any:
+        return signature, codegen
+
+    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = inspect.signature(function).parameters.values()
+    typer.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
+    typer.__name__ = function.__name__
+    # The machine code lasts as long as this reference.
+    typer.compiled = compiled  # type: ignore[attr-defined]
+    return cast(Function, intrinsic(typer))
+
+
+def _compile_cached(decorator: Any, function: Callable[..., Any]) -> Any:
+    """Applies `numba.njit` or `numba.cfunc` with the function's annotated types and the package's cache."""
     signature = _numba_signature(function)
     cache_dir = _cache_dir()
     try:
@@ -75,7 +111,7 @@ def entry_point(function: Function) -> Function:
         lock_file = (cache_dir / "lock").open("w")
     except OSError as error:
         logger.warning("compiling the CPU kernels, as at every start while they cannot be cached: %s", error)
-        return cast(Function, numba.njit(signature, **_NUMBA_OPTIONS)(function))
+        return decorator(signature, **_NUMBA_OPTIONS)(function)
     with lock_file:
         # Of the stages that start together, one compiles and the others load its result.
         with contextlib.suppress(OSError):
@@ -85,7 +121,7 @@ def entry_point(function: Function) -> Function:
         previous_cache_dir = numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(cache_dir)
         try:
-            return cast(Function, numba.njit(signature, cache=True, **_NUMBA_OPTIONS)(function))
+            return decorator(signature, cache=True, **_NUMBA_OPTIONS)(function)
         finally:
             numba.config.CACHE_DIR = previous_cache_dir
 

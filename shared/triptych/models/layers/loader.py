@@ -57,6 +57,8 @@ class WeightLoader:
     prefix: str = ""
     required_biases: str = ""
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
+    tower_cache_dtype: str = "auto"
+    """The `KVCacheSpec.dtype` of a tower whose tokens attend to whole sequences."""
 
     @property
     def checkpoint(self) -> Checkpoint:

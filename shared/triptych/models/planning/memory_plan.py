@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from triptych.core.kv_cache_spec import cdiv
+from triptych.core.kv_cache_spec import KV_CACHE_DTYPE_BYTES, KVCacheSpec, cdiv
 from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
@@ -210,7 +210,7 @@ def _encoder_plan(family: Family, settings: Settings) -> Plan:
         plan["activations"] += tower_activation_bytes(family, settings, tower, tower.max_sequence_length)
         if isinstance(tower, StreamingTowerSpec):
             tokens_per_stream = (cdiv(tower.max_cached_tokens, block_size) + 1) * block_size
-            bytes_per_token = tower.kv_cache_spec.values_per_token * element_size(family, settings)
+            bytes_per_token = _bytes_per_token(tower.kv_cache_spec, family, settings)
             bytes_per_stream = tokens_per_stream * bytes_per_token
             plan["--max-encoder-streams"] += int(settings.max_encoder_streams * bytes_per_stream)
     return plan
@@ -269,7 +269,15 @@ def _feed_forward_activations(spec: FeedForwardSpec, hidden_elements: int) -> in
 def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
     """The bytes of one token in one block, on one rank."""
     layout = family.kv_cache_layout(settings.tensor_parallel_size)
-    return layout.values_per_slot * (1 if family.has_fp8_cache else element_size(family, settings))
+    return max(_bytes_per_token(spec, family, settings) for spec in layout.specs)
+
+
+def _bytes_per_token(spec: KVCacheSpec, family: Family, settings: Settings) -> int:
+    """The bytes that a cache stores for one token."""
+    dtype = "fp8" if spec.is_fp8 else family.dtype(settings)
+    if settings.uses_tuned_kernels and not settings.is_on_gpu:
+        dtype = settings.requested_dtype if spec.dtype == "auto" else spec.dtype
+    return spec.values_per_token * KV_CACHE_DTYPE_BYTES.get(dtype, 4)
 
 
 def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.machine import usable_memory
-from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
+from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, Settings
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
 from triptych.models.family import Family
@@ -131,8 +131,6 @@ def place(
     else:
         _log_ignored_gpu_flags([settings for _, settings in models])
         stages = deployment.stages({"gpu_memory_utilization": None, "enforce_eager": False})
-    if not only_stage and any(_falls_back_to_reference_kernels(stage) for stage in stages):
-        logger.warning("on a CPU, a 16-bit --dtype is slower than auto, and unpacks quantised weights")
     _check_fits(deployment, host_plan, memory_name="memory", available_bytes=available_bytes)
     _warn_of_peak(deployment, available_bytes=available_bytes)
 
@@ -182,12 +180,6 @@ def _check_room_for_state(family: Family, settings: Settings) -> None:
             f"--kv-cache-memory-bytes is {format_size(cache_bytes)}, "
             f"but the recurrent state of one request takes {format_size(state_bytes)} of it"
         )
-
-
-def _falls_back_to_reference_kernels(stage: _Stage) -> bool:
-    """Returns whether a stage's dtype rules out the tuned kernels that `--kernels auto` would choose."""
-    settings = stage.settings
-    return stage.name != TOKENIZER and settings.kernels == "auto" and not settings.uses_tuned_kernels
 
 
 def _log_ignored_gpu_flags(models: list[Settings]) -> None:
