@@ -12,7 +12,7 @@ import PIL.Image
 from triptych.client import image, message
 from triptych.core.settings import Settings
 from triptych.models.registry import open_family
-from triptych.tokenizer.main import set_up_torch
+from triptych.tokenizer.main import import_transformers, set_up_torch
 from triptych.v1.inference_pb2 import GenerateRequest
 
 
@@ -22,6 +22,7 @@ def digest(folder):
     family = open_family(settings)
     if __name__ == "__main__":
         set_up_torch(family)
+        import_transformers()
     from triptych.tokenizer.input_processor import InputProcessor
     from triptych.tokenizer.served_model import load_served_model
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers.models
 from safetensors.torch import load_file, save_file
 
 from support import torchless_tokenizer
@@ -74,3 +75,17 @@ def test_every_native_family_prepares_the_same_request_without_torch(folders, ti
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert result.stdout.split() == list(map(torchless_tokenizer.digest, by_model_type.values()))
+
+
+@pytest.mark.slow
+def test_one_scan_of_transformers_finds_every_model():
+    code = """
+from triptych.tokenizer.main import import_transformers
+import_transformers()
+import transformers.models
+from transformers.utils.import_utils import create_import_structure_from_path
+print(create_import_structure_from_path.cache_info().hits, *transformers.models.__all__)
+"""
+    num_cache_hits, *names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert int(num_cache_hits) > 0
+    assert set(names) == set(transformers.models.__all__)

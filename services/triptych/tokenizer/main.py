@@ -4,6 +4,7 @@ import functools
 import logging
 import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from triptych.core.settings import Settings
 from triptych.core.tls import Certificate
@@ -12,6 +13,8 @@ from triptych.models.registry import open_family
 from triptych.rpc.server import require_free_port
 
 logger = logging.getLogger(__name__)
+
+_SCAN_FUNCTION = "create_import_structure_from_path"
 
 
 def load(settings: Settings) -> Callable[[], Awaitable[None]]:
@@ -25,6 +28,7 @@ def load(settings: Settings) -> Callable[[], Awaitable[None]]:
 
     set_up_torch(family)
     # Imported only now, because transformers looks for torch once, as it is imported.
+    import_transformers()
     from triptych.tokenizer.served_model import load_served_model
     from triptych.tokenizer.server import run_server
 
@@ -50,3 +54,24 @@ def set_up_torch(family: Family) -> None:
     else:
         # This is how Python marks a module as missing.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def import_transformers() -> None:
+    """Imports transformers and its package of models, with one scan of the models' sources instead of two.
+
+    Each import scans them, which takes a fifth of the tokenizer's start. The first scan is cached, but under
+    another spelling of the folder's path.
+    """
+    import transformers
+    from transformers.utils import import_utils
+
+    scan = getattr(import_utils, _SCAN_FUNCTION, None)
+    if scan is None:
+        return
+    folder = Path(transformers.__file__).with_name("models")
+    spellings = {str(folder / "__init__.py"): folder}
+    setattr(import_utils, _SCAN_FUNCTION, lambda path: scan(spellings.get(path, path)))
+    try:
+        import transformers.models
+    finally:
+        setattr(import_utils, _SCAN_FUNCTION, scan)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -56,8 +56,8 @@ class Checkpoint:
         self.repo_id = repo_id
         self.fetch_remote_header: Callable[[str], dict[str, StoredTensor]] | None = None
         """Fetches the header of a weight file that has not been downloaded yet, given the file's name."""
-        self.list_repository: Callable[[], Collection[str]] = tuple
-        """Returns the names of the files that the hub repository is known to have, cached or not."""
+        self.is_in_repository: Callable[[str], bool] = lambda _: False
+        """Returns whether the hub repository is known to have a file, cached or not."""
         self.processor_overrides: Mapping[str, Any] = {}
         """The server's `--mm-processor-kwargs`, which memory planning takes into account."""
         self._renames: Sequence[Rename] = ()
@@ -135,7 +135,7 @@ class Checkpoint:
         A checkpoint may do without such a file, but one that has it would give other answers without it.
         """
         missing = [
-            name for name in names if not (self.folder / name).exists() and name in self.list_repository()
+            name for name in names if not (self.folder / name).exists() and self.is_in_repository(name)
         ]
         if missing:
             raise StartupError(
@@ -185,7 +185,7 @@ class Checkpoint:
     def _single_weight_file(self) -> str:
         """The name of the only weight file, which AutoGPTQ chooses itself."""
         name = auto_gptq_file_name(self.quantization_config)
-        if name and ((self.folder / name).exists() or name in self.list_repository()):
+        if name and ((self.folder / name).exists() or self.is_in_repository(name)):
             return name
         return SAFE_WEIGHTS_NAME
 

@@ -8,7 +8,7 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
@@ -47,7 +47,7 @@ def open_checkpoint(model: str, revision: str | None = None, cache_dir: str | No
         checkpoint.fetch_remote_header = functools.partial(_fetch_remote_header, model, checkpoint.folder)
     # `triptych serve` gives its stages the snapshot as a folder.
     if checkpoint.commit:
-        checkpoint.list_repository = functools.partial(_list_repository, checkpoint.folder)
+        checkpoint.is_in_repository = functools.partial(_is_in_repository, checkpoint.folder)
     return checkpoint
 
 
@@ -144,6 +144,17 @@ def _uncached_files(snapshot: Path) -> list[str]:
         name for name in _list_repository(snapshot) if "/" not in name and not (snapshot / name).exists()
     ]
     return [name for name in absent if any(fnmatch(name, pattern) for pattern in _CONFIG_AND_TOKENIZER_FILES)]
+
+
+def _is_in_repository(snapshot: Path, name: str) -> bool:
+    """Returns whether the cache has recorded that a snapshot's commit has a file."""
+    # Every stage asks for some optional files. Where their names are nowhere in the cache's listing, this
+    # spares it the import of the hub client.
+    listing = snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
+    with suppress(OSError):
+        if name.isascii() and name.encode() not in listing.read_bytes():
+            return False
+    return name in _list_repository(snapshot)
 
 
 def _list_repository(snapshot: Path) -> list[str]:
