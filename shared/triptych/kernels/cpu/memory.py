@@ -11,7 +11,9 @@ from triptych.core.kv_cache_spec import cdiv
 from triptych.core.sizes import MIB
 
 _HUGE_PAGE_BYTES = 2 * MIB
-_ARENA_REGION_BYTES = 64 * MIB
+_MIN_REGION_BYTES = 64 * MIB
+_MAX_REGION_BYTES = 512 * MIB
+"""An arena's regions double up to this size, since each ends in a huge page that is only partly used."""
 _ARENA_ALIGNMENT_BYTES = 64
 
 
@@ -31,12 +33,14 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._region_bytes = _MIN_REGION_BYTES
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Returns a flat tensor of `numel` zeros that starts at a cache line."""
         num_bytes = numel * dtype.itemsize
         if num_bytes > len(self._free):
-            self._free = reserve(max(num_bytes, _ARENA_REGION_BYTES))
+            self._free = reserve(max(num_bytes, self._region_bytes))
+            self._region_bytes = min(2 * self._region_bytes, _MAX_REGION_BYTES)
         allocated = self._free[:num_bytes]
         padded_bytes = cdiv(num_bytes, _ARENA_ALIGNMENT_BYTES) * _ARENA_ALIGNMENT_BYTES
         self._free = self._free[padded_bytes:]
