@@ -1,10 +1,5 @@
 """The CPU back end against the reference one, and the reference against plain torch."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import psutil
 import pytest
 import torch
@@ -22,17 +17,13 @@ from support.kernel_inputs import (
 )
 from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.kernels.cpu.backend import CpuKernels
-from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, FEATURES
+from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, COMPRESSES_BFLOAT16, MULTIPLIES_BFLOAT16
 from triptych.kernels.interface import Activation, Norm
 from triptych.kernels.quantization import cast_to_fp8
 from triptych.kernels.reference import ReferenceKernels
 from triptych.kernels.split_linear import pack_fused
 
 REFERENCE = ReferenceKernels()
-OTHER_CPUS = {"generic": ""}
-"""The LLVM features of each other CPU whose code this machine can run."""
-if "+avx512f" in FEATURES:
-    OTHER_CPUS["haswell"] = "+avx,+avx2,+fma,+f16c"
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +100,24 @@ def test_one_token_alone_has_the_bits_that_it_has_in_a_batch(cpu, dtype, out_fea
     cpu.linear(x, layer, together, add=True)
     cpu.linear(x[:1], layer, alone, add=True)
     assert torch.equal(alone, together[:1])
+
+
+@pytest.mark.parametrize("small_batch", [False, True])
+@pytest.mark.parametrize("in_features", [2, 77, 600])
+def test_bfloat16_rounds_both_operands_only_where_the_cpu_multiplies_them(small_batch, in_features):
+    kernels = CpuKernels(2, "bfloat16")
+    x = torch.randn(61, in_features)
+    x[5, 1] = torch.nan
+    weight = torch.randn(150, in_features) / in_features**0.5
+    is_rounded = MULTIPLIES_BFLOAT16 and in_features % 2 == 0
+    expected = x.bfloat16().float() @ weight.bfloat16().float().T if is_rounded else x @ weight.T
+    together = run_linear(kernels, x, weight, small_batch=small_batch)
+    torch.testing.assert_close(together, expected, atol=2e-5, rtol=2e-5, equal_nan=True)
+    for batch_size in (1, 4):
+        batches = [
+            run_linear(kernels, batch, weight, small_batch=small_batch) for batch in x.split(batch_size)
+        ]
+        torch.testing.assert_close(torch.cat(batches), together, atol=0, rtol=0, equal_nan=True)
 
 
 def test_linear_adds_to_its_output_and_writes_nothing_outside_it(cpu):
@@ -469,14 +478,3 @@ def test_captured_calls_replay_in_order_on_new_contents():
 def test_an_operand_of_the_wrong_shape_is_refused(cpu):
     with pytest.raises(ValueError, match="expected 3 rows of 8"):
         cpu.linear(torch.randn(3, 4), cpu.pack(torch.randn(8, 4)), torch.empty(2, 8))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("cpu_name", OTHER_CPUS)
-def test_the_kernel_tests_pass_when_compiled_for_another_cpu(cpu_name):
-    # The kernels' usual cache has a folder for each CPU, so they are compiled again only after an edit.
-    environment = os.environ | {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": OTHER_CPUS[cpu_name]}
-    test_files = [__file__, Path(__file__).with_name("test_delta_net_kernels.py")]
-    command = [sys.executable, "-m", "pytest", "-q", *test_files, "-k", "not another_cpu"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -83,6 +83,16 @@ def test_the_error_stays_small_beside_a_large_input(cpu, num_bits, max_error):
     assert relative_error(multiply(cpu, x, weight, num_bits), x @ weight.T) < max_error
 
 
+def test_4bit_columns_that_are_small_get_finer_steps(cpu):
+    weight = torch.randn(600, 128)
+    weight[:, :4] /= 10
+    x = torch.randn(50, 128)
+    x[:, :4] *= 10
+    assert_matches_reference(cpu, x, weight, 4)
+    # With equal steps for all columns the error is 0.16.
+    assert relative_error(multiply(cpu, x, weight, 4), x @ weight.T) < 0.09
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_overflow_nothing(cpu, sign):
     # The rotation turns a single value into a group of equal ones.

@@ -16,6 +16,8 @@ DEFAULTS = Settings()
 ENV_PREFIX = "TRIPTYCH_"
 
 _SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
+_ON_EVERY_COMMAND = ("reasoning_parser", "rope_scaling", "speculative_config")
+"""The settings whose flags are in every service's public surface, though not all of them use one."""
 # A deployment that vLLM's variable protected must not come up without a key.
 _API_KEY_ENV_VARS = (f"{ENV_PREFIX}API_KEY", "VLLM_API_KEY")
 
@@ -41,7 +43,8 @@ def options_for(command: str) -> list[click.Parameter]:
     An option that is not given has the value None or (), not the setting's default; see `drop_unset`.
     """
     names = [name for name, declaration in DECLARATIONS.items() if command in declaration.commands]
-    return [*map(_setting_option, names), *map(_vllm_option, VLLM_FLAGS)]
+    unused = [name for name in _ON_EVERY_COMMAND if name not in names]
+    return [*map(_setting_option, names), *map(_vllm_option, VLLM_FLAGS), *map(_unused_option, unused)]
 
 
 def drop_unset(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,6 +99,16 @@ def _vllm_option(name: str) -> click.Option:
     if vllm_flag.short_flag:
         spellings.append(vllm_flag.short_flag)
     return click.Option(spellings, default=None, hidden=True, expose_value=False, callback=callback)
+
+
+def _unused_option(name: str) -> click.Option:
+    """Builds the hidden option that ignores a setting of another service."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, value: Any) -> None:
+        if value is not None:
+            click.echo(f"note: {flag(name)} is ignored: it concerns another service", err=True)
+
+    return click.Option([flag(name)], hidden=True, expose_value=False, callback=callback)
 
 
 def _boolean_flags(name: str) -> str:

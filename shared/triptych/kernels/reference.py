@@ -12,7 +12,13 @@ from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels import reference_delta_net
 from triptych.kernels.elementwise import TorchElementwise
 from triptych.kernels.experts import TorchExperts
-from triptych.kernels.integer_rounding import keeps_codes, round_inputs, round_weight
+from triptych.kernels.integer_rounding import (
+    MAX_SAMPLED_ROWS,
+    column_scales,
+    keeps_codes,
+    round_inputs,
+    round_weight,
+)
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8, concat_weights
 from triptych.kernels.split_linear import SplitLinear
@@ -34,6 +40,7 @@ class _IntegerLinear(Linear):
     """A layer whose weight has been rounded, and whose inputs will be."""
 
     is_rotated: bool
+    input_scales: Tensor
 
 
 class ReferenceKernels(TorchElementwise, TorchExperts):
@@ -62,7 +69,12 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
         in_features = weight.shape[1]
         make_layer: Callable[..., Linear] = Linear
         if integer_bits:
-            make_layer = partial(_IntegerLinear, is_rotated=not keeps_codes(weight, integer_bits))
+            scales = torch.ones(in_features)
+            if integer_bits == 4 and isinstance(weight, Tensor):
+                scales = column_scales(weight[:: cdiv(len(weight), MAX_SAMPLED_ROWS)])
+                weight = weight * scales
+            is_rotated = not keeps_codes(weight, integer_bits)
+            make_layer = partial(_IntegerLinear, is_rotated=is_rotated, input_scales=1 / scales)
             weight = round_weight(weight, integer_bits)
         elif not isinstance(weight, Tensor):
             weight = weight.float()
@@ -112,7 +124,7 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
             return
         self._num_gemms += 1
         if isinstance(layer, _IntegerLinear):
-            x = round_inputs(x, rotate=layer.is_rotated).to(self.dtype)
+            x = round_inputs(x * layer.input_scales, rotate=layer.is_rotated).to(self.dtype)
         y = functional.linear(x, layer.weight, layer.bias)
         match layer.activation:
             case Activation.GELU:

@@ -10,6 +10,7 @@ from torch import Tensor
 from triptych.core.kv_cache_spec import KVCacheSpec, cdiv
 from triptych.kernels.cpu import (
     attention,
+    bfloat16_inputs,
     delta_net,
     elementwise,
     embedding,
@@ -24,8 +25,8 @@ from triptych.kernels.cpu import (
 )
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.kv_cache import BLOCK_SIZE
-from triptych.kernels.cpu.memory import Arena, GrowingBuffer, reserve
-from triptych.kernels.cpu.target import CPU_NAME, LANES
+from triptych.kernels.cpu.memory import Arena, GrowingBuffer, padded_stride, reserve
+from triptych.kernels.cpu.target import CPU_NAME, LANES, MULTIPLIES_BFLOAT16
 from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.integer_rounding import GROUP_SIZE
 from triptych.kernels.interface import (
@@ -103,7 +104,7 @@ class CpuKernels:
         self._half_pool = ThreadPool(max(threads // 2, 1))
         self._active_pool = self._full_pool
         self._arena = Arena()
-        self._input_records = GrowingBuffer()
+        self._rounded_inputs = GrowingBuffer()
         self._captured: list[Any] | None = None
         """During `capture`, the command buffers so far, with the `call_eagerly` functions between them."""
 
@@ -121,14 +122,21 @@ class CpuKernels:
             return integer_packing.pack(
                 parts, bias, activation, num_bits=integer_bits, arena=self._arena, run=self._run
             )
+        in_bfloat16 = MULTIPLIES_BFLOAT16 and self.requested_dtype == "bfloat16"
         return packing.pack(
-            parts, bias, activation, small_batch=small_batch, arena=self._arena, run=self._run
+            parts,
+            bias,
+            activation,
+            small_batch=small_batch,
+            in_bfloat16=in_bfloat16,
+            arena=self._arena,
+            run=self._run,
         )
 
     def group_experts(self, layers: Sequence[Linear]) -> Sequence[Linear]:
         packed = [layer for layer in layers if isinstance(layer, packing.PackedLinear)]
         # Experts run one by one if one is several GEMMs, or if they round their inputs differently.
-        input_kinds = {(layer.is_integer, layer.is_rotated) for layer in packed}
+        input_kinds = {(layer.is_integer, layer.is_rotated, layer.has_bfloat16_inputs) for layer in packed}
         can_group = len(packed) == len(layers) and len(input_kinds) == 1
         return gemm_tasks.PackedExperts(packed) if can_group else layers
 
@@ -150,9 +158,7 @@ class CpuKernels:
         return [LayerKVCache(keys[:, layer], values[:, layer], spec) for layer in range(spec.num_layers)]
 
     def allocate_activations(self, num_tokens: int, width: int) -> Tensor:
-        # The stride is an odd number of cache lines. Otherwise, at widths like 1024, a whole column would
-        # fall into one set of the CPU cache.
-        stride = (cdiv(width, 16) | 1) * 16
+        stride = padded_stride(width)
         return self._arena.allocate(num_tokens * stride, self.dtype).view(num_tokens, stride)[:, :width]
 
     def halve_threads(self, halved: bool) -> None:
@@ -193,7 +199,7 @@ class CpuKernels:
         num_rows = x.shape[0]
         num_experts = len(layers)
         in_features = layers[0].in_features
-        x = self._gemm_inputs(x, layers[0])
+        x = self._gemm_inputs(x, layers[0], layers, counts)
         mc = gemm_tasks.rows_per_task(layers[0], x)
         plan = experts.PlanGroupedGemm(
             gemms=layers.gemms.data_ptr(),
@@ -566,24 +572,40 @@ class CpuKernels:
             "scales_offset": layout.scales_offset,
         }
 
-    def _gemm_inputs(self, x: Tensor, layer: packing.PackedLinear) -> Tensor:
-        """Checks a layer's inputs. Returns them or, for an integer product, their records."""
+    def _gemm_inputs(
+        self,
+        x: Tensor,
+        layer: packing.PackedLinear,
+        all_experts: gemm_tasks.PackedExperts | None = None,
+        counts: Tensor | None = None,
+    ) -> Tensor:
+        """Checks the inputs of a layer, or of all experts like it. Returns them as the GEMM reads them."""
         num_tokens = x.shape[0]
         address = _matrix_ptr(x, num_tokens, layer.in_features)
+        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
+        if layer.has_bfloat16_inputs:
+            rounded = self._rounded_inputs.view(num_tokens, padded_stride(cdiv(layer.in_features, 2)))
+            rounding = bfloat16_inputs.RoundInputs(
+                address, x.stride(0), num_tokens, layer.in_features, rounded.data_ptr(), rounded.stride(0)
+            )
+            self._launch(rounding, num_tasks, keep_alive=(x, rounded))
+            return rounded
         if not layer.is_integer:
             return x
         row_floats = cdiv(layer.in_features, GROUP_SIZE) * quantize_inputs.RECORD_FLOATS
-        records = self._input_records.view(num_tokens, row_floats)
+        records = self._rounded_inputs.view(num_tokens, row_floats)
         operation = quantize_inputs.QuantizeInputs(
             x=address,
             x_stride=x.stride(0),
             num_tokens=num_tokens,
             width=layer.in_features,
             rotate=layer.is_rotated,
+            input_scales=all_experts.input_scales.data_ptr() if all_experts else layer.input_scales_address,
+            num_experts=len(all_experts or ()),
+            tokens_per_expert=0 if counts is None else _array_ptr(counts, len(all_experts or ())),
             records=records.data_ptr(),
             records_stride=records.stride(0),
         )
-        num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
         self._launch(operation, num_tasks, keep_alive=(x, records), scratch_floats=GROUP_SIZE)
         return records
 

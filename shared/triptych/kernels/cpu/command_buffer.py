@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from triptych.kernels.cpu.attention import Attention, run_attention
+from triptych.kernels.cpu.bfloat16_inputs import RoundInputs, run_round_inputs
 from triptych.kernels.cpu.delta_net import CausalConv1d, DeltaRule, run_causal_conv1d, run_delta_rule
 from triptych.kernels.cpu.elementwise import Elementwise, run_elementwise
 from triptych.kernels.cpu.embedding import Embedding, run_embedding
@@ -55,6 +56,7 @@ Operation = (
     | GroupedGemm
     | SumExperts
     | Embedding
+    | RoundInputs
     | QuantizeInputs
     | QuantizeWeight
     | PackWeight
@@ -77,6 +79,7 @@ _PLAN_GROUPED_GEMM = _OPERATIONS.index(PlanGroupedGemm)
 _GROUPED_GEMM = _OPERATIONS.index(GroupedGemm)
 _SUM_EXPERTS = _OPERATIONS.index(SumExperts)
 _EMBEDDING = _OPERATIONS.index(Embedding)
+_ROUND_INPUTS = _OPERATIONS.index(RoundInputs)
 _QUANTIZE_INPUTS = _OPERATIONS.index(QuantizeInputs)
 _QUANTIZE_WEIGHT = _OPERATIONS.index(QuantizeWeight)
 _PACK_WEIGHT = _OPERATIONS.index(PackWeight)
@@ -152,6 +155,8 @@ def run_task(command: IntPtr, task: int, scratch: FloatPtr) -> None:
         run_sum_experts(operands, task)
     elif opcode == _EMBEDDING:
         run_embedding(operands, task, scratch)
+    elif opcode == _ROUND_INPUTS:
+        run_round_inputs(operands, task)
     elif opcode == _QUANTIZE_INPUTS:
         run_quantize_inputs(operands, task, scratch)
     elif opcode == _QUANTIZE_WEIGHT:

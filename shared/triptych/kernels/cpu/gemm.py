@@ -33,6 +33,7 @@ from triptych.kernels.cpu.jit import (
 )
 from triptych.kernels.cpu.microkernel import (
     microkernel_bfloat16,
+    microkernel_bfloat16_pairs,
     microkernel_float16,
     microkernel_float32,
     upcast_bfloat16,
@@ -83,6 +84,8 @@ class Gemm(NamedTuple):
     """The number of rows in a task, a multiple of MR."""
     x: FloatPtr
     x_stride: int
+    has_bfloat16_inputs: int
+    """1 if each float of `x` is two bfloat16 inputs. The weight is then bfloat16 too, and `k` is even."""
     weight: BytePtr
     weight_format: int
     panel_offsets: IntPtr
@@ -270,6 +273,32 @@ def _multiply_integer_panel(op: Gemm, panel_index: int, row: int, end_row: int, 
         prefetch_ptr = advance(prefetch_ptr, prefetch_stride * num_steps)
 
 
+@inlined
+def _multiply_bfloat16(
+    op: Gemm,
+    row: int,
+    m: int,
+    k_start: int,
+    k: int,
+    panel: BytePtr,
+    acc: FloatPtr,
+    prefetch_ptr: BytePtr,
+    prefetch_stride: int,
+) -> None:
+    """Multiplies `m` rows' inputs from `k_start` on by `k` rows of bfloat16. `acc` has the earlier sums."""
+    x = advance(op.x, row * op.x_stride)
+    accumulate = k_start > 0
+    if op.has_bfloat16_inputs:
+        a = advance(x, k_start // 2)
+        stride = 2 * prefetch_stride
+        microkernel_bfloat16_pairs(
+            m, k // 2, a, op.x_stride, panel, acc, NR, accumulate, prefetch_ptr, stride
+        )
+    else:
+        a = advance(x, k_start)
+        microkernel_bfloat16(m, k, a, op.x_stride, panel, acc, NR, accumulate, prefetch_ptr, prefetch_stride)
+
+
 @kernel
 def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch: FloatPtr) -> None:
     """Computes one panel's outputs for the rows from `row` to `end_row`, in float32."""
@@ -302,18 +331,7 @@ def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch:
                 k = min(_KC_ONE_TILE, op.k - k_start)
                 next_flags = advance(flags, k_start // QUAD_ROWS)
                 quads = decompress(next_flags, quads, k, op.base_exponent, decompressed, prefetch=True)
-                microkernel_bfloat16(
-                    m=end_row - row,
-                    k=k,
-                    a=advance(op.x, row * op.x_stride + k_start),
-                    a_stride=op.x_stride,
-                    panel=decompressed,
-                    c=acc,
-                    c_stride=NR,
-                    accumulate=k_start > 0,
-                    prefetch_ptr=decompressed,
-                    prefetch_stride=0,
-                )
+                _multiply_bfloat16(op, row, end_row - row, k_start, k, decompressed, acc, decompressed, 0)
             epilogue(op, acc, row, end_row - row, panel_index)
             return
         decompress(flags, quads, op.k, op.base_exponent, decompressed, prefetch=False)
@@ -330,7 +348,7 @@ def _multiply_panel(op: Gemm, panel_index: int, row: int, end_row: int, scratch:
         elif op.weight_format == FLOAT16:
             microkernel_float16(*arguments)
         else:
-            microkernel_bfloat16(*arguments)
+            _multiply_bfloat16(op, row, m, 0, op.k, panel, acc, prefetch_ptr, prefetch_stride)
         epilogue(op, acc, row, m, panel_index)
         row += m
         prefetch_ptr = advance(prefetch_ptr, prefetch_stride * op.k)
@@ -369,7 +387,8 @@ def run_gemm(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     end_row = min(row + op.mc, op.m)
     first_panel = column_block * op.panels_per_task
     end_panel = min(first_panel + op.panels_per_task, op.num_panels)
-    if end_row - row == 1 and op.weight_format not in (FLOAT32, COMPRESSED_BFLOAT16):
+    has_gemv = op.weight_format not in (FLOAT32, COMPRESSED_BFLOAT16) and not op.has_bfloat16_inputs
+    if end_row - row == 1 and has_gemv:
         while first_panel + GEMV_PANELS <= end_panel:
             _multiply_token(op, first_panel, row, scratch)
             for index in range(GEMV_PANELS):

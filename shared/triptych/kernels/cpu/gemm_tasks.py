@@ -52,6 +52,7 @@ def unbound_gemm(layer: packing.PackedLinear, num_rows: int = 1) -> gemm.Gemm:
         mc=0,
         x=0,
         x_stride=0,
+        has_bfloat16_inputs=layer.has_bfloat16_inputs,
         weight=layer.weight.data_ptr(),
         weight_format=layer.weight_format,
         panel_offsets=layer.panel_offsets.data_ptr(),
@@ -83,4 +84,6 @@ class PackedExperts(list[packing.PackedLinear]):
         gemms = [unbound_gemm(layer) for layer in layers]
         self.tasks_per_row_block = tasks_per_row_block(gemms[0])
         self.gemms = torch.tensor(gemms, dtype=torch.int64)
+        self.input_scales = torch.tensor([layer.input_scales_address for layer in layers])
+        """int64 [num_experts] The addresses of the experts' `input_scales`."""
         self.first_tasks = torch.zeros(len(layers) + 1, dtype=torch.int64)

@@ -17,12 +17,13 @@ from triptych.kernels.cpu.packing import (
     pack_bias,
     pair_columns,
     row_addresses,
+    sample_rows,
     shape_of,
     with_contiguous_rows,
 )
 from triptych.kernels.cpu.quantize_weights import QUANTIZE_SCRATCH_FLOATS, QuantizeWeight
 from triptych.kernels.cpu.target import LANES, NR
-from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE
+from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE, MAX_SAMPLED_ROWS
 from triptych.kernels.interface import Activation
 from triptych.kernels.quantization import QuantizedWeight, concat_weights
 
@@ -52,10 +53,16 @@ def pack(
     num_panels = cdiv(num_rows, NR)
     panels = arena.allocate(num_panels * panel_bytes, torch.uint8).view(num_panels, panel_bytes)
 
+    column_scales = torch.ones(padded_width)
+    input_scales = None
+    if layout.num_bits == 4 and isinstance(weight, list):
+        column_scales[:in_features] = integer_rounding.column_scales(sample_rows(weight, MAX_SAMPLED_ROWS))
+        input_scales = 1 / column_scales
+
     # The first row pads the last panel.
     row_indices = as_panels(torch.arange(num_rows), num_projections)
     if isinstance(weight, list) and weight[0].dtype in _KERNEL_DTYPES and in_features == padded_width:
-        _round_rows(weight, row_indices, layout, panels, run)
+        _round_rows(weight, row_indices, column_scales, layout, panels, run)
     else:
         whole = concat_weights(weight) if isinstance(weight, list) else weight
         chunks = zip(row_indices.split(_PANELS_PER_CHUNK), panels.split(_PANELS_PER_CHUNK), strict=True)
@@ -65,7 +72,7 @@ def pack(
                 targets.copy_(_panels_of_codes(chunk, padded_width))
             else:
                 rows = functional.pad(chunk.float(), (0, padded_width - in_features))
-                _round_rows([rows], torch.arange(len(rows)), layout, targets, run)
+                _round_rows([rows], torch.arange(len(rows)), column_scales, layout, targets, run)
 
     return PackedLinear(
         weight=panels,
@@ -76,11 +83,17 @@ def pack(
         weight_format=_WEIGHT_FORMATS[layout],
         panel_offsets=torch.arange(num_panels + 1) * panel_bytes,
         is_rotated=not keeps_codes,
+        input_scales=input_scales,
     )
 
 
 def _round_rows(
-    parts: list[Tensor], row_indices: Tensor, layout: PanelLayout, panels: Tensor, run: Run
+    parts: list[Tensor],
+    row_indices: Tensor,
+    column_scales: Tensor,
+    layout: PanelLayout,
+    panels: Tensor,
+    run: Run,
 ) -> None:
     """Rounds stacked matrices into `panels`. `row_indices` has the row of each of their columns."""
     parts = [with_contiguous_rows(part) for part in parts]
@@ -89,6 +102,7 @@ def _round_rows(
         rows=rows.data_ptr(),
         is_bfloat16=parts[0].dtype == torch.bfloat16,
         width=parts[0].shape[1],
+        column_scales=column_scales.data_ptr(),
         num_bits=layout.num_bits,
         panels=panels.data_ptr(),
         panel_bytes=panels.shape[1],

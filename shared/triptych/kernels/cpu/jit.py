@@ -185,7 +185,6 @@ def emit_opaque(builder: Any, constant: Any) -> Any:
 @contextlib.contextmanager
 def rolled_loop(builder: Any, count: int) -> Iterator[Any]:
     """Emits a loop over range(count) that LLVM does not unroll, which would reorder sums and spill them."""
-    hidden_count = emit_opaque(builder, I64(count))
     entry = builder.block
     body = builder.append_basic_block("rolled")
     done = builder.append_basic_block("rolled.done")
@@ -196,7 +195,11 @@ def rolled_loop(builder: Any, count: int) -> Iterator[Any]:
     yield index
     next_index = builder.add(index, I64(1))
     index.add_incoming(next_index, builder.block)
-    builder.cbranch(builder.icmp_signed("!=", next_index, hidden_count), body, done)
+    branch = builder.cbranch(builder.icmp_signed("!=", next_index, I64(count)), body, done)
+    # A loop's metadata begins with a reference to itself, which llvmlite cannot make directly.
+    loop_id = builder.module.add_metadata(["rolled loop"])
+    loop_id.operands = (loop_id, builder.module.add_metadata(["llvm.loop.unroll.disable"]))
+    branch.set_metadata("llvm.loop", loop_id)
     builder.position_at_end(done)
 
 

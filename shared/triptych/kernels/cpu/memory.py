@@ -28,6 +28,14 @@ def reserve(num_bytes: int) -> Tensor:
     return memory[start : start + num_bytes]
 
 
+def padded_stride(num_floats: int) -> int:
+    """Returns a stride, in floats, for rows of `num_floats` that is an odd number of cache lines.
+
+    Otherwise, at widths like 1024, a whole column would fall into one set of the CPU cache.
+    """
+    return (cdiv(num_floats, 16) | 1) * 16
+
+
 class Arena:
     """A bump allocator, which puts tensors side by side so that small weights lie on huge pages too."""
 

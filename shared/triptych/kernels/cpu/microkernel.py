@@ -14,12 +14,21 @@ from triptych.kernels.cpu.jit import (
     I64,
     BytePtr,
     FloatPtr,
+    emit_call,
     emit_opaque,
     emit_prefetch,
     kernel,
     llvm_intrinsic,
 )
-from triptych.kernels.cpu.target import CACHE_LINE_BYTES, CAN_UPCAST_FLOAT16, LANES, MR, NR, NR_VECTORS
+from triptych.kernels.cpu.target import (
+    CACHE_LINE_BYTES,
+    CAN_UPCAST_FLOAT16,
+    LANES,
+    MR,
+    MULTIPLIES_BFLOAT16,
+    NR,
+    NR_VECTORS,
+)
 from triptych.kernels.cpu.vectors import (
     F16_VECTOR,
     F32_VECTOR,
@@ -65,6 +74,25 @@ def emit_bfloat16_row(builder: Any, row: Any) -> list[Any]:
     return vectors
 
 
+def _emit_bfloat16_row_pair(builder: Any, rows: Any) -> list[Any]:
+    """Emits the load of two rows of a bfloat16 panel, with each column's two values in one lane."""
+    vectors = emit_loads(builder, rows, I32_VECTOR, count=NR_VECTORS, stride_bytes=VECTOR_BYTES)
+    pairs = []
+    for first, second in zip(vectors[: NR_VECTORS // 2], vectors[NR_VECTORS // 2 :], strict=True):
+        low = builder.or_(builder.and_(first, i32_constant(0xFFFF)), builder.shl(second, i32_constant(16)))
+        high = builder.or_(
+            builder.lshr(first, i32_constant(16)), builder.and_(second, i32_constant(-1 << 16))
+        )
+        pairs += [low, high]
+    return pairs
+
+
+def _emit_bfloat16_dot(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Emits `c` plus each lane's two products of bfloat16 values."""
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * LANES}"
+    return emit_call(builder, name, F32_VECTOR, c, builder.bitcast(a, I32_VECTOR), b)
+
+
 def emit_switch_on_rows(builder: Any, m: Any, max_rows: int, emit_tile: Callable[[int], None]) -> None:
     """Emits a tile's code once for each value of `m`, so that its number of accumulators is a constant."""
     done = builder.append_basic_block("done")
@@ -78,7 +106,7 @@ def emit_switch_on_rows(builder: Any, m: Any, max_rows: int, emit_tile: Callable
     builder.position_at_end(done)
 
 
-def _make_microkernel(emit_panel_row: RowLoader, element_size: int) -> Any:
+def _make_microkernel(emit_panel_row: RowLoader, element_size: int, emit_multiply_add: Any = emit_fma) -> Any:
     """Builds the microkernel for panels whose values take `element_size` bytes each."""
     panel_row_bytes = NR * element_size
 
@@ -117,7 +145,7 @@ def _make_microkernel(emit_panel_row: RowLoader, element_size: int) -> Any:
                     a_value = emit_splat(builder, builder.load(builder.gep(a_row, [k_index])))
                     for column, b_vector in enumerate(b_vectors):
                         accumulator = accumulators[row * NR_VECTORS + column]
-                        updated = emit_fma(builder, a_value, b_vector, builder.load(accumulator))
+                        updated = emit_multiply_add(builder, a_value, b_vector, builder.load(accumulator))
                         builder.store(updated, accumulator)
 
             def emit_k_loop(start: Any, end: Any, unroll: int, num_prefetches: int) -> None:
@@ -179,6 +207,10 @@ def _make_upcast(emit_panel_row: RowLoader) -> Any:
 microkernel_float32 = _make_microkernel(_emit_float32_row, element_size=4)
 microkernel_bfloat16 = _make_microkernel(emit_bfloat16_row, element_size=2)
 upcast_bfloat16 = _make_upcast(emit_bfloat16_row)
+microkernel_bfloat16_pairs = microkernel_bfloat16
+"""The microkernel for bfloat16 inputs, in which `k` counts pairs. It needs the CPU's instruction."""
+if MULTIPLIES_BFLOAT16:
+    microkernel_bfloat16_pairs = _make_microkernel(_emit_bfloat16_row_pair, 4, _emit_bfloat16_dot)
 if CAN_UPCAST_FLOAT16:
     microkernel_float16 = _make_microkernel(emit_float16_row, element_size=2)
     upcast_float16 = _make_upcast(emit_float16_row)

@@ -55,6 +55,15 @@ class PackedLinear(Linear):
     """Whether quantized panels hold offsets as well as scales."""
     is_rotated: bool = False
     """Whether integer panels hold rotated weights, so that the inputs must be rotated too."""
+    input_scales: Tensor | None = None
+    """float32 [padded_width] The factors on the inputs of integer panels, which undo `column_scales`."""
+    has_bfloat16_inputs: bool = False
+    """Whether the inputs are rounded to bfloat16, for the CPU's instruction that multiplies those."""
+
+    @property
+    def input_scales_address(self) -> int:
+        """The address of `input_scales`, or 0 without them."""
+        return 0 if self.input_scales is None else self.input_scales.data_ptr()
 
     @property
     def is_integer(self) -> bool:
@@ -80,9 +89,19 @@ def shape_of(weight: Parts) -> tuple[int, int]:
 
 
 def pack(
-    weight: Parts, bias: Tensor | None, activation: Activation, *, small_batch: bool, arena: Arena, run: Run
+    weight: Parts,
+    bias: Tensor | None,
+    activation: Activation,
+    *,
+    small_batch: bool,
+    in_bfloat16: bool,
+    arena: Arena,
+    run: Run,
 ) -> PackedLinear:
-    """Packs a weight into `arena`, in the smallest format that is exact."""
+    """Packs a weight into `arena`, in the smallest format that is exact.
+
+    With `in_bfloat16`, a weight that is not quantized is rounded to that instead, and so are its inputs.
+    """
     num_rows, in_features = shape_of(weight)
     num_panels = cdiv(num_rows, NR)
     num_projections = 2 if activation.is_gated else 1
@@ -109,7 +128,9 @@ def pack(
             has_offsets=weight.offsets is not None,
         )
 
-    dtype = _smallest_exact_dtype(weight)
+    has_bfloat16_inputs = in_bfloat16 and in_features % 2 == 0
+    make_layer = partial(make_layer, has_bfloat16_inputs=has_bfloat16_inputs)
+    dtype = torch.bfloat16 if has_bfloat16_inputs else _smallest_exact_dtype(weight)
     parts = [with_contiguous_rows(part.to(dtype)) for part in weight]
     zeros = torch.zeros(in_features, dtype=dtype)
     rows = as_panels(row_addresses(parts), num_projections)
@@ -122,7 +143,7 @@ def pack(
         COMPRESSES_BFLOAT16 and dtype == torch.bfloat16 and in_features % compression.QUAD_ROWS == 0
     )
     if small_batch and can_compress:
-        base_exponent = compression.choose_base_exponent(_sample_rows(parts).view(torch.uint16).numpy())
+        base_exponent = compression.choose_base_exponent(sample_rows(parts, 64).view(torch.uint16).numpy())
         panel_sizes = torch.empty(num_panels, dtype=torch.int64)
         dry_run = CompressWeight(
             rows=rows.data_ptr(),
@@ -210,9 +231,9 @@ def _quantized_panels(weight: QuantizedWeight, num_projections: int) -> Iterator
         yield torch.cat(sections, dim=1)
 
 
-def _sample_rows(parts: Sequence[Tensor]) -> Tensor:
-    """Returns up to 64 evenly spaced rows of stacked matrices."""
-    step = sum(map(len, parts)) // 64 + 1
+def sample_rows(parts: Sequence[Tensor], max_rows: int) -> Tensor:
+    """Returns up to `max_rows` evenly spaced rows of stacked matrices."""
+    step = cdiv(sum(map(len, parts)), max_rows)
     samples = []
     num_rows_before = 0
     for part in parts:

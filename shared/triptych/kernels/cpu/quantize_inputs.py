@@ -30,11 +30,16 @@ from triptych.kernels.cpu.jit import (
     FloatPtr,
     IntPtr,
     advance,
+    float_ptr,
+    inlined,
+    int_ptr,
     kernel,
     llvm_intrinsic,
     operands_reader,
 )
 from triptych.kernels.cpu.per_token import token_range
+from triptych.kernels.cpu.target import LANES
+from triptych.kernels.cpu.vectors import load, store
 from triptych.kernels.integer_rounding import GROUP_SIZE
 
 # The places of a record's floats.
@@ -52,6 +57,11 @@ class QuantizeInputs(NamedTuple):
     num_tokens: int
     width: int
     rotate: int
+    input_scales: int
+    """The address of the factors on a token's inputs, or 0 if they have none."""
+    num_experts: int
+    """If not 0, `input_scales` is that of an array with an address for each expert, and rows are sorted."""
+    tokens_per_expert: IntPtr
     records: FloatPtr
     records_stride: int
 
@@ -83,6 +93,24 @@ def _write_record(builder: Any, source: FloatPtr, record: FloatPtr) -> None:
         builder.store(builder.fmul(total, scale), builder.gep(record, [I64(index)]))
 
 
+@inlined
+def _input_scales(op: QuantizeInputs, token: int) -> int:
+    """Returns the address of the factors on a token's inputs, or 0."""
+    end = 0
+    for expert in range(op.num_experts):
+        end += op.tokens_per_expert[expert]
+        if token < end:
+            return int_ptr(op.input_scales)[expert]  # type: ignore[no-any-return]
+    return op.input_scales
+
+
+@inlined
+def scale_group(source: FloatPtr, scales: FloatPtr, target: FloatPtr) -> None:
+    """Writes the products of GROUP_SIZE floats and as many `scales` to `target`, which may be `source`."""
+    for index in range(0, GROUP_SIZE, LANES):
+        store(target, index, load(source, index) * load(scales, index))
+
+
 @kernel
 def run_quantize_inputs(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     """Computes one task of a `QuantizeInputs`, with GROUP_SIZE floats of scratch memory."""
@@ -90,11 +118,15 @@ def run_quantize_inputs(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
     start, end = token_range(task, op.num_tokens)
     for token in range(start, end):
         record = advance(op.records, token * op.records_stride)
+        scales = _input_scales(op, token)
         for column in range(0, op.width, GROUP_SIZE):
             group = advance(op.x, token * op.x_stride + column)
             if column + GROUP_SIZE > op.width:
                 for index in range(GROUP_SIZE):
                     scratch[index] = group[index] if column + index < op.width else 0
+                group = scratch
+            if scales:
+                scale_group(group, advance(float_ptr(scales), column), scratch)
                 group = scratch
             if op.rotate:
                 rotate_group(group, scratch)

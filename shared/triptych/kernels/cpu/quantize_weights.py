@@ -34,7 +34,7 @@ from triptych.kernels.cpu.jit import (
     llvm_intrinsic,
     operands_reader,
 )
-from triptych.kernels.cpu.quantize_inputs import rotate_group
+from triptych.kernels.cpu.quantize_inputs import rotate_group, scale_group
 from triptych.kernels.cpu.target import LANES, NR
 from triptych.kernels.integer_rounding import GROUP_SIZE, INT4_GROUP_SIZE, INT4_PEAK_CODES, MIN_MAGNITUDE
 
@@ -58,6 +58,8 @@ class QuantizeWeight(NamedTuple):
     """1 for bfloat16, and 0 for float32."""
     width: int
     """A multiple of GROUP_SIZE."""
+    column_scales: FloatPtr
+    """[width] The factor on each element of a row."""
     num_bits: int
     panels: BytePtr
     panel_bytes: int
@@ -198,5 +200,6 @@ def run_quantize_weight(operands: IntPtr, task: int, scratch: FloatPtr) -> None:
                 row = byte_ptr(op.rows[task * NR + first + column])
                 group = advance(scratch, column * GROUP_SIZE)
                 _load_group(advance(row, index * GROUP_SIZE * element_size), op.is_bfloat16, group)
+                scale_group(group, advance(op.column_scales, index * GROUP_SIZE), group)
                 rotate_group(group, group)
             _write_columns(op, scratch, panel, index, first)

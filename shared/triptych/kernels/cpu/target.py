@@ -37,6 +37,8 @@ HAS_BYTE_PRODUCTS = _has_feature("avx512bw" if _HAS_AVX512 else "avx2")
 """Whether the CPU multiplies vectors of bytes, and adds adjacent products in 16 bits."""
 HAS_VNNI = _has_feature("avx512vnni" if _HAS_AVX512 else "avxvnni")
 """Whether one instruction adds four products of bytes to each lane."""
+MULTIPLIES_BFLOAT16 = IS_ZEN and _has_feature("avx512bf16")
+"""Whether the CPU multiplies pairs of bfloat16 as fast as single floats. Intel's vector units do not."""
 HAS_ONE_INTEGER_MULTIPLIER = CPU_NAME in ("znver1", "znver2")
 """Whether integer vectors are multiplied at half the rate of float ones."""
 
