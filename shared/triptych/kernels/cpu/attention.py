@@ -95,6 +95,22 @@ class Attention(NamedTuple):
     out_stride: int
 
 
+class _Buffers(NamedTuple):
+    """The parts of a thread's scratch memory that follow `paged_gemm`'s."""
+
+    kv_scales: FloatPtr
+    queries: FloatPtr
+    sums: FloatPtr
+    sums_stride: int
+    scores: FloatPtr
+    states: FloatPtr
+    query_scales: FloatPtr
+    blocks: IntPtr
+    """The addresses of a chunk's keys, of its values and of the next keys, which are read in that order."""
+    square_offsets: IntPtr
+    """The bytes from the start of a block's keys, or values, to each of their squares."""
+
+
 _read_attention = operands_reader(Attention)
 
 
@@ -111,8 +127,24 @@ def scratch_floats(num_queries: int, head_size: int) -> int:
     """Returns the number of floats of scratch memory that a thread needs for one attention task."""
     row_floats = head_size + MAX_TILE_COLUMNS + _CACHE_LINE_FLOATS
     floats_per_query = row_floats + (cdiv(head_size, A_COLUMNS) + 1) * A_STRIDE + STATE_FLOATS + 1
-    offsets_floats = 2 * (3 * _CHUNK_BLOCKS + cdiv(head_size, NR))
+    offsets_floats = 2 * (3 * _CHUNK_BLOCKS + cdiv(head_size, NR) + 1)
     return BUFFER_FLOATS + 2 * _CHUNK_POSITIONS + num_queries * floats_per_query + offsets_floats + 2
+
+
+@inlined
+def _divide_scratch(scratch: FloatPtr, num_queries: int, head_size: int) -> _Buffers:
+    sums_stride = ceil_div(head_size, MAX_TILE_COLUMNS) * MAX_TILE_COLUMNS + _CACHE_LINE_FLOATS
+    kv_scales = advance(scratch, BUFFER_FLOATS)
+    queries = advance(kv_scales, 2 * _CHUNK_POSITIONS)
+    sums = advance(queries, ceil_div(head_size, A_COLUMNS) * num_queries * A_STRIDE)
+    scores = advance(sums, num_queries * sums_stride)
+    states = advance(scores, num_queries * A_STRIDE)
+    query_scales = advance(states, num_queries * STATE_FLOATS)
+    blocks = as_ints(advance(query_scales, num_queries + num_queries % 2))
+    square_offsets = advance(blocks, 3 * _CHUNK_BLOCKS)
+    return _Buffers(
+        kv_scales, queries, sums, sums_stride, scores, states, query_scales, blocks, square_offsets
+    )
 
 
 @inlined
@@ -169,11 +201,80 @@ def _gather_scales(
 
 
 @inlined
+def _load_queries(op: Attention, kv_head: int, start: int, num_queries: int, buffers: _Buffers) -> None:
+    """Copies queries from `start` on as `paged_gemm` takes them, scaled for a softmax in base 2."""
+    scale = op.scale[0] * _LOG2_E
+    page_floats = num_queries * A_STRIDE
+    for query in range(num_queries):
+        token, head = divmod(start + query, op.num_queries_per_kv)
+        head += kv_head * op.num_queries_per_kv
+        source = advance(op.queries, token * op.query_stride + head * op.head_size)
+        target = advance(buffers.queries, query * A_STRIDE)
+        if op.cache_format >= INT16:
+            query_scale = integer_scale(source, op.head_size, 0.0)
+            buffers.query_scales[query] = query_scale * scale
+            for dim in range(0, op.head_size, PAIRED_ROWS):
+                low = masked_load(source, dim, op.head_size)
+                high = masked_load(source, dim + LANES, op.head_size)
+                page, index = divmod(dim // 2, A_COLUMNS)
+                store(target, page * page_floats + index, pair_int16(low, high, splat(1 / query_scale)))
+        else:
+            for dim in range(0, op.head_size, LANES):
+                page, index = divmod(dim, A_COLUMNS)
+                store(
+                    target, page * page_floats + index, masked_load(source, dim, op.head_size) * splat(scale)
+                )
+
+
+@inlined
+def _scores_to_weights(
+    op: Attention,
+    start: int,
+    num_queries: int,
+    chunk_start: int,
+    chunk_end: int,
+    sums_factor: float,
+    buffers: _Buffers,
+) -> None:
+    """Masks a chunk's scores for the queries from `start` on, and takes them through the online softmax."""
+    length = ceil_div(chunk_end - chunk_start, STEP) * STEP
+    value_size = op.latent_size or op.head_size
+    token, head = divmod(start, op.num_queries_per_kv)
+    for query in range(num_queries):
+        scores = advance(buffers.scores, query * A_STRIDE)
+        for index in range(min(_kv_start(op, token) - chunk_start, length)):
+            scores[index] = -math.inf
+        end = max(min(op.kv_lens[token], chunk_end) - chunk_start, 0)
+        for index in range(end - end % LANES, length, LANES):
+            store(scores, index, keep_first(load(scores, index), end - index, -math.inf))
+
+        state = advance(buffers.states, query * STATE_FLOATS)
+        sums = advance(buffers.sums, query * buffers.sums_stride)
+        if op.cache_format >= INT16:
+            integer_weights(
+                scores,
+                length,
+                state,
+                sums,
+                value_size,
+                query_scale=buffers.query_scales[query],
+                key_scales=buffers.kv_scales,
+                value_scales=advance(buffers.kv_scales, _CHUNK_POSITIONS),
+                sums_factor=sums_factor,
+            )
+        else:
+            float_weights(scores, length, state, sums, value_size)
+        head += 1
+        if head == op.num_queries_per_kv:
+            head = 0
+            token += 1
+
+
+@inlined
 def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scratch: FloatPtr) -> None:
     """Computes attention for one KV head and its queries `start` to `end`, which are of one sequence."""
-    group_size = op.num_queries_per_kv
-    first_token = start // group_size
-    last_token = (end - 1) // group_size
+    first_token = start // op.num_queries_per_kv
+    last_token = (end - 1) // op.num_queries_per_kv
     min_kv_start = _kv_start(op, first_token)
     max_kv_len = 0
     for token in range(first_token, last_token + 1):
@@ -181,49 +282,15 @@ def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scrat
         max_kv_len = max(max_kv_len, op.kv_lens[token])
 
     num_queries = end - start
-    is_integer = op.cache_format >= INT16
     value_size = op.latent_size or op.head_size
-    stride = ceil_div(op.head_size, MAX_TILE_COLUMNS) * MAX_TILE_COLUMNS + _CACHE_LINE_FLOATS
-    num_slices = ceil_div(op.head_size, NR)
-    lookahead = blocks_in_flight(op.cache_format, num_queries)
-    page_floats = num_queries * A_STRIDE
-    key_bytes = op.values_offset or op.scales_offset
-
-    kv_scales = advance(scratch, BUFFER_FLOATS)
-    queries = advance(kv_scales, 2 * _CHUNK_POSITIONS)
-    sums = advance(queries, ceil_div(op.head_size, A_COLUMNS) * page_floats)
-    scores = advance(sums, num_queries * stride)
-    states = advance(scores, page_floats)
-    query_scales = advance(states, num_queries * STATE_FLOATS)
-    blocks = as_ints(advance(query_scales, num_queries + num_queries % 2))
-    squares = advance(blocks, 3 * _CHUNK_BLOCKS)
-    for index in range(num_slices):
-        squares[index] = index * NR * NR * ELEMENT_SIZES[op.cache_format]
-
-    # queries = Q * scale, in base 2
-    scale = op.scale[0] * _LOG2_E
+    buffers = _divide_scratch(scratch, num_queries, op.head_size)
+    for index in range(ceil_div(op.head_size, NR)):
+        buffers.square_offsets[index] = index * NR * NR * ELEMENT_SIZES[op.cache_format]
+    _load_queries(op, kv_head, start, num_queries, buffers)
     for query in range(num_queries):
-        token, head = divmod(start + query, group_size)
-        source = advance(op.queries, token * op.query_stride + (kv_head * group_size + head) * op.head_size)
-        target = advance(queries, query * A_STRIDE)
-        if is_integer:
-            query_scale = integer_scale(source, op.head_size, 0.0)
-            query_scales[query] = query_scale * scale
-            factor = splat(1 / query_scale)
-            for dim in range(0, op.head_size, PAIRED_ROWS):
-                low = masked_load(source, dim, op.head_size)
-                high = masked_load(source, dim + LANES, op.head_size)
-                page, index = divmod(dim // 2, A_COLUMNS)
-                store(target, page * page_floats + index, pair_int16(low, high, factor))
-        else:
-            for dim in range(0, op.head_size, LANES):
-                page, index = divmod(dim, A_COLUMNS)
-                store(
-                    target, page * page_floats + index, masked_load(source, dim, op.head_size) * splat(scale)
-                )
-        reset_state(advance(states, query * STATE_FLOATS))
-        for dim in range(0, stride, LANES):
-            store(sums, query * stride + dim, splat(0.0))
+        reset_state(advance(buffers.states, query * STATE_FLOATS))
+    for index in range(0, num_queries * buffers.sums_stride, LANES):
+        store(buffers.sums, index, splat(0.0))
 
     # Whole blocks before every token's range are skipped, but chunks end at the same places in any batch.
     chunk_start = min_kv_start - min_kv_start % BLOCK_SIZE
@@ -231,14 +298,14 @@ def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scrat
     while chunk_start < max_kv_len:
         chunk_end = min(chunk_start - chunk_start % _CHUNK_POSITIONS + _CHUNK_POSITIONS, max_kv_len)
         length = chunk_end - chunk_start
-        padded_length = ceil_div(length, STEP) * STEP
-        # These three lists are adjacent, in the order in which they are read.
         num_blocks = ceil_div(length, BLOCK_SIZE)
-        value_blocks = advance(blocks, num_blocks)
+        lookahead = min(blocks_in_flight(op.cache_format, num_queries), num_blocks)
+        key_blocks = buffers.blocks
+        value_blocks = advance(key_blocks, num_blocks)
         next_blocks = advance(value_blocks, num_blocks)
-        _locate_blocks(op, kv_head, first_token, chunk_start, chunk_end, blocks)
+        _locate_blocks(op, kv_head, first_token, chunk_start, chunk_end, key_blocks)
         for index in range(num_blocks):
-            value_blocks[index] = blocks[index] + op.values_offset
+            value_blocks[index] = key_blocks[index] + op.values_offset
         if chunk_end < max_kv_len:
             _locate_blocks(op, kv_head, first_token, chunk_end, max_kv_len, next_blocks)
         else:
@@ -247,88 +314,62 @@ def _sequence_attention(op: Attention, kv_head: int, start: int, end: int, scrat
             _locate_blocks(op, kv_head + wraps, token, _kv_start(op, token), op.kv_lens[token], next_blocks)
 
         # scores = queries @ K.T
+        key_bytes = op.values_offset or op.scales_offset
         paged_gemm(
             op.cache_format,
             m=num_queries,
             k=op.head_size,
             n=length,
-            a=queries,
-            row_offsets=squares,
-            column_offsets=blocks,
+            a=buffers.queries,
+            row_offsets=buffers.square_offsets,
+            column_offsets=key_blocks,
             is_values=False,
             is_transposed=False,
-            prefetch_blocks=advance(blocks, lookahead),
+            prefetch_blocks=advance(key_blocks, lookahead),
             num_prefetch_blocks=num_blocks,
             prefetch_bytes=key_bytes,
-            c=scores,
+            c=buffers.scores,
             c_stride=A_STRIDE,
             buffer=scratch,
         )
 
-        # scores = 2 ** (scores - shift), masked
+        # In an integer cache, the sums count in units of the largest scale of a value so far.
         sums_factor = max_value_scale
-        if is_integer:
+        if op.cache_format >= INT16:
             max_value_scale = _gather_scales(
-                blocks, next_blocks, op.scales_offset, length, max_value_scale, kv_scales
+                key_blocks, next_blocks, op.scales_offset, length, max_value_scale, buffers.kv_scales
             )
             sums_factor /= max_value_scale
-        token, head = divmod(start, group_size)
-        for query in range(num_queries):
-            row = advance(scores, query * A_STRIDE)
-            for index in range(min(_kv_start(op, token) - chunk_start, padded_length)):
-                row[index] = -math.inf
-            row_end = max(min(op.kv_lens[token], chunk_end) - chunk_start, 0)
-            for index in range(row_end - row_end % LANES, padded_length, LANES):
-                store(row, index, keep_first(load(row, index), row_end - index, -math.inf))
-            head += 1
-            if head == group_size:
-                head = 0
-                token += 1
-            state = advance(states, query * STATE_FLOATS)
-            row_sums = advance(sums, query * stride)
-            if is_integer:
-                value_scales = advance(kv_scales, _CHUNK_POSITIONS)
-                integer_weights(
-                    row,
-                    padded_length,
-                    state,
-                    row_sums,
-                    value_size,
-                    query_scales[query],
-                    kv_scales,
-                    value_scales,
-                    sums_factor,
-                )
-            else:
-                float_weights(row, padded_length, state, row_sums, value_size)
+        _scores_to_weights(op, start, num_queries, chunk_start, chunk_end, sums_factor, buffers)
 
-        # sums += scores @ V
+        # sums += weights @ V
         paged_gemm(
             op.cache_format,
             m=num_queries,
             k=length,
             n=value_size,
-            a=scores,
+            a=buffers.scores,
             row_offsets=value_blocks,
-            column_offsets=squares,
+            column_offsets=buffers.square_offsets,
             is_values=True,
             is_transposed=op.latent_size > 0,
             prefetch_blocks=advance(value_blocks, lookahead),
             num_prefetch_blocks=num_blocks,
             prefetch_bytes=op.scales_offset - op.values_offset,
-            c=sums,
-            c_stride=stride,
+            c=buffers.sums,
+            c_stride=buffers.sums_stride,
             buffer=scratch,
         )
         chunk_start = chunk_end
 
     # out = sums / denominators
-    unit = max_value_scale / MAX_INTEGER_WEIGHT if is_integer else 1.0
+    unit = max_value_scale / MAX_INTEGER_WEIGHT if op.cache_format >= INT16 else 1.0
     for query in range(num_queries):
-        token, head = divmod(start + query, group_size)
-        target = advance(op.out, token * op.out_stride + (kv_head * group_size + head) * value_size)
-        total = denominator(advance(states, query * STATE_FLOATS))
-        copy_scaled(advance(sums, query * stride), target, value_size, unit / total)
+        token, head = divmod(start + query, op.num_queries_per_kv)
+        head += kv_head * op.num_queries_per_kv
+        target = advance(op.out, token * op.out_stride + head * value_size)
+        total = denominator(advance(buffers.states, query * STATE_FLOATS))
+        copy_scaled(advance(buffers.sums, query * buffers.sums_stride), target, value_size, unit / total)
 
 
 @standalone

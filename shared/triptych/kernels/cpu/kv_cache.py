@@ -24,6 +24,7 @@ from triptych.kernels.cpu.jit import (
     FloatPtr,
     IntPtr,
     advance,
+    as_floats,
     byte_ptr,
     ceil_div,
     float_ptr,
@@ -223,6 +224,10 @@ def _write_row(
     cache_format: int, row: FloatPtr, size: int, target: BytePtr, position: int, is_key: bool, scale: FloatPtr
 ) -> None:
     """Stores one token's key or value in a block. In an integer format, its scale goes to `scale`."""
+    if cache_format == FLOAT32 and is_key:
+        for dim in range(size):
+            as_floats(target)[dim * NR + position] = row[dim]
+        return
     factor = splat(1.0)
     if cache_format >= INT16:
         max_int16 = 0.0 if is_key else MAX_INT16_VALUE
@@ -253,10 +258,10 @@ def run_kv_cache_write(operands: IntPtr, task: int) -> None:
         block_id, position = divmod(op.slot_mapping[token], BLOCK_SIZE)
         head = op.cache_address + block_id * op.block_stride_bytes + kv_head * op.head_stride_bytes
         scales = advance(float_ptr(head + op.scales_offset), position)
-        for part in range(1 if op.latent_size else 2):
-            is_key = part == 0
-            rows = op.keys if is_key else op.values
-            offset = token * (op.key_stride if is_key else op.value_stride) + kv_head * op.head_size
-            target = byte_ptr(head + part * op.values_offset)
-            scale = advance(scales, part * BLOCK_SIZE)
-            _write_row(op.cache_format, advance(rows, offset), op.head_size, target, position, is_key, scale)
+        key = advance(op.keys, token * op.key_stride + kv_head * op.head_size)
+        _write_row(op.cache_format, key, op.head_size, byte_ptr(head), position, is_key=True, scale=scales)
+        if not op.latent_size:
+            value = advance(op.values, token * op.value_stride + kv_head * op.head_size)
+            values = byte_ptr(head + op.values_offset)
+            scale = advance(scales, BLOCK_SIZE)
+            _write_row(op.cache_format, value, op.head_size, values, position, is_key=False, scale=scale)

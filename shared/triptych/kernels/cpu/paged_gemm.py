@@ -52,6 +52,7 @@ from triptych.kernels.cpu.target import (
     CACHE_LINE_BYTES,
     CAN_UPCAST_FLOAT16,
     HAS_BYTE_PRODUCTS,
+    HAS_VNNI,
     LANES,
     MR,
     NR,
@@ -259,7 +260,8 @@ class _TileEmitter:
                 emit_prefetch(builder, builder.gep(upcoming, [line]))
             num_whole_squares = builder.udiv(num_steps, square_steps)
             with cgutils.for_range(builder, num_whole_squares) as loop:
-                emit_square(loop.index, square_steps, unroll=_UNROLL)
+                # LLVM splits a VNNI instruction in two if another follows it on the same accumulator.
+                emit_square(loop.index, square_steps, unroll=1 if self.is_integer and HAS_VNNI else _UNROLL)
             emit_square(num_whole_squares, builder.urem(num_steps, square_steps))
             return
         with cgutils.for_range_slice(builder, I64(0), num_steps, square_steps) as (first, square):
@@ -355,11 +357,36 @@ def _copy_square(cache_format: int, address: int, num_rows: int, out: FloatPtr) 
             store(out, index, load_fp8(advance(square, index)) if is_fp8 else load(float_ptr(address), index))
 
 
+@llvm_intrinsic
+def _transpose_vectors(builder: Any, source: FloatPtr, target: FloatPtr) -> None:
+    """Transposes LANES x LANES floats of a square, by swapping ever larger parts across the diagonal."""
+    rows = [emit_load(builder, builder.gep(source, [I64(row * NR)])) for row in range(LANES)]
+    for size in (1 << bit for bit in range(LANES.bit_length() - 1)):
+        upper_lanes = I32_VECTOR([LANES + lane - size if lane & size else lane for lane in range(LANES)])
+        lower_lanes = I32_VECTOR([LANES + lane if lane & size else lane + size for lane in range(LANES)])
+        for row in (row for row in range(LANES) if not row & size):
+            upper, lower = rows[row], rows[row + size]
+            rows[row] = builder.shuffle_vector(upper, lower, upper_lanes)
+            rows[row + size] = builder.shuffle_vector(upper, lower, lower_lanes)
+    for row, vector in enumerate(rows):
+        emit_store(builder, builder.gep(target, [I64(row * NR)]), vector)
+
+
+@inlined
+def _transpose_square(source: FloatPtr, target: FloatPtr) -> None:
+    for row in range(0, NR, LANES):
+        for column in range(0, NR, LANES):
+            _transpose_vectors(advance(source, row * NR + column), advance(target, column * NR + row))
+
+
 @inlined
 def blocks_in_flight(cache_format: int, m: int) -> int:
     """Returns the number of blocks that a product of `m` rows reads side by side, and prefetches ahead."""
-    if m > MR or cache_format >= INT16:
+    # In an integer cache this is also the length of an exact sum, which must not depend on `m`.
+    if m >= 2 * MR or cache_format >= INT16:
         return _KC // NR
+    if m > MR:
+        return _MAX_TILE_PANELS
     return max(_TILE_PANELS[m], _MIN_PREFETCH_ROW_BYTES // (NR * ELEMENT_SIZES[cache_format]), 1)
 
 
@@ -396,7 +423,9 @@ def paged_gemm(
     is_copied = is_transposed or cache_format == FP8 or shares_upcast
     kc = blocks_in_flight(cache_format, m) * NR if is_values else _KC
     num_panels = ceil_div(n, NR)
-    panels_per_pass = _MAX_TILE_PANELS if is_copied else num_panels
+    # A partial tile follows the full ones while their squares are still in the L1 cache.
+    is_one_call = m < MR or m % MR == 0
+    panels_per_pass = num_panels if is_one_call and not is_copied else _MAX_TILE_PANELS
     num_tiled_rows = m - m % MR
 
     untransposed = advance(buffer, _COPY_FLOATS)
@@ -405,9 +434,7 @@ def paged_gemm(
     cursor[_LAST_ENTRY] = address_of(advance(prefetch_blocks, num_prefetch_blocks - 1))
     cursor[_OFFSET] = 0
     cursor[_BLOCK_BYTES] = prefetch_bytes
-    row_bytes = NR * ELEMENT_SIZES[cache_format]
-    if m > MR:
-        row_bytes = ceil_div(row_bytes, m // MR)
+    row_bytes = ceil_div(NR * ELEMENT_SIZES[cache_format], max(m // MR, 1))
     copy_rows = advance(cursor, _ROW_BYTES + 1)
     copy_columns = advance(copy_rows, _KC // NR)
 
@@ -432,12 +459,12 @@ def paged_gemm(
                         )
                         target = untransposed if is_transposed else square
                         _copy_square(cache_format, rows[i] + columns[j], num_rows, target)
-                        for index in range(_SQUARE_FLOATS if is_transposed else 0):
-                            square[index] = untransposed[index % NR * NR + index // NR]
+                        if is_transposed:
+                            _transpose_square(untransposed, square)
                 rows = copy_rows
                 columns = copy_columns
             for first_row, end_row in ((0, num_tiled_rows), (num_tiled_rows, m)):
-                # Only the first tiles to read the squares prefetch.
+                # Only the first tiles to read the squares move the cursor.
                 cursor[_ROW_BYTES] = 0 if first_row else row_bytes
                 if first_row < end_row:
                     _multiply_tiles(
