@@ -112,7 +112,7 @@ def _with_bfloat16_scales(weight: QuantizedWeight) -> QuantizedWeight:
 def _groups(matrix: Tensor, *, rotate: bool) -> Tensor:
     """Returns a matrix as float32 [num_rows, num_groups, GROUP_SIZE], padded with zeros."""
     padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % GROUP_SIZE))
-    groups = padded.unflatten(1, (-1, GROUP_SIZE))
+    groups: Tensor = padded.unflatten(1, (-1, GROUP_SIZE))
     return groups @ _hadamard_matrix() if rotate else groups
 
 

@@ -200,7 +200,7 @@ def as_panels(vector: Tensor, num_projections: int) -> Tensor:
 
 def pair_columns(panels: Tensor) -> Tensor:
     """Reorders the last axis, of NR, so that each column is followed by the one LANES further on."""
-    return panels.unflatten(2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
+    return torch.unflatten(panels, 2, (-1, 2, LANES)).transpose(3, 4).flatten(2)
 
 
 def _store_panels(chunks: Iterable[Tensor], num_panels: int, arena: Arena) -> tuple[Tensor, Tensor]:
