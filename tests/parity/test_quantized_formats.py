@@ -226,7 +226,7 @@ def check(monkeypatch):
 
 def test_check_names_the_format_and_the_flag_takes_vllms_names(check, quantized_llama):
     report = check(quantized_llama("w8a8"), "-q", "compressed-tensors", passes=True)
-    assert "quantised with compressed-tensors (8 bits; inputs are not quantised" in report
+    assert "quantised with compressed-tensors (8 bits; inputs are quantised only under" in report
     assert "give --quantization compressed-tensors, or no flag" in check(
         quantized_llama("w4a16"), "-q", "awq"
     )

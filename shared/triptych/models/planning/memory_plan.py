@@ -181,7 +181,8 @@ def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:
         plan = {purpose: size // tp_size for purpose, size in plan.items()}
         # The embeddings and the head are not sharded.
         table_elements = family.vocab_size * int(family.language_model.hidden_size)
-        unsharded_bytes = 2 * table_elements * element_size(family, settings)
+        num_tables = 1 + family.checkpoint.has_weight(family.language_model.lm_head_name)
+        unsharded_bytes = num_tables * table_elements * element_size(family, settings)
         plan["weights"] += unsharded_bytes - unsharded_bytes // tp_size
         plan["weights"] += per_layer_table_bytes(family)
         num_sampled = min(settings.token_budget, settings.max_num_seqs, SAMPLER_BATCH_SIZE)
