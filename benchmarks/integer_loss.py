@@ -1,4 +1,4 @@
-"""What `--quantization int8` and `int4` lose on real weights, beside Q8_0 and Q4_0 simulated in torch.
+"""What each lossy mode loses on real weights, beside Q8_0 and Q4_0 simulated in torch.
 
 PYTHONPATH=tests python benchmarks/integer_loss.py PICTURE...
 
@@ -19,6 +19,8 @@ from triptych.kernels.cpu.backend import CpuKernels
 from triptych.v1.content_pb2 import Message
 
 NUM_TOKENS = 96
+DTYPES = ("float16", "bfloat16")
+METHODS = (*DTYPES, "int8", "int4")
 QUESTIONS = (
     "Explain how a rainbow forms.",
     "Write a Python function that merges two sorted lists.",
@@ -28,11 +30,16 @@ QUESTIONS = (
 
 def report(name: str, conversations: list[list[Message]]) -> None:
     folder = folder_of(name)
-    kernels = CpuKernels(2)
-    make_stages = functools.cache(lambda method: Stages(folder, kernels, quantization=method))
+
+    @functools.cache
+    def make_stages(method: str | None) -> Stages:
+        if method in DTYPES:
+            return Stages(folder, CpuKernels(2, method), dtype=method)
+        return Stages(folder, CpuKernels(2), quantization=method)
+
     oracle = ChatOracle(folder)
-    losses = [chat_losses(make_stages, oracle, messages, NUM_TOKENS) for messages in conversations]
-    means = [f"{method} {statistics.mean(each[method] for each in losses):.4f}" for method in losses[0]]
+    losses = [chat_losses(make_stages, oracle, messages, NUM_TOKENS, METHODS) for messages in conversations]
+    means = [f"{method} {statistics.mean(each[method] for each in losses):.2g}" for method in losses[0]]
     print(f"{name}, {NUM_TOKENS * len(losses)} tokens: {', '.join(means)}", flush=True)
 
 

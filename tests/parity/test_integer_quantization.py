@@ -17,6 +17,7 @@ from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, Settings
 from triptych.kernels.cpu import gemm
 from triptych.kernels.cpu.backend import CpuKernels
+from triptych.kernels.reference import ReferenceKernels
 from triptych.models.planning import placement
 from triptych.models.planning.memory_plan import host_plan
 from triptych.models.registry import open_family
@@ -43,7 +44,9 @@ def test_every_family_stays_near_its_exact_answer_with_the_same_bits_in_any_batc
     int8 = Stages(folders[name], cpu_kernels, quantization="int8")
     int4 = Stages(folders[name], cpu_kernels, quantization="int4")
     assert 0 < loss(exact, int8) < 0.05
-    assert loss(exact, int8) < loss(exact, int4) < 1
+    assert loss(exact, int8) < loss(exact, int4)
+    # What 4 bits cost a random model is a matter of chance, so their rounding is checked by the reference's.
+    assert loss(Stages(folders[name], ReferenceKernels(), quantization="int4"), int4) < 0.05
 
     one_thread = Stages(folders[name], CpuKernels(1), quantization="int4")
     [alone] = one_thread.run([ask(one_thread)])

@@ -71,13 +71,13 @@ def llama_cpp_logprobs(model, inputs, num_tokens, round_layers):
     return logits.log_softmax(1)
 
 
-def chat_losses(make_stages, oracle, messages, num_tokens):
+def chat_losses(make_stages, oracle, messages, num_tokens, methods=("int8", "int4")):
     """Returns the divergence of each way of rounding, over the exact model's greedy answer."""
     exact_stages = make_stages(None)
     request = exact_stages.chat(messages, num_tokens, min_tokens=num_tokens)
     [answer] = exact_stages.tokens([request])
     exact = answer_logprobs(exact_stages, request, answer)
-    logprobs = {name: answer_logprobs(make_stages(name), request, answer) for name in ("int8", "int4")}
+    logprobs = {name: answer_logprobs(make_stages(name), request, answer) for name in methods}
 
     inputs = {"input_ids": torch.tensor([[*request.prompt.token_ids, *answer]])}
     if request.media:

@@ -362,11 +362,11 @@ def test_a_16_bit_cache_gives_the_bits_of_rounded_keys_and_values(cpu, dtype, la
     assert torch.equal(actual, run_attention(cpu, batch, 1, 72, latent_size=latent_size))
 
 
-@pytest.mark.skipif(not CAN_UPCAST_FLOAT16, reason="bfloat16 stands in for float16")
-def test_a_float16_cache_saturates(cpu):
+def test_a_float16_cache_saturates_unless_bfloat16_stands_in(cpu):
+    largest = 65504 if CAN_UPCAST_FLOAT16 else torch.tensor(1e9).bfloat16().item()
     sequence = Sequence(torch.ones(1, 2), torch.tensor([[1e9, 0.0]]), torch.tensor([[1e9, -1e9]]))
     assert run_attention(cpu, [sequence], 1, 2, cache_dtype="float16")[0].tolist() == pytest.approx(
-        [65504, -65504]
+        [largest, -largest]
     )
 
 
