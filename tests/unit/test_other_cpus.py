@@ -15,8 +15,12 @@ pytestmark = pytest.mark.slow
 UNIT_TESTS = Path(__file__).parent
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
-RUNNABLE_CPUS = {"generic": ""} | ({"haswell": AVX2} if "+avx512f" in FEATURES else {})
+RUNNABLE_CPUS = {"generic": ""}
 """The LLVM features of each other CPU whose code this machine can run."""
+if "+avx512f" in FEATURES:
+    RUNNABLE_CPUS["haswell"] = AVX2
+    if "+avxvnni" in FEATURES:
+        RUNNABLE_CPUS["alderlake"] = f"{AVX2},+avxvnni"
 
 
 def run_python(*arguments, **variables):
