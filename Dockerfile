@@ -16,6 +16,9 @@ COPY . .
 RUN pip install --constraint constraints.txt .
 
 FROM python:3.11-slim AS runtime
+# For PDFs that do not embed their fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-liberation fonts-droid-fallback \
+    && rm -r /var/lib/apt/lists
 RUN useradd --uid 10001 --home-dir /tmp triptych && install -d -o triptych /models /cache
 ENV PATH=/opt/triptych/bin:$PATH TRIPTYCH_HOST=0.0.0.0 HF_HOME=/models XDG_CACHE_HOME=/cache
 USER 10001

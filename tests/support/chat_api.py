@@ -17,6 +17,16 @@ def audio_part(data):
     return {"type": "input_audio", "input_audio": {"data": base64.b64encode(data).decode(), "format": "wav"}}
 
 
+def video_part(data):
+    url = "data:video/mp4;base64," + base64.b64encode(data).decode()
+    return {"type": "video_url", "video_url": {"url": url}, "uuid": "ignored"}
+
+
+def file_part(data, **fields):
+    file_data = "data:application/pdf;base64," + base64.b64encode(data).decode()
+    return {"type": "file", "file": {"file_data": file_data, "detail": "low", **fields}}
+
+
 def user(*parts):
     """Returns a user message. Each part is a string or a content part."""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

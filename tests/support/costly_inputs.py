@@ -19,8 +19,8 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from PIL import Image
 from websockets.frames import Opcode
 
-from support import audio_files, image_files
-from support.chat_api import image_part, user
+from support import audio_files, image_files, pdf_files, video_files
+from support.chat_api import file_part, image_part, user, video_part
 from support.raw_calls import GrpcCall, HttpCall, WebSocketCall, event_frame, frame
 from triptych.core import limits
 from triptych.core.settings import Settings
@@ -404,6 +404,31 @@ def _base64_bitmap(num_bytes):
 def _(endpoint, deployment):
     part = {"type": "image_url", "image_url": {"url": f"data:;base64,{_FILLER}", "detail": "low"}}
     return _chat(endpoint, [_base64_bitmap(deployment.fill_bytes)], messages=[user(_EMOJI, part)])
+
+
+@row(CHAT, "largest-video-frames", hangs_up=True)
+def _(endpoint, _):
+    frames = [Image.new("RGB", (7680, 4320), tuple(os.urandom(3)))] * 4
+    return _chat(
+        endpoint, messages=[user(video_part(video_files.encode(frames, options={"preset": "ultrafast"})))]
+    )
+
+
+@row(CHAT, "largest-damaged-videos", refusal="not a video", copies=3)
+def _(endpoint, deployment):
+    part = {"type": "video_url", "video_url": {"url": f"data:;base64,{_FILLER}"}}
+    return _chat(endpoint, [_base64_bitmap(deployment.fill_bytes)], messages=[user(part)])
+
+
+@row(CHAT, "most-pages", refusal="pages would fit")
+def _(endpoint, _):
+    data = pdf_files.of_texts(os.urandom(4).hex(), *["page"] * (limits.MAX_DOCUMENT_PAGES - 1))
+    return _chat(endpoint, messages=[user(file_part(data))])
+
+
+@row(CHAT, "too-many-pages", refusal="limit of 20,000 pages")
+def _(endpoint, _):
+    return _chat(endpoint, messages=[user(file_part(pdf_files.pdf(*[""] * (limits.MAX_DOCUMENT_PAGES + 1))))])
 
 
 @row(CHAT, "longest-recording-in-chat", hangs_up=True)

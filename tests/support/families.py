@@ -39,6 +39,9 @@ def save_tokenizer(folder, specials, image_placeholder=None):
     )
     tokenizer.add_tokens(specials, special_tokens=True)
     tokenizer.chat_template = image_placeholder and _TEMPLATE.replace("IMAGE", image_placeholder)
+    if "<|video_pad|>" in specials:
+        video = f'"{image_placeholder.replace("image", "video")}" if part.type == "video" else part.text'
+        tokenizer.chat_template = tokenizer.chat_template.replace("part.text", video)
     tokenizer.save_pretrained(folder)
     return tokenizer.convert_tokens_to_ids(specials)
 
@@ -52,8 +55,17 @@ def edit_names(folder, *renames):
 
 def save_qwen(folder, generation, **vision_fields):
     """Saves a Qwen-VL with the flat config and the tensor names that were published."""
-    names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|box_start|>", "<|box_end|>"]
-    start, end, image, *_ = save_tokenizer(folder, names, "<|vision_start|><|image_pad|><|vision_end|>")
+    names = [
+        "<|vision_start|>",
+        "<|vision_end|>",
+        "<|image_pad|>",
+        "<|box_start|>",
+        "<|box_end|>",
+        "<|video_pad|>",
+    ]
+    start, end, image, *_, video = save_tokenizer(
+        folder, names, "<|vision_start|><|image_pad|><|vision_end|>"
+    )
     vision = {"depth": 3, "num_heads": 4, "embed_dim": 96, "hidden_size": 64, "mlp_ratio": 2}
     if generation == "2_5":
         vision = {
@@ -73,7 +85,12 @@ def save_qwen(folder, generation, **vision_fields):
         "use_sliding_window": False,
         "bos_token_id": 1,
     }
-    config |= {"image_token_id": image, "vision_start_token_id": start, "vision_end_token_id": end}
+    config |= {
+        "image_token_id": image,
+        "video_token_id": video,
+        "vision_start_token_id": start,
+        "vision_end_token_id": end,
+    }
     name = "Qwen2_5_VL" if generation == "2_5" else "Qwen2VL"
     built = getattr(transformers, f"{name}Config")(**json.loads(json.dumps(config)))
     save_random(getattr(transformers, f"{name}ForConditionalGeneration"), built, folder)
@@ -159,6 +176,7 @@ class QwenOracle(Oracle):
 
     def logits(self, token_ids, inputs):
         kinds = (token_ids == self.model.config.image_token_id).int()
+        kinds += 2 * (token_ids == self.model.config.video_token_id)
         self.model.model.rope_deltas = None
         return self.model(input_ids=token_ids, mm_token_type_ids=kinds, **inputs).logits
 

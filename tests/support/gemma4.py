@@ -191,7 +191,7 @@ class Gemma4Oracle(families.Oracle):
 
     def logits(self, token_ids, inputs):
         config = self.model.config
-        kinds = (token_ids == config.image_token_id).long()
+        kinds = (token_ids == config.image_token_id) + 2 * (token_ids == config.video_token_id)
         # The masks that `generate` uses. Without them, the unified model's `forward` makes others.
         masks = self.model.create_masks_for_generate(
             config, torch.empty(*token_ids.shape, 1), None, None, None, mm_token_type_ids=kinds

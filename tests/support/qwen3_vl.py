@@ -45,14 +45,26 @@ PREPROCESSOR = {
 
 def save_tokenizer_and_processor(folder):
     """Saves all but the config and the weights, and returns the config's fields that name tokens."""
-    names = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|box_start|>", "<|box_end|>"]
-    start, end, image, *_ = families.save_tokenizer(
+    names = [
+        "<|vision_start|>",
+        "<|vision_end|>",
+        "<|image_pad|>",
+        "<|box_start|>",
+        "<|box_end|>",
+        "<|video_pad|>",
+    ]
+    start, end, image, *_, video = families.save_tokenizer(
         folder, names, "<|vision_start|><|image_pad|><|vision_end|>"
     )
     # An image of 16 tokens is enough to tell rows from columns.
     size = PREPROCESSOR["size"] | {"shortest_edge": 16384}
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR | {"size": size}))
-    return {"image_token_id": image, "vision_start_token_id": start, "vision_end_token_id": end}
+    return {
+        "image_token_id": image,
+        "video_token_id": video,
+        "vision_start_token_id": start,
+        "vision_end_token_id": end,
+    }
 
 
 def save(folder, model_type="qwen3_vl", vision=None, **text_changes):

@@ -22,6 +22,7 @@ from triptych.models.registry import open_family
 from triptych.tokenizer.media.imaging import decoder, worker
 from triptych.tokenizer.media.imaging.files import ImageError
 from triptych.tokenizer.media.imaging.header import read_header
+from triptych.tokenizer.media.workers import MediaError
 from triptych.v1.inference_pb2 import GenerateRequest
 
 MAX_PIXELS = 128_000_000
@@ -158,7 +159,7 @@ def test_a_subprocess_gives_the_same_pixels_and_keeps_to_its_memory():
     pixels = worker.decode(data, replace(header, decode_bytes=2**28))
     assert pixels.tobytes() == decoder.decode(data, header).tobytes()
     data = png_claiming_size(11_000, 11_000)
-    with pytest.raises(ImageError, match="more memory"):
+    with pytest.raises(MediaError, match="more memory"):
         worker.check(data, replace(read_header(data, MAX_PIXELS), decode_bytes=2**27))
 
 

@@ -60,7 +60,9 @@ def test_a_decoder_holds_its_budget_of_embeddings_and_one_request_more(qwen):
     assert beyond_budget(max_model_len=1000) == 1000 * bytes_per_token
     # A token's keys and values take 512 bytes.
     assert beyond_budget(kv_cache_memory_bytes=MIB) == 2048 * bytes_per_token
-    assert beyond_budget(limit_mm_per_prompt={"image": 2}) == 2 * 16_384 * bytes_per_token
+    assert (
+        beyond_budget(limit_mm_per_prompt={"image": 2, "video": 0, "file": 0}) == 2 * 16_384 * bytes_per_token
+    )
 
 
 def test_a_tokenizer_holds_its_budget_of_pixels_and_one_image_more(qwen):

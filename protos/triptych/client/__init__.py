@@ -8,7 +8,27 @@ Example:
 """
 
 from triptych.client._async import AsyncClient
-from triptych.client._messages import Embeddings, Sampling, Transcription, audio, image, message
+from triptych.client._messages import (
+    Embeddings,
+    Sampling,
+    Transcription,
+    audio,
+    document,
+    image,
+    message,
+    video,
+)
 from triptych.client._sync import Client
 
-__all__ = ["AsyncClient", "Client", "Embeddings", "Sampling", "Transcription", "audio", "image", "message"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Embeddings",
+    "Sampling",
+    "Transcription",
+    "audio",
+    "document",
+    "image",
+    "message",
+    "video",
+]

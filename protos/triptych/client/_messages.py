@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from triptych.v1 import content_pb2
-from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Image, Message
+from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Document, Image, Message, Video
 from triptych.v1.inference_pb2 import (
     EncodeRequest,
     EncodeResponse,
@@ -23,6 +23,11 @@ from triptych.v1.transcription_pb2 import TranscribeRequest, TranscriptionConfig
 _CHUNK_BYTES = 1 << 20
 """The most bytes of an audio file that go in one gRPC message."""
 _IMAGE_DETAILS = {"auto": content_pb2.IMAGE_DETAIL_UNSPECIFIED, "low": content_pb2.IMAGE_DETAIL_LOW}
+_DOCUMENT_CONTENTS = {
+    "auto": content_pb2.DOCUMENT_CONTENT_UNSPECIFIED,
+    "text": content_pb2.DOCUMENT_CONTENT_TEXT,
+    "images": content_pb2.DOCUMENT_CONTENT_IMAGES,
+}
 _TIMESTAMPS = {None: None, "segments": "TIMESTAMPS_SEGMENTS", "words": "TIMESTAMPS_WORDS"}
 
 File = bytes | str | os.PathLike[str]
@@ -81,9 +86,38 @@ class Embeddings:
 
 def image(file: File, *, detail: Literal["auto", "low"] = "auto") -> Image:
     """Builds an image for `message` or `encode`. The detail "low" asks for the model's smallest encoding."""
+    return Image(**_source_field(file), detail=_image_detail(detail))
+
+
+def _image_detail(detail: str) -> content_pb2.ImageDetail.ValueType:
     if detail not in _IMAGE_DETAILS:
         raise ValueError(f"detail must be 'auto' or 'low', not {detail!r}")
-    return Image(**_source_field(file), detail=_IMAGE_DETAILS[detail])
+    return _IMAGE_DETAILS[detail]
+
+
+def video(file: File) -> Video:
+    """Builds a video for `message`."""
+    return Video(**_source_field(file))
+
+
+def document(
+    file: File,
+    *,
+    pages: str = "",
+    content: Literal["auto", "text", "images"] = "auto",
+    detail: Literal["auto", "low"] = "auto",
+) -> Document:
+    """Builds a PDF or a TIFF for `message`. `pages` is such as "1-3,7", and by default means all."""
+    if content not in _DOCUMENT_CONTENTS:
+        raise ValueError(f"content must be 'auto', 'text' or 'images', not {content!r}")
+    name = "" if isinstance(file, bytes) or _is_url(file) else Path(file).name
+    return Document(
+        **_source_field(file),
+        filename=name.encode(errors="replace").decode(),
+        pages=pages,
+        content=_DOCUMENT_CONTENTS[content],
+        detail=_image_detail(detail),
+    )
 
 
 def audio(file: File) -> Audio:
@@ -91,16 +125,20 @@ def audio(file: File) -> Audio:
     return Audio(**_source_field(file))
 
 
-def message(role: str, *content: str | Image | Audio) -> Message:
-    """Builds one message of a conversation from its role and its text, images and audio, in order."""
+def message(role: str, *content: str | Image | Audio | Video | Document) -> Message:
+    """Builds one message of a conversation from its role and its text, media and documents, in order."""
     return Message(role=role, content=[_content_part(part) for part in content])
 
 
-def _content_part(content: str | Image | Audio) -> ContentPart:
+def _content_part(content: str | Image | Audio | Video | Document) -> ContentPart:
     if isinstance(content, str):
         return ContentPart(text=content)
     if isinstance(content, Audio):
         return ContentPart(audio=content)
+    if isinstance(content, Video):
+        return ContentPart(video=content)
+    if isinstance(content, Document):
+        return ContentPart(file=content)
     return ContentPart(image=content)
 
 
@@ -109,7 +147,7 @@ def _is_url(file: File) -> bool:
 
 
 def _source_field(file: File) -> dict[str, Any]:
-    """Returns the `url` or `data` field of an `Image` or `Audio`. A path is read here, on the client."""
+    """Returns the `url` or `data` field of an attachment. A path is read here, on the client."""
     if _is_url(file):
         return {"url": file}
     return {"data": file if isinstance(file, bytes) else Path(file).read_bytes()}

@@ -24,29 +24,35 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/content.proto\x12\x0btriptych.v1\"\xa4\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12)\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ContentPart\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"o\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12#\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x42\x06\n\x04part\"Z\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetailB\x08\n\x06source\"0\n\x05\x41udio\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\xc3\x02\n\x0b\x43hatOptions\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x02 \x01(\x0e\x32\x17.triptych.v1.ToolChoice\x12\x11\n\ttool_name\x18\x03 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x06 \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x07 \x01(\t\x12\x1b\n\x13mm_processor_kwargs\x18\x08 \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt*A\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/content.proto\x12\x0btriptych.v1\"\xa4\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12)\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x18.triptych.v1.ContentPart\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.triptych.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"\xbb\x01\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12#\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x12#\n\x05video\x18\x04 \x01(\x0b\x32\x12.triptych.v1.VideoH\x00\x12%\n\x04\x66ile\x18\x05 \x01(\x0b\x32\x15.triptych.v1.DocumentH\x00\x42\x06\n\x04part\"Z\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12(\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x18.triptych.v1.ImageDetailB\x08\n\x06source\"0\n\x05\x41udio\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"0\n\x05Video\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\xad\x01\n\x08\x44ocument\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x10\n\x08\x66ilename\x18\x03 \x01(\t\x12\r\n\x05pages\x18\x04 \x01(\t\x12-\n\x07\x63ontent\x18\x05 \x01(\x0e\x32\x1c.triptych.v1.DocumentContent\x12(\n\x06\x64\x65tail\x18\x06 \x01(\x0e\x32\x18.triptych.v1.ImageDetailB\x08\n\x06source\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\xdc\x02\n\x0b\x43hatOptions\x12 \n\x05tools\x18\x01 \x03(\x0b\x32\x11.triptych.v1.Tool\x12,\n\x0btool_choice\x18\x02 \x01(\x0e\x32\x17.triptych.v1.ToolChoice\x12\x11\n\ttool_name\x18\x03 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x06 \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\x07 \x01(\t\x12\x1b\n\x13mm_processor_kwargs\x18\x08 \x01(\t\x12\x17\n\x0fmedia_io_kwargs\x18\t \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt*A\n\x0bImageDetail\x12\x1c\n\x18IMAGE_DETAIL_UNSPECIFIED\x10\x00\x12\x14\n\x10IMAGE_DETAIL_LOW\x10\x01*k\n\x0f\x44ocumentContent\x12 \n\x1c\x44OCUMENT_CONTENT_UNSPECIFIED\x10\x00\x12\x19\n\x15\x44OCUMENT_CONTENT_TEXT\x10\x01\x12\x1b\n\x17\x44OCUMENT_CONTENT_IMAGES\x10\x02*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.content_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGEDETAIL']._serialized_start=926
-  _globals['_IMAGEDETAIL']._serialized_end=991
-  _globals['_TOOLCHOICE']._serialized_start=993
-  _globals['_TOOLCHOICE']._serialized_end=1082
+  _globals['_IMAGEDETAIL']._serialized_start=1254
+  _globals['_IMAGEDETAIL']._serialized_end=1319
+  _globals['_DOCUMENTCONTENT']._serialized_start=1321
+  _globals['_DOCUMENTCONTENT']._serialized_end=1428
+  _globals['_TOOLCHOICE']._serialized_start=1430
+  _globals['_TOOLCHOICE']._serialized_end=1519
   _globals['_MESSAGE']._serialized_start=43
   _globals['_MESSAGE']._serialized_end=207
-  _globals['_CONTENTPART']._serialized_start=209
-  _globals['_CONTENTPART']._serialized_end=320
-  _globals['_IMAGE']._serialized_start=322
-  _globals['_IMAGE']._serialized_end=412
-  _globals['_AUDIO']._serialized_start=414
-  _globals['_AUDIO']._serialized_end=462
-  _globals['_TOOLCALL']._serialized_start=464
-  _globals['_TOOLCALL']._serialized_end=519
-  _globals['_TOOL']._serialized_start=521
-  _globals['_TOOL']._serialized_end=598
-  _globals['_CHATOPTIONS']._serialized_start=601
-  _globals['_CHATOPTIONS']._serialized_end=924
+  _globals['_CONTENTPART']._serialized_start=210
+  _globals['_CONTENTPART']._serialized_end=397
+  _globals['_IMAGE']._serialized_start=399
+  _globals['_IMAGE']._serialized_end=489
+  _globals['_AUDIO']._serialized_start=491
+  _globals['_AUDIO']._serialized_end=539
+  _globals['_VIDEO']._serialized_start=541
+  _globals['_VIDEO']._serialized_end=589
+  _globals['_DOCUMENT']._serialized_start=592
+  _globals['_DOCUMENT']._serialized_end=765
+  _globals['_TOOLCALL']._serialized_start=767
+  _globals['_TOOLCALL']._serialized_end=822
+  _globals['_TOOL']._serialized_start=824
+  _globals['_TOOL']._serialized_end=901
+  _globals['_CHATOPTIONS']._serialized_start=904
+  _globals['_CHATOPTIONS']._serialized_end=1252
 # @@protoc_insertion_point(module_scope)

@@ -39,6 +39,30 @@ IMAGE_DETAIL_LOW: ImageDetail.ValueType  # 1
 """The model family's smallest encoding."""
 Global___ImageDetail: _TypeAlias = ImageDetail  # noqa: Y015
 
+class _DocumentContent:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DocumentContentEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DocumentContent.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DOCUMENT_CONTENT_UNSPECIFIED: _DocumentContent.ValueType  # 0
+    """Their text and, if the model takes images, their pictures."""
+    DOCUMENT_CONTENT_TEXT: _DocumentContent.ValueType  # 1
+    """Only their text."""
+    DOCUMENT_CONTENT_IMAGES: _DocumentContent.ValueType  # 2
+    """Only their pictures."""
+
+class DocumentContent(_DocumentContent, metaclass=_DocumentContentEnumTypeWrapper):
+    """What a model is given of a document's pages."""
+
+DOCUMENT_CONTENT_UNSPECIFIED: DocumentContent.ValueType  # 0
+"""Their text and, if the model takes images, their pictures."""
+DOCUMENT_CONTENT_TEXT: DocumentContent.ValueType  # 1
+"""Only their text."""
+DOCUMENT_CONTENT_IMAGES: DocumentContent.ValueType  # 2
+"""Only their pictures."""
+Global___DocumentContent: _TypeAlias = DocumentContent  # noqa: Y015
+
 class _ToolChoice:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -85,7 +109,7 @@ class Message(_message.Message):
     """The reasoning that came before an assistant message's content, for chat templates that show it."""
     @_builtins.property
     def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
-        """The message's text, images and audio, in order."""
+        """The message's text, media and documents, in order."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -118,6 +142,8 @@ class ContentPart(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text. Special tokens that are typed here are tokenized as ordinary text."""
     @_builtins.property
@@ -128,18 +154,28 @@ class ContentPart(_message.Message):
     def audio(self) -> Global___Audio:
         """An audio file, for a model that takes audio."""
 
+    @_builtins.property
+    def video(self) -> Global___Video:
+        """A video, for a model that takes images."""
+
+    @_builtins.property
+    def file(self) -> Global___Document:
+        """A document. A model that takes no images is given its text."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image: Global___Image | None = ...,
         audio: Global___Audio | None = ...,
+        video: Global___Video | None = ...,
+        file: Global___Document | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "part", b"part", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "file", b"file", "image", b"image", "part", b"part", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "image", b"image", "part", b"part", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "file", b"file", "image", b"image", "part", b"part", "text", b"text", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image", "audio"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image", "audio", "video", "file"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
@@ -204,6 +240,78 @@ class Audio(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Audio: _TypeAlias = Audio  # noqa: Y015
+
+@_typing.final
+class Video(_message.Message):
+    """A video file. Its sound is not used."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of the file. Its format is detected from its contents."""
+    url: _builtins.str
+    """A data URL, or an http or https URL for the server to fetch."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Video: _TypeAlias = Video  # noqa: Y015
+
+@_typing.final
+class Document(_message.Message):
+    """A PDF or a TIFF."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    FILENAME_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of the file. Its format is detected from its contents."""
+    url: _builtins.str
+    """A data URL, or an http or https URL for the server to fetch."""
+    filename: _builtins.str
+    """The name that the model is told."""
+    pages: _builtins.str
+    """The pages that the model is given, such as "1-3,7,10-". Empty means all."""
+    content: Global___DocumentContent.ValueType
+    """What the model is given of each page."""
+    detail: Global___ImageDetail.ValueType
+    """The level of detail at which each page's picture is encoded."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        filename: _builtins.str = ...,
+        pages: _builtins.str = ...,
+        content: Global___DocumentContent.ValueType = ...,
+        detail: Global___ImageDetail.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "detail", b"detail", "filename", b"filename", "pages", b"pages", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Document: _TypeAlias = Document  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
@@ -285,6 +393,7 @@ class ChatOptions(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
+    MEDIA_IO_KWARGS_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
     """Whether the model calls the tools."""
     tool_name: _builtins.str
@@ -301,6 +410,10 @@ class ChatOptions(_message.Message):
     """A JSON object of variables for the chat template, such as {"enable_thinking": false}."""
     mm_processor_kwargs: _builtins.str
     """A JSON object of settings for the image processor, which override the server's --mm-processor-kwargs."""
+    media_io_kwargs: _builtins.str
+    """A JSON object such as {"video": {"num_frames": 8}} or {"video": {"fps": 1}}, which replaces the server's
+    --media-io-kwargs.
+    """
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
         """The tools that the prompt offers to the model."""
@@ -316,10 +429,11 @@ class ChatOptions(_message.Message):
         continue_final_message: _builtins.bool = ...,
         chat_template_kwargs: _builtins.str = ...,
         mm_processor_kwargs: _builtins.str = ...,
+        media_io_kwargs: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "mm_processor_kwargs", b"mm_processor_kwargs", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

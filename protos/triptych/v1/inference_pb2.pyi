@@ -62,6 +62,8 @@ class _ModalityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Modality.Val
     """Images."""
     MODALITY_AUDIO: _Modality.ValueType  # 3
     """Audio."""
+    MODALITY_VIDEO: _Modality.ValueType  # 4
+    """Video."""
 
 class Modality(_Modality, metaclass=_ModalityEnumTypeWrapper):
     """A kind of input."""
@@ -74,6 +76,8 @@ MODALITY_IMAGE: Modality.ValueType  # 2
 """Images."""
 MODALITY_AUDIO: Modality.ValueType  # 3
 """Audio."""
+MODALITY_VIDEO: Modality.ValueType  # 4
+"""Video."""
 Global___Modality: _TypeAlias = Modality  # noqa: Y015
 
 @_typing.final

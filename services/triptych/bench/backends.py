@@ -12,7 +12,8 @@ import grpc
 import httpx
 
 from triptych.bench.workloads import ChatRequest, TranscriptionRequest
-from triptych.client import AsyncClient, audio, image, message
+from triptych.client import AsyncClient, audio, image, message, video
+from triptych.v1.content_pb2 import ChatOptions
 
 _MAX_ERROR_LENGTH = 300
 """Number of characters kept of a server's error message."""
@@ -74,6 +75,8 @@ class OpenAIBackend:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if request.num_frames:
+            body["media_io_kwargs"] = {"video": {"num_frames": request.num_frames}}
         chunk_times = []
         usage = None
         async with self._request("POST", "/chat/completions", json=body) as http_response:
@@ -125,7 +128,10 @@ class OpenAIBackend:
 
 
 def _openai_content(request: ChatRequest) -> str | list[dict[str, Any]]:
-    """Builds the content of the user message: a string, or a text part followed by the images."""
+    """Builds the content of the user message: a string, a video and then text, or text and then images."""
+    if request.video:
+        video_url = {"url": "data:video/mp4;base64," + base64.b64encode(request.video).decode()}
+        return [{"type": "video_url", "video_url": video_url}, {"type": "text", "text": request.prompt}]
     if not request.images:
         return request.prompt
     parts: list[dict[str, Any]] = [{"type": "text", "text": request.prompt}]
@@ -151,9 +157,13 @@ class GrpcBackend:
     async def chat(self, model: str, request: ChatRequest) -> Response:
         detail: Literal["auto", "low"] = "low" if request.low_detail else "auto"
         image_parts = [image(jpeg, detail=detail) for jpeg in request.images]
-        messages = [message("user", request.prompt, *image_parts)]
+        video_parts = [video(request.video)] if request.video else []
+        messages = [message("user", *video_parts, request.prompt, *image_parts)]
+        chat = None
+        if request.num_frames:
+            chat = ChatOptions(media_io_kwargs=json.dumps({"video": {"num_frames": request.num_frames}}))
         chunks = self._client.generate(
-            messages, max_tokens=request.output_len, temperature=0, ignore_eos=True
+            messages, chat=chat, max_tokens=request.output_len, temperature=0, ignore_eos=True
         )
         chunk_times = []
         with _translate_grpc_errors():

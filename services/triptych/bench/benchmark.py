@@ -25,7 +25,7 @@ _LIST_MODELS_TIMEOUT_SECONDS = 10
 class BenchmarkOptions:
     """The values of the flags of `triptych bench`, which `triptych bench --help` describes."""
 
-    workload: Literal["text", "image", "speech"]
+    workload: Literal["text", "image", "video", "speech"]
     base_url: str
     address: str | None
     api_key: str | None = field(repr=False)
@@ -39,6 +39,9 @@ class BenchmarkOptions:
     images_per_prompt: int
     distinct_images: int | None
     detail: str
+    video_seconds: int
+    distinct_videos: int | None
+    num_frames: int | None
     audio: tuple[Path, ...]
     language: str | None
     seed: int
@@ -91,7 +94,7 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
 
 
 def _make_requests(options: BenchmarkOptions, rng: random.Random) -> list[Request]:
-    """Generates the workload's requests. With `--distinct-images`, they cycle through that many images."""
+    """Generates the workload's requests. They cycle through the distinct images or videos."""
     if options.workload == "speech":
         return list(workloads.make_transcription_requests(rng, options.num_prompts, options.audio))
 
@@ -101,6 +104,13 @@ def _make_requests(options: BenchmarkOptions, rng: random.Random) -> list[Reques
         num_images = min(num_images, options.distinct_images)
     images = itertools.cycle(workloads.make_images(rng, num_images, options.images))
 
+    videos = itertools.cycle([b""])
+    if options.workload == "video":
+        num_videos = min(options.num_prompts, options.distinct_videos or options.num_prompts)
+        videos = itertools.cycle(
+            [workloads.make_video(rng, options.video_seconds) for _ in range(num_videos)]
+        )
+
     requests: list[Request] = []
     for _ in range(options.num_prompts):
         request = ChatRequest(
@@ -108,6 +118,8 @@ def _make_requests(options: BenchmarkOptions, rng: random.Random) -> list[Reques
             images=tuple(itertools.islice(images, images_per_prompt)),
             low_detail=options.detail == "low",
             output_len=options.output_len,
+            video=next(videos),
+            num_frames=options.num_frames,
         )
         requests.append(request)
     return requests

@@ -1,14 +1,16 @@
 """Generates a benchmark's requests from a seed, before timing starts.
 
-Every text, image and audio file is different, so that no cache is hit by accident.
+Every text, image, video and audio file is different, so that no cache is hit by accident.
 """
 
 import io
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import av
 import numpy as np
 import soundfile
 from PIL import Image, ImageOps
@@ -17,6 +19,9 @@ _WORDS = "apple boat chair cloud earth field glass horse house lamp music ocean 
 _SYNTHETIC_IMAGE_SIZE = (640, 480)
 _NOISE_SIDE = 8
 """Side, in pixels, of the square of noise that makes each image unique."""
+_VIDEO_SIZE = (640, 360)
+_VIDEO_FPS = 24
+_VIDEO_BLEND_PIXELS = 40
 _PCM16_SCALE = 2**15
 
 
@@ -29,6 +34,9 @@ class ChatRequest:
     """JPEG files."""
     low_detail: bool
     output_len: int
+    video: bytes = b""
+    """An MP4 file."""
+    num_frames: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,26 @@ def make_images(rng: random.Random, num_images: int, sources: Sequence[Path]) ->
         image.save(buffer, "JPEG", quality=90)
         jpegs.append(buffer.getvalue())
     return jpegs
+
+
+def make_video(rng: random.Random, seconds: int) -> bytes:
+    """Returns an H.264 MP4 that pans across a smooth blend of random colors, so that no frames are equal."""
+    width, height = _VIDEO_SIZE
+    num_frames = seconds * _VIDEO_FPS
+    num_columns = width + num_frames
+    noise_size = (num_columns // _VIDEO_BLEND_PIXELS, height // _VIDEO_BLEND_PIXELS)
+    noise = Image.frombytes("RGB", noise_size, rng.randbytes(3 * math.prod(noise_size)))
+    scene = np.asarray(noise.resize((num_columns, height)))
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "mp4") as container:
+        stream = container.add_stream(
+            "libx264", _VIDEO_FPS, {"preset": "ultrafast"}, width=width, height=height
+        )
+        for index in range(num_frames):
+            frame = av.VideoFrame.from_ndarray(scene[:, index : index + width].copy(), "rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return buffer.getvalue()
 
 
 def make_transcription_requests(

@@ -1,5 +1,6 @@
 """`triptych ask`: sends one chat request to a running server, and prints the streamed answer."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -22,6 +23,25 @@ from triptych.cli.connection import EXISTING_FILE, connect, connection_options
     help="A recording to ask about. May be repeated.",
 )
 @click.option(
+    "--video", "videos", type=EXISTING_FILE, multiple=True, help="A video to ask about. May be repeated."
+)
+@click.option("--num-frames", type=int, help="The frames to take from each video.  [default: by its length]")
+@click.option("--fps", type=float, help="The frames to take from each second of a video.")
+@click.option(
+    "--file",
+    "files",
+    type=EXISTING_FILE,
+    multiple=True,
+    help="A PDF or a TIFF to ask about. May be repeated.",
+)
+@click.option("--pages", default="", help="The pages of each file, such as 1-3,7.  [default: all]")
+@click.option(
+    "--content",
+    type=click.Choice(["auto", "text", "images"]),
+    default="auto",
+    help="What the model is given of each page. auto is both, if it takes pictures.",
+)
+@click.option(
     "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
 )
 @click.option("--system", help="An instruction that comes before the question.")
@@ -32,6 +52,12 @@ def ask(
     question: str,
     images: tuple[Path, ...],
     recordings: tuple[Path, ...],
+    videos: tuple[Path, ...],
+    num_frames: int | None,
+    fps: float | None,
+    files: tuple[Path, ...],
+    pages: str,
+    content: Literal["auto", "text", "images"],
     detail: Literal["auto", "low"],
     system: str | None,
     max_tokens: int | None,
@@ -39,19 +65,30 @@ def ask(
     **connection: Any,
 ) -> None:
     """Ask a running server a question, and print the answer as it comes."""
-    from triptych.client import audio, image, message
+    from triptych.client import audio, document, image, message, video
+    from triptych.v1.content_pb2 import ChatOptions
+
+    if not videos and (num_frames is not None or fps is not None):
+        raise click.UsageError("--num-frames and --fps need --video")
+    if not files and (pages or content != "auto"):
+        raise click.UsageError("--pages and --content need --file")
 
     messages = [message("system", system)] if system else []
     image_parts = [image(path, detail=detail) for path in images]
-    messages.append(message("user", *image_parts, *map(audio, recordings), question))
+    documents = [document(path, pages=pages, content=content, detail=detail) for path in files]
+    parts = [*image_parts, *map(video, videos), *documents, *map(audio, recordings)]
+    messages.append(message("user", *parts, question))  # type: ignore[arg-type]
+    chat = None
+    if videos:
+        chat = ChatOptions(media_io_kwargs=json.dumps({"video": {"num_frames": num_frames, "fps": fps}}))
 
     needed = {"text"}
-    if images:
+    if images or videos:
         needed.add("image")
     if recordings:
         needed.add("audio")
     with connect(needed.issubset, **connection) as client:
-        chunks = client.generate(messages, max_tokens=max_tokens, temperature=temperature)
+        chunks = client.generate(messages, chat=chat, max_tokens=max_tokens, temperature=temperature)
         _print_deltas(chunk.text for chunk in chunks)
 
 

@@ -18,7 +18,7 @@ _MAX_ERRORS_SHOWN = 5
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("workload", type=click.Choice(["text", "image", "speech"]))
+@click.argument("workload", type=click.Choice(["text", "image", "video", "speech"]))
 @click.option("--base-url", default=_DEFAULT_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
 @api_key_option
@@ -38,6 +38,11 @@ _MAX_ERRORS_SHOWN = 5
     "--distinct-images", type=_POSITIVE_INT, help="Reuse this many pictures.  [default: all are new]"
 )
 @click.option("--detail", type=click.Choice(["auto", "low"]), default="auto")
+@click.option(
+    "--video-seconds", type=click.IntRange(1, 3600), default=10, help="The length of each made-up video."
+)
+@click.option("--distinct-videos", type=_POSITIVE_INT, help="Reuse this many videos.  [default: all are new]")
+@click.option("--num-frames", type=_POSITIVE_INT, help="Frames of each video.  [default: the server's]")
 @click.option(
     "--audio", type=EXISTING_FILE, multiple=True, help="A recording to vary; the speech workload needs one."
 )
@@ -92,6 +97,8 @@ def _check_options(options: dict[str, Any], json_file: str | None) -> None:
     has_image_options = options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
     if workload != "image" and has_image_options:
         raise click.UsageError("only the image workload takes pictures")
+    if workload != "video" and (options["distinct_videos"] or options["num_frames"]):
+        raise click.UsageError("only the video workload takes --distinct-videos and --num-frames")
 
     address = options["address"]
     base_url = options["base_url"]

@@ -64,7 +64,6 @@ VLLM_FLAGS = {
     "mm_encoder_tp_mode": _ignored("towers run whole in the encoder; see --encoder-replicas"),
     "skip_mm_profiling": _ignored_boolean("the encoder's memory is planned apart; see triptych check"),
     "disable_chunked_mm_input": _ignored_boolean("media that must be prefilled whole always is"),
-    "media_io_kwargs": _ignored("there is no video, and pictures and audio have no such options"),
     "allowed_local_media_path": _ignored(
         "a request never reads the server's files, and file URLs are refused"
     ),

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
+from triptych.gateway.content_parts import Part
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.protocol import (
     FailFastList,
@@ -20,7 +21,6 @@ from triptych.gateway.protocol import (
     Int32,
     JsonField,
     JsonObject,
-    MediaText,
     OpenAIBaseModel,
     Text,
     at_most,
@@ -30,7 +30,7 @@ from triptych.gateway.protocol import (
 from triptych.gateway.remote_models import get_remote_models
 from triptych.gateway.serving import Generation, create_response
 from triptych.v1 import content_pb2
-from triptych.v1.content_pb2 import ChatOptions, ContentPart
+from triptych.v1.content_pb2 import ChatOptions
 from triptych.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -41,79 +41,12 @@ from triptych.v1.inference_pb2 import (
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
-_PART_TYPES = ("text", "refusal", "image_url", "input_audio", "audio_url")
-"""The values of a content part's `type`. Each is also the name of the field that holds the content."""
 _TOOL_CHOICES = {
     "auto": content_pb2.TOOL_CHOICE_UNSPECIFIED,
     "none": content_pb2.TOOL_CHOICE_NONE,
     "required": content_pb2.TOOL_CHOICE_REQUIRED,
     "function": content_pb2.TOOL_CHOICE_REQUIRED,
 }
-
-
-class MediaUrl(OpenAIBaseModel):
-    """The http, https or data URL of an image or audio file. `detail: low` encodes an image most cheaply."""
-
-    ignored_params = ("format",)
-
-    url: MediaText
-    detail: Literal["auto", "low", "high", "original"] | None = None
-
-
-class InputAudio(OpenAIBaseModel):
-    """An audio file in base64. Its format is detected from the bytes."""
-
-    ignored_params = ("format",)
-
-    data: MediaText
-
-
-def _wrap_url(url: Any) -> Any:
-    return {"url": url} if isinstance(url, str) else url
-
-
-_MediaUrlOrString = Annotated[
-    MediaUrl | None, BeforeValidator(_wrap_url, json_schema_input_type=MediaUrl | str | None)
-]
-
-
-class Part(OpenAIBaseModel):
-    """One part of a message's content: text, an image or audio. `type` names the field that is set."""
-
-    ignored_params = ("annotations", "cache_control", "prompt_cache_breakpoint", "uuid")
-
-    type: str
-    text: Text | None = None
-    refusal: Text | None = None
-    image_url: _MediaUrlOrString = None
-    input_audio: InputAudio | None = None
-    audio_url: _MediaUrlOrString = None
-
-    def refuse_unsupported(self, path: str = "") -> None:
-        """Also refuses a part of an unknown type, or whose fields do not match its type."""
-        param = path.removesuffix(".")
-        if self.type not in _PART_TYPES:
-            supported = "text, image_url, input_audio and audio_url"
-            raise invalid(param, f"parts of the type {self.type[:40]!r} are not supported, only {supported}")
-        if getattr(self, self.type) is None:
-            raise invalid(param, f"a part of the type {self.type} needs the field {self.type}")
-        for name in _PART_TYPES:
-            if name != self.type and getattr(self, name):
-                raise invalid(path + name, f"it has no place in a part of the type {self.type}")
-        super().refuse_unsupported(path)
-
-    def write_to(self, part: ContentPart) -> None:
-        """Fills in an empty gRPC content part. Media stays a URL."""
-        if self.image_url:
-            part.image.url = self.image_url.url
-            if self.image_url.detail == "low":
-                part.image.detail = content_pb2.IMAGE_DETAIL_LOW
-        elif self.audio_url:
-            part.audio.url = self.audio_url.url
-        elif self.input_audio:
-            part.audio.url = f"data:;base64,{self.input_audio.data}"
-        else:
-            part.text = self.text or self.refusal or ""
 
 
 def _non_object_to_text(arguments: Any) -> Any:
@@ -284,6 +217,7 @@ class ChatParams(OpenAIBaseModel):
     continue_final_message: bool | None = None
     chat_template_kwargs: JsonField | None = None
     mm_processor_kwargs: JsonField | None = None
+    media_io_kwargs: JsonField | None = None
 
     def to_chat_options(self) -> ChatOptions:
         """Builds the gRPC `ChatOptions`. Without tools, options that only restrict calls are dropped."""
@@ -303,6 +237,7 @@ class ChatParams(OpenAIBaseModel):
             continue_final_message=bool(self.continue_final_message),
             chat_template_kwargs=to_json_text(self.chat_template_kwargs or None),
             mm_processor_kwargs=to_json_text(self.mm_processor_kwargs or None),
+            media_io_kwargs=to_json_text(self.media_io_kwargs or None),
         )
 
 
@@ -417,7 +352,7 @@ def _format_token(token: TokenLogprob) -> JsonObject:
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: ChatRequest, raw_request: Request) -> Response:
-    """Generates the next assistant message of a conversation, which may hold images and audio."""
+    """Generates the next assistant message of a conversation, which may hold media and documents."""
     model = get_remote_models(raw_request).find(request.model)
     generate_request = await run_by_size(request.to_proto)
     # FastAPI keeps the body until the response ends, and the messages may hold megabytes of base64.

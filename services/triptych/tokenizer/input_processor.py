@@ -12,18 +12,18 @@ from triptych.core.sampling import check_token_ids
 from triptych.core.settings import Settings
 from triptych.models.processing import MediaItem
 from triptych.tokenizer import speech_requests, validation
-from triptych.tokenizer.chat.conversation import MediaPart
+from triptych.tokenizer.chat.conversation import MediaPart, is_low_detail
 from triptych.tokenizer.chat.json_schema.preparer import SchemaPreparer
-from triptych.tokenizer.chat.prompt_builder import RequestMedia
 from triptych.tokenizer.chat.reasoning import resolve_reasoning
 from triptych.tokenizer.chat.structured_output import build_grammar, resolve_tool_choice
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.fetcher import MediaFetcher
+from triptych.tokenizer.media.request_media import RequestMedia
 from triptych.tokenizer.media.sources import MediaSource
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.thread_pools import run_in_media_pool, run_in_text_pool
-from triptych.v1.content_pb2 import Audio, ChatOptions, Message
+from triptych.v1.content_pb2 import Audio, ChatOptions, Document, Message, Video
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest, RawPrompt
 from triptych.v1.tokenizer_pb2 import TokenizeRequest
 from triptych.v1.transcription_pb2 import TranscribeRequest
@@ -71,7 +71,9 @@ class InputProcessor:
     async def process_encode(self, request: EncodeRequest) -> MediaItem:
         """Returns the item whose embeddings an Encode request asks for."""
         if request.HasField("image"):
-            part = MediaPart(modality="image", param="image", source=request.image)
+            part = MediaPart(
+                "image", "image", request.image, is_low_detail=is_low_detail(request.image, "image")
+            )
         elif request.HasField("audio"):
             part = MediaPart(modality="audio", param="audio", source=request.audio)
         else:
@@ -166,21 +168,26 @@ class InputProcessor:
         """Downloads the URLs among `sources`, then calls `function(*args)` in the thread pool that suits.
 
         If there is media for a prompt, `function` gets its `RequestMedia` as one more argument. It first
-        runs on the images' headers alone, so no image is decoded for a request that it refuses.
+        runs on the files' headers alone, so no pixels are made for a request that it refuses.
         """
         if not sources:
             return await run_in_text_pool(function, *args, span_name="prepare")
         await self._fetcher.fetch_all(sources)
         if not self._model.chat:
             return await _prepare(function, *args)
-        media = self._model.chat.prompt_builder.mm_processor.new_request_media()
+        media = self._model.chat.prompt_builder.new_request_media()
         if media.audio:
             for param, source in sources.items():
                 if isinstance(source, Audio):
                     file = await _prepare(media.audio.open, source, param)
                     await media.audio.measure(file)
+        for param, source in sources.items():
+            if isinstance(source, Video | Document):
+                raster_file = await _prepare(media.raster_file, source, param)
+                seconds, num_bytes = raster_file.open_cost()
+                await run_in_media_pool(raster_file.open, seconds=seconds, num_bytes=num_bytes)
         result = await _prepare(function, *args, media)
-        if media.images and await media.images.check():
+        if await media.check():
             return await _prepare(function, *args, media)
         return result
 

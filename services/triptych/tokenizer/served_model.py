@@ -1,5 +1,7 @@
 """The model as the tokenizer service holds it: its tokenizer, template and processors, but no weights."""
 
+import logging
+import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,8 @@ from triptych.models.family import Family
 from triptych.models.processing import MediaProcessor
 from triptych.models.speech import ClipProcessor, StreamProcessor, WindowProcessor
 from triptych.tokenizer.chat.defaults import SamplingDefaults, load_generation_config
-from triptych.tokenizer.chat.prompt_builder import MultiModalProcessor, PromptBuilder
+from triptych.tokenizer.chat.multimodal import MultiModalProcessor
+from triptych.tokenizer.chat.prompt_builder import PromptBuilder
 from triptych.tokenizer.chat.reasoning import find_reasoning_format
 from triptych.tokenizer.chat.template import ChatTemplate, load_template_source
 from triptych.tokenizer.media.keys import MediaKeys
@@ -20,6 +23,8 @@ from triptych.tokenizer.parsers.reasoning import ReasoningFormat
 from triptych.tokenizer.speech.streaming import StreamingTranscriber
 from triptych.tokenizer.speech.transcriber import Transcriber
 from triptych.tokenizer.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,12 @@ class ServedModel:
             raise NotFound(
                 f"the model {name[:100]!r} is not served here; this port serves {self.names[0]}", "model"
             )
+
+    def takes_part(self, kind: str) -> bool:
+        """Returns whether a message may have a part of this kind, which is a field of `ContentPart`."""
+        if kind == "file":
+            return self.transcriber is None
+        return ("image" if kind == "video" else kind) in self.modalities
 
     def check_modality(self, modality: Modality) -> None:
         """Refuses a request for a kind of media that the model does not take."""
@@ -154,21 +165,36 @@ def _load_chat_model(
         context_length=context_length,
     )
 
-    for processor in processors.values():
+    source = load_template_source(checkpoint, settings.chat_template)
+
+    def load_template() -> ChatTemplate:
+        return ChatTemplate(
+            tokenizer,
+            source=source or family.tokenizer_overrides.chat_template,
+            placeholder_tokens={modality: each.placeholder_token for modality, each in processors.items()},
+            only_transcribes=isinstance(processors.get("audio"), ClipProcessor),
+        )
+
+    def is_special(token: str) -> bool:
+        token_id = vocabulary.token_id(token)
+        return token_id is not None and vocabulary.is_special(token_id)
+
+    for modality, processor in processors.items():
         # Users could type either token if it were not special.
         for token in (processor.placeholder_token, processor.embed_token):
-            token_id = vocabulary.token_id(token)
-            if token_id is None or not vocabulary.is_special(token_id):
+            if modality != "video" and not is_special(token):
                 raise StartupError(f"the tokenizer in {checkpoint.folder} lacks the special token {token}")
-    mm_processor = MultiModalProcessor(processors, family.fingerprint, settings)
+    template = load_template()
+    if "video" in processors:
+        token = processors["video"].embed_token
+        has_token = is_special(token) and (vocabulary.token_id(token) or 0) < family.vocab_size
+        if not has_token or not template.writes_placeholder("video"):
+            logger.info("the tokenizer or the chat template lacks %s, so frames are shown as images", token)
+            processors = {modality: each for modality, each in processors.items() if modality != "video"}
+            template = load_template()
+    captions = pkgutil.resolve_name(family.frame_captions)()
+    mm_processor = MultiModalProcessor(processors, family.fingerprint, settings, captions)
 
-    source = load_template_source(checkpoint, settings.chat_template)
-    template = ChatTemplate(
-        tokenizer,
-        source=source or family.tokenizer_overrides.chat_template,
-        placeholder_tokens=mm_processor.placeholder_tokens,
-        only_transcribes=isinstance(processors.get("audio"), ClipProcessor),
-    )
     adds_bos = (
         family.tokenizer_overrides.adds_bos_to_chat and tokenizer.bos_token_id in vocabulary.encode_raw("")
     )

@@ -22,6 +22,7 @@ from triptych.v1.inference_pb2 import (
     MODALITY_AUDIO,
     MODALITY_IMAGE,
     MODALITY_TEXT,
+    MODALITY_VIDEO,
     EmbeddingsInfo,
     EncodeRequest,
     EncodeResponse,
@@ -33,7 +34,7 @@ from triptych.v1.inference_pb2 import (
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
-_PUBLIC_MODALITIES = {"image": MODALITY_IMAGE, "audio": MODALITY_AUDIO}
+_PUBLIC_MODALITIES = {"image": MODALITY_IMAGE, "audio": MODALITY_AUDIO, "video": MODALITY_VIDEO}
 
 
 class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
@@ -105,7 +106,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         model = self._model
         model.check_name(request.model)
         modalities = [MODALITY_TEXT] if model.chat and not model.transcriber else []
-        modalities += [value for name, value in _PUBLIC_MODALITIES.items() if name in model.modalities]
+        modalities += [value for name, value in _PUBLIC_MODALITIES.items() if model.takes_part(name)]
         return GetModelResponse(
             name=model.names[0],
             aliases=model.names[1:],

@@ -55,10 +55,10 @@ def validate_messages(
             param = f"{path}.content[{part_index}]"
             kind = part.WhichOneof("part")
             if kind is None:
-                raise invalid(param, "it has no text, picture or recording")
+                raise invalid(param, "it has no text, picture, recording, video or file")
             if kind == "text":
                 continue
-            if kind not in model.modalities:
+            if not model.takes_part(kind):
                 cause = " under --language-model-only" if settings.language_model_only else ""
                 raise invalid(param, f"this model does not take {MODALITY_NOUNS[kind]}{cause}")
             sources[param] = getattr(part, kind)

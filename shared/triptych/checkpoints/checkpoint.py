@@ -121,6 +121,12 @@ class Checkpoint:
         return nested or self.read_json("preprocessor_config.json")
 
     @cached_property
+    def video_processor_config(self) -> dict[str, Any]:
+        """The video processor's settings, from processor_config.json or else a file of their own."""
+        nested = self.read_json("processor_config.json").get("video_processor")
+        return nested or self.read_json("video_preprocessor_config.json")
+
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         """The fields of generation_config.json that are not null."""
         # Older checkpoints keep these fields in config.json.

@@ -50,6 +50,22 @@ MAX_IMAGE_SIDE = 1_000_000
 """Maximum width or height of an image. Resizing takes about 50 bytes for each row and each column."""
 MAX_JPEG_SCANS = 500
 """Maximum number of scans in a JPEG file. Each is a pass over the image, and encoders write about ten."""
+MAX_VIDEO_SECONDS = 12 * 3600
+MAX_VIDEO_FRAMES = 2_000_000
+MAX_VIDEO_PIXELS = 36_000_000
+"""Maximum size of a video's frame as it is stored, which is enough for 8K."""
+MAX_FRAME_PIXELS = 1920 * 1080
+"""A larger frame is scaled down to this size before a processor sees it."""
+MAX_SAMPLED_FRAMES = 768
+"""Maximum number of one video's frames in a prompt, as in Qwen's processors."""
+MAX_DOCUMENT_PAGES = 20_000
+MAX_PAGE_PIXELS = 4_200_000
+"""A page's picture is scaled down to this size, which is that of A3 at 144 dpi."""
+MAX_FILENAME_LENGTH = 1024
+RASTER_CACHE_BYTES = 256 * MIB
+"""The size of a tokenizer's cache of the pixels of frames and pages."""
+PARSED_MEDIA_CACHE_BYTES = 64 * MIB
+"""The size of its cache of videos' lists of frames, documents' texts, and the hashes of those pixels."""
 
 
 def max_bytes_per_image(max_image_pixels: int) -> int:

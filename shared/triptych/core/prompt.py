@@ -40,6 +40,8 @@ class MediaSpan:
     """For M-RoPE, the width in tokens of the 2-D grid that the positions form. 0 means no grid."""
     is_bidirectional: bool = False
     """Whether the span's tokens attend to each other in both directions, as Gemma 3's image tokens do."""
+    grid_time: int | None = None
+    """For M-RoPE, the time position of a video's later frame, whose grid lies over the previous span's."""
 
     @property
     def end(self) -> int:

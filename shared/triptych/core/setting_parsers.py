@@ -133,7 +133,7 @@ def media_limits(text: str) -> dict[str, int]:
         text = json.dumps({modality: int(limit) for modality, limit in re.findall(r"(\w+)=(\d+)", text)})
     limits = json_object(text)
     for modality, limit in limits.items():
-        if modality not in ("image", "audio", "video") or type(limit) is not int or limit < 0:
+        if modality not in ("image", "audio", "video", "file") or type(limit) is not int or limit < 0:
             raise ValueError(f'expected counts such as {{"image": 4}}, not {json.dumps({modality: limit})}')
     return limits
 

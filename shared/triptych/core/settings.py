@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from triptych.core import setting_parsers as parsers
+from triptych.core.media_io import parse_media_io_kwargs
 from triptych.core.sizes import GIB, MIB, parse_size
 from triptych.core.speculative_config import parse_speculative_config
 
@@ -351,7 +352,8 @@ class Settings:
         parse=parsers.OneOf("auto", "float32", "float", "bfloat16", "float16", "half"),
         metavar="DTYPE",
         stages=_STAGES,
-        help=("float32, bfloat16, float16 or auto: the type of KV caches, and on a GPU of activations too."),
+        help="float32, bfloat16, float16 or auto: the type of KV caches, and on a GPU of activations too. "
+        "On Zen 4 and later, bfloat16 also rounds the operands of matrix products.",
     )
     quantization: str | None = _model_setting(
         default=None,
@@ -409,7 +411,7 @@ class Settings:
         parse=parsers.OneOf("auto", "reference"),
         metavar="NAME",
         stages=_COMPUTE_STAGES,
-        help="auto takes the tuned kernels for float32; reference is plain torch.",
+        help="auto takes the tuned kernels; reference is plain torch.",
     )
     threads: int | None = _model_setting(
         default=None,
@@ -556,12 +558,19 @@ class Settings:
         stages=(TOKENIZER, ENCODER),
         help="Overrides settings of the checkpoint's image processor.",
     )
+    media_io_kwargs: Mapping[str, Any] = _model_setting(
+        default={},
+        parse=parse_media_io_kwargs,
+        metavar="JSON",
+        stages=(TOKENIZER,),
+        help='How videos are sampled: {"video": {"num_frames": N, "fps": RATE}}.',
+    )
     limit_mm_per_prompt: Mapping[str, int] = _model_setting(
         default={"image": _DEFAULT_MEDIA_LIMIT},
         parse=parsers.media_limits,
         metavar="JSON",
         stages=(TOKENIZER,),
-        help="The most pictures or recordings in one request.",
+        help="The most pictures, recordings, videos or files in one request.",
     )
     max_image_pixels: int = _model_setting(
         default=128_000_000,

@@ -117,6 +117,8 @@ class Family:
     """A regex for the start of the names of large tensors that every tensor-parallel rank holds whole."""
     language_model_class: str = "triptych.models.layers.language_model:LanguageModel"
     """The class that builds the language model from its spec, as `module:name`."""
+    frame_captions: str = "triptych.models.video:FrameCaptions"
+    """The class whose text goes around a video's frames if they are shown as images, as `module:name`."""
     is_fallback: bool = False
     """Whether the model runs transformers' layers, as `--model-impl` decides, instead of native ones."""
     unused_tower_prefixes: tuple[str, ...] = ()

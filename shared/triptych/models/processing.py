@@ -1,8 +1,9 @@
 """The contract between the tokenizer service and a family's media processors.
 
-A model has one `MediaProcessor` for each modality that it takes. The processor turns an attachment (one image
-or audio file of a request) into a `MediaLayout`: the text that stands for it in the prompt, and one or more
-`MediaItem`s. A layout is made from sizes alone, so an item that the encoder has cached is never preprocessed.
+A model has one `MediaProcessor` for each modality that it takes. The processor turns an attachment (one
+image, video or audio file of a request) into a `MediaLayout`: the text that stands for it in the prompt, and
+one or more `MediaItem`s. A layout is made from sizes alone, so an item that the encoder has cached is never
+preprocessed.
 """
 
 import math
@@ -45,6 +46,8 @@ class MediaItem:
     """For M-RoPE, the width of the 2-D grid that the item's tokens form. 0 means no grid."""
     is_bidirectional: bool = False
     """Whether the item's tokens attend to each other in both directions."""
+    grid_time: int | None = None
+    """As in `MediaSpan`."""
     preprocess_seconds: float = 0
     """An estimate of the CPU time of `preprocess`. The tokenizer service fills it in, not the processor."""
     preprocess_bytes: int = 0
@@ -60,6 +63,7 @@ class MediaItem:
             is_embed=is_embed,
             grid_width=self.grid_width,
             is_bidirectional=self.is_bidirectional,
+            grid_time=self.grid_time,
         )
 
 
@@ -103,14 +107,14 @@ class AudioAttachment(Attachment, Protocol):
         """Decodes the file to mono samples at `sample_rate` Hz, of shape [num_samples]."""
 
 
-AttachmentT = TypeVar("AttachmentT", bound=Attachment, contravariant=True)
+AttachmentT = TypeVar("AttachmentT", contravariant=True)
 
 
 class MediaProcessor(Protocol[AttachmentT]):
     """Turns the attachments of one modality into prompt text and items. It is called from several threads."""
 
     placeholder_token: str
-    """The special token that the chat template writes once for each attachment."""
+    """The special token, or run of them, that the chat template writes once for each attachment."""
     embed_token: str
     """The special token whose positions take the tower's embeddings. It is often the placeholder token."""
     settings: Mapping[str, Any]

@@ -13,7 +13,7 @@ from triptych.internal.v1 import decoder_pb2
 
 def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     """Returns the first message of a decoder's stream."""
-    spans: list[Any] = [vars(span) | {"use": span.use.value} for span in prompt.spans]
+    spans: list[Any] = [vars(span) | {"use": _wire_use(span)} for span in prompt.spans]
     sampling_fields: dict[str, Any] = vars(sampling) | {
         "rules": [vars(rule) for rule in sampling.rules],
         "timestamps": vars(sampling.timestamps) if sampling.timestamps else None,
@@ -52,10 +52,15 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     return prompt, SamplingParams(**sampling_fields)
 
 
+def _wire_use(span: MediaSpan) -> int:
+    return span.use.value if span.grid_time is None else decoder_pb2.SPAN_USE_REPLACE_LATER_FRAME
+
+
 def _read_span(span: decoder_pb2.MediaSpan) -> MediaSpan:
     fields = _fields(span)
+    is_later_frame = span.use == decoder_pb2.SPAN_USE_REPLACE_LATER_FRAME
     try:
-        fields["use"] = SpanUse(span.use)
+        fields["use"] = SpanUse.REPLACE if is_later_frame else SpanUse(span.use)
     except ValueError:
         raise invalid("spans", "each needs a known use") from None
     return MediaSpan(**fields)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.internal.v1 import tensor_pb2 as triptych_dot_internal_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/decoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"{\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12/\n\x04span\x18\x02 \x01(\x0b\x32\x1f.triptych.internal.v1.SpanChunkH\x00\x42\t\n\x07request\"\xdf\x01\n\x05Start\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x05spans\x18\x02 \x03(\x0b\x32\x1f.triptych.internal.v1.MediaSpan\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.triptych.internal.v1.Sampling\x12\x32\n\talignment\x18\x05 \x01(\x0b\x32\x1f.triptych.internal.v1.Alignment\x12\x19\n\x11resumed_token_ids\x18\x06 \x03(\x05\"6\n\tAlignment\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x02 \x01(\x05\"\xa3\x01\n\tMediaSpan\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12*\n\x03use\x18\x04 \x01(\x0e\x32\x1d.triptych.internal.v1.SpanUse\x12\x10\n\x08is_embed\x18\x05 \x01(\x0c\x12\x12\n\ngrid_width\x18\x06 \x01(\x05\x12\x18\n\x10is_bidirectional\x18\x07 \x01(\x08\"\xb6\x04\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x41\n\nlogit_bias\x18\x07 \x03(\x0b\x32-.triptych.internal.v1.Sampling.LogitBiasEntry\x12.\n\x05rules\x18\x08 \x03(\x0b\x32\x1f.triptych.internal.v1.TokenRule\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0c \x01(\x01\x12\x12\n\nmin_tokens\x18\r \x01(\x05\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\x37\n\ntimestamps\x18\x10 \x01(\x0b\x32#.triptych.internal.v1.TimestampRule\x12\x1f\n\x12no_speech_token_id\x18\x11 \x01(\x05H\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x15\n\x13_no_speech_token_id\"r\n\rTimestampRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x14\n\x0c\x65os_token_id\x18\x02 \x01(\x05\x12\x17\n\x0ftimestamp_begin\x18\x03 \x01(\x05\x12#\n\x1bmax_initial_timestamp_index\x18\x04 \x01(\x05\"M\n\tTokenRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x11\n\tpick_best\x18\x04 \x01(\x08\"L\n\tSpanChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x30\n\x05\x63hunk\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xdc\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0espans_to_fetch\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x39\n\rfinish_reason\x18\x04 \x01(\x0e\x32\".triptych.internal.v1.FinishReason\x12\x30\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x19\n\x11\x61ligned_positions\x18\x06 \x03(\x05\"Q\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x0b\n\x03top\x18\x03 \x03(\x02\x12\x11\n\tno_speech\x18\x04 \x01(\x02*f\n\x07SpanUse\x12\x18\n\x14SPAN_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10SPAN_USE_REPLACE\x10\x01\x12\x19\n\x15SPAN_USE_CROSS_ATTEND\x10\x02\x12\x10\n\x0cSPAN_USE_ADD\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.triptych.internal.v1.GenerateRequest\x1a&.triptych.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/decoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"{\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12/\n\x04span\x18\x02 \x01(\x0b\x32\x1f.triptych.internal.v1.SpanChunkH\x00\x42\t\n\x07request\"\xdf\x01\n\x05Start\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x05spans\x18\x02 \x03(\x0b\x32\x1f.triptych.internal.v1.MediaSpan\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.triptych.internal.v1.Sampling\x12\x32\n\talignment\x18\x05 \x01(\x0b\x32\x1f.triptych.internal.v1.Alignment\x12\x19\n\x11resumed_token_ids\x18\x06 \x03(\x05\"6\n\tAlignment\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x02 \x01(\x05\"\xc9\x01\n\tMediaSpan\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12*\n\x03use\x18\x04 \x01(\x0e\x32\x1d.triptych.internal.v1.SpanUse\x12\x10\n\x08is_embed\x18\x05 \x01(\x0c\x12\x12\n\ngrid_width\x18\x06 \x01(\x05\x12\x18\n\x10is_bidirectional\x18\x07 \x01(\x08\x12\x16\n\tgrid_time\x18\x08 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_grid_time\"\xb6\x04\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x41\n\nlogit_bias\x18\x07 \x03(\x0b\x32-.triptych.internal.v1.Sampling.LogitBiasEntry\x12.\n\x05rules\x18\x08 \x03(\x0b\x32\x1f.triptych.internal.v1.TokenRule\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0c \x01(\x01\x12\x12\n\nmin_tokens\x18\r \x01(\x05\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\x37\n\ntimestamps\x18\x10 \x01(\x0b\x32#.triptych.internal.v1.TimestampRule\x12\x1f\n\x12no_speech_token_id\x18\x11 \x01(\x05H\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x15\n\x13_no_speech_token_id\"r\n\rTimestampRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x14\n\x0c\x65os_token_id\x18\x02 \x01(\x05\x12\x17\n\x0ftimestamp_begin\x18\x03 \x01(\x05\x12#\n\x1bmax_initial_timestamp_index\x18\x04 \x01(\x05\"M\n\tTokenRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x11\n\tpick_best\x18\x04 \x01(\x08\"L\n\tSpanChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x30\n\x05\x63hunk\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xdc\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0espans_to_fetch\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x39\n\rfinish_reason\x18\x04 \x01(\x0e\x32\".triptych.internal.v1.FinishReason\x12\x30\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x19\n\x11\x61ligned_positions\x18\x06 \x03(\x05\"Q\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x0b\n\x03top\x18\x03 \x03(\x02\x12\x11\n\tno_speech\x18\x04 \x01(\x02*\x88\x01\n\x07SpanUse\x12\x18\n\x14SPAN_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10SPAN_USE_REPLACE\x10\x01\x12\x19\n\x15SPAN_USE_CROSS_ATTEND\x10\x02\x12\x10\n\x0cSPAN_USE_ADD\x10\x03\x12 \n\x1cSPAN_USE_REPLACE_LATER_FRAME\x10\x04*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.triptych.internal.v1.GenerateRequest\x1a&.triptych.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,10 +34,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_SPANUSE']._serialized_start=1816
-  _globals['_SPANUSE']._serialized_end=1918
-  _globals['_FINISHREASON']._serialized_start=1920
-  _globals['_FINISHREASON']._serialized_end=2015
+  _globals['_SPANUSE']._serialized_start=1855
+  _globals['_SPANUSE']._serialized_end=1991
+  _globals['_FINISHREASON']._serialized_start=1993
+  _globals['_FINISHREASON']._serialized_end=2088
   _globals['_GENERATEREQUEST']._serialized_start=95
   _globals['_GENERATEREQUEST']._serialized_end=218
   _globals['_START']._serialized_start=221
@@ -45,21 +45,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALIGNMENT']._serialized_start=446
   _globals['_ALIGNMENT']._serialized_end=500
   _globals['_MEDIASPAN']._serialized_start=503
-  _globals['_MEDIASPAN']._serialized_end=666
-  _globals['_SAMPLING']._serialized_start=669
-  _globals['_SAMPLING']._serialized_end=1235
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1151
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1199
-  _globals['_TIMESTAMPRULE']._serialized_start=1237
-  _globals['_TIMESTAMPRULE']._serialized_end=1351
-  _globals['_TOKENRULE']._serialized_start=1353
-  _globals['_TOKENRULE']._serialized_end=1430
-  _globals['_SPANCHUNK']._serialized_start=1432
-  _globals['_SPANCHUNK']._serialized_end=1508
-  _globals['_GENERATERESPONSE']._serialized_start=1511
-  _globals['_GENERATERESPONSE']._serialized_end=1731
-  _globals['_LOGPROBS']._serialized_start=1733
-  _globals['_LOGPROBS']._serialized_end=1814
-  _globals['_DECODERSERVICE']._serialized_start=2017
-  _globals['_DECODERSERVICE']._serialized_end=2128
+  _globals['_MEDIASPAN']._serialized_end=704
+  _globals['_SAMPLING']._serialized_start=707
+  _globals['_SAMPLING']._serialized_end=1273
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1189
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1237
+  _globals['_TIMESTAMPRULE']._serialized_start=1275
+  _globals['_TIMESTAMPRULE']._serialized_end=1389
+  _globals['_TOKENRULE']._serialized_start=1391
+  _globals['_TOKENRULE']._serialized_end=1468
+  _globals['_SPANCHUNK']._serialized_start=1470
+  _globals['_SPANCHUNK']._serialized_end=1546
+  _globals['_GENERATERESPONSE']._serialized_start=1549
+  _globals['_GENERATERESPONSE']._serialized_end=1769
+  _globals['_LOGPROBS']._serialized_start=1771
+  _globals['_LOGPROBS']._serialized_end=1852
+  _globals['_DECODERSERVICE']._serialized_start=2090
+  _globals['_DECODERSERVICE']._serialized_end=2201
 # @@protoc_insertion_point(module_scope)

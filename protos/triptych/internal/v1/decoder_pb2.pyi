@@ -34,6 +34,8 @@ class _SpanUseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SpanUse.Value
     """The embeddings fill the cross-attention cache."""
     SPAN_USE_ADD: _SpanUse.ValueType  # 3
     """The embeddings are added to every token's, output included. They are streamed, as many tensors."""
+    SPAN_USE_REPLACE_LATER_FRAME: _SpanUse.ValueType  # 4
+    """SPAN_USE_REPLACE for a span with a `grid_time`. A decoder that would ignore that field refuses this value."""
 
 class SpanUse(_SpanUse, metaclass=_SpanUseEnumTypeWrapper):
     """How the language model uses a span's embeddings."""
@@ -46,6 +48,8 @@ SPAN_USE_CROSS_ATTEND: SpanUse.ValueType  # 2
 """The embeddings fill the cross-attention cache."""
 SPAN_USE_ADD: SpanUse.ValueType  # 3
 """The embeddings are added to every token's, output included. They are streamed, as many tensors."""
+SPAN_USE_REPLACE_LATER_FRAME: SpanUse.ValueType  # 4
+"""SPAN_USE_REPLACE for a span with a `grid_time`. A decoder that would ignore that field refuses this value."""
 Global___SpanUse: _TypeAlias = SpanUse  # noqa: Y015
 
 class _FinishReason:
@@ -195,6 +199,7 @@ class MediaSpan(_message.Message):
     IS_EMBED_FIELD_NUMBER: _builtins.int
     GRID_WIDTH_FIELD_NUMBER: _builtins.int
     IS_BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    GRID_TIME_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The item's cache key. Equal keys mean equal embeddings."""
     start: _builtins.int
@@ -209,6 +214,8 @@ class MediaSpan(_message.Message):
     """For M-RoPE, the width in tokens of the 2-D grid that the positions form. 0 means no grid."""
     is_bidirectional: _builtins.bool
     """Whether the span's tokens attend to each other in both directions."""
+    grid_time: _builtins.int
+    """For M-RoPE, the time position of a video's later frame, whose grid lies over the previous span's."""
     def __init__(
         self,
         *,
@@ -219,12 +226,15 @@ class MediaSpan(_message.Message):
         is_embed: _builtins.bytes = ...,
         grid_width: _builtins.int = ...,
         is_bidirectional: _builtins.bool = ...,
+        grid_time: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grid_time", b"_grid_time", "grid_time", b"grid_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grid_width", b"grid_width", "is_bidirectional", b"is_bidirectional", "is_embed", b"is_embed", "key", b"key", "length", b"length", "start", b"start", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grid_time", b"_grid_time", "grid_time", b"grid_time", "grid_width", b"grid_width", "is_bidirectional", b"is_bidirectional", "is_embed", b"is_embed", "key", b"key", "length", b"length", "start", b"start", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__grid_time: _TypeAlias = _typing.Literal["grid_time"]  # noqa: Y015
+    _WhichOneofArgType__grid_time: _TypeAlias = _typing.Literal["_grid_time", b"_grid_time"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grid_time) -> _WhichOneofReturnType__grid_time | None: ...
 
 Global___MediaSpan: _TypeAlias = MediaSpan  # noqa: Y015
 

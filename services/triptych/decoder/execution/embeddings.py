@@ -85,25 +85,37 @@ def _select_for_chunk(chunk: ScheduledRequest, span: MediaSpan, embeddings: Tens
 def mrope_positions(prompt: Prompt, chunk: ScheduledRequest) -> Tensor:
     """Returns the [3, num_tokens] time, height and width positions of a chunk's tokens.
 
-    An image's tokens count rows and columns from the position at which it starts. Text has one position on
-    all three axes, and continues after the largest position so far.
+    An image's tokens count rows and columns from the position at which it starts, and a video's later frames
+    from that of its first. Text has one position on all three axes, and continues after the largest so far.
     """
     token_positions = torch.arange(chunk.start, chunk.end)
-    positions = token_positions.repeat(3, 1)
     # How far M-RoPE positions lag behind token positions, since an image takes only its longer side.
-    total_lag = 0
+    lag = 0
+    origin = 0
+    overlapping = []
+    first_lag = 0
     for span in prompt.spans:
         if not span.grid_width or span.start >= chunk.end:
             continue
+        if span.grid_time is None:
+            origin = span.start - lag
+        extent = max(span.grid_width, span.length // span.grid_width, (span.grid_time or 0) + 1)
+        lag = span.end - (origin + extent)
+        if span.end <= chunk.start:
+            first_lag = lag
+        else:
+            overlapping.append((span, origin, lag))
+
+    positions = (token_positions - first_lag).repeat(3, 1)
+    for span, origin, lag in overlapping:
         is_inside = (span.start <= token_positions) & (token_positions < span.end)
         cells = token_positions[is_inside] - span.start
-        coordinates = torch.stack(
-            [torch.zeros_like(cells), cells // span.grid_width, cells % span.grid_width]
+        times = torch.full_like(cells, span.grid_time or 0)
+        positions[:, is_inside] = origin + torch.stack(
+            [times, cells // span.grid_width, cells % span.grid_width]
         )
-        positions[:, is_inside] = span.start - total_lag + coordinates
-        lag = span.length - max(span.grid_width, span.length // span.grid_width)
-        positions[:, token_positions >= span.end] -= lag
-        total_lag += lag
+        is_after = token_positions >= span.end
+        positions[:, is_after] = token_positions[is_after] - lag
     return positions
 
 

@@ -228,7 +228,14 @@ class KVCacheManager:
             # All images have the same placeholder tokens, so their keys must count too.
             # A cross-attention span affects every block.
             media = [
-                (span.key, span.start - start, span.length, span.grid_width, span.is_bidirectional)
+                (
+                    span.key,
+                    span.start - start,
+                    span.length,
+                    span.grid_width,
+                    span.grid_time,
+                    span.is_bidirectional,
+                )
                 for span in prompt.spans
                 if span.use is SpanUse.CROSS_ATTEND or (span.start < end and start < span.end)
             ]

@@ -9,25 +9,35 @@ from typing import Any
 from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.prompt import Modality
+from triptych.models.processing import ProcessorOptions
+from triptych.tokenizer.media.rasters import Raster
 from triptych.tokenizer.media.sources import MediaSource
+from triptych.tokenizer.media.video.files import SampledVideo
 from triptych.tokenizer.parsers.tool_formats import HERMES
 from triptych.tokenizer.vocabulary import Vocabulary
-from triptych.v1.content_pb2 import Message
+from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Document, Image, ImageDetail, Message
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 """Maps each role that a request may use to the role that the template is given."""
-MODALITY_NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings"}
+MODALITY_NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings", "file": "files"}
 """What error messages call the attachments of each modality."""
 
 
 @dataclass(frozen=True)
 class MediaPart:
-    """A content part that holds an attachment."""
+    """A content part that holds an attachment. `Expansion` replaces those of videos and documents."""
 
     modality: Modality
     param: str
     """The part's path in the request, such as `messages[0].content[1]`, for error messages."""
     source: MediaSource
+    attachment: Raster | SampledVideo | None = None
+    """What the processor is given of a video or a document: one frame or page, or all the sampled frames."""
+    overrides: ProcessorOptions | None = None
+    """Any `mm_processor_kwargs` that apply to this part alone, over the request's."""
+    is_low_detail: bool = False
+    caption: str = ""
+    """Text that goes just before the attachment, for a template that would move it elsewhere as a part."""
 
 
 Part = str | MediaPart
@@ -77,10 +87,11 @@ def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json
         if kind is None or kind == "text":
             parts.append(vocabulary.escape(part.text))
         else:
-            # Each media field of ContentPart is named after its modality.
-            parts.append(
-                MediaPart(modality=kind, param=f"{path}.content[{index}]", source=getattr(part, kind))
-            )
+            param = f"{path}.content[{index}]"
+            source = getattr(part, kind)
+            # Each media field of ContentPart is named after its modality. A document's pages are images.
+            modality = "image" if kind == "file" else kind
+            parts.append(MediaPart(modality, param, source, is_low_detail=is_low_detail(source, param)))
     tool_calls = []
     for call in message.tool_calls:
         arguments = _parse_arguments(call.arguments, max_json_depth)
@@ -98,6 +109,15 @@ def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json
         name=vocabulary.escape(message.name),
         reasoning=vocabulary.escape(message.reasoning),
     )
+
+
+def is_low_detail(source: MediaSource, param: str) -> bool:
+    """Returns whether an attachment asks for its smallest encoding, which only images and pages can do."""
+    if not isinstance(source, Image | Document):
+        return False
+    if source.detail not in ImageDetail.values():
+        raise invalid(param, f"the detail {source.detail} is unknown")
+    return source.detail == IMAGE_DETAIL_LOW
 
 
 def _parse_arguments(text: str, max_json_depth: int) -> dict[str, Any] | str:
@@ -147,7 +167,7 @@ def inline_tool_calls(conversation: Conversation) -> Conversation:
 
 def merge_text_parts(conversation: Conversation) -> Conversation:
     """Joins the adjacent text parts of each message with newlines."""
-    return [replace(message, parts=_join_texts(message.parts, separator="\n")) for message in conversation]
+    return [replace(message, parts=join_texts(message.parts, separator="\n")) for message in conversation]
 
 
 def merge_system_messages(conversation: Conversation) -> Conversation:
@@ -178,12 +198,12 @@ def flatten_to_user_message(conversation: Conversation) -> Conversation:
     labeled = []
     for message in conversation:
         label = f"{message.role.capitalize()}: "
-        labeled.append(ChatMessage("user", _join_texts((label, *message.parts))))
+        labeled.append(ChatMessage("user", join_texts((label, *message.parts))))
     return [_join_messages(labeled)]
 
 
 def _tool_result_as_user_message(message: ChatMessage) -> ChatMessage:
-    return ChatMessage("user", _join_texts(("<tool_response>\n", *message.parts, "\n</tool_response>")))
+    return ChatMessage("user", join_texts(("<tool_response>\n", *message.parts, "\n</tool_response>")))
 
 
 def _append_tool_calls_as_text(message: ChatMessage) -> ChatMessage:
@@ -212,12 +232,12 @@ def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessa
             continue
         if parts:
             parts.append(separator)
-        parts.extend(_join_texts(message.parts, separator="\n"))
+        parts.extend(join_texts(message.parts, separator="\n"))
     reasoning = separator.join(message.reasoning for message in messages if message.reasoning)
-    return replace(messages[0], parts=_join_texts(parts), tool_calls=tuple(tool_calls), reasoning=reasoning)
+    return replace(messages[0], parts=join_texts(parts), tool_calls=tuple(tool_calls), reasoning=reasoning)
 
 
-def _join_texts(parts: Sequence[Part], separator: str = "") -> tuple[Part, ...]:
+def join_texts(parts: Sequence[Part], separator: str = "") -> tuple[Part, ...]:
     """Joins each run of adjacent texts into one, and leaves attachments where they are."""
     joined: list[Part] = []
     for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):

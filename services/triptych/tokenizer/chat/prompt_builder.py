@@ -1,138 +1,28 @@
 """Builds a conversation's prompt: its token ids, and a span for each item of each attachment."""
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
-from triptych.core.cancellation import raise_if_cancelled
-from triptych.core.errors import InvalidRequest, StartupError, invalid
+from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.json_text import read_json_object
 from triptych.core.prompt import MediaSpan, Modality, Prompt
-from triptych.core.settings import Settings
 from triptych.models.processing import (
-    AudioProcessor,
     MediaItem,
     MediaLayout,
-    MediaProcessor,
-    ProcessorOptions,
 )
-from triptych.tokenizer.chat.conversation import MediaPart, parse_messages
+from triptych.tokenizer.chat.conversation import Conversation, parse_messages
+from triptych.tokenizer.chat.expansion import Expansion
+from triptych.tokenizer.chat.multimodal import MultiModalProcessor
 from triptych.tokenizer.chat.template import ChatTemplate, TemplateOptions
-from triptych.tokenizer.media.audio_files import AudioFile, RequestAudio
-from triptych.tokenizer.media.images import ImageFile, RequestImages
-from triptych.tokenizer.media.keys import MediaKeys
+from triptych.tokenizer.media.request_media import RequestMedia
 from triptych.tokenizer.vocabulary import Vocabulary
-from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, ChatOptions, Image, ImageDetail, Message, Tool
+from triptych.v1.content_pb2 import ChatOptions, Message, Tool
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
-
-
-@dataclass
-class RequestMedia:
-    """The opened attachments of one request. A modality that the model does not take is None."""
-
-    images: RequestImages | None = None
-    audio: RequestAudio | None = None
-
-
-class MultiModalProcessor:
-    """Hands each attachment to the family's processor for its modality. A text-only model has none."""
-
-    def __init__(
-        self, processors: Mapping[Modality, MediaProcessor[Any]], revision: str, settings: Settings
-    ) -> None:
-        self._processors = processors
-        self._settings = settings
-        self.placeholder_tokens: dict[Modality, str] = {}
-        self.embed_token_by_modality: dict[Modality, str] = {}
-        self._keys: dict[Modality, MediaKeys] = {}
-        for modality, processor in processors.items():
-            self.placeholder_tokens[modality] = processor.placeholder_token
-            self.embed_token_by_modality[modality] = processor.embed_token
-            self._keys[modality] = MediaKeys(revision, settings.requested_dtype, processor.settings)
-        try:
-            self._split_overrides(settings.mm_processor_kwargs)
-        except ValueError as error:
-            raise StartupError(f"--mm-processor-kwargs: {error}") from None
-
-    def parse_overrides(self, mm_processor_kwargs: str) -> dict[Modality, ProcessorOptions]:
-        """Lays a request's JSON `mm_processor_kwargs` over the server's, and returns them by modality."""
-        if not self._processors:
-            return {}
-        param = "mm_processor_kwargs"
-        requested = read_json_object(mm_processor_kwargs, param, self._settings.max_json_depth)
-        try:
-            return self._split_overrides({**self._settings.mm_processor_kwargs, **requested})
-        except ValueError as error:
-            raise invalid(param, str(error)) from None
-
-    def new_request_media(self) -> RequestMedia:
-        """Returns an empty set of attachments for one request."""
-        media = RequestMedia()
-        if "image" in self._processors:
-            media.images = RequestImages(self._keys["image"], self._settings)
-        if "audio" in self._processors:
-            processor = cast(AudioProcessor, self._processors["audio"])
-            media.audio = RequestAudio(self._keys["audio"], processor, self._settings)
-        return media
-
-    def layouts(
-        self,
-        parts: Sequence[MediaPart],
-        overrides: Mapping[Modality, ProcessorOptions],
-        media: RequestMedia | None = None,
-    ) -> list[MediaLayout]:
-        """Returns the layout of each of a prompt's attachments. Refuses any that cannot be decoded.
-
-        A caller that gives `media` has measured its audio, and checks its images afterwards, so nothing is
-        decoded here.
-        """
-        checks_images = media is None
-        media = media or self.new_request_media()
-        files: dict[str, ImageFile | AudioFile] = {}
-        if media.images:
-            images = media.images.open(
-                {part.param: part.source for part in parts if part.modality == "image"}
-            )
-            files.update(images)
-            if checks_images:
-                for image in images.values():
-                    image.check()
-        if media.audio:
-            for part in parts:
-                if part.modality == "audio":
-                    files[part.param] = media.audio.open(part.source, part.param)
-
-        num_attachments = Counter(part.modality for part in parts)
-        layouts = []
-        for part in parts:
-            raise_if_cancelled()
-            processor = self._processors[part.modality]
-            options = processor.resolve_options(
-                overrides[part.modality],
-                low_detail=_is_low_detail(part),
-                num_attachments=num_attachments[part.modality],
-            )
-            file = files[part.param]
-            layout = processor.layout(file, options)
-            if not all(item.num_tokens for item in layout.items):
-                raise invalid(part.param, "it is too short for this model to make a token of it")
-            layouts.append(file.with_preprocess_costs(layout))
-        return layouts
-
-    def _split_overrides(self, overrides: ProcessorOptions) -> dict[Modality, ProcessorOptions]:
-        """Splits overrides by modality. An unknown name goes to every processor, which raises ValueError."""
-        known_names = {name for processor in self._processors.values() for name in processor.override_names}
-        by_modality: dict[Modality, ProcessorOptions] = {}
-        for modality, processor in self._processors.items():
-            names_of_others = known_names.difference(processor.override_names)
-            own = {name: value for name, value in overrides.items() if name not in names_of_others}
-            processor.resolve_options(own, low_detail=False, num_attachments=1)
-            by_modality[modality] = own
-        return by_modality
 
 
 @dataclass(frozen=True)
@@ -153,18 +43,48 @@ class PromptBuilder:
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
         """Returns the prompt of validated messages whose URLs have been fetched, and each span's item.
 
-        `media` is as in `MultiModalProcessor.layouts`.
+        A caller that gives `media` has opened it, and checks it afterwards, so no pixels are made here.
         """
         self.check_num_chars("messages", sum(map(_count_chars, messages)))
         self.check_num_chars("tools", sum(len(tool.description) for tool in options.tools))
         overrides = self.mm_processor.parse_overrides(options.mm_processor_kwargs)
+        video_options = self.mm_processor.parse_video_options(options)
         conversation = parse_messages(messages, self.vocabulary, self.max_json_depth)
-        text, parts = self.template.render(conversation, self._template_options(options))
-        if not text.startswith(self.bos_token):
-            text = self.bos_token + text
+        template_options = self._template_options(options)
+        is_checked_here = media is None
+        request_media = media or self.new_request_media()
 
-        layouts = self.mm_processor.layouts(parts, overrides, media)
-        return self.tokenize(text, [part.modality for part in parts], layouts)
+        def render(expanded: Conversation) -> tuple[Prompt, tuple[MediaItem, ...]]:
+            text, parts = self.template.render(expanded, template_options)
+            if not text.startswith(self.bos_token):
+                text = self.bos_token + text
+            layouts = self.mm_processor.layouts(parts, overrides, request_media)
+            return self.tokenize(text, [part.modality for part in parts], layouts)
+
+        expansion = Expansion(
+            conversation,
+            request_media,
+            mm_processor=self.mm_processor,
+            template=self.template,
+            vocabulary=self.vocabulary,
+            overrides=overrides,
+            video_options=video_options,
+            context_length=self.context_length,
+        )
+        result = expansion.fit(render)
+        if is_checked_here and request_media.check_here():
+            return expansion.fit(render)
+        return result
+
+    def new_request_media(self) -> RequestMedia:
+        """Returns an empty set of attachments for one request."""
+        return self.mm_processor.new_request_media(self._count_page_tokens, self.context_length)
+
+    def _count_page_tokens(self, text: str) -> int:
+        """Returns the least tokens that a page with this text takes, or the context's if those are more."""
+        if self.vocabulary.has_more_tokens(text, self.context_length):
+            return self.context_length
+        return len(self.vocabulary.encode_rendered(self.vocabulary.escape(text))) + 1
 
     def tokenize(
         self, text: str, modalities: Sequence[Modality], layouts: Sequence[MediaLayout]
@@ -268,15 +188,6 @@ class PromptBuilder:
             if not self.template.accepts_kwarg(name):
                 raise invalid(param, f"{name[:40]!r} is not a variable that a request may set here")
         return {**self.default_template_kwargs, **template_kwargs}
-
-
-def _is_low_detail(part: MediaPart) -> bool:
-    """Returns whether an attachment asks for its smallest encoding, which only an image can do."""
-    if not isinstance(part.source, Image):
-        return False
-    if part.source.detail not in ImageDetail.values():
-        raise invalid(part.param, f"the detail {part.source.detail} is unknown")
-    return part.source.detail == IMAGE_DETAIL_LOW
 
 
 def _count_chars(message: Message) -> int:

@@ -5,6 +5,7 @@ marker in place of each text, is rendered first, in ever plainer formats. The re
 rendered in the first format whose output has every marker and every media placeholder.
 """
 
+import functools
 import inspect
 import itertools
 import json
@@ -124,6 +125,23 @@ class ChatTemplate:
         self._supports_tools = _PROBE_TOOL_NAME in tools_prompt
         self.tool_call_format = self._find_tool_call_format(tools_prompt)
         """The format in which the prompt asks for tool calls, or None if it is not one that we parse."""
+
+    def writes_placeholder(self, modality: Modality) -> bool:
+        """Returns whether the template writes the placeholder of an attachment of this modality."""
+        return self._placeholder_tokens[modality] in self._render_probe_attachment(modality)
+
+    @functools.cached_property
+    def keeps_images_in_place(self) -> bool:
+        """Whether an image stays after the text that precedes it. Some templates put all images first."""
+        text = self._render_probe_attachment("image")
+        return text.find(_PROBE_TOOL_NAME) < text.find(self._placeholder_tokens["image"])
+
+    def _render_probe_attachment(self, modality: Modality) -> str:
+        content = [{"type": "text", "text": _PROBE_TOOL_NAME}, {"type": modality}]
+        try:
+            return self._apply([{"role": "user", "content": content}], TemplateOptions())
+        except Exception:  # A template may raise anything.
+            return ""
 
     def mentions(self, text: str) -> bool:
         """Returns whether the template's source holds `text`."""

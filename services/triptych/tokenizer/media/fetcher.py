@@ -105,7 +105,7 @@ class MediaFetcher:
         self._shared_connections = asyncio.Semaphore(_MAX_SHARED_CONNECTIONS)
         self._headers = {
             "User-Agent": f"Triptych/{version('triptych')}",
-            "Accept": "image/*, audio/*, */*;q=0.5",
+            "Accept": "image/*, audio/*, video/*, application/pdf, */*;q=0.5",
             "Accept-Encoding": "identity",
         }
 

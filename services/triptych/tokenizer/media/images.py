@@ -14,10 +14,10 @@ from triptych.models.processing import ImageAttachment, MediaLayout, ProcessorOp
 from triptych.telemetry.traces import span
 from triptych.tokenizer.media.imaging import decoder, worker
 from triptych.tokenizer.media.imaging.decoder import ImageSummary
-from triptych.tokenizer.media.imaging.files import ImageError
 from triptych.tokenizer.media.imaging.header import ImageHeader, read_header
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.sources import MediaSource, read_source
+from triptych.tokenizer.media.workers import MediaError
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
 _RESIZE_SECONDS_PER_PIXEL = 10e-9
@@ -128,8 +128,8 @@ def _decode(data: bytes, header: ImageHeader) -> Image.Image:
 
 @contextlib.contextmanager
 def _naming_param(param: str) -> Iterator[None]:
-    """Turns an `ImageError` in the block into a refusal of the request's field `param`."""
+    """Turns a `MediaError` in the block into a refusal of the request's field `param`."""
     try:
         yield
-    except ImageError as error:
+    except MediaError as error:
         raise invalid(param, str(error)) from None

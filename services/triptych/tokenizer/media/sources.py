@@ -8,16 +8,19 @@ from urllib.parse import unquote_to_bytes
 
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
-from triptych.v1.content_pb2 import Audio, Image
+from triptych.core.limits import MAX_SAMPLED_FRAMES
+from triptych.v1.content_pb2 import Audio, Document, Image, Video
 
-MediaSource = Image | Audio
+MediaSource = Image | Audio | Video | Document
 """A request's message for one attachment, which has either `data` or a `url`."""
 
 _HTTP_URL = re.compile(r"\s{0,1000}https?://", re.IGNORECASE)
 _URL_SCHEME = re.compile(rb"([a-z][a-z0-9+.-]{0,30}):", re.IGNORECASE)
 _BASE64_HEADER = re.compile(
-    rb"(data:|image/|audio/).{0,1000}?base64\s{0,1000}(;[^,]{0,100})?,\s{0,1000}", re.IGNORECASE
+    rb"(data:|image/|audio/|video/|application/).{0,1000}?base64\s{0,1000}(;[^,]{0,100})?,\s{0,1000}",
+    re.IGNORECASE,
 )
+_JPEG_LIST_HEADER = b"data:video/jpeg"
 _PLAIN_HEADER = re.compile(rb"data:[^,]{0,1000},", re.IGNORECASE)
 _BASE64_TEXT = re.compile(rb"[\w+/=-]+")
 _FILE_PATH = re.compile(rb"[\w ./\\~-]{1,500}\.\w{2,5}")
@@ -40,6 +43,8 @@ def read_source(source: MediaSource, param: str) -> bytes:
     if header := _BASE64_HEADER.match(url):
         # Some clients add the header to what is already a data URL.
         header = _BASE64_HEADER.match(url, header.end()) or header
+        if header[0].lower().startswith(_JPEG_LIST_HEADER):
+            return _decode_jpeg_list(url[header.end() :], param)
         return _decode_base64(url[header.end() :], param)
     if header := _PLAIN_HEADER.match(url):
         data = b"".join(map(unquote_to_bytes, _split_between_escapes(url[header.end() :])))
@@ -50,6 +55,13 @@ def read_source(source: MediaSource, param: str) -> bytes:
     if _URL_SCHEME.match(url) or _FILE_PATH.fullmatch(url):
         raise invalid(param, "give a data URL, or an http or https address; the server's files are not read")
     return _decode_base64(url, param)
+
+
+def _decode_jpeg_list(text: bytes, param: str) -> bytes:
+    """Joins the frames of vLLM's `video/jpeg`, which are JPEG files in base64 with commas between."""
+    if text.count(b",") >= MAX_SAMPLED_FRAMES:
+        raise invalid(param, f"it has more than the limit of {MAX_SAMPLED_FRAMES} frames")
+    return b"".join(_decode_base64(frame, param) for frame in text.split(b","))
 
 
 def _decode_base64(text: bytes, param: str) -> bytes:

@@ -16,6 +16,8 @@ from triptych.core.limits import (
     MAX_TOKENIZE_LENGTH,
     MAX_TOWER_INPUT_BYTES,
     MEDIA_POOL_BUDGET_BYTES,
+    PARSED_MEDIA_CACHE_BYTES,
+    RASTER_CACHE_BYTES,
     audio_preprocess_bytes,
     max_bytes_per_image,
 )
@@ -97,7 +99,18 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
         # Audio in a prompt shares the budget with images, of which the largest takes more.
         audio_bytes = MEDIA_POOL_BUDGET_BYTES + audio_preprocess_bytes(MAX_PROMPT_AUDIO_SAMPLES)
         transients.append(Transient("decoded audio", audio_bytes))
+    elif not family.modalities and settings.media_limit("file"):
+        # Two documents are read at a time, and otherwise share the budget with other media.
+        transients.append(Transient("documents", MEDIA_POOL_BUDGET_BYTES + PARSED_MEDIA_CACHE_BYTES))
+    if _takes_rasters(family, settings):
+        transients.append(Transient("frames and pages", RASTER_CACHE_BYTES + PARSED_MEDIA_CACHE_BYTES))
     return transients
+
+
+def _takes_rasters(family: Family, settings: Settings) -> bool:
+    """Whether a request may bring frames or pages, of which only the context limits the number."""
+    takes_pages = settings.media_limit("file") and settings.media_limit("image")
+    return "image" in family.modalities and bool(takes_pages or settings.media_limit("video"))
 
 
 def _encoder_transients(family: Family, settings: Settings) -> list[Transient]:
@@ -161,6 +174,8 @@ def _max_request_tokens(family: Family, settings: Settings) -> int:
     """The most embeddings in one prompt."""
     if num_encoder_tokens := family.language_model.num_encoder_tokens:
         return num_encoder_tokens
+    if _takes_rasters(family, settings):
+        return _max_prompt_tokens(family, settings)
     num_tokens = sum(
         settings.media_limit(modality) * _max_attachment_tokens(family, settings, spec.tower)
         for modality, spec in family.modalities.items()

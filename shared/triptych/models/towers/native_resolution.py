@@ -30,6 +30,7 @@ class PatchGrid:
 class NativeResolutionTower(Tower):
     """Takes "pixel_values" of [1, 3, height, width]. A square of patches makes one output token.
 
+    A video's item has a group of frames for each color, so its shape is [1, 3 * frames, height, width].
     A subclass loads the layers and the merger, and runs them in `encode`.
     """
 
@@ -59,12 +60,27 @@ class NativeResolutionTower(Tower):
             "patch_embed.proj.weight", hidden_size, 3, config["temporal_patch_size"], patch_size, patch_size
         )
         bias = loader.tensor("patch_embed.proj.bias", hidden_size) if has_patch_bias else None
-        self._patch_embedding = loader.unquantized.pack([conv3d_weight.float().sum(dim=2).flatten(1)], bias)
+        image_embedding = loader.unquantized.pack([conv3d_weight.float().sum(dim=2).flatten(1)], bias)
+        self._patch_embeddings = {3: image_embedding}
+        """The patch embedding for each number of channels."""
+        if "video" in family.modalities:
+            video_embedding = loader.unquantized.pack([conv3d_weight.float().flatten(1)], bias)
+            self._patch_embeddings[3 * int(config["temporal_patch_size"])] = video_embedding
 
         head_dim = hidden_size // config["num_heads"]
         self._rope = RopeSpec(head_dim, {"rope_theta": rope_parameters(config)["rope_theta"]})
         # Half of a head's angles follow the patch's row, and half its column.
         self._inv_freq = inverse_frequencies(self._rope.parameters, head_dim // 2)
+
+    def check_inputs(self, inputs: TowerInputs) -> None:
+        pixel_values = inputs.get("pixel_values")
+        if (
+            pixel_values is not None
+            and pixel_values.dim() == 4
+            and pixel_values.shape[1] in self._patch_embeddings
+        ):
+            inputs = {**inputs, "pixel_values": pixel_values[:, :3]}
+        super().check_inputs(inputs)
 
     def seq_len(self, inputs: TowerInputs) -> int:
         height, width = inputs["pixel_values"].shape[-2:]
@@ -88,7 +104,7 @@ class NativeResolutionTower(Tower):
         [pixels] = item["pixel_values"]
         patches = patchify(pixels.to(kernels.device, kernels.dtype), self._patch_size)
         patches = patches.flatten(0, 1)[grid.order]
-        return (yield from apply_layers_in_chunks(kernels, patches, self._patch_embedding))
+        return (yield from apply_layers_in_chunks(kernels, patches, self._patch_embeddings[len(pixels)]))
 
     def _rope_table(self, grid: PatchGrid) -> Tensor:
         """Returns the [num_patches, head_dim] cosines and sines of the patches, in the grid's order."""

@@ -22,6 +22,7 @@ from PIL import (
 
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.sizes import MIB
+from triptych.tokenizer.media.workers import MediaError
 
 JPEG_SIGNATURE = b"\xff\xd8\xff"
 ICO_SIGNATURE = b"\0\0\1\0"
@@ -70,7 +71,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = 16 * MIB
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-class ImageError(Exception):
+class ImageError(MediaError):
     """An image is refused. The message is for the client."""
 
 
@@ -135,7 +136,7 @@ def refusing_bad_image(data: bytes, max_pixels: int) -> Iterator[None]:
     Image.MAX_IMAGE_PIXELS = (max_pixels + 1) // 2
     try:
         yield
-    except ImageError:
+    except MediaError:
         raise
     except Image.DecompressionBombError:
         limit = f"{max_pixels / 10**6:g} megapixels"

@@ -66,16 +66,17 @@ def find_reader(data: bytes, max_pixels: int, max_seconds: float) -> Reader | No
     try:
         image = Tiff.TiffImageFile(InterruptibleFile(data, max_seconds))
     except (SyntaxError, OSError, ValueError):
-        return _TiffReader(data, _read_tags(data, max_seconds), max_pixels)
+        return _TiffReader(data, read_tags(data, max_seconds), max_pixels)
     return _TiffReader(data, image.tag_v2, max_pixels) if _is_misread(image) else None
 
 
-def _read_tags(data: bytes, max_seconds: float) -> Tiff.ImageFileDirectory_v2:
+def read_tags(data: bytes, max_seconds: float, offset: int = 0) -> Tiff.ImageFileDirectory_v2:
+    """Reads the directory at `offset`, or else the first. Raises OSError if it describes no image."""
     # Pillow recognizes BigTIFF only by its little-endian signature.
     header = b"II+\0" + data[4:16] if b"+" in data[:4] else data[:8]
     tags = Tiff.ImageFileDirectory_v2(header, prefix=data[:2])
     file = InterruptibleFile(data, max_seconds)
-    file.seek(tags.next)
+    file.seek(offset or tags.next)
     tags.load(file)
     if Tiff.IMAGEWIDTH not in tags or Tiff.IMAGELENGTH not in tags:
         raise OSError("its header cannot be read")

@@ -40,6 +40,9 @@ def describe(checkpoint: Checkpoint) -> Family:
     special_tokens: tuple[str, ...] = ()
     if checkpoint.config.get("vision_config") is not None:
         modalities["image"] = describe_images(checkpoint)
+        modalities["video"] = ModalitySpec(
+            f"{__name__}.video:Gemma4VideoProcessor", modalities["image"].tower
+        )
         special_tokens += IMAGE_TOKENS
     else:
         language_model = replace(language_model, max_bidirectional_tokens=0)

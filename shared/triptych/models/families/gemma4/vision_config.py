@@ -10,7 +10,8 @@ from triptych.models.family import ModalitySpec, ResizableImageSpec, TowerSpec, 
 START_OF_IMAGE = "<|image>"
 IMAGE_TOKEN = "<|image|>"
 END_OF_IMAGE = "<image|>"
-IMAGE_TOKENS = (START_OF_IMAGE, IMAGE_TOKEN, END_OF_IMAGE)
+VIDEO_TOKEN = "<|video|>"
+IMAGE_TOKENS = (START_OF_IMAGE, IMAGE_TOKEN, END_OF_IMAGE, VIDEO_TOKEN)
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 """The values of `max_soft_tokens` that the model was trained with. An image is resized to fill its budget."""
 

@@ -16,9 +16,9 @@ class GlmOcrProcessor(QwenProcessor):
     embed_token = IMAGE_TOKEN
 
     def _smart_resize(self, height: int, width: int, options: ProcessorOptions) -> tuple[int, int]:
-        num_frames = self._sizing.num_frames
+        num_frames = self.sizing.num_frames
         size: tuple[int, int] = smart_resize(
-            num_frames, height, width, temporal_factor=num_frames, factor=self._sizing.token_size, **options
+            num_frames, height, width, temporal_factor=num_frames, factor=self.sizing.token_size, **options
         )
         return size
 

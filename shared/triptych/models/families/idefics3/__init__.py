@@ -1,6 +1,7 @@
 """Idefics3, SmolVLM and SmolVLM2: images cut into square crops, a SigLIP tower and a Llama."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -57,4 +58,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     image = ResizableImageSpec(
         f"{__name__}.processor:Idefics3Processor", tower, f"{__name__}.cost:photo_costs"
     )
-    return Family(checkpoint, language_model, {"image": image})
+    family = Family(checkpoint, language_model, {"image": image})
+    if checkpoint.config["model_type"] == "smolvlm":
+        return replace(family, frame_captions=f"{__name__}.video:SmolVLMCaptions")
+    return family

@@ -6,7 +6,7 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
-from triptych.models.families.qwen3_vl.vision import image_modality
+from triptych.models.families.qwen3_vl.vision import vision_modalities
 from triptych.models.families.qwen_vl import TASK_TOKENS, TENSOR_RENAMES, has_tied_embeddings
 from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, rope_parameters
@@ -82,7 +82,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     return Family(
         checkpoint,
         language_model,
-        {"image": image_modality(checkpoint)} if has_tower else {},
+        vision_modalities(checkpoint) if has_tower else {},
         # The smaller sizes have no generation config, and their config.json names only <|endoftext|>.
         TokenizerOverrides(task_tokens=TASK_TOKENS, eos_tokens=("<|im_end|>",)),
         # The layer that predicts further tokens, and a tower that a text model was saved with.

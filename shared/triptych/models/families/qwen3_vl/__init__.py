@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.models.families.qwen3_vl.vision import deepstack_layers, image_modality
+from triptych.models.families.qwen3_vl.vision import deepstack_layers, vision_modalities
 from triptych.models.families.qwen_vl import TASK_TOKENS, TENSOR_RENAMES
 from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_experts, rope_parameters
@@ -52,7 +52,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         required_biases=r"\.self_attn\." if config.get("attention_bias") else "",
     )
     overrides = TokenizerOverrides(task_tokens=TASK_TOKENS)
-    family = Family(checkpoint, language_model, {"image": image_modality(checkpoint)}, overrides)
+    family = Family(checkpoint, language_model, vision_modalities(checkpoint), overrides)
     if not num_deepstack_sets:
         return family
     return replace(family, language_model_class=f"{__name__}.language_model:DeepstackLanguageModel")

@@ -1,13 +1,14 @@
-"""How Qwen3-VL takes images. Qwen3.5 takes them in the same way, without the deepstack features."""
+"""How Qwen3-VL takes images and video. Qwen3.5 takes them in the same way, without the deepstack features."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.core.prompt import Modality
 from triptych.models.families.qwen_vl.cost import costs_by_max_pixels, full_attention_flops
 from triptych.models.families.qwen_vl.sizing import ImageSizing
-from triptych.models.family import ResizableImageSpec
+from triptych.models.family import ModalitySpec, ResizableImageSpec
 from triptych.models.photo_cost import PhotoCost
 
 _DEFAULTS = {
@@ -45,8 +46,8 @@ def deepstack_layers(checkpoint: Checkpoint) -> list[int]:
     return valid_indices
 
 
-def image_modality(checkpoint: Checkpoint) -> ResizableImageSpec:
-    """Describes the image processor and the tower, whose tensors must be renamed to start with `visual`."""
+def vision_modalities(checkpoint: Checkpoint) -> dict[Modality, ModalitySpec]:
+    """Describes the processors and the tower, whose tensors must be renamed to start with `visual`."""
     config = vision_config(checkpoint)
     tower = ImageSizing.from_config(config).tower_spec(
         checkpoint,
@@ -54,7 +55,12 @@ def image_modality(checkpoint: Checkpoint) -> ResizableImageSpec:
         hidden_size=config["hidden_size"],
         required_biases=r"^visual\.",
     )
-    return ResizableImageSpec(f"{__package__}.processor:Qwen3Processor", tower, f"{__name__}:photo_costs")
+    return {
+        "image": ResizableImageSpec(
+            f"{__package__}.processor:Qwen3Processor", tower, f"{__name__}:photo_costs"
+        ),
+        "video": ModalitySpec(f"{__package__}.video:Qwen3VideoProcessor", tower),
+    }
 
 
 def photo_costs(checkpoint: Checkpoint) -> list[PhotoCost]:

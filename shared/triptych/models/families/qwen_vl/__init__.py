@@ -5,7 +5,7 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.qwen_vl.sizing import ImageSizing
-from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides
+from triptych.models.family import Family, ModalitySpec, ResizableImageSpec, TokenizerOverrides
 from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_windows, rope_parameters
 
 _TEXT_DEFAULTS = LLAMA_DEFAULTS | {
@@ -80,7 +80,8 @@ def describe(checkpoint: Checkpoint) -> Family:
         {
             "image": ResizableImageSpec(
                 f"{__name__}.processor:QwenProcessor", tower, f"{__name__}.cost:photo_costs"
-            )
+            ),
+            "video": ModalitySpec(f"{__name__}.video:QwenVideoProcessor", tower),
         },
         TokenizerOverrides(task_tokens=TASK_TOKENS),
     )

@@ -40,54 +40,54 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         sizing = self._read_sizing(checkpoint)
-        self._sizing = sizing
+        self.sizing = sizing
         saved = checkpoint.image_processor_config
         saved_limits = {name: saved[name] for name in self.override_names if saved.get(name)}
-        self._default_limits = {
+        self.default_limits = {
             "min_pixels": sizing.default_min_tokens * sizing.pixels_per_token,
             "max_pixels": sizing.default_max_tokens * sizing.pixels_per_token,
         }
-        self._default_limits |= _flatten_size(saved_limits)
+        self.default_limits |= flatten_size(saved_limits)
         self.settings = {name: saved.get(name, default) for name, default in _DEFAULT_SETTINGS.items()}
 
     def resolve_options(
         self, overrides: ProcessorOptions, *, low_detail: bool, num_attachments: int
     ) -> ProcessorOptions:
-        requested = _flatten_size(overrides)
-        max_area = MAX_TOKENS * self._sizing.pixels_per_token
+        requested = flatten_size(overrides)
+        max_area = MAX_TOKENS * self.sizing.pixels_per_token
         for name, value in requested.items():
-            if name not in self._default_limits or type(value) is not int or not 0 < value <= max_area:
+            if name not in self.default_limits or type(value) is not int or not 0 < value <= max_area:
                 raise ValueError(
                     f"cannot use {name[:40]}={value!r:.80}; "
                     f"this model takes min_pixels and max_pixels, up to {max_area}"
                 )
         if low_detail:
-            max_area = _LOW_DETAIL_TOKENS * self._sizing.pixels_per_token
-        limits = self._default_limits | requested
+            max_area = _LOW_DETAIL_TOKENS * self.sizing.pixels_per_token
+        limits = self.default_limits | requested
         max_pixels = min(limits["max_pixels"], max_area)
         return {"min_pixels": min(limits["min_pixels"], max_pixels), "max_pixels": max_pixels}
 
     def layout(self, image: ImageAttachment, options: ProcessorOptions) -> MediaLayout:
-        width, height = self._target_size(image.width, image.height, options)
-        grid_width = width // self._sizing.token_size
-        grid_height = height // self._sizing.token_size
+        width, height = self.target_size(image.width, image.height, options)
+        grid_width = width // self.sizing.token_size
+        grid_height = height // self.sizing.token_size
         item = MediaItem(
             modality="image",
             key=image.cache_key(options),
             num_tokens=grid_width * grid_height,
             num_input_bytes=float32_bytes(3, height, width),
-            preprocess=lambda: self._preprocess(image.decode(), options),
+            preprocess=lambda: self.preprocess(image.decode(), options),
             grid_width=grid_width,
         )
         return MediaLayout(text=self.embed_token * item.num_tokens, items=(item,))
 
-    def _preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
+    def preprocess(self, image: Image, options: ProcessorOptions) -> MediaInputs:
         """Returns `pixel_values` of shape [1, 3, height, width]. The tower splits them into patches."""
-        resized = image.resize(self._target_size(image.width, image.height, options), Resampling.BICUBIC)
+        resized = image.resize(self.target_size(image.width, image.height, options), Resampling.BICUBIC)
         pixel_values = normalize_image(resized, self.settings["image_mean"], self.settings["image_std"])
         return {"pixel_values": pixel_values[None]}
 
-    def _target_size(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
+    def target_size(self, width: int, height: int, options: ProcessorOptions) -> tuple[int, int]:
         """Returns the (width, height) to resize to, each a multiple of a token's side."""
         # The authors refuse a thinner image. Here it is stretched.
         min_side = math.ceil(max(width, height) / _MAX_ASPECT_RATIO)
@@ -96,14 +96,14 @@ class QwenProcessor(MediaProcessor[ImageAttachment]):
 
     def _smart_resize(self, height: int, width: int, options: ProcessorOptions) -> tuple[int, int]:
         """Returns the (height, width) that the authors' processor resizes to."""
-        size: tuple[int, int] = smart_resize(height, width, self._sizing.token_size, **options)
+        size: tuple[int, int] = smart_resize(height, width, self.sizing.token_size, **options)
         return size
 
     def _read_sizing(self, checkpoint: Checkpoint) -> ImageSizing:
         return ImageSizing.from_config(vision_config(checkpoint))
 
 
-def _flatten_size(settings: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_size(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Rewrites a nested `size` as `min_pixels` and `max_pixels`, unless those are given too."""
     size = settings.get("size")
     if not isinstance(size, dict):
