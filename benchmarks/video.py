@@ -52,7 +52,8 @@ def report_length(server: Serve, rng: random.Random, seconds: int) -> None:
     worker_seconds += server.metric_total("triptych_media_worker_seconds_sum")
     second = first_token_seconds(server, part, "Which colors are there?")
     print(
-        f"{seconds} s, {format_size(len(data))}: first token after {first:.2f} s, of which {worker_seconds:.2f} s "
+        f"{seconds} s, {format_size(len(data))}: first token after {first:.2f} s, "
+        f"of which {worker_seconds:.2f} s "
         f"in subprocesses with {format_size(peak.result() - len(data))} beyond the file; "
         f"a second question {second:.3f} s ({first / second:.0f} times sooner)"
     )

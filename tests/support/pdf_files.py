@@ -54,8 +54,13 @@ def filled_form():
     widget = "/Type /Annot /Subtype /Widget /F 4"
     name = f"<< {widget} /FT /Tx /T (Name) /V (Lighthouse) /Rect [150 20 290 60] /DA (/F1 20 Tf 0 g) >>"
     unchecked = f"<< {widget} /FT /Btn /T (Agreed) /V /Off /AS /Off /Rect [10 10 20 20] >>"
-    form = "/AcroForm << /Fields [4 0 R 5 0 R] /NeedAppearances true /DR << /Font << /F1 3 0 R >> >> >>"
-    return pdf((text("Form"), "/Annots [4 0 R 5 0 R]"), objects=[name, unchecked], catalog=form)
+    country = (
+        f"<< {widget} /FT /Ch /Ff 131072 /T (Country) /V (FR) /Opt [[(FR) (France)]] /Rect [30 9 99 29] >>"
+    )
+    form = "/AcroForm << /Fields [4 0 R 5 0 R 6 0 R] /NeedAppearances true /DR << /Font << /F1 3 0 R >> >> >>"
+    return pdf(
+        (text("Form"), "/Annots [4 0 R 5 0 R 6 0 R]"), objects=[name, unchecked, country], catalog=form
+    )
 
 
 def scanned(images, file_format="PDF", **options):

@@ -44,7 +44,7 @@ def test_pages_are_turned_cropped_and_of_their_own_sizes():
 
 def test_a_filled_form_has_its_values_in_the_picture_and_the_text():
     [page], [image] = show(pdf_files.filled_form())
-    assert page.text == "Form\nName: Lighthouse"
+    assert page.text == "Form\nName: Lighthouse\nCountry: France"
     assert ink(image, (152, 142, 288, 178)) > 500
 
 
@@ -76,6 +76,7 @@ def test_bytes_before_the_header_and_a_wrong_table_are_passed_over_as_by_a_viewe
         b"\xef\xbb\xbf\n" + data,
         data.replace(b"startxref\n", b"startxref\n1"),
         data + bytes(5000),
+        data[:-6],
     ):
         assert [page.text for page in show(variant)[0]] == ["one", "two"]
 
@@ -87,6 +88,11 @@ def test_bytes_before_the_header_and_a_wrong_table_are_passed_over_as_by_a_viewe
         (lambda: b"%PDF-1.7\nnothing", "damaged"),
         (lambda: pdf_files.of_texts("one", "two", "three")[:-400], "damaged"),
         (lambda: pdf_files.of_texts("one").replace(b"/Count 1", b"/Count 2"), "damaged: page 2"),
+        (lambda: pdf_files.of_texts("one") + b"5 0 obj\n<< /Length 40 >>\nstream\nBT", "cut short"),
+        (
+            lambda: pdf_files.of_texts("one").replace(b"/Length", b"/Filter /FlateDecode /Length"),
+            "damaged: page 1",
+        ),
         (lambda: scanned([scan_of("red")] * 3, "TIFF")[:250_000], "damaged"),
         (lambda: scanned([scan_of("red")] * 3, "TIFF")[:-5000], "page 3: .*damaged"),
     ],

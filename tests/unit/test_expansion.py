@@ -180,9 +180,13 @@ def test_a_text_model_is_refused_a_scan_with_the_reason(model, clip):
     ):
         build(llama, document(pdf_files.scanned([pdf_files.scan_of("red")] * 2, "TIFF")))
     mixed = pdf_files.pdf(pdf_files.text("typed"), pdf_files.INLINE_SCAN, "")
-    with pytest.raises(InvalidRequest, match=r"these pages have no text layer.*: 2; choose other pages"):
+    with pytest.raises(InvalidRequest, match=r"pages 2 are scans.*; choose other pages"):
         build(llama, document(mixed))
     assert "Page 2 of 3:\n(no text)" in text_of(llama, build(llama, document(mixed, content="text")))
+    stamped = pdf_files.INLINE_SCAN + pdf_files.text("Scanned with a phone")
+    with pytest.raises(InvalidRequest, match="pages 1-2 are scans"):
+        build(llama, document(pdf_files.pdf(stamped, stamped)))
+    assert "typed" in text_of(llama, build(llama, document(pdf_files.pdf(stamped, pdf_files.text("typed")))))
 
 
 @pytest.mark.parametrize("name", ["llama", "idefics3"])

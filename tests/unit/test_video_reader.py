@@ -177,6 +177,20 @@ def test_a_file_that_is_cut_short_shows_what_it_has():
     assert [number_of(image) / 10 for image in images] == pytest.approx(times)
 
 
+def test_a_download_that_left_zeros_ends_where_they_begin():
+    data = counting(100, options={"g": "250"}, container_options={"movflags": "frag_keyframe+empty_moov"})
+    start = (data.index(b"mdat") + len(data)) // 2
+    track, times, images = show(data[:start] + bytes(len(data) - start), 3)
+    assert track.duration < 8
+    assert [number_of(image) / 10 for image in images] == pytest.approx(times, abs=0.41)
+
+
+def test_files_that_were_joined_are_shown_one_after_another():
+    second = encode(map(numbered, range(100, 120)), "mpegts")
+    _, times, images = show(counting(20, "mpegts") + second, 4)
+    assert (times, list(map(number_of, images))) == ([0, 1.3, 2.6, 3.9], [0, 13, 106, 119])
+
+
 def scrambled():
     data = counting(40, options=GOP)
     start, end = data.index(b"mdat") + 4, data.index(b"moov") - 4

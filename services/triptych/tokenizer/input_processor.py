@@ -187,8 +187,9 @@ class InputProcessor:
                 seconds, num_bytes = raster_file.open_cost()
                 await run_in_media_pool(raster_file.open, seconds=seconds, num_bytes=num_bytes)
         result = await _prepare(function, *args, media)
-        if await media.check():
-            return await _prepare(function, *args, media)
+        # An image's true size may change how many frames fit, and so which are wanted.
+        while await media.check():
+            result = await _prepare(function, *args, media)
         return result
 
     async def _find_media(self, messages: Sequence[Message]) -> dict[str, MediaSource]:

@@ -109,6 +109,12 @@ class Vocabulary:
         """Encodes a text as the model's own tokenizer does, so special tokens in it stay special."""
         return _encode(self._tokenizer, text, add_special_tokens)
 
+    def count_tokens(self, text: str) -> int:
+        """Returns the number of tokens in a plain text. Use `has_more_tokens` first if it may be long."""
+        with _LONG_TEXT_LOCK if len(text) > _LONG_TEXT_LENGTH else nullcontext():
+            [encoding] = self._aliased_tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return len(encoding)
+
     def has_more_tokens(self, text: str, limit: int) -> bool:
         """Returns whether a plain text surely has more than `limit` tokens. It may miss a slight excess.
 

@@ -38,7 +38,7 @@ class VideoOptions:
         if fps is None or fps == NO_LIMIT:
             return cls(num_frames)
         if type(fps) not in (int, float) or not _MIN_FPS <= fps <= _MAX_FPS:
-            raise ValueError(f"fps must be from {_MIN_FPS:g} to {_MAX_FPS}, not {fps!r:.40}")
+            raise ValueError(f"fps must be -1 or from {_MIN_FPS:g} to {_MAX_FPS}, not {fps!r:.40}")
         return cls(num_frames, fps)
 
     @property

@@ -374,7 +374,7 @@ class Settings:
         metavar="METHOD",
         stages=_STAGES,
         help=(
-            "int8 and int4 multiply in integers on a CPU, which is faster and loses a little. "
+            "int8 and int4 multiply in integers on a CPU, which is faster; int4 loses far more than int8. "
             "fp8 only saves memory. Other values must agree with the checkpoint."
         ),
     )

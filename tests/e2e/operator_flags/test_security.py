@@ -6,7 +6,7 @@ import grpc
 import httpx
 import openai
 import pytest
-import websockets.sync.client
+import websockets.asyncio.client
 
 from support.chat_api import greedy_request, user
 from support.processes import eventually, grpc_health, run_triptych
@@ -28,9 +28,12 @@ def test_route_needs_a_key(server, path):
     assert server.http.post(path, json={"prompt": "Hi"}).status_code == 401
 
 
-def test_websocket_needs_a_key(server):
+async def test_websocket_needs_a_key(server):
+    # The blocking client shares a TLS socket between two threads, and sometimes hangs after a refusal.
     with pytest.raises(websockets.InvalidStatus, match="401"):
-        websockets.sync.client.connect(f"wss://127.0.0.1:{server.port}/v1/realtime", ssl=server.ssl_context)
+        await websockets.asyncio.client.connect(
+            f"wss://127.0.0.1:{server.port}/v1/realtime", ssl=server.ssl_context
+        )
 
 
 def test_grpc_needs_a_key_and_tls(server):

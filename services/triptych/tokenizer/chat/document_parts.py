@@ -36,6 +36,7 @@ class DocumentParts:
         if content == DOCUMENT_CONTENT_IMAGES and not mm_processor.shows_pages:
             raise invalid(part.param, 'its content cannot be "images", since this model is given no pictures')
         self.has_pictures = mm_processor.shows_pages and content != DOCUMENT_CONTENT_TEXT
+        self.is_low_detail = part.is_low_detail
         if not self.has_pictures:
             self._refuse_scans(allows_some=content == DOCUMENT_CONTENT_TEXT)
 
@@ -69,6 +70,10 @@ class DocumentParts:
 
     def _refuse_scans(self, *, allows_some: bool) -> None:
         scans = [page.index for page in self.file.pages if page.is_scan]
+        covered = [page.index for page in self.file.pages if page.may_be_stamped_scan]
+        # A cover or a title slide looks the same, but is one page among many.
+        if len(covered) > len(self.file.pages) // 2:
+            scans = sorted({*scans, *covered})
         has_text = any(page.text for page in self.file.pages)
         if has_text and (allows_some or not scans):
             return
@@ -79,6 +84,6 @@ class DocumentParts:
             raise invalid(self._part.param, f"the document has no text layer, as in a scan, and {reason}")
         raise invalid(
             self._part.param,
-            f"these pages have no text layer, as in a scan, and {reason}: {format_pages(scans)[:200]}; "
-            'choose other pages, or give the content "text" to go on without them',
+            f"pages {format_pages(scans)[:200]} are scans with little or no text layer, and {reason}; "
+            'choose other pages, or give the content "text" to go on with what there is',
         )

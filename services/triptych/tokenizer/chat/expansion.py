@@ -140,6 +140,8 @@ class Expansion:
             f'as with pages "{format_pages(chosen[:num_pages])[:200]}"' if num_pages else "not even the first"
         )
         if document.has_pictures:
-            advice += '; more fit with detail "low" or content "text"'
+            advice += '; more fit with content "text"' + (
+                "" if document.is_low_detail else ' or detail "low"'
+            )
         problem = f"the document is too long for {context}: {num_pages} of its {len(chosen)} pages would fit"
         return invalid(document.file.param, f"{problem}, {advice}")

@@ -23,6 +23,7 @@ from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import ChatOptions, Message, Tool
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_MIN_PAGE_HEADING_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class PromptBuilder:
             context_length=self.context_length,
         )
         result = expansion.fit(render)
-        if is_checked_here and request_media.check_here():
-            return expansion.fit(render)
+        while is_checked_here and request_media.check_here():
+            result = expansion.fit(render)
         return result
 
     def new_request_media(self) -> RequestMedia:
@@ -84,7 +85,7 @@ class PromptBuilder:
         """Returns the least tokens that a page with this text takes, or the context's if those are more."""
         if self.vocabulary.has_more_tokens(text, self.context_length):
             return self.context_length
-        return len(self.vocabulary.encode_rendered(self.vocabulary.escape(text))) + 1
+        return self.vocabulary.count_tokens(text) + _MIN_PAGE_HEADING_TOKENS
 
     def tokenize(
         self, text: str, modalities: Sequence[Modality], layouts: Sequence[MediaLayout]

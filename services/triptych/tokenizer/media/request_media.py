@@ -26,6 +26,7 @@ class RequestMedia:
     audio: RequestAudio | None = None
     raster_files: dict[str, RasterFile] = field(default_factory=dict)
     """The videos and documents, by path in the request."""
+    _are_images_checked: bool = False
 
     def raster_file(self, source: Video | Document, param: str) -> RasterFile:
         """Returns the file of a video or a document, which may not be open yet."""
@@ -38,14 +39,18 @@ class RequestMedia:
 
     async def check(self) -> bool:
         """Reads all that the prompt uses, in the media pool. Returns whether a size or key changed."""
-        has_changed = bool(self.images and await self.images.check())
+        has_changed = False
+        if self.images and not self._are_images_checked:
+            has_changed = await self.images.check()
+        self._are_images_checked = True
         for file in self.raster_files.values():
             has_changed |= await file.check()
         return has_changed
 
     def check_here(self) -> bool:
         """Does what `check` does, on the current thread."""
-        images = self.images.open({}).values() if self.images else ()
+        images = self.images.open({}).values() if self.images and not self._are_images_checked else ()
+        self._are_images_checked = True
         changes = [image.check() for image in images]
         changes += [file.hash_wanted() for file in self.raster_files.values()]
         return any(changes)

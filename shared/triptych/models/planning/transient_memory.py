@@ -100,8 +100,9 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
         audio_bytes = MEDIA_POOL_BUDGET_BYTES + audio_preprocess_bytes(MAX_PROMPT_AUDIO_SAMPLES)
         transients.append(Transient("decoded audio", audio_bytes))
     elif not family.modalities and settings.media_limit("file"):
-        # Two documents are read at a time, and otherwise share the budget with other media.
-        transients.append(Transient("documents", MEDIA_POOL_BUDGET_BYTES + PARSED_MEDIA_CACHE_BYTES))
+        # Two are read at a time, and a subprocess may hold three copies of its file.
+        num_bytes = MEDIA_POOL_BUDGET_BYTES + 3 * settings.max_request_bytes + PARSED_MEDIA_CACHE_BYTES
+        transients.append(Transient("documents", num_bytes, ("--max-request-bytes",)))
     if _takes_rasters(family, settings):
         transients.append(Transient("frames and pages", RASTER_CACHE_BYTES + PARSED_MEDIA_CACHE_BYTES))
     return transients

@@ -22,6 +22,8 @@ class Page:
     text: str = ""
     is_scan: bool = True
     """Whether it shows something substantial, and has no text."""
+    may_be_stamped_scan: bool = False
+    """Whether a picture covers it, and its text is no more than a line such as a scanner's name."""
     num_bytes: int = 0
     """The memory that decoding it takes, where the file says."""
 
@@ -46,6 +48,8 @@ def choose_pages(choice: str, num_pages: int) -> list[int]:
             raise MediaError(f'pages must be numbers and ranges, as in "1-3,7,10-", not {part[:40]!r}')
         first = int(match[1])
         last = int(match[3] or num_pages) if match[2] else first
+        if match[3] and first > last:
+            raise MediaError(f"pages has {part.strip()}, which runs backwards")
         if not 1 <= first <= last <= num_pages:
             raise MediaError(f"pages has {part.strip()}, but the document's are 1 to {num_pages}")
         indices.update(range(first - 1, last))

@@ -1,7 +1,10 @@
 """The jobs that parse a PDF with PDFium, in a subprocess. That build runs no scripts and follows no links."""
 
 import ctypes
+import functools
 import math
+import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +19,12 @@ _PIXELS_PER_POINT = 2
 _MIN_LONGER_SIDE = 1024
 _MAX_SIDE = 16_384
 _MIN_SCAN_COVERAGE = 0.25
+_MIN_STAMPED_SCAN_COVERAGE = 0.6
+_MAX_STAMP_LENGTH = 100
 _MIN_OUTLINED_TEXT_PATHS = 50
+_OBJECT_START = re.compile(rb"\d \d+ obj\b")
+_FLATE_STREAM = re.compile(rb"/Filter[\s\[]{0,9}/FlateDecode[^<>]{0,200}>>\s{0,9}stream(?:\r\n|\r|\n)")
+_STREAM_START_BYTES = 1024
 _TEXT_REPLACEMENTS = str.maketrans({"\r": None, "\0": None, "\x02": "-\n", "\ufffe": "-\n"})
 """PDFium joins the halves of a hyphenated word with one of two marks."""
 _INVISIBLE_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
@@ -27,12 +35,18 @@ def read(data: bytes, choice: str) -> Iterator[int | Page]:
     """Yields the number of pages, and then each chosen one."""
     document = _open(data)
     yield len(document)
+    is_damaged = functools.cache(lambda: _has_unreadable_stream(document, data))
     for index in choose_pages(choice, len(document)):
         page = _load_page(document, index)
+        if not raw.FPDFPage_CountObjects(page) and is_damaged():
+            raise MediaError(f"the document is damaged: page {index + 1} cannot be read")
         text = "\n".join(filter(None, [_read_text(page), *_read_annotations(document, page)]))
         scale = _scale(page)
         size = (math.ceil(page.get_width() * scale), math.ceil(page.get_height() * scale))
-        yield Page(index, size, text, is_scan=not text and _shows_much(page))
+        coverage, num_paths = _measure_drawings(page) if len(text) <= _MAX_STAMP_LENGTH else (0, 0)
+        shows_much = coverage >= _MIN_SCAN_COVERAGE or num_paths >= _MIN_OUTLINED_TEXT_PATHS
+        is_covered = coverage >= _MIN_STAMPED_SCAN_COVERAGE
+        yield Page(index, size, text, is_scan=shows_much and not text, may_be_stamped_scan=is_covered)
         page.close()
 
 
@@ -57,9 +71,8 @@ def _open(data: bytes) -> Any:
                 "the document is encrypted for certain readers; send a copy that is not"
             ) from None
         raise MediaError("the document is damaged: it cannot be opened") from None
-    # PDFium repairs a file that is cut short, and would show its missing pages as blank.
-    has_end = data.rfind(b"%%EOF") > data.rfind(b" obj")
-    if not raw.FPDF_DocumentHasValidCrossReferenceTable(document) and not has_end:
+    # PDFium would show the missing pages of a file that is cut short as blank, or an earlier revision of it.
+    if _OBJECT_START.search(data, max(data.rfind(b"startxref"), data.rfind(b"%%EOF"), 0)):
         raise MediaError("the document is damaged: it is cut short")
     if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
         raise MediaError("the document is a dynamic XFA form, which is not supported; print it to a PDF")
@@ -117,6 +130,13 @@ def _read_field(form: Any, widget: Any) -> str:
     name = _read_string(raw.FPDFAnnot_GetFormFieldAlternateName, form, widget)
     name = name or _read_string(raw.FPDFAnnot_GetFormFieldName, form, widget)
     value = _read_string(raw.FPDFAnnot_GetFormFieldValue, form, widget)
+    # A list's value may be a code, such as "FR" for "France".
+    options = range(raw.FPDFAnnot_GetOptionCount(form, widget))
+    selected = [index for index in options if raw.FPDFAnnot_IsOptionSelected(form, widget, index)]
+    value = (
+        ", ".join(_read_string(raw.FPDFAnnot_GetOptionLabel, form, widget, each) for each in selected)
+        or value
+    )
     return f"{name}: {value}" if value else ""
 
 
@@ -128,15 +148,32 @@ def _read_string(function: Callable[..., int], *arguments: Any) -> str:
     return "\n".join(bytes(buffer).decode("utf-16-le", "replace").rstrip("\0").splitlines())
 
 
-def _shows_much(page: Any) -> bool:
-    """Returns whether pictures cover much of a page, or it has as many shapes as text drawn in outlines."""
+def _measure_drawings(page: Any) -> tuple[float, int]:
+    """Returns the share of a page that its pictures cover, and its number of shapes."""
     picture_area = 0.0
     num_paths = 0
     for page_object in page.get_objects():
         num_paths += page_object.type == raw.FPDF_PAGEOBJ_PATH
         if page_object.type == raw.FPDF_PAGEOBJ_IMAGE:
             # Within a form XObject, bounds are not in the page's units.
-            left, bottom, right, top = page_object.get_bounds()
-            picture_area += math.inf if page_object.level else (right - left) * (top - bottom)
-    page_area = page.get_width() * page.get_height()
-    return bool(picture_area >= _MIN_SCAN_COVERAGE * page_area or num_paths >= _MIN_OUTLINED_TEXT_PATHS)
+            outermost = page_object
+            while outermost.container:
+                outermost = outermost.container
+            left, bottom, right, top = outermost.get_bounds()
+            picture_area += (right - left) * (top - bottom)
+    return picture_area / (page.get_width() * page.get_height()), num_paths
+
+
+def _has_unreadable_stream(document: Any, data: bytes) -> bool:
+    """Returns whether a compressed stream gives nothing at all. PDFium shows such a page as blank."""
+    is_encrypted = raw.FPDF_GetSecurityHandlerRevision(document) != -1
+    if is_encrypted:
+        return False
+    for match in _FLATE_STREAM.finditer(data):
+        start = data[match.end() : match.end() + _STREAM_START_BYTES]
+        try:
+            zlib.decompressobj().decompress(start, 1)
+        except zlib.error:
+            if not start.lstrip().startswith(b"endstream"):
+                return True
+    return False

@@ -48,6 +48,7 @@ _FORMATS = (
 """The formats that are read. Pillow knows more, but some of its readers run other programs."""
 _UNSUPPORTED_SIGNATURES = {
     "a PDF document": rb"%PDF",
+    "a video": rb"(?s).{4}ftyp(isom|iso[2-6]|mp4[12]|qt  |M4V )|\x1aE\xdf\xa3|RIFF.{4}AVI ",
     "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
     "an SVG drawing": rb"(?is).{0,1000}<svg",
     "a web page": rb"(?is).{0,1000}<(!doctype )?html",

@@ -6,7 +6,7 @@ which is quick, and decode only from the keyframe before each frame that is want
 
 import io
 from array import array
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -29,6 +29,9 @@ _CUMULATIVE_FORMATS = ("gif", "apng")
 _JPEG_LIST_FORMATS = ("jpeg_pipe", "mjpeg")
 _MAX_LEADING_FRAMES = 4
 """The most B-frames that are stored after a keyframe, shown before it, and need the previous one too."""
+_COMPRESSED_CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4")
+_MIN_ZERO_BYTES = 16
+_MAX_JITTER_SECONDS = 0.5
 _DECODER_THREADS = 2
 _MAX_NEIGHBOUR_DISTANCE = 4
 """A frame that stands in for one further away than this counts as lost."""
@@ -38,23 +41,61 @@ _TOO_LONG = (
 _DAMAGED = "the video is too damaged to read"
 
 
+class _Clock:
+    """Gives each of a stream's packets, in the file's order, the timestamp at which it is shown."""
+
+    def __init__(self, format_name: str) -> None:
+        self._format_name = format_name
+        self._number = -1
+        self._offset = 0
+        self._last_dts: int | None = None
+        self._end = 0
+
+    def timestamp(self, packet: Any) -> int:
+        self._number += 1
+        # AVI stores only the order of decoding.
+        timestamp: int | None = packet.dts if self._format_name == "avi" or packet.pts is None else packet.pts
+        if self._format_name in _JPEG_LIST_FORMATS or timestamp is None:
+            return self._number
+        if packet.dts is not None:
+            is_restart = (
+                self._last_dts is not None
+                and (self._last_dts - packet.dts) * packet.time_base > _MAX_JITTER_SECONDS
+            )
+            if is_restart:
+                # Files that were joined end to end each count from their own start.
+                self._offset = self._end - timestamp
+            self._last_dts = packet.dts
+        timestamp += self._offset
+        self._end = max(self._end, timestamp + (packet.duration or 1))
+        return timestamp
+
+
 class _Packets:
     """The timestamps of one stream's packets, as they are added in the file's order."""
 
-    def __init__(self) -> None:
+    def __init__(self, format_name: str, codec_name: str) -> None:
+        self._clock = _Clock(format_name)
+        self._has_keyframes = format_name not in _CUMULATIVE_FORMATS
+        self._can_be_zeros = codec_name not in _COMPRESSED_CODECS
         self.count = 0
         self.timestamps = array("q")
         self.last_duration = 0
         self.keyframe_timestamps = array("q")
         self.keyframe_packets = array("q")
 
-    def add(self, packet: Any, timestamp: int, may_be_keyframe: bool) -> None:
+    def add(self, packet: Any) -> None:
+        timestamp = self._clock.timestamp(packet)
+        # A download that has stopped may leave zeros in place of the rest.
+        is_missing = packet.is_corrupt or not (
+            self._can_be_zeros or any(memoryview(packet)[:_MIN_ZERO_BYTES])
+        )
         is_later = not self.keyframe_timestamps or timestamp > self.keyframe_timestamps[-1]
-        if packet.is_keyframe and may_be_keyframe and is_later:
+        if packet.is_keyframe and self._has_keyframes and is_later and not is_missing:
             self.keyframe_timestamps.append(timestamp)
             self.keyframe_packets.append(self.count)
         # A trimmed video keeps the frames before its start, which later ones are decoded from.
-        if not packet.is_discard and not packet.is_corrupt:
+        if not packet.is_discard and not is_missing:
             self.timestamps.append(timestamp)
             self.last_duration = packet.duration or self.last_duration
         self.count += 1
@@ -116,26 +157,18 @@ def _demux(container: Any, streams: Sequence[Any]) -> Iterator[Any]:
         yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
-def _timestamp(packet: Any, number: int, format_name: str) -> int:
-    """Returns the timestamp of the packet that is the `number`th of its stream."""
-    if format_name in _JPEG_LIST_FORMATS:
-        return number
-    # AVI stores only the order of decoding.
-    timestamp: int | None = packet.dts if format_name == "avi" or packet.pts is None else packet.pts
-    return number if timestamp is None else timestamp
-
-
 def _list_frames(container: Any) -> Track:
     """Returns the track that a player would show, without its sizes."""
     streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
     if not streams:
         raise MediaError("the file has only sound" if container.streams.audio else "the file has no pictures")
     format_name = container.format.name
-    is_cumulative = format_name in _CUMULATIVE_FORMATS
-    by_stream: defaultdict[int, _Packets] = defaultdict(_Packets)
+    by_stream = {
+        each.index: _Packets(format_name, each.codec_context and each.codec_context.codec.canonical_name)
+        for each in streams
+    }
     for packet in _demux(container, streams):
-        packets = by_stream[packet.stream_index]
-        packets.add(packet, _timestamp(packet, packets.count, format_name), not is_cumulative)
+        by_stream[packet.stream_index].add(packet)
 
     def rank(stream: Any) -> tuple[bool, bool, int]:
         # Cover art may be a track of one frame that is not marked as such.
@@ -214,6 +247,7 @@ def _decode_from_keyframes(
     decoder.thread_type = "AUTO"
     decoder.thread_count = _DECODER_THREADS
     format_name = container.format.name
+    clock = _Clock(format_name)
     index = -1
 
     def decode_packet(packet: Any) -> Iterator[tuple[Any, int]]:
@@ -234,9 +268,9 @@ def _decode_from_keyframes(
 
     start = next_start()
     for number, packet in enumerate(_demux(container, [stream])):
+        packet.pts = clock.timestamp(packet)
         if number < start:
             continue
-        packet.pts = _timestamp(packet, number, format_name)
         packet.dts = number
         yield from decode_packet(packet)
         start = next_start()
