@@ -90,7 +90,7 @@ def test_bytes_before_the_header_and_a_wrong_table_are_passed_over_as_by_a_viewe
         (lambda: pdf_files.of_texts("one").replace(b"/Count 1", b"/Count 2"), "damaged: page 2"),
         (lambda: pdf_files.of_texts("one") + b"5 0 obj\n<< /Length 40 >>\nstream\nBT", "cut short"),
         (
-            lambda: pdf_files.of_texts("one").replace(b"/Length", b"/Filter /FlateDecode /Length"),
+            lambda: pdf("\0" * 40).replace(b"/Length", b"/Filter /FlateDecode /Length"),
             "damaged: page 1",
         ),
         (lambda: scanned([scan_of("red")] * 3, "TIFF")[:250_000], "damaged"),

@@ -10,7 +10,7 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
 from triptych.decoder import loading
 from triptych.models.layers.kv_cache import block_bytes
-from triptych.models.planning.memory_plan import kv_cache_bytes
+from triptych.models.planning.memory_plan import kv_cache_bytes, max_block_size
 from triptych.models.registry import open_family
 
 
@@ -44,8 +44,10 @@ def test_the_plan_promises_no_more_requests_than_run(load, check):
     [promised] = re.findall(
         r"recurrent state, so at most (\d+) run", check("--kv-cache-memory-bytes", "4MiB")
     )
-    _, _, config = load(kv_cache_memory_bytes=4 * 2**20)
-    assert 0.6 <= int(promised) / (config.num_blocks // config.num_blocks_needed(1)) <= 1
+    _, settings, config = load(kv_cache_memory_bytes=4 * 2**20)
+    assert (
+        0.6 <= int(promised) / (config.num_blocks // config.num_blocks_needed(max_block_size(settings))) <= 1
+    )
 
 
 def test_a_cache_too_small_for_a_state_is_refused_from_the_headers(check):

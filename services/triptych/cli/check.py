@@ -22,6 +22,7 @@ from triptych.models.planning.memory_plan import (
     kv_bytes_per_request,
     kv_cache_bytes,
     kv_cache_tokens,
+    max_running_requests,
     recurrent_state_bytes,
     replicas,
 )
@@ -128,7 +129,7 @@ def _describe_concurrency(family: Family, settings: Settings, cache_bytes: int) 
     concurrency = f"{num_requests:.1f} requests of {max_model_len:,} at once"
     yield f"KV blocks for about {num_tokens:,} tokens: {concurrency}"
     if state_bytes := recurrent_state_bytes(family, settings):
-        max_running = cache_bytes // kv_bytes_per_request(family, settings, 1)
+        max_running = max_running_requests(family, settings, cache_bytes)
         yield (
             f"each request also takes {format_size(state_bytes)} of them for its recurrent state, "
             f"so at most {max_running:,} run at once"

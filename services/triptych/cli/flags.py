@@ -16,7 +16,7 @@ DEFAULTS = Settings()
 ENV_PREFIX = "TRIPTYCH_"
 
 _SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
-_ON_EVERY_COMMAND = ("reasoning_parser", "rope_scaling", "speculative_config")
+_ON_EVERY_COMMAND = ("media_io_kwargs", "reasoning_parser", "rope_scaling", "speculative_config")
 """The settings whose flags are in every service's public surface, though not all of them use one."""
 # A deployment that vLLM's variable protected must not come up without a key.
 _API_KEY_ENV_VARS = (f"{ENV_PREFIX}API_KEY", "VLLM_API_KEY")

@@ -86,9 +86,27 @@ def kv_bytes_per_request(family: Family, settings: Settings, num_tokens: int) ->
     return num_slots * _kv_bytes_per_slot(family, settings) + recurrent_state_bytes(family, settings)
 
 
+def max_block_size(settings: Settings) -> int:
+    """The most tokens in a block of the KV cache. The kernels choose the size, and are not loaded to plan."""
+    return _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
+
+
+def max_running_requests(family: Family, settings: Settings, cache_bytes: int) -> int:
+    """How many requests of one block's tokens a cache holds, whichever block size the kernels choose."""
+    layout = family.kv_cache_layout(settings.tensor_parallel_size)
+    block_size = max_block_size(settings)
+    block_bytes = block_size * _kv_bytes_per_slot(family, settings)
+    if not settings.is_on_gpu:
+        # The tuned kernels pad each head's values to a multiple of the block size.
+        head_size = layout.main_spec.head_size
+        block_bytes = block_bytes * (head_size + cdiv(head_size, block_size) * block_size) // (2 * head_size)
+    num_blocks_needed = len(layout.groups) + cdiv(layout.state_bytes, block_bytes)
+    return cache_bytes // block_bytes // num_blocks_needed
+
+
 def recurrent_state_bytes(family: Family, settings: Settings) -> int:
     """The most bytes of the whole blocks in which one rank keeps a request's recurrent state."""
-    block_size = _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
+    block_size = max_block_size(settings)
     block_bytes = block_size * _kv_bytes_per_slot(family, settings)
     return cdiv(family.kv_cache_layout(settings.tensor_parallel_size).state_bytes, block_bytes) * block_bytes
 
@@ -204,7 +222,7 @@ def _model_plan(stage: str, family: Family, settings: Settings) -> Plan:
 
 
 def _encoder_plan(family: Family, settings: Settings) -> Plan:
-    block_size = _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
+    block_size = max_block_size(settings)
     plan = {"weights": 0, "activations": 0, "--max-encoder-streams": 0}
     for tower in family.towers:
         plan["weights"] += _weight_bytes(family, settings, tower)

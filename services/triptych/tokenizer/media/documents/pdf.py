@@ -24,6 +24,7 @@ _MAX_STAMP_LENGTH = 100
 _MIN_OUTLINED_TEXT_PATHS = 50
 _OBJECT_START = re.compile(rb"\d \d+ obj\b")
 _FLATE_STREAM = re.compile(rb"/Filter[\s\[]{0,9}/FlateDecode[^<>]{0,200}>>\s{0,9}stream(?:\r\n|\r|\n)")
+_ZEROED_STREAM = re.compile(rb"/Filter[^<>]{0,200}>>\s{0,9}stream\s{1,2}\x00{32}")
 _STREAM_START_BYTES = 1024
 _TEXT_REPLACEMENTS = str.maketrans({"\r": None, "\0": None, "\x02": "-\n", "\ufffe": "-\n"})
 """PDFium joins the halves of a hyphenated word with one of two marks."""
@@ -169,6 +170,8 @@ def _has_unreadable_stream(document: Any, data: bytes) -> bool:
     is_encrypted = raw.FPDF_GetSecurityHandlerRevision(document) != -1
     if is_encrypted:
         return False
+    if _ZEROED_STREAM.search(data):
+        return True
     for match in _FLATE_STREAM.finditer(data):
         start = data[match.end() : match.end() + _STREAM_START_BYTES]
         try:
