@@ -13,8 +13,9 @@ import schemathesis
 def before_call(context, case, kwargs):
     if isinstance(case.body, dict):
         case.body["model"] = "model"
-        if "completions" in case.path and case.body.get("max_tokens") is None:
-            case.body["max_tokens"] = 2
+        limit = "max_output_tokens" if "responses" in case.path else "max_tokens"
+        if case.path.endswith(("completions", "messages", "responses")) and case.body.get(limit) is None:
+            case.body[limit] = 2
 """
 OPTIONS = "--seed 1 --max-examples 40 --checks not_a_server_error --phases coverage,fuzzing"
 

@@ -32,6 +32,9 @@ from triptych.v1.transcription_pb2 import UTTERANCE_ACTION_COMMIT, TranscribeReq
 
 CHAT = "POST /v1/chat/completions"
 COMPLETIONS = "POST /v1/completions"
+RESPONSES = "POST /v1/responses"
+MESSAGES = "POST /v1/messages"
+COUNT_TOKENS = "POST /v1/messages/count_tokens"
 TOKENIZE = "POST /tokenize"
 DETOKENIZE = "POST /detokenize"
 TRANSCRIPTIONS = "POST /v1/audio/transcriptions"
@@ -438,6 +441,28 @@ def _(endpoint, deployment):
     return _post(endpoint, {"model": deployment.speech_model, "messages": messages}, [data])
 
 
+# The other dialects.
+
+
+@row(RESPONSES, "responses-largest-picture-file")
+def _(endpoint, deployment):
+    part = {"type": "input_image", "image_url": f"data:;base64,{_FILLER}", "detail": "low"}
+    body = {"input": [{"role": "user", "content": [part]}], "max_output_tokens": 1}
+    return _post(endpoint, body, [_base64_bitmap(deployment.fill_bytes)])
+
+
+@row(RESPONSES, "responses-too-many-items", refusal="items and parts")
+def _(endpoint, _):
+    return _post(endpoint, {"input": [{}] * _MOST_VALUES})
+
+
+@row(MESSAGES, "messages-most-blocks", refusal="more parts than the context|maximum context length")
+@row(COUNT_TOKENS, "count-tokens-most-blocks", refusal="more parts than the context|maximum context length")
+def _(endpoint, _):
+    blocks = [{"type": "text", "text": "a"}] * (limits.MAX_MESSAGE_PARTS - 1)
+    return _post(endpoint, {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1})
+
+
 # Completions, and tokenizing.
 
 
@@ -513,6 +538,8 @@ def _(endpoint, deployment):
 
 for _name, _endpoint in {
     "health": "GET /health",
+    "ping": "GET /ping",
+    "post-ping": "POST /ping",
     "metrics": "GET /metrics",
     "models": "GET /v1/models",
     "version": "GET /version",

@@ -16,6 +16,7 @@ from triptych.core.limits import MAX_FORM_FIELDS
 from triptych.core.request_ids import REQUEST_ID_HEADER
 from triptych.core.settings import Settings
 from triptych.gateway import chat, completions, tokenization
+from triptych.gateway.dialects import messages, responses
 from triptych.gateway.errors import ERROR_RESPONSES, add_error_handlers
 from triptych.gateway.metrics import MetricsScraper
 from triptych.gateway.middleware import (
@@ -85,6 +86,8 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     routers = (
         chat.router,
         completions.router,
+        responses.router,
+        messages.router,
         transcriptions.router,
         tokenization.router,
         _build_info_router(models),
@@ -92,6 +95,13 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     for router in routers:
         app.include_router(router, dependencies=dependencies)
     _add_probe_routes(app, models, scraper)
+
+    @app.get("/ping")
+    @app.post("/ping")
+    async def ping() -> dict[str, str]:
+        """Answers as /health does, under the name that SageMaker uses."""
+        models.require_ready()
+        return {"status": "ready"}
 
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:

@@ -1,4 +1,7 @@
-"""Converts every failure to OpenAI's error body, with the HTTP status that fits its cause."""
+"""Converts every failure to its route's error body, with the HTTP status that fits its cause.
+
+A function that takes the request's `path` writes Anthropic's body for the Messages API, and else OpenAI's.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,6 +32,16 @@ _HTTP_ERRORS: dict[type[errors.RequestError], _HttpError] = {
     errors.Unavailable: _HttpError(503, "unavailable"),
     errors.ReplicaLost: _HttpError(503, "unavailable"),
     errors.DeadlineExceeded: _HttpError(504, "timeout"),
+}
+MESSAGES_PATH = "/v1/messages"
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
 }
 _HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -67,16 +80,20 @@ class BodyReadError(HTTPException):
         self.error = error
 
 
-def error_body(error: errors.RequestError) -> dict[str, Any]:
-    """Returns OpenAI's `{"error": {...}}` object for an error."""
+def is_messages_api(path: str) -> bool:
+    return path.removesuffix("/count_tokens").endswith(MESSAGES_PATH)
+
+
+def error_body(error: errors.RequestError, path: str = "") -> dict[str, Any]:
+    """Returns the `{"error": {...}}` object for an error."""
     status, code = _HTTP_ERRORS[type(error)]
-    return _make_body(status, error.message, param=error.param, code=code)
+    return _make_body(status, error.message, path, param=error.param, code=code)
 
 
-def error_response(error: errors.RequestError) -> JSONResponse:
+def error_response(error: errors.RequestError, path: str) -> JSONResponse:
     """Returns the HTTP response for an error, with its status and any headers that the status calls for."""
     status = _HTTP_ERRORS[type(error)].status
-    return JSONResponse(error_body(error), status_code=status, headers=_HEADERS_BY_STATUS.get(status))
+    return JSONResponse(error_body(error, path), status_code=status, headers=_HEADERS_BY_STATUS.get(status))
 
 
 def from_pydantic_error(location: Sequence[int | str], message: str) -> errors.InvalidRequest:
@@ -100,35 +117,38 @@ def from_pydantic_error(location: Sequence[int | str], message: str) -> errors.I
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    """Makes `app` answer every exception with OpenAI's error body."""
+    """Makes `app` answer every exception with an error body."""
 
     @app.exception_handler(errors.RequestError)
-    async def request_error(_: Request, error: errors.RequestError) -> JSONResponse:
+    async def request_error(request: Request, error: errors.RequestError) -> JSONResponse:
         errors.drop_tracebacks(error)
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(RequestValidationError)
-    async def validation_error(_: Request, error: RequestValidationError) -> JSONResponse:
+    async def validation_error(request: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
         # FastAPI starts each location with "body".
-        return error_response(from_pydantic_error(first["loc"][1:], first["msg"]))
+        return error_response(from_pydantic_error(first["loc"][1:], first["msg"]), request.scope["path"])
 
     @app.exception_handler(HTTPException)
-    async def http_error(_: Request, error: HTTPException) -> JSONResponse:
+    async def http_error(request: Request, error: HTTPException) -> JSONResponse:
         if isinstance(error, BodyReadError):
-            return error_response(error.error)
-        body = _make_body(error.status_code, error.detail)
+            return error_response(error.error, request.scope["path"])
+        body = _make_body(error.status_code, error.detail, request.scope["path"])
         return JSONResponse(body, status_code=error.status_code, headers=error.headers)
 
     @app.exception_handler(Exception)
-    async def unexpected_error(_: Request, error: Exception) -> JSONResponse:
+    async def unexpected_error(request: Request, error: Exception) -> JSONResponse:
         message = f"an unexpected {type(error).__name__}; the server's log has more"
-        return JSONResponse(_make_body(500, message), status_code=500)
+        return JSONResponse(_make_body(500, message, request.scope["path"]), status_code=500)
 
 
 def _make_body(
-    status: int, message: str, param: str | None = None, code: str | None = None
+    status: int, message: str, path: str, param: str | None = None, code: str | None = None
 ) -> dict[str, Any]:
+    if is_messages_api(path):
+        error_type = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return {"type": "error", "error": {"type": error_type, "message": _replace_surrogates(message)}}
     if status >= 500:
         error_type = "server_error"
     elif status == 429:

@@ -25,9 +25,9 @@ from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
-from triptych.gateway.serving import sse_event
+from triptych.gateway.serving import named_sse_event, sse_event
 
-_PUBLIC_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
+_PUBLIC_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
 """The paths that need no API key."""
 _API_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 """The prefix of the WebSocket subprotocol that carries an API key, since browsers cannot set its headers."""
@@ -91,17 +91,20 @@ class AuthenticationMiddleware:
             try:
                 self._keys.require(_get_authorization(scope))
             except Unauthenticated as error:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope["path"])(scope, receive, send)
                 return
         await self._app(scope, receive, send)
 
 
 def _get_authorization(scope: Scope) -> str | None:
-    """Returns a request's Authorization header, or the equivalent of the key in a WebSocket subprotocol."""
+    """Returns a request's Authorization header, or the like of a key in x-api-key or a subprotocol."""
     for subprotocol in scope.get("subprotocols", ()):
         if subprotocol.startswith(_API_KEY_SUBPROTOCOL):
             return f"Bearer {subprotocol.removeprefix(_API_KEY_SUBPROTOCOL)}"
-    return Headers(scope=scope).get("authorization")
+    headers = Headers(scope=scope)
+    if "x-api-key" in headers and "authorization" not in headers:
+        return f"Bearer {headers['x-api-key']}"
+    return headers.get("authorization")
 
 
 class AdmissionMiddleware:
@@ -147,7 +150,7 @@ class AdmissionMiddleware:
                 check_queued_bytes(content_length)
                 await self._app(scope, receive_within_limits, send)
         except (Overloaded, TooLarge) as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
 
     def _check_body_size(self, num_bytes: int, is_upload: bool) -> None:
         """Raises `TooLarge` if a body is over the limit for audio uploads, or that for other requests."""
@@ -210,9 +213,10 @@ class CancellationMiddleware:
                 return
             # The client is still waiting, so it was the server that cancelled the request.
             if response_start is None:
-                await error_response(_DRAIN_TIMEOUT_ERROR)(scope, receive, send)
+                await error_response(_DRAIN_TIMEOUT_ERROR, scope["path"])(scope, receive, send)
             elif _is_event_stream(response_start):
-                event = sse_event(error_body(_DRAIN_TIMEOUT_ERROR))
+                body = error_body(_DRAIN_TIMEOUT_ERROR, scope["path"])
+                event = named_sse_event(body) if "type" in body else sse_event(body)
                 await send({"type": "http.response.body", "body": event.encode()})
         finally:
             if disconnect:

@@ -106,6 +106,12 @@ def call_with_failover(
     return responses()
 
 
+async def call_unary(model: RemoteModel, start_call: StartCall) -> Any:
+    """Makes a unary gRPC call with failover, and returns its response."""
+    async with aclosing(call_with_failover(model, start_call)) as responses:
+        return await anext(responses)
+
+
 class Generation:
     """The `Generate` calls of one HTTP request, one for each prompt. Read it by `stream` or by `collect`.
 
@@ -190,6 +196,12 @@ class Generation:
             reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
         )
 
+    def with_headers(self, response: Response) -> Response:
+        """Adds to an HTTP response the headers that the first delta has called for."""
+        if self.unenforced_keywords:
+            response.headers[UNENFORCED_KEYWORDS_HEADER] = ", ".join(self.unenforced_keywords)
+        return response
+
     def _merged_deltas(self) -> AsyncGenerator[GenerateResponse]:
         return merge([self._prompt_deltas(prompt_index) for prompt_index in range(len(self._calls))])
 
@@ -254,9 +266,7 @@ async def create_response(
         response = sse_response(_stream_chunks(generation, deltas, formatter, common_fields, options))
     else:
         response = await _full_response(generation, formatter, common_fields)
-    if generation.unenforced_keywords:
-        response.headers[UNENFORCED_KEYWORDS_HEADER] = ", ".join(generation.unenforced_keywords)
-    return response
+    return generation.with_headers(response)
 
 
 async def _full_response(
@@ -335,6 +345,11 @@ def sse_event(data: JsonObject) -> str:
     """Formats a JSON object, whose arrays may be iterators, as one server-sent event."""
     # The JSON is ASCII only, because some clients split lines at U+2028 and the like.
     return f"data: {json.dumps(data, separators=(',', ':'), default=list)}\n\n"
+
+
+def named_sse_event(data: JsonObject) -> str:
+    """Formats a server-sent event that is named after its `type`."""
+    return f"event: {data['type']}\n{sse_event(data)}"
 
 
 def sse_response(events: AsyncIterator[str]) -> StreamingResponse:

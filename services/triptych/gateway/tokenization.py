@@ -1,8 +1,5 @@
 """POST /tokenize and /detokenize, with the same bodies as vLLM's."""
 
-from contextlib import aclosing
-from typing import Any
-
 from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import invalid, renaming_params
@@ -11,7 +8,7 @@ from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import FailFastList, Int32, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
-from triptych.gateway.serving import StartCall, call_with_failover
+from triptych.gateway.serving import call_unary
 from triptych.v1 import tokenizer_pb2
 from triptych.v1.inference_pb2 import RawPrompt
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
@@ -59,16 +56,10 @@ async def detokenize(model: RemoteModel, request: DetokenizeRequest, param: str)
     request.refuse_unsupported()
     proto = tokenizer_pb2.DetokenizeRequest(model=request.model or "", token_ids=request.tokens)
     with renaming_params({"token_ids": param}):
-        response = await _call_unary(
+        response = await call_unary(
             model, lambda channel, options: TokenizerServiceStub(channel).Detokenize(proto, **options)
         )
     return str(response.text)
-
-
-async def _call_unary(model: RemoteModel, start_call: StartCall) -> Any:
-    """Makes a unary gRPC call with failover, and returns its response."""
-    async with aclosing(call_with_failover(model, start_call)) as responses:
-        return await anext(responses)
 
 
 @router.post("/tokenize")
@@ -77,7 +68,7 @@ async def create_tokens(request: TokenizeRequest, raw_request: Request) -> Respo
     model = get_remote_models(raw_request).find(request.model)
     proto = await run_by_size(request.to_proto)
     request.messages = None
-    response = await _call_unary(
+    response = await call_unary(
         model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(proto, **options)
     )
     body = {

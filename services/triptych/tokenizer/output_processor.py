@@ -173,6 +173,8 @@ class ChoiceState:
             if finish_reason == FINISH_REASON_STOP and self._tool_parser and self._tool_parser.num_calls:
                 finish_reason = FINISH_REASON_TOOL_CALLS
             response.finish_reason = FinishReason.ValueType(finish_reason)
+            if self._detokenizer.stop_string in self._options.stop_strings:
+                response.stop_string = self._detokenizer.stop_string
         return response
 
     def _is_shown(self, token_id: int) -> bool:
@@ -243,6 +245,8 @@ class IncrementalDetokenizer:
         self._vocabulary = vocabulary
         self._all_stop_strings = (*stop_strings, *eos_strings)
         self._eos_strings = eos_strings
+        self.stop_string = ""
+        """The stop string or EOS string that has ended the text."""
         self._include_stop_str_in_output = include_stop_str_in_output
         self._skip_special_tokens = skip_special_tokens
         # A token's text can depend on the token before it, so new tokens are decoded after a few old ones.
@@ -297,6 +301,7 @@ class IncrementalDetokenizer:
         if matches:
             self.has_stopped = True
             start, length = min(matches)
+            self.stop_string = text[start : start + length]
             return text[: start + length] if self._include_stop_str_in_output else text[:start]
         hold_from = self._find_partial_stop_string(text)
         self._held_text = text[hold_from:]
