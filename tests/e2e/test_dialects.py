@@ -212,5 +212,9 @@ def test_messages_refuses_in_anthropics_shape(client, options, error_type, probl
     assert body["error"]["message"].startswith(problem)
 
 
+def test_a_messages_route_that_is_not_served_is_refused_in_anthropics_shape(pods):
+    assert pods.http.get("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
+
+
 def test_ping(pods):
     assert pods.http.get("/ping").status_code == pods.http.post("/ping").status_code == 200

@@ -81,7 +81,7 @@ class BodyReadError(HTTPException):
 
 
 def is_messages_api(path: str) -> bool:
-    return path.removesuffix("/count_tokens").endswith(MESSAGES_PATH)
+    return f"{MESSAGES_PATH}/" in f"{path}/"
 
 
 def error_body(error: errors.RequestError, path: str = "") -> dict[str, Any]:
