@@ -453,7 +453,7 @@ def _(endpoint, deployment):
 
 @row(RESPONSES, "responses-too-many-items", refusal="items and parts")
 def _(endpoint, _):
-    return _post(endpoint, {"input": [{}] * _MOST_VALUES})
+    return _post(endpoint, {"input": [{}] * (_MOST_VALUES // 4)})
 
 
 @row(MESSAGES, "messages-most-blocks", refusal="more parts than the context|maximum context length")
