@@ -3,6 +3,7 @@ MODELS ?= HuggingFaceTB/SmolVLM-256M-Instruct openai/whisper-base
 BIN := .venv/bin
 SERVER := .venv/.server
 ENVIRONMENT := .venv/.installed
+CLIENTS := .venv/clients/.installed
 STUBS_OUT ?= protos
 ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
 
@@ -16,7 +17,7 @@ test: $(ENVIRONMENT)
 	$(BIN)/pytest -m "not slow" $(FLAGS)
 
 # The tests that `make test` leaves out. Run both for the whole suite.
-test-all: $(ENVIRONMENT)
+test-all: $(ENVIRONMENT) $(CLIENTS)
 	$(BIN)/pytest -m slow $(FLAGS)
 
 # GPU_PYTHON may be any interpreter that has torch, Triton, transformers and pytest.
@@ -66,4 +67,11 @@ $(ENVIRONMENT): $(SERVER)
 	@# Only flash-attn's Python, which the tests call our way. It is kept apart, since it cannot run.
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE $(BIN)/pip install \
 		--no-deps --no-build-isolation --upgrade --target .venv/flash-attn flash-attn==2.8.3
+	touch $@
+
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(CLIENTS): tests/clients-requirements.txt | $(ENVIRONMENT)
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --no-deps --requirement $<
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/project.pth"
 	touch $@

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from triptych.core.errors import InternalError
-from triptych.core.sampling import SamplingParams, TimestampRule, TokenRule
+from triptych.core.sampling import SamplingParams, ThinkingBudget, TimestampRule, TokenRule
 from triptych.decoder.execution.gpu_sampler import sample_on_gpu
 from triptych.decoder.execution.logits_processors import SamplingContext
 from triptych.decoder.execution.sampler import SamplingState, sample_on_cpu
@@ -22,6 +22,8 @@ CHOICES = {
     "presence_penalty": [-1.5],
     "frequency_penalty": [1.0],
     "min_tokens": [4],
+    "bad_words": [((9,), (3, 3), (8, 3, 12))],
+    "thinking_budget": [ThinkingBudget(3, end_token_id=20)],
     "logprobs": [0, 3],
     "no_speech_token_id": [11],
     "timestamps": [TimestampRule(1, 30, 40, 3)],

@@ -81,7 +81,7 @@ def test_scored_tokens_pass_every_layer(folders, cpu_kernels):
     [result] = Stages(folders["gemma4_e2b"], cpu_kernels).run([request])
     logits = gemma4.Gemma4Oracle(folders["gemma4_e2b"]).logits(torch.tensor([prompt.token_ids]), {})
     expected = logits[0].log_softmax(dim=1)[range(49), prompt.token_ids[1:]]
-    assert result.prompt_output == pytest.approx(expected.tolist(), abs=2e-4)
+    assert result.prompt_logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
 def test_bidirectional_images_with_shared_caches(tmp_path, cpu_kernels):

@@ -65,7 +65,7 @@ def test_scored_positions_give_transformers_prompt_logprobs_beside_sampled_token
     logprobs = oracle_output.logits[0].log_softmax(dim=1)
     expected = logprobs[range(3, 149), PROMPT.token_ids[4:]]
     [result] = stages.run([request])
-    torch.testing.assert_close(torch.tensor(result.prompt_output), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(result.prompt_logprobs), expected, atol=1e-4, rtol=0)
     assert result.tokens == stages.tokens([Request(PROMPT, SamplingParams(4))])[0]
 
 

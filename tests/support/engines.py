@@ -30,6 +30,10 @@ class Result:
     prompt_output: list | None = None
     error: Exception | None = None
 
+    @property
+    def prompt_logprobs(self):
+        return [position.chosen for position in self.prompt_output]
+
 
 def run_requests(engine, requests, embed=lambda embeddings: embeddings, before_step=lambda: None):
     """Starts all requests at once and runs them to their end. `embed` turns a media item into embeddings."""
@@ -61,7 +65,7 @@ def _record(step_outputs, results):
         result.cached_tokens = output.num_cached_tokens
         result.num_outputs += 1
         if output.get_prompt_output:
-            result.prompt_output = output.get_prompt_output()
+            result.prompt_output = list(output.get_prompt_output())
     for request_id, error in step_outputs.errors.items():
         results[request_id].error = error
 

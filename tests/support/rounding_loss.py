@@ -47,7 +47,7 @@ def answer_logprobs(stages, request, answer):
     model.compute_logits = compute_logits
     # The token that is sampled after the answer has a row of its own, before or after the scored ones.
     logprobs = torch.cat([logits for logits in all_logits if len(logits) > 1]).log_softmax(1)
-    assert logprobs[range(len(answer)), answer].tolist() == result.prompt_output
+    assert logprobs[range(len(answer)), answer].tolist() == result.prompt_logprobs
     return logprobs
 
 

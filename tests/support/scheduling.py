@@ -35,11 +35,21 @@ def make_scheduler(**changes):
 
 
 def add(
-    scheduler, request_id, length, *spans, max_tokens=50, token=1, salt="", stop=(), output=None, parent=""
+    scheduler,
+    request_id,
+    length,
+    *spans,
+    max_tokens=50,
+    token=1,
+    salt="",
+    stop=(),
+    output=None,
+    parent="",
+    priority=0,
 ):
     prompt = Prompt((token,) * length, spans, salt)
     request = EngineRequest(
-        request_id, prompt, SamplingParams(max_tokens, stop_token_ids=stop), output, parent
+        request_id, prompt, SamplingParams(max_tokens, stop_token_ids=stop, priority=priority), output, parent
     )
     scheduler.add_request(request)
     return request

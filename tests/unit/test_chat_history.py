@@ -12,7 +12,7 @@ from triptych.core.errors import InvalidRequest
 from triptych.core.settings import Settings
 from triptych.gateway.chat import ChatFormatter, ChatRequest
 from triptych.models.registry import open_family
-from triptych.tokenizer.parsers.tool_parser import ToolCallRules, ToolParser
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules, make_tool_parser
 from triptych.v1.inference_pb2 import GenerateResponse
 
 QUESTION = {"role": "user", "content": "Hi"}
@@ -46,7 +46,7 @@ def prompt_of(tiny_llama):
 
 def answer_of(output):
     """Returns the message that the official client would dump for a model's output."""
-    text, deltas = ToolParser(ToolCallRules()).push(output, is_last=True)
+    text, deltas = make_tool_parser(ToolCallRules()).push(output, is_last=True)
     choice = ChatFormatter(ChatRequest(messages=[])).format_choice(
         GenerateResponse(text=text, tool_calls=deltas)
     )

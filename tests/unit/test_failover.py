@@ -1,4 +1,4 @@
-"""The tokenizer's failover, over gRPC to encoders that are lost when a test says so."""
+"""The tokenizer's failover, over gRPC to stages that are lost when a test says so."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from triptych.core.errors import InternalError, ReplicaLost
+from triptych.core.errors import InternalError, ReplicaLost, Unavailable
+from triptych.core.prompt import Prompt
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.request_ids import request_id
+from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
-from triptych.internal.v1 import encoder_pb2_grpc
+from triptych.internal.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2_grpc
 from triptych.internal.v1.encoder_pb2 import EncodeResponse
 from triptych.models.processing import MediaItem
+from triptych.rpc.prompts import API_VERSION
 from triptych.rpc.replicas import Replica
 from triptych.rpc.server import Server
 from triptych.rpc.stage import StageServicer
 from triptych.rpc.tensors import CHUNK_BYTES, TensorAssembler, to_chunks
+from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.stages import replica_pool
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.stages.replica_pool import ReplicaPool
@@ -46,6 +50,22 @@ class ScriptedEncoder(encoder_pb2_grpc.EncoderServiceServicer):
                 raise ReplicaLost("the encoder has stopped")
 
 
+class ScriptedDecoder(decoder_pb2_grpc.DecoderServiceServicer):
+    """Scores two prompt tokens and is lost, until none is left. To the salt "old" it reports no version."""
+
+    async def Generate(self, request_iterator, context):
+        start = (await anext(aiter(request_iterator))).start
+        version = 0 if start.cache_salt == "old" else API_VERSION
+        remaining = start.token_ids[1 + start.num_resumed_prompt_logprobs :]
+        if remaining:
+            scores = [{"chosen": -token_id} for token_id in remaining[:2]]
+            yield decoder_pb2.GenerateResponse(prompt_logprobs=scores, api_version=version)
+            raise ReplicaLost("the decoder has stopped")
+        yield decoder_pb2.GenerateResponse(
+            token_ids=[9], finish_reason="FINISH_REASON_LENGTH", api_version=version
+        )
+
+
 @pytest.fixture
 def encoder():
     return ScriptedEncoder()
@@ -56,12 +76,13 @@ async def pipeline(encoder, tmp_path_factory):
     settings = Settings("model", uds=str(tmp_path_factory.mktemp("uds") / "socket"))
     server = Server(settings)
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(encoder, server.grpc)
+    decoder_pb2_grpc.add_DecoderServiceServicer_to_server(ScriptedDecoder(), server.grpc)
     StageServicer(server, "encoder", "", settings, dict).add_to_server()
     await server.grpc.start()
     pool = ReplicaPool("encoder", [server.address], "", settings, has_requests=bool)
     watching = asyncio.create_task(pool.replicas.watch())
     assert await pool.replicas.wait(30)
-    yield Pipeline(encoders=pool, decoders=None)
+    yield Pipeline(encoders=pool, decoders=pool)
     watching.cancel()
     await server.grpc.stop(0)
 
@@ -146,3 +167,19 @@ async def test_a_request_that_crashes_replicas_is_given_up_and_its_neighbors_are
 
     assert await asyncio.gather(run_poison(), run("a"), run("b")) == [None, ["a"], ["b"]]
     assert num_attempts["poison"] == 4
+
+
+async def test_a_failover_amid_the_prompts_logprobs_repeats_none(pipeline):
+    request = ProcessedRequest(Prompt((1, 2, 3, 4)), SamplingParams(1, prompt_logprobs=0))
+    responses = [response async for response in pipeline.generate(request)]
+    assert [each.chosen for response in responses for each in response.prompt_logprobs] == [-2, -3, -4]
+
+
+async def test_an_older_decoder_serves_only_the_requests_whose_parameters_it_knows(pipeline):
+    async def generate(**params):
+        request = ProcessedRequest(Prompt((1,), cache_salt="old"), SamplingParams(1, **params))
+        return [token_id async for response in pipeline.generate(request) for token_id in response.token_ids]
+
+    assert await generate(priority=1) == [9]
+    with pytest.raises(Unavailable, match="decoder is too old"):
+        await generate(bad_words=((9,),))

@@ -10,7 +10,8 @@ from support import families
 from support.models import save_random
 from support.tokenizing import InProcessTokenizer
 from triptych.client import message
-from triptych.core.errors import StartupError
+from triptych.core.errors import InvalidRequest, StartupError
+from triptych.core.sampling import ThinkingBudget
 from triptych.core.settings import Settings
 from triptych.decoder.execution.grammar import Grammar, _load_tokenizer
 from triptych.models.registry import open_family
@@ -78,9 +79,32 @@ def test_reasoning_that_the_template_opened_is_split_and_counted(make_model):
     assert (response.reasoning, response.text, num_tokens) == ("Hm.", "Yes.", 4)
 
 
-def test_without_the_flag_visible_markers_stay_in_the_content(make_model):
-    response, num_tokens = make_model(OPENS_THINKING).answer("Hm.</think>Yes.")
+def test_the_template_tells_the_format_of_reasoning_unless_the_flag_turns_it_off(make_model):
+    response, _ = make_model(OPENS_THINKING).answer("Hm.</think>Yes.")
+    assert (response.reasoning, response.text) == ("Hm.", "Yes.")
+    response, num_tokens = make_model(OPENS_THINKING, reasoning_parser="none").answer("Hm.</think>Yes.")
     assert (response.reasoning, response.text, num_tokens) == ("", "Hm.</think>Yes.", 0)
+
+
+def test_a_budget_binds_only_a_request_that_may_reason_for_longer(make_model):
+    def budget(model, num_tokens, **fields):
+        sampling = {"thinking_token_budget": num_tokens, "max_tokens": 50}
+        return model.request(sampling=sampling, **fields).sampling.thinking_budget
+
+    model = make_model(OPENS_THINKING)
+    token_id = model.tokenizer.vocabulary.token_id
+    assert budget(model, 0, chat={"tools": [TOOL]}) == ThinkingBudget(
+        0, token_id("</think>"), None, token_id("<tool_call>")
+    )
+    assert budget(model, -1) is budget(model, 50) is None
+    assert budget(model, 5, chat={"chat_template_kwargs": '{"enable_thinking": false}'}) is None
+    assert budget(make_model(HAS_CHANNELS), 0) == ThinkingBudget(
+        9, token_id("<channel|>"), token_id("<|channel>")
+    )
+    with pytest.raises(InvalidRequest, match="thinking_token_budget: must be 0 or more"):
+        budget(model, -2)
+    with pytest.raises(InvalidRequest, match="</think> is not one token"):
+        budget(make_model(OPENS_THINKING, added_tokens=[]), 5)
 
 
 def test_a_request_overrides_the_default_that_turns_thinking_off(make_model):
@@ -148,3 +172,35 @@ def test_a_model_may_skip_reasoning_that_its_template_has_not_opened(make_model)
     assert model.allows("no", structured_output=YES_OR_NO)
     assert model.allows("<|channel>thought\nHm.<channel|>no", structured_output=YES_OR_NO)
     assert not model.allows("Hm.<channel|>no", structured_output=YES_OR_NO)
+
+
+MISTRAL_TOKENS = [*ADDED_TOKENS, "[TOOL_CALLS]", "[ARGS]"]
+LIST_OF_CALLS = '[TOOL_CALLS][{"name": "f", "arguments": {"a": "1"}}, {"name": "f", "arguments": {"a": "1"}}]'
+LLAMA_CALLS = '{"name": "f", "parameters": {"a": "1"}}; {"name": "f", "parameters": {"a": "1"}}'
+
+
+@pytest.mark.parametrize(
+    ("parser", "added_tokens", "calls"),
+    [
+        ("mistral", MISTRAL_TOKENS, '[TOOL_CALLS]f[ARGS]{"a": "1"}' * 2),
+        ("mistral", MISTRAL_TOKENS[:-1], LIST_OF_CALLS),
+        ("mistral", [], LIST_OF_CALLS),
+        ("llama3_json", [], LLAMA_CALLS),
+    ],
+)
+def test_enforced_calls_are_in_the_models_own_format(make_model, parser, added_tokens, calls):
+    model = make_model(_TURNS, added_tokens, tool_call_parser=parser)
+    wrong_calls = calls.replace('"1"', "1")
+    required = {"chat": {"tools": [TOOL], "tool_choice": TOOL_CHOICE_REQUIRED}}
+    strict = {"chat": {"tools": [Tool(name="f", parameters=TOOL.parameters, strict=True)]}}
+    schema = {"json_schema": '{"type": "object", "properties": {"name": {"type": "string"}}}'}
+    calls_or_schema = {"chat": {"tools": [TOOL]}, "structured_output": schema}
+    for fields in (required, strict, calls_or_schema):
+        assert model.allows(calls, **fields)
+        assert not model.allows(wrong_calls, **fields)
+        response, _ = model.answer(calls, **fields)
+        assert "".join(delta.name + delta.arguments for delta in response.tool_calls) == 'f{"a": "1"}' * 2
+    assert not model.allows("No.", **required)
+    assert model.allows(f'No {{"name": "Ann"}}. {calls}', **strict)
+    assert model.allows('{"name": "Ann"}', **calls_or_schema)
+    assert model.allows('{"name": "f"}', **calls_or_schema)

@@ -6,7 +6,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from triptych.core.errors import InternalError, InvalidRequest, StartupError
-from triptych.core.sampling import SamplingParams, TokenRule
+from triptych.core.sampling import SamplingParams, ThinkingBudget, TokenRule
 from triptych.decoder.execution.logits_processors import SamplingContext
 from triptych.decoder.execution.sampler import SamplingState, sample_on_cpu
 from triptych.tokenizer.chat.defaults import SamplingDefaults
@@ -72,6 +72,28 @@ def test_penalties_count_the_right_tokens():
     assert draws(2, prompt_token_ids=(1,), repetition_penalty=2) == [3, 1]
     assert draws(4, prompt_token_ids=(1,), presence_penalty=0.6) == [1, 3, 1, 1]
     assert draws(4, prompt_token_ids=(1,), frequency_penalty=0.6) == [1, 3, 1, 5]
+
+
+def test_bad_words_ban_a_last_token_only_after_the_others():
+    assert draws(5, bad_words=((1, 1),)) == [1, 3, 1, 3, 1]
+    assert draws(4, bad_words=((1,), (3, 3, 3)), prompt_token_ids=(3, 3)) == [3, 3, 5, 3]
+    with pytest.raises(InvalidRequest, match="bad_words: they ban every token"):
+        draws(1, bad_words=tuple((token_id,) for token_id in range(6)))
+
+
+@pytest.mark.parametrize(
+    ("budget", "rules", "expected"),
+    [
+        (ThinkingBudget(2, end_token_id=2), (), [1, 1, 2, 1]),
+        (ThinkingBudget(0, end_token_id=2), (), [2, 1, 1, 1]),
+        (ThinkingBudget(0, end_token_id=2), (TokenRule(0, 1, (2,)),), [1, 2, 1, 1]),
+        (ThinkingBudget(2, end_token_id=2, start_token_id=1), (TokenRule(0, 1, (1,)),), [3, 1, 1, 2]),
+        (ThinkingBudget(1, end_token_id=2, start_token_id=4), (), [1, 1, 1, 1]),
+        (ThinkingBudget(1, end_token_id=2, tool_call_token_id=1), (), [1, 1, 1, 1]),
+    ],
+)
+def test_a_thinking_budget_forces_the_end_once_and_as_soon_as_it_is_allowed(budget, rules, expected):
+    assert draws(4, thinking_budget=budget, rules=rules) == expected
 
 
 def test_stop_tokens_are_banned_until_min_tokens():

@@ -139,7 +139,8 @@ class Simulation:
             earlier_id = self.rng.choice(list(self.prompts))
             next_turn = (*self.token_ids[earlier_id], *prompt.token_ids[:3])
             prompt = replace(self.prompts[earlier_id], token_ids=next_turn[:40])
-        params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID})
+        priority = self.rng.choice([0, 0, 0, -1, 1]) if self.has_parents else 0
+        params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID}, priority=priority)
         parent_id = self.rng.choice(["", "", "a", "a", "b"]) if self.has_parents else ""
         try:
             self.scheduler.add_request(EngineRequest(request_id, prompt, params, parent_id=parent_id))

@@ -153,3 +153,21 @@ def test_running_out_of_blocks_hits_the_parent_with_the_most_requests_first():
     add(scheduler, 3, 1)
     assert ids(step(scheduler)) == [0, 1, 2, 3]
     assert ids(step(scheduler)) == [0, 3]
+
+
+def test_a_lower_priority_value_goes_first_whatever_its_size():
+    scheduler = make_scheduler(max_num_seqs=1)
+    for request_id, (length, priority) in enumerate([(2, 1), (2, 0), (30, -5)]):
+        add(scheduler, request_id, length, max_tokens=1, token=request_id, priority=priority)
+    assert [ids(step(scheduler)) for _ in range(3)] == [[2], [1], [0]]
+
+
+def test_an_urgent_request_preempts_the_least_urgent_and_never_the_reverse():
+    scheduler = make_scheduler(max_num_seqs=2)
+    add(scheduler, 0, 2, priority=2)
+    step(scheduler)
+    add(scheduler, 1, 2, priority=1)
+    step(scheduler)
+    add(scheduler, 2, 2, max_tokens=3, priority=0)
+    assert [sorted(ids(step(scheduler))) for _ in range(4)] == [[1, 2], [1, 2], [1, 2], [0, 1]]
+    assert scheduler.num_preemptions == 1

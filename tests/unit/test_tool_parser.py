@@ -4,14 +4,15 @@ import json
 
 import pytest
 
-from triptych.tokenizer.parsers.tool_parser import ToolCallRules, ToolParser
+from triptych.tokenizer.parsers.tool_formats import PLAIN_JSON
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules, make_tool_parser
 
 ARGUMENTS = {"text": 'a } " </tool_call> \\', "list": [{"n": 1}]}
 CALL = json.dumps({"name": "note", "arguments": ARGUMENTS})
 
 
 def parse(output, chunk_size, rules):
-    parser = ToolParser(ToolCallRules(**rules))
+    parser = make_tool_parser(ToolCallRules(parameters={"note": {}}, **rules))
     content = ""
     names = []
     arguments = []
@@ -39,7 +40,7 @@ def parse(output, chunk_size, rules):
         ('<tool_call>{"arguments": {"a": 1}, "name": "x"}</tool_call>', {}, "", [("x", {"a": 1})]),
         ('<tool_call>{"name": "x"}</tool_call>', {}, "", [("x", {})]),
         ("Write <tool_call>so</tool_call>.", {}, "Write <tool_call>so</tool_call>.", []),
-        (f"{CALL}\n{CALL}", {"uses_tags": False, "is_required": True}, "", [("note", ARGUMENTS)] * 2),
+        (f"{CALL}\n{CALL}", {"format": PLAIN_JSON, "is_required": True}, "", [("note", ARGUMENTS)] * 2),
     ],
 )
 def test_output_parses_the_same_at_any_chunk_size(output, rules, content, calls, chunk_size):

@@ -10,7 +10,7 @@ from support.tokenizing import InProcessTokenizer
 from triptych.client import image, message
 from triptych.core.settings import Settings
 from triptych.models.registry import open_family
-from triptych.tokenizer.output_processor import IncrementalDetokenizer
+from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.vocabulary import Vocabulary
 
 BOS_TOKEN_ID = 1

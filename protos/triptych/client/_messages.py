@@ -55,6 +55,12 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
+    bad_words: Sequence[str] | None
+    repetition_detection: Mapping[str, int] | None
+    thinking_token_budget: int | None
+    prompt_logprobs: int | None
+    truncate_prompt_tokens: int | None
+    priority: int | None
 
 
 class Transcription(TypedDict, total=False):

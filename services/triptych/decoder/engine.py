@@ -112,9 +112,10 @@ class Engine:
         for output in outputs:
             # Tokens that were sampled after a stop token have been dropped.
             output.logprobs = model_output.logprobs.get(output.request_id, [])[: len(output.token_ids)]
-            if output.finish_reason:
+            if output.is_first:
                 collector = self.model_runner.requests[output.request_id].prompt_output_collector
                 output.get_prompt_output = collector.result if collector else None
+            if output.finish_reason:
                 self.model_runner.remove_request(output.request_id)
         self.num_computed_tokens += sum(len(chunk.token_ids) for chunk in step.scheduled)
         return EngineOutputs(outputs, model_output.errors)

@@ -5,10 +5,10 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -37,7 +37,7 @@ class RequestOutput:
     spans_to_fetch: list[int] = field(default_factory=list)
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
-    get_prompt_output: Callable[[], Sequence[float]] | None = None
+    get_prompt_output: Callable[[], Iterable[Any]] | None = None
 
 
 class RequestOutputCollector:
@@ -176,7 +176,7 @@ class EngineLoop:
                 unread.logprobs += output.logprobs
                 unread.num_cached_tokens = output.num_cached_tokens
                 unread.finish_reason = output.finish_reason
-                unread.get_prompt_output = output.get_prompt_output
+                unread.get_prompt_output = unread.get_prompt_output or output.get_prompt_output
         for request_id, error in batch.errors.items():
             if collector := self._collectors.get(request_id):
                 collector.fail(error)

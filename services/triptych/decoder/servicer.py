@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
+from triptych.core.admission import charge_bytes
 from triptych.core.errors import RequestError, invalid
+from triptych.core.prompt import Prompt
 from triptych.core.request_ids import request_id
+from triptych.core.sampling import SamplingParams
 from triptych.decoder.engine_loop import EngineLoop, RequestOutput, RequestOutputCollector
 from triptych.decoder.execution.grammar import GrammarCompiler
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind, PromptOutput
@@ -14,10 +17,12 @@ from triptych.internal.v1 import decoder_pb2_grpc
 from triptych.internal.v1.decoder_pb2 import FinishReason, GenerateRequest, GenerateResponse, Logprobs
 from triptych.kernels.raw import to_torch
 from triptych.models.planning.memory_plan import EMBEDDING_BYTES
-from triptych.rpc.prompts import from_start
+from triptych.rpc.prompts import API_VERSION, from_start
 from triptych.rpc.tensors import TensorAssembler
 
 _MAX_SPAN_BYTES = 2 * EMBEDDING_BYTES
+_LOGPROBS_PER_MESSAGE = 512
+"""About how many of a prompt's log-probabilities, the top ones included, go in one message."""
 
 
 class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
@@ -38,10 +43,8 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             raise invalid("start", "the first message must have it")
         prompt, params = from_start(first_message.start)
         grammar = await self._grammar_compiler.compile(params.grammar) if params.grammar else None
-        request = EngineRequest(next(self._request_ids), prompt, params, parent_id=request_id.get())
-        if prompt.alignment:
-            # Attention weights are standardized over all tokens, even those before `alignment.start`.
-            request.prompt_output = PromptOutput(OutputKind.ALIGN, range(len(prompt.token_ids)))
+        prompt_output = _plan_prompt_output(prompt, params)
+        request = EngineRequest(next(self._request_ids), prompt, params, prompt_output, request_id.get())
 
         collector = self._engine_loop.add_request(request, grammar)
         awaited_spans: set[int] = set()
@@ -53,7 +56,14 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             while True:
                 output = await collector.get()
                 awaited_spans.update(output.spans_to_fetch)
-                yield await _to_response(output)
+                response = _to_response(output)
+                if output.get_prompt_output and prompt.alignment:
+                    aligned_positions = await asyncio.to_thread(output.get_prompt_output)
+                    response.aligned_positions.extend(map(int, aligned_positions))
+                elif output.get_prompt_output:
+                    for scores in _prompt_logprobs_responses(output.get_prompt_output(), params):
+                        yield scores
+                yield response
                 if output.finish_reason:
                     return
         finally:
@@ -88,16 +98,36 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
             collector.fail(error)
 
 
-async def _to_response(output: RequestOutput) -> GenerateResponse:
+def _plan_prompt_output(prompt: Prompt, params: SamplingParams) -> PromptOutput | None:
+    """Returns what a request wants at its prompt's positions, and charges it the memory of any scores."""
+    if prompt.alignment:
+        # Attention weights are standardized over all tokens, even those before `alignment.start`.
+        return PromptOutput(OutputKind.ALIGN, range(len(prompt.token_ids)))
+    positions = range(prompt.num_resumed_prompt_logprobs, len(prompt.token_ids) - 1)
+    if params.prompt_logprobs is None or not positions:
+        return None
+    # Two float32 values for the prompt's token, and for each of the likeliest.
+    charge_bytes(8 * len(positions) * (1 + max(params.prompt_logprobs, 0)))
+    return PromptOutput(OutputKind.SCORE, positions)
+
+
+def _prompt_logprobs_responses(
+    positions: Iterable[Any], params: SamplingParams
+) -> Iterator[GenerateResponse]:
+    remaining = iter(positions)
+    batch_size = _LOGPROBS_PER_MESSAGE // (1 + (params.prompt_logprobs or 0))
+    while batch := [Logprobs(**vars(each)) for each in itertools.islice(remaining, batch_size)]:
+        yield GenerateResponse(prompt_logprobs=batch, api_version=API_VERSION)
+
+
+def _to_response(output: RequestOutput) -> GenerateResponse:
     response = GenerateResponse(
         token_ids=output.token_ids,
         logprobs=[Logprobs(**vars(logprobs)) for logprobs in output.logprobs],
         spans_to_fetch=output.spans_to_fetch,
         cached_tokens=output.num_cached_tokens,
+        api_version=API_VERSION,
     )
     if output.finish_reason:
         response.finish_reason = FinishReason.ValueType(output.finish_reason.value)
-    if output.get_prompt_output:
-        aligned_positions = await asyncio.to_thread(output.get_prompt_output)
-        response.aligned_positions.extend(map(int, aligned_positions))
     return response

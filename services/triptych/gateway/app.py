@@ -30,6 +30,7 @@ from triptych.gateway.remote_models import RemoteModel, RemoteModels
 from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
 from triptych.gateway.speech.realtime import serve_realtime
+from triptych.gateway.unknown_fields import IGNORED_PARAMETERS_HEADER, UnknownFieldsMiddleware
 from triptych.telemetry.metrics import publish_requests
 
 _TELEMETRY: Any = {
@@ -50,6 +51,8 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     publish_requests(admission)
     # The middleware that is added last is the first to see a request.
     app.add_middleware(CancellationMiddleware)
+    if not settings.strict_parameters:
+        app.add_middleware(UnknownFieldsMiddleware)
     app.add_middleware(AdmissionMiddleware, admission=admission, settings=settings)
     app.add_middleware(AuthenticationMiddleware, keys=ApiKeys(settings.api_key), root_path=settings.root_path)
     if settings.allowed_origins:
@@ -59,7 +62,12 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
             allow_credentials=settings.allow_credentials,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=[REQUEST_ID_HEADER, UNENFORCED_KEYWORDS_HEADER, "retry-after"],
+            expose_headers=[
+                REQUEST_ID_HEADER,
+                IGNORED_PARAMETERS_HEADER,
+                UNENFORCED_KEYWORDS_HEADER,
+                "retry-after",
+            ],
         )
     # These two wrap the app from outside, so that they also see the 500 for an unhandled exception.
     return RequestIdMiddleware(ResponseCountMiddleware(app))

@@ -13,11 +13,13 @@ from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
+from triptych.gateway.chat_options import PromptOptions, new_tool, write_tools
 from triptych.gateway.content_parts import Part
+from triptych.gateway.generation_params import GenerationParams
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
+from triptych.gateway.prompt_logprobs import format_prompt_logprobs
 from triptych.gateway.protocol import (
     FailFastList,
-    GenerationParams,
     Int32,
     JsonField,
     JsonObject,
@@ -40,13 +42,6 @@ from triptych.v1.inference_pb2 import (
 )
 
 router = APIRouter(route_class=BoundedJsonRoute)
-
-_TOOL_CHOICES = {
-    "auto": content_pb2.TOOL_CHOICE_UNSPECIFIED,
-    "none": content_pb2.TOOL_CHOICE_NONE,
-    "required": content_pb2.TOOL_CHOICE_REQUIRED,
-    "function": content_pb2.TOOL_CHOICE_REQUIRED,
-}
 
 
 def _non_object_to_text(arguments: Any) -> Any:
@@ -105,7 +100,7 @@ class Message(OpenAIBaseModel):
         "reasoning_details",
         "thinking_blocks",
     )
-    noop_values: ClassVar = {"images": ([],), "prefix": (False,)}
+    noop_values: ClassVar = {"audio": (), "function_call": (), "images": ([],), "prefix": (False,)}
 
     role: Text
     content: Annotated[
@@ -172,12 +167,8 @@ class Tool(OpenAIBaseModel):
     function: Function
 
     def to_proto(self) -> content_pb2.Tool:
-        return content_pb2.Tool(
-            name=self.function.name,
-            description=self.function.description or "",
-            parameters=to_json_text(self.function.parameters),
-            strict=bool(self.function.strict),
-        )
+        function = self.function
+        return new_tool(function.name, function.description, function.parameters, function.strict)
 
 
 class FunctionName(OpenAIBaseModel):
@@ -202,7 +193,7 @@ def _wrap_tool_choice(tool_choice: Any) -> Any:
     return {"type": tool_choice}
 
 
-class ChatParams(OpenAIBaseModel):
+class ChatParams(PromptOptions):
     """The tools and chat template options that `ChatRequest` and `TokenizeRequest` take with messages."""
 
     tools: Annotated[FailFastList[Tool], at_most(MAX_TOOLS)] | None = None
@@ -215,30 +206,21 @@ class ChatParams(OpenAIBaseModel):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: JsonField | None = None
-    mm_processor_kwargs: JsonField | None = None
-    media_io_kwargs: JsonField | None = None
 
     def to_chat_options(self) -> ChatOptions:
-        """Builds the gRPC `ChatOptions`. Without tools, options that only restrict calls are dropped."""
-        tool_choice = self.tool_choice or ToolChoice(type="auto")
-        tool_name = tool_choice.function.name if tool_choice.function else ""
-        if (tool_choice.type == "function") != bool(tool_name):
+        """Builds the gRPC `ChatOptions`."""
+        choice = self.tool_choice or ToolChoice(type="auto")
+        tool_name = choice.function.name if choice.function else ""
+        if (choice.type == "function") != bool(tool_name):
             raise invalid("tool_choice", "a choice of the type function, and no other, names a function")
-        choice_type = tool_choice.type
-        if choice_type == "none" and not self.tools:
-            choice_type = "auto"
-        return ChatOptions(
-            tools=[tool.to_proto() for tool in self.tools or ()],
-            tool_choice=_TOOL_CHOICES[choice_type],
-            tool_name=tool_name,
-            parallel_tool_calls=self.parallel_tool_calls if self.tools else None,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=bool(self.continue_final_message),
-            chat_template_kwargs=to_json_text(self.chat_template_kwargs or None),
-            mm_processor_kwargs=to_json_text(self.mm_processor_kwargs or None),
-            media_io_kwargs=to_json_text(self.media_io_kwargs or None),
-        )
+        chat = self.new_chat_options()
+        tools = (tool.to_proto() for tool in self.tools or ())
+        choice_type = "required" if choice.type == "function" else choice.type
+        write_tools(chat, tools, choice_type, tool_name, self.parallel_tool_calls)
+        if self.add_generation_prompt is not None:
+            chat.add_generation_prompt = self.add_generation_prompt
+        chat.continue_final_message = bool(self.continue_final_message)
+        return chat
 
 
 class ChatRequest(GenerationParams, ChatParams):
@@ -246,16 +228,18 @@ class ChatRequest(GenerationParams, ChatParams):
 
     noop_values: ClassVar = GenerationParams.noop_values | {
         "add_special_tokens": (False,),
+        "audio": (),
         "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
-        "include_reasoning": (True,),
         "modalities": (["text"],),
+        "web_search_options": (),
     }
 
     messages: Messages
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
+    include_reasoning: bool | None = None
 
     def param_names(self) -> dict[str, str]:
         names = super().param_names()
@@ -271,7 +255,7 @@ class ChatRequest(GenerationParams, ChatParams):
         request = GenerateRequest(
             model=self.model or "",
             chat=self.to_chat_options(),
-            sampling=self.to_sampling_params(num_logprobs),
+            sampling=self.to_sampling_params(logprobs=num_logprobs),
             structured_output=self.to_structured_output(),
             cache_salt=self.cache_salt or "",
         )
@@ -289,10 +273,17 @@ class ChatFormatter:
 
     def __init__(self, request: ChatRequest) -> None:
         self._return_logprobs = bool(request.logprobs)
+        self._return_reasoning = request.include_reasoning is not False
+        self._num_prompt_logprobs = request.prompt_logprobs
+
+    def format_prompt(self, first_choice: GenerateResponse) -> JsonObject:
+        if self._num_prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": format_prompt_logprobs(first_choice, self._num_prompt_logprobs)}
 
     def format_choice(self, choice: GenerateResponse) -> JsonObject:
         message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None}
-        message |= _format_reasoning(choice)
+        message |= self._format_reasoning(choice)
         if choice.tool_calls:
             tool_calls = _format_tool_calls(choice.tool_calls)
             for tool_call in tool_calls:
@@ -305,17 +296,18 @@ class ChatFormatter:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def format_delta(self, delta: GenerateResponse) -> JsonObject:
-        message = _format_reasoning(delta)
+        message = self._format_reasoning(delta)
         if delta.text:
             message["content"] = delta.text
         if delta.tool_calls:
             message["tool_calls"] = _format_tool_calls(delta.tool_calls)
         return {"delta": message, "logprobs": _format_logprobs(delta) if delta.logprobs else None}
 
-
-def _format_reasoning(response: GenerateResponse) -> JsonObject:
-    """Returns any reasoning under both of vLLM's names, since clients read one or the other."""
-    return dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning) if response.reasoning else {}
+    def _format_reasoning(self, response: GenerateResponse) -> JsonObject:
+        """Returns any reasoning under both of vLLM's names, since clients read one or the other."""
+        if not response.reasoning or not self._return_reasoning:
+            return {}
+        return dict.fromkeys(("reasoning", "reasoning_content"), response.reasoning)
 
 
 def _format_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[JsonObject]:

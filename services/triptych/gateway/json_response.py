@@ -19,8 +19,8 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(","
 def json_response(body: dict[str, Any]) -> Response:
     """Returns the response for a JSON object, in which a long array should be an iterator.
 
-    An iterator is read only as the client reads. Its elements must be all objects or all scalars.
-    It may be inside objects and iterators, but not inside a list.
+    An iterator is read only as the client reads. It may be inside objects, and inside the elements of an
+    iterator if those are all objects, but not inside a list.
     """
     fragments = _fragments(body)
     first_piece = _next_piece(fragments)

@@ -6,6 +6,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import time
 from collections import defaultdict
@@ -23,9 +24,10 @@ from triptych.core.request_ids import request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.core.streams import merge
 from triptych.gateway.errors import error_body
+from triptych.gateway.generation_params import GenerationParams, StreamOptions
 from triptych.gateway.json_body import copying_large_request
 from triptych.gateway.json_response import json_response
-from triptych.gateway.protocol import GenerationParams, JsonObject, StreamOptions
+from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import RemoteModel
 from triptych.rpc.channels import CallOptions
 from triptych.rpc.replicas import Replica
@@ -46,6 +48,7 @@ _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+    inference_pb2.FINISH_REASON_REPETITION: "repetition",
 }
 
 
@@ -228,7 +231,7 @@ def _start_generate(request: GenerateRequest, channel: grpc.aio.Channel, options
 class ChoiceFormatter(Protocol):
     """The parts of OpenAI's response format in which chat and completions differ.
 
-    Each method returns the fields of one entry of `choices`, apart from `index` and `finish_reason`.
+    A choice's method returns the fields of one entry of `choices`, apart from `index` and `finish_reason`.
     An array that grows with the answer is an iterator, as `json_response` takes it.
     """
 
@@ -238,6 +241,9 @@ class ChoiceFormatter(Protocol):
     """The `object` field of a response that is not streamed."""
     chunk_object: str
     """The `object` field of a streamed chunk."""
+
+    def format_prompt(self, first_choice: GenerateResponse) -> JsonObject:
+        """Returns the fields about the prompt that a whole response has beside its choices."""
 
     def format_choice(self, choice: GenerateResponse) -> JsonObject:
         """Formats a finished choice."""
@@ -274,11 +280,13 @@ async def _full_response(
 ) -> Response:
     """Waits for every choice to finish, and returns them in one JSON body."""
     choices = await generation.collect()
+    first_choice = next(choices)
     entries = (
         _choice_entry(choice.index, formatter.format_choice(choice), choice.finish_reason)
-        for choice in choices
+        for choice in itertools.chain([first_choice], choices)
     )
-    return json_response(common_fields | {"choices": entries, "usage": _format_usage(generation.usage())})
+    body = common_fields | {"choices": entries, "usage": _format_usage(generation.usage())}
+    return json_response(body | formatter.format_prompt(first_choice))
 
 
 async def _stream_chunks(
@@ -306,7 +314,8 @@ async def _stream_chunks(
             await asyncio.sleep(0)
     try:
         async for delta in deltas:
-            if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs:
+            has_logprobs = delta.logprobs or delta.prompt_logprobs
+            if delta.text or delta.reasoning or delta.tool_calls or has_logprobs:
                 unsent += chunk(delta.index, formatter.format_delta(delta))
             if delta.finish_reason:
                 empty_delta = formatter.format_delta(GenerateResponse(index=delta.index))
@@ -314,7 +323,7 @@ async def _stream_chunks(
             if unsent:
                 yield unsent
                 unsent = ""
-            if delta.logprobs:
+            if has_logprobs:
                 # Deltas that have queued up come without a wait, and these are slow to format.
                 await asyncio.sleep(0)
     except RequestError as error:

@@ -1,5 +1,7 @@
 """POST /tokenize and /detokenize, with the same bodies as vLLM's."""
 
+from typing import ClassVar
+
 from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import invalid, renaming_params
@@ -18,6 +20,8 @@ router = APIRouter(route_class=BoundedJsonRoute)
 
 class TokenizeRequest(ChatParams):
     """The body of /tokenize: either a raw `prompt`, or `messages` to render with the chat template."""
+
+    noop_values: ClassVar = {"chat_template": ()}
 
     model: str | None = None
     prompt: Text | None = None

@@ -14,7 +14,8 @@ from triptych.models.processing import MediaItem
 from triptych.tokenizer import speech_requests, validation
 from triptych.tokenizer.chat.conversation import MediaPart, is_low_detail
 from triptych.tokenizer.chat.json_schema.preparer import SchemaPreparer
-from triptych.tokenizer.chat.reasoning import resolve_reasoning
+from triptych.tokenizer.chat.prompt_builder import PromptBuilder
+from triptych.tokenizer.chat.reasoning import resolve_reasoning, resolve_thinking_budget
 from triptych.tokenizer.chat.structured_output import build_grammar, resolve_tool_choice
 from triptych.tokenizer.media.audio import AudioReader
 from triptych.tokenizer.media.fetcher import MediaFetcher
@@ -23,6 +24,7 @@ from triptych.tokenizer.media.sources import MediaSource
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.thread_pools import run_in_media_pool, run_in_text_pool
+from triptych.tokenizer.truncation import resolve_truncation, truncate
 from triptych.v1.content_pb2 import Audio, ChatOptions, Document, Message, Video
 from triptych.v1.inference_pb2 import EncodeRequest, GenerateRequest, RawPrompt
 from triptych.v1.tokenizer_pb2 import TokenizeRequest
@@ -99,10 +101,10 @@ class InputProcessor:
             raise invalid("prompt", "give either a prompt or messages")
         if not request.messages:
             return await self._fetch_and_run({}, self._tokenize_prompt, request)
-        self._model.require_chat()
+        builder = self._model.require_chat().prompt_builder
         sources = await self._find_media(request.messages)
         prompt, _ = await self._fetch_and_run(
-            sources, self._build_chat_prompt, request.messages, request.chat, MAX_TOKENIZE_LENGTH
+            sources, self._build_chat_prompt, builder, request.messages, request.chat, MAX_TOKENIZE_LENGTH
         )
         return prompt.token_ids
 
@@ -116,25 +118,21 @@ class InputProcessor:
     ) -> ProcessedRequest:
         """Tokenizes a chat model's request, whose media has been fetched, and resolves its parameters."""
         chat = self._model.require_chat()
-        builder = chat.prompt_builder
         output = validation.parse_output_options(request.sampling)
         validation.check_request(request, output, self._settings)
-
         is_raw = request.HasField("prompt")
         prompt_param = "prompt" if is_raw else "messages"
-        media: tuple[MediaItem, ...] = ()
-        if is_raw:
-            prompt = self._build_raw_prompt(request.prompt)
-        else:
-            prompt, media = self._build_chat_prompt(
-                request.messages, request.chat, MIN_PROMPT_TOKEN_LIMIT, request_media
-            )
-        builder.check_num_tokens(prompt_param, len(prompt.token_ids))
+        prompt, media = self._build_prompt(request, request_media)
+        chat.prompt_builder.check_num_tokens(prompt_param, len(prompt.token_ids))
 
-        tool_choice = resolve_tool_choice(request.chat, builder.template, self._settings)
-        tool_call_rules = tool_choice.rules if tool_choice else None
         vocabulary = self._model.vocabulary
-        reasoning = resolve_reasoning(chat.reasoning_format, request, prompt.token_ids, vocabulary)
+        tool_choice = resolve_tool_choice(
+            request.chat, chat.prompt_builder.template, vocabulary, self._settings
+        )
+        tool_call_rules = tool_choice.rules if tool_choice else None
+        model_reasoning = resolve_reasoning(chat.reasoning_format, request, prompt.token_ids, vocabulary)
+        # A raw prompt's continuation is one text, though a budget limits its reasoning too.
+        reasoning = None if is_raw else model_reasoning
         grammar = build_grammar(
             request.structured_output, tool_choice, reasoning, vocabulary, self._settings.max_json_depth
         )
@@ -145,6 +143,20 @@ class InputProcessor:
             grammar_param = "structured_output"
 
         sampling = chat.sampling_defaults.complete(request.sampling, len(prompt.token_ids))
+        tool_call_start = tool_call_rules.format.start if tool_call_rules else ""
+        sampling = replace(
+            sampling,
+            grammar=grammar.source,
+            bad_words=tuple(
+                tokens
+                for word in request.sampling.bad_words
+                for tokens in sorted(vocabulary.encode_word(word))
+            ),
+            thinking_budget=resolve_thinking_budget(
+                request.sampling, model_reasoning, tool_call_start, vocabulary, sampling.max_tokens
+            ),
+            priority=request.sampling.priority if self._settings.scheduling_policy == "priority" else 0,
+        )
         output = replace(
             output,
             eos_strings=() if is_raw or request.sampling.ignore_eos else chat.eos_strings,
@@ -155,7 +167,7 @@ class InputProcessor:
         )
         return ProcessedRequest(
             prompt=replace(prompt, cache_salt=request.cache_salt),
-            sampling=replace(sampling, grammar=grammar.source),
+            sampling=sampling,
             media=media,
             output=output,
             param_names={"messages": prompt_param, "grammar": grammar_param},
@@ -204,8 +216,26 @@ class InputProcessor:
             validation.validate_messages, messages, self._model, self._settings, span_name="validate"
         )
 
+    def _build_prompt(
+        self, request: GenerateRequest, request_media: RequestMedia | None
+    ) -> tuple[Prompt, tuple[MediaItem, ...]]:
+        """Returns a request's prompt and items, truncated if it asks for that."""
+        builder = self._model.require_chat().prompt_builder
+        max_tokens = resolve_truncation(request.sampling, builder.context_length)
+        if max_tokens:
+            builder = replace(builder, allows_overflow=True)
+        media: tuple[MediaItem, ...] = ()
+        if request.HasField("prompt"):
+            prompt = self._build_raw_prompt(builder, request.prompt)
+        else:
+            prompt, media = self._build_chat_prompt(
+                builder, request.messages, request.chat, MIN_PROMPT_TOKEN_LIMIT, request_media
+            )
+        return truncate(prompt, media, max_tokens) if max_tokens else (prompt, media)
+
     def _build_chat_prompt(
         self,
+        builder: PromptBuilder,
         messages: Sequence[Message],
         options: ChatOptions,
         min_limit: int,
@@ -213,11 +243,10 @@ class InputProcessor:
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
         """Returns a conversation's prompt and items, unless its texts are far too long to be worth it."""
         validation.check_conversation_length(self._model, messages, options, min_limit)
-        return self._model.require_chat().prompt_builder.build(messages, options, request_media)
+        return builder.build(messages, options, request_media)
 
-    def _build_raw_prompt(self, raw: RawPrompt) -> Prompt:
+    def _build_raw_prompt(self, builder: PromptBuilder, raw: RawPrompt) -> Prompt:
         """Returns the prompt of a text completion, to which no chat template applies."""
-        builder = self._model.require_chat().prompt_builder
         builder.check_num_tokens("prompt", len(raw.token_ids))
         builder.check_num_chars("prompt", len(raw.text))
         validation.check_text_length(self._model, "prompt", [raw.text])

@@ -11,11 +11,14 @@ from dataclasses import replace
 from triptych.core.errors import InternalError
 from triptych.core.streams import merge
 from triptych.internal.v1 import decoder_pb2
+from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.parsers.reasoning import ReasoningParser
-from triptych.tokenizer.parsers.tool_parser import ToolParser
+from triptych.tokenizer.parsers.tool_parser import ToolParser, make_tool_parser
+from triptych.tokenizer.repetition import RepetitionDetector
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.inference_pb2 import (
+    FINISH_REASON_REPETITION,
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
     FINISH_REASON_UNSPECIFIED,
@@ -32,11 +35,6 @@ GenerateTokens = Callable[[ProcessedRequest], AsyncGenerator[decoder_pb2.Generat
 _MAX_TOKENS_PER_RESPONSE = 256
 _MAX_TOKENS_WITH_LOGPROBS = 16
 """Each choice may have two responses waiting for a slow client, and a token may have 21 log-probabilities."""
-_MAX_PENDING_TOKENS = 8
-"""A character has at most four bytes, so one that is still incomplete after this many tokens is invalid."""
-_NUM_PROMPT_CONTEXT_TOKENS = 4
-_REPLACEMENT_CHARACTER = "\ufffd"
-"""What a tokenizer decodes an incomplete or invalid UTF-8 sequence to."""
 
 
 class OutputProcessor:
@@ -73,7 +71,7 @@ class OutputProcessor:
                 num_tokens = len(output.token_ids)
                 # An output without tokens still makes a response, since it may have the finish reason.
                 for start in range(0, max(num_tokens, 1), max_tokens):
-                    if num_tokens >= max_tokens:
+                    if num_tokens >= max_tokens or output.prompt_logprobs:
                         await self._wait_for_turn()
                     end = start + max_tokens
                     num_earlier_reasoning_tokens = choice.num_reasoning_tokens
@@ -84,6 +82,8 @@ class OutputProcessor:
                         if end >= num_tokens
                         else FINISH_REASON_UNSPECIFIED,
                     )
+                    if request.sampling.prompt_logprobs is not None:
+                        choice.add_prompt_logprobs(output.prompt_logprobs, response)
                     self._usage.completion_tokens += len(response.token_ids)
                     self._usage.reasoning_tokens += choice.num_reasoning_tokens - num_earlier_reasoning_tokens
                     response.usage.CopyFrom(self._usage)
@@ -121,8 +121,8 @@ class ChoiceState:
         tool_call_start = None
         if options.tool_call_rules:
             call_format = options.tool_call_rules.format
-            self._tool_parser = ToolParser(options.tool_call_rules)
-            markers += [call_format.start, call_format.end, *call_format.inner_tokens]
+            self._tool_parser = make_tool_parser(options.tool_call_rules)
+            markers += call_format.tokens
             tool_call_start = call_format.start
         if options.reasoning_rules:
             self._reasoning_parser = ReasoningParser(options.reasoning_rules, tool_call_start)
@@ -138,6 +138,11 @@ class ChoiceState:
             skip_special_tokens=False,
             prompt_token_ids=request.prompt.token_ids if options.continues_prompt else (),
         )
+        self._repetition_detector = None
+        if options.repetition_detection:
+            self._repetition_detector = RepetitionDetector(options.repetition_detection)
+        self._prompt_token_ids = request.prompt.token_ids
+        self._num_prompt_logprobs = 0
         self._num_tokens = 0
         self._num_emitted_chars = 0
         # (offset of a token's text, its log-probabilities). Each waits until its text is emitted, since a
@@ -149,14 +154,18 @@ class ChoiceState:
     ) -> GenerateResponse:
         """Returns the response for new tokens. `logprobs` has an entry for each token, or is empty.
 
-        `finish_reason` is the decoder's. A stop string or a complete tool call may finish the choice sooner.
+        `finish_reason` is the decoder's. A stop string, a tool call or a loop may finish the choice sooner.
         """
         response = GenerateResponse(index=self._index)
         for position, token_id in enumerate(token_ids):
             response.token_ids.append(token_id)
             self._num_tokens += 1
+            # Evaluation harnesses find the prompt's tokens by counting from the end, so none may be missing.
+            reports_every_token = self._sampling.prompt_logprobs is not None
+            if logprobs and reports_every_token:
+                response.logprobs.append(self._to_token_logprobs(token_id, logprobs[position]))
             if self._is_shown(token_id):
-                if logprobs:
+                if logprobs and not reports_every_token:
                     token_logprobs = self._to_token_logprobs(token_id, logprobs[position])
                     self._pending_logprobs.append((self._detokenizer.num_decoded_chars, token_logprobs))
                 text = self._detokenizer.push(token_id, check_stop_strings=self._stop_strings_apply())
@@ -165,6 +174,9 @@ class ChoiceState:
                     self.num_reasoning_tokens += 1
             if self._has_stopped():
                 finish_reason = FINISH_REASON_STOP
+                break
+            if self._repetition_detector and self._is_repeating(self._repetition_detector, token_id):
+                finish_reason = FINISH_REASON_REPETITION
                 break
         if finish_reason:
             self._emit(self._detokenizer.flush(), response, is_last=True)
@@ -176,6 +188,28 @@ class ChoiceState:
             if self._detokenizer.stop_string in self._options.stop_strings:
                 response.stop_string = self._detokenizer.stop_string
         return response
+
+    def add_prompt_logprobs(
+        self, logprobs: Sequence[decoder_pb2.Logprobs], response: GenerateResponse
+    ) -> None:
+        """Adds the log-probabilities of the prompt's next tokens. The decoder sends none for the first."""
+        if not self._num_prompt_logprobs:
+            response.prompt_logprobs.add(chosen=self._to_token_logprob(self._prompt_token_ids[0], 0))
+            self._num_prompt_logprobs = 1
+        for position in logprobs:
+            token_logprobs = self._to_token_logprobs(
+                self._prompt_token_ids[self._num_prompt_logprobs], position
+            )
+            token_logprobs.chosen.rank = position.rank
+            for rank, token in enumerate(token_logprobs.top, 1):
+                token.rank = rank
+            response.prompt_logprobs.append(token_logprobs)
+            self._num_prompt_logprobs += 1
+
+    def _is_repeating(self, detector: RepetitionDetector, token_id: int) -> bool:
+        is_repeating = detector.push(token_id)
+        is_last = token_id in self._sampling.stop_token_ids
+        return is_repeating and not is_last and self._num_tokens >= self._sampling.min_tokens
 
     def _is_shown(self, token_id: int) -> bool:
         """Returns whether a token contributes text and log-probabilities to the output."""
@@ -220,97 +254,3 @@ class ChoiceState:
 
     def _to_token_logprob(self, token_id: int, logprob: float) -> TokenLogprob:
         return TokenLogprob(token_id=token_id, utf8=self._vocabulary.token_bytes(token_id), logprob=logprob)
-
-
-class IncrementalDetokenizer:
-    """Decodes tokens one at a time. It returns only whole characters, and nothing after a stop string.
-
-    The arguments are as in `OutputOptions`. The text continues that of `prompt_token_ids`, if any are given.
-    """
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        *,
-        stop_strings: Sequence[str] = (),
-        eos_strings: Sequence[str] = (),
-        include_stop_str_in_output: bool = False,
-        skip_special_tokens: bool = True,
-        prompt_token_ids: Sequence[int] = (),
-    ) -> None:
-        self.has_stopped = False
-        """Whether a stop string has been found."""
-        self.num_decoded_chars = 0
-        """The number of characters decoded so far, including those held back."""
-        self._vocabulary = vocabulary
-        self._all_stop_strings = (*stop_strings, *eos_strings)
-        self._eos_strings = eos_strings
-        self.stop_string = ""
-        """The stop string or EOS string that has ended the text."""
-        self._include_stop_str_in_output = include_stop_str_in_output
-        self._skip_special_tokens = skip_special_tokens
-        # A token's text can depend on the token before it, so new tokens are decoded after a few old ones.
-        self._prefix_token_ids = list(prompt_token_ids[-_NUM_PROMPT_CONTEXT_TOKENS:])
-        # The new tokens, which stay here while their text ends in an incomplete character.
-        self._pending_token_ids: list[int] = []
-        # The number of characters already taken from the text of the prefix and the pending tokens.
-        self._read_offset = len(self._decode(self._prefix_token_ids).rstrip(_REPLACEMENT_CHARACTER))
-        # Text that is held back because it may be the beginning of a stop string.
-        self._held_text = ""
-
-    def push(self, token_id: int, check_stop_strings: bool = True) -> str:
-        """Adds a token, and returns the text that has become final. `eos_strings` are always checked."""
-        if self._skip_special_tokens and self._vocabulary.is_special(token_id):
-            return ""
-        self._pending_token_ids.append(token_id)
-        text = self._unread_text()
-        if text.endswith(_REPLACEMENT_CHARACTER):
-            # The characters before the incomplete one are final, and may complete a stop string.
-            if len(self._pending_token_ids) > _MAX_PENDING_TOKENS:
-                text = text[:-1]
-            else:
-                text = text.rstrip(_REPLACEMENT_CHARACTER)
-            self._read_offset += len(text)
-        else:
-            self._prefix_token_ids = self._pending_token_ids
-            self._pending_token_ids = []
-            self._read_offset = len(self._decode(self._prefix_token_ids))
-        return self._apply_stop_strings(text, check_stop_strings)
-
-    def flush(self) -> str:
-        """Returns the remaining text, once no more tokens will come."""
-        if self.has_stopped:
-            return ""
-        text = self._apply_stop_strings(self._unread_text(), check_stop_strings=True)
-        return text if self.has_stopped else text + self._held_text
-
-    def _unread_text(self) -> str:
-        return self._decode(self._prefix_token_ids + self._pending_token_ids)[self._read_offset :]
-
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._vocabulary.decode(token_ids, skip_special_tokens=False)
-
-    def _apply_stop_strings(self, new_text: str, check_stop_strings: bool) -> str:
-        """Returns the text up to the first stop string, or else up to where one may be beginning."""
-        self.num_decoded_chars += len(new_text)
-        if not self._all_stop_strings:
-            return new_text
-        text = self._held_text + new_text
-        stop_strings = self._all_stop_strings if check_stop_strings else self._eos_strings
-        matches = [(text.find(stop), len(stop)) for stop in stop_strings if stop in text]
-        if matches:
-            self.has_stopped = True
-            start, length = min(matches)
-            self.stop_string = text[start : start + length]
-            return text[: start + length] if self._include_stop_str_in_output else text[:start]
-        hold_from = self._find_partial_stop_string(text)
-        self._held_text = text[hold_from:]
-        return text[:hold_from]
-
-    def _find_partial_stop_string(self, text: str) -> int:
-        """Returns the start of the longest ending of `text` that more text could make a stop string."""
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) and stop != ending for stop in self._all_stop_strings):
-                return start
-        return len(text)

@@ -12,6 +12,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.parsers.reasoning import ReasoningRules
 from triptych.tokenizer.parsers.tool_parser import ToolCallRules
+from triptych.v1.inference_pb2 import RepetitionDetection
 
 _MAX_STEPS_PER_CHUNK = 16
 
@@ -34,6 +35,7 @@ class OutputOptions:
     """None if the output is not parsed for tool calls."""
     reasoning_rules: ReasoningRules | None = None
     """None if the output is not parsed for reasoning."""
+    repetition_detection: RepetitionDetection | None = None
     unenforced_keywords: tuple[str, ...] = ()
     """What the first response reports in the field of this name."""
 

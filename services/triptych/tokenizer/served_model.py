@@ -214,5 +214,5 @@ def _load_chat_model(
         prompt_builder,
         sampling_defaults,
         eos_strings=family.tokenizer_overrides.eos_strings,
-        reasoning_format=find_reasoning_format(template, vocabulary, settings),
+        reasoning_format=find_reasoning_format(template, settings),
     )

@@ -29,8 +29,18 @@ _WRITE_BYTES = 4 * MIB
 _ENCODE_AUDIO_SECONDS = 70
 """How much of a file Encode reads. It is longer than any window, so it shows whether the audio fits one."""
 
-_SPEECH_PARAMS = ("max_tokens", "temperature", "seed", "stop", "include_stop_str_in_output", "n")
-"""The sampling parameters that a speech model honors in a chat request."""
+_SPEECH_PARAMS = (
+    "max_tokens",
+    "temperature",
+    "seed",
+    "stop",
+    "include_stop_str_in_output",
+    "n",
+    "repetition_detection",
+    "priority",
+    "thinking_token_budget",
+)
+"""The sampling parameters that a speech model honors in a chat request, or that cannot change its answer."""
 _NEUTRAL_VALUES = {
     "top_p": (1,),
     "top_k": (0, -1),

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from triptych.core.errors import invalid
 from triptych.core.limits import (
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_MESSAGE_PARTS,
     MAX_MESSAGES,
@@ -17,11 +19,12 @@ from triptych.core.sampling import check_sampling_entries
 from triptych.core.settings import Settings
 from triptych.tokenizer.chat.conversation import MODALITY_NOUNS, ROLES
 from triptych.tokenizer.media.sources import MediaSource
+from triptych.tokenizer.repetition import check_repetition_detection
 from triptych.tokenizer.request import OutputOptions
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import ChatOptions, Message
-from triptych.v1.inference_pb2 import GenerateRequest, SamplingParams
+from triptych.v1.inference_pb2 import GenerateRequest, RepetitionDetection, SamplingParams
 
 _MAX_CACHE_SALT_LENGTH = 1024
 
@@ -80,7 +83,12 @@ def parse_output_options(params: SamplingParams) -> OutputOptions:
         0 < len(stop) <= MAX_STOP_LENGTH for stop in params.stop
     ):
         raise invalid("stop", f"give at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters")
+    # A copy, since a part of the request would keep all of it in memory.
+    repetition_detection = RepetitionDetection()
+    repetition_detection.CopyFrom(params.repetition_detection)
+    check_repetition_detection(repetition_detection)
     return OutputOptions(
+        repetition_detection=repetition_detection if repetition_detection.max_pattern_size else None,
         num_choices=num_choices,
         stop_strings=tuple(params.stop),
         include_stop_str_in_output=params.include_stop_str_in_output,
@@ -95,11 +103,11 @@ def check_request(request: GenerateRequest, output: OutputOptions, settings: Set
     max_requests = settings.max_concurrent_requests
     if output.num_choices > max_requests:
         raise invalid("n", f"each choice is a request, and --max-concurrent-requests allows {max_requests}")
-    check_sampling_entries(
-        num_biases=len(request.sampling.logit_bias),
-        num_stop_tokens=len(request.sampling.stop_token_ids),
-        num_choices=output.num_choices,
-    )
+    bad_words = request.sampling.bad_words
+    if len(bad_words) > MAX_BAD_WORDS or not all(0 < len(word) <= MAX_BAD_WORD_LENGTH for word in bad_words):
+        problem = f"give at most {MAX_BAD_WORDS} words of 1 to {MAX_BAD_WORD_LENGTH} characters"
+        raise invalid("bad_words", problem)
+    check_sampling_entries(request.sampling, output.num_choices)
     if request.HasField("prompt") and (request.messages or request.chat.ListFields()):
         raise invalid("prompt", "it cannot be combined with messages or chat options")
 

@@ -109,6 +109,12 @@ class Vocabulary:
         """Encodes a text as the model's own tokenizer does, so special tokens in it stay special."""
         return _encode(self._tokenizer, text, add_special_tokens)
 
+    def encode_word(self, word: str) -> set[tuple[int, ...]]:
+        """Returns a word's tokens at the start of a text and after a space. Special tokens stay special."""
+        word = word.lstrip() or word
+        encodings = self._tokenizer.encode_batch_fast([word, f" {word}"], add_special_tokens=False)
+        return {tuple(encoding.ids) for encoding in encodings}
+
     def count_tokens(self, text: str) -> int:
         """Returns the number of tokens in a plain text. Use `has_more_tokens` first if it may be long."""
         with _LONG_TEXT_LOCK if len(text) > _LONG_TEXT_LENGTH else nullcontext():

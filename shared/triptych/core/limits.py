@@ -5,6 +5,11 @@ from triptych.core.sizes import MIB
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
 """Maximum number of characters in one stop string."""
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256
+"""Maximum number of characters in one of `bad_words`."""
+MAX_PATTERN_SIZE = 4096
+"""Maximum number of tokens in a pattern that `repetition_detection` looks for."""
 MAX_CHOICES = 128
 """Maximum number of completions for one prompt (OpenAI's `n`)."""
 MAX_LOGPROBS = 20
@@ -16,7 +21,7 @@ MAX_MESSAGE_PARTS = 32_768
 MAX_TEXT_BYTES = 32 * MIB
 """Maximum size in UTF-8 of all the text in a request, or of a detokenized text. Media is not text."""
 MAX_SAMPLING_ENTRIES = 1 << 20
-"""Maximum number of entries in `logit_bias` and `stop_token_ids`, over all choices' copies."""
+"""Maximum number of entries in `logit_bias`, `stop_token_ids` and `bad_words`, over all choices' copies."""
 MAX_OBJECT_FIELDS = 256
 """Maximum number of fields, known or not, in one object of a request, such as a message."""
 MAX_FORM_FIELDS = 64

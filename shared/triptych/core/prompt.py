@@ -75,6 +75,8 @@ class Prompt:
     alignment: Alignment | None = None
     resumed_token_ids: tuple[int, ...] = ()
     """After a failover, the output tokens that the lost decoder had already returned."""
+    num_resumed_prompt_logprobs: int = 0
+    """After a failover, the number of prompt log-probabilities that it had already returned."""
 
     @property
     def is_streaming(self) -> bool:

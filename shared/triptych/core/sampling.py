@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_LOGPROBS, MAX_SAMPLING_ENTRIES
@@ -49,17 +50,31 @@ class TimestampRule:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """Forces the end of the output's reasoning once it has `max_tokens`, with the one that starts it."""
+
+    max_tokens: int
+    end_token_id: int
+    start_token_id: int | None = None
+    """None if the prompt has started the reasoning."""
+    tool_call_token_id: int | None = None
+    """The token that starts a tool call, which ends the reasoning too."""
+
+
+@dataclass(frozen=True)
 class Logprobs:
-    """The log-probabilities at one output position: after the model's rules, before the request's own."""
+    """The log-probabilities at one position: after the model's rules, before the request's own."""
 
     chosen: float
-    """The log-probability of the sampled token."""
+    """The log-probability of the sampled token, or of the prompt's."""
     top_token_ids: list[int]
     """The likeliest tokens, best first."""
     top: list[float]
     """The log-probabilities of `top_token_ids`."""
     no_speech: float = 0.0
     """At the first position, the raw log-probability of `SamplingParams.no_speech_token_id`."""
+    rank: int = 0
+    """For a prompt's token, its place in the order of probability, from 1."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +102,18 @@ class SamplingParams:
     timestamps: TimestampRule | None = None
     no_speech_token_id: int | None = None
     """The token whose log-probability at the first position tells Whisper's caller that nobody speaks."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Sequences of tokens that the output must not hold."""
+    thinking_budget: ThinkingBudget | None = None
+    prompt_logprobs: int | None = None
+    """As `logprobs`, for the prompt's tokens. With it, `max_tokens` may be 0."""
+    priority: int = 0
+    """Requests with lower values are served first."""
 
     def validate(self, vocab_size: int) -> None:
         """Raises InvalidRequest, naming the parameter, if any is out of range."""
-        if self.max_tokens < 1:
+        only_scores = self.max_tokens == 0 and self.prompt_logprobs is not None
+        if self.max_tokens < 1 and not only_scores:
             raise invalid("max_tokens", f"must be at least 1, not {self.max_tokens}")
         if not 0 <= self.temperature < math.inf:
             raise invalid("temperature", f"must be 0 or more, not {self.temperature}")
@@ -112,8 +135,10 @@ class SamplingParams:
             raise invalid(
                 "min_tokens", f"must be from 0 to the token limit of {self.max_tokens}, not {self.min_tokens}"
             )
-        if not 0 <= (self.logprobs or 0) <= MAX_LOGPROBS:
-            raise invalid("logprobs", f"must be from 0 to {MAX_LOGPROBS}, not {self.logprobs}")
+        for name in ("logprobs", "prompt_logprobs"):
+            num_top = getattr(self, name) or 0
+            if not 0 <= num_top <= MAX_LOGPROBS:
+                raise invalid(name, f"must be from 0 to {MAX_LOGPROBS}, not {num_top}")
         check_token_ids("stop_token_ids", self.stop_token_ids, vocab_size)
         if self.min_tokens and len(self.stop_token_ids) == vocab_size:
             raise invalid("min_tokens", "every token is a stop token")
@@ -123,16 +148,27 @@ class SamplingParams:
                 raise invalid("logit_bias", f"{bias} is outside -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}")
         for rule in self.rules:
             check_token_ids("rules", rule.token_ids, vocab_size)
+        for word in self.bad_words:
+            if not word:
+                raise invalid("bad_words", "one of them has no tokens")
+            check_token_ids("bad_words", word, vocab_size)
+        if self.thinking_budget:
+            check_token_ids("thinking_token_budget", [self.thinking_budget.end_token_id], vocab_size)
 
 
-def check_sampling_entries(*, num_biases: int, num_stop_tokens: int, num_choices: int) -> None:
-    """Raises InvalidRequest if the choices' copies of `logit_bias` and `stop_token_ids` are too large."""
-    if (num_biases + num_stop_tokens) * num_choices > MAX_SAMPLING_ENTRIES:
-        param = "logit_bias" if num_biases >= num_stop_tokens else "stop_token_ids"
+def check_sampling_entries(params: Any, num_choices: int) -> None:
+    """Raises InvalidRequest if the choices' copies of a public `SamplingParams`' lists are too large."""
+    num_entries = {
+        "logit_bias": len(params.logit_bias),
+        "stop_token_ids": len(params.stop_token_ids),
+        # A word's characters stand for its tokens, which are not known yet.
+        "bad_words": sum(map(len, params.bad_words)),
+    }
+    if sum(num_entries.values()) * num_choices > MAX_SAMPLING_ENTRIES:
         problem = (
             f"its entries, times the {num_choices} choices, are over the limit of {MAX_SAMPLING_ENTRIES:,}"
         )
-        raise invalid(param, problem)
+        raise invalid(max(num_entries, key=num_entries.__getitem__), problem)
 
 
 def check_token_ids(param: str, token_ids: Iterable[int], vocab_size: int) -> None:

@@ -33,6 +33,14 @@ _DEFAULT_REQUEST_PIXELS = 500_000_000
 INTEGER_BITS = {"int8": 8, "int4": 4}
 """The width of a language model's weights under each `--quantization` that multiplies in integers."""
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_TOOL_CALL_PARSERS = (
+    *("hermes", "qwen3_coder", "qwen3_xml", "mimo", "gemma4", "mistral"),
+    *("llama3_json", "llama4_json", "pythonic", "llama4_pythonic"),
+)
+_REASONING_PARSERS = (
+    *("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "mimo", "minimax_m2"),
+    *("nemotron_v3", "olmo3", "step3", "gemma4", "mistral"),
+)
 _parse_device = parsers.OneOf("auto", "cpu", "cuda")
 
 
@@ -690,17 +698,30 @@ class Settings:
     )
     tool_call_parser: str | None = _model_setting(
         default=None,
-        parse=parsers.OneOf("hermes", "qwen3_coder", "qwen3_xml", "gemma4"),
+        parse=parsers.OneOf(*_TOOL_CALL_PARSERS),
         metavar="NAME",
         stages=(TOKENIZER,),
-        help="hermes, qwen3_coder, qwen3_xml or gemma4. By default, the chat template tells.",
+        help="The format of tool calls, by vLLM's name for it. By default, the chat template tells.",
     )
     reasoning_parser: str | None = _model_setting(
         default=None,
-        parse=parsers.OneOf("qwen3", "deepseek_r1", "glm45", "gemma4"),
+        parse=parsers.OneOf(*_REASONING_PARSERS, "none"),
         metavar="NAME",
         stages=(TOKENIZER,),
-        help="Split reasoning from answers: qwen3, deepseek_r1, glm45 or gemma4.",
+        help="The format of reasoning, by vLLM's name for it, or none. By default, the chat template tells.",
+    )
+    scheduling_policy: str = _model_setting(
+        default="priority",
+        parse=parsers.OneOf("priority", "fcfs"),
+        metavar="POLICY",
+        stages=(TOKENIZER,),
+        help="priority, or fcfs to ignore the priority that requests give.",
+    )
+    strict_parameters: bool = _setting(
+        default=False,
+        parse=parsers.boolean,
+        commands=(GATEWAY, SERVE),
+        help="Refuse a request that has an unknown field, rather than ignore the field.",
     )
 
     def __repr__(self) -> str:

@@ -7,8 +7,16 @@ from typing import Any
 
 from triptych.core.errors import invalid
 from triptych.core.prompt import Alignment, MediaSpan, Prompt, SpanUse
-from triptych.core.sampling import SamplingParams, TimestampRule, TokenRule
+from triptych.core.sampling import SamplingParams, ThinkingBudget, TimestampRule, TokenRule
 from triptych.internal.v1 import decoder_pb2
+
+API_VERSION = 1
+"""The version of `Start` that this code knows. A decoder reports it, since it ignores newer fields."""
+
+
+def min_api_version(sampling: SamplingParams) -> int:
+    """Returns the oldest version in which a decoder knows all the parameters that shape this output."""
+    return int(bool(sampling.bad_words or sampling.thinking_budget) or sampling.prompt_logprobs is not None)
 
 
 def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
@@ -17,10 +25,13 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
     sampling_fields: dict[str, Any] = vars(sampling) | {
         "rules": [vars(rule) for rule in sampling.rules],
         "timestamps": vars(sampling.timestamps) if sampling.timestamps else None,
+        "bad_words": [{"token_ids": word} for word in sampling.bad_words],
+        "thinking_budget": vars(sampling.thinking_budget) if sampling.thinking_budget else None,
     }
     return decoder_pb2.Start(
         token_ids=prompt.token_ids,
         resumed_token_ids=prompt.resumed_token_ids,
+        num_resumed_prompt_logprobs=prompt.num_resumed_prompt_logprobs,
         spans=spans,
         cache_salt=prompt.cache_salt,
         sampling=decoder_pb2.Sampling(**sampling_fields),
@@ -36,6 +47,7 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
         cache_salt=start.cache_salt,
         alignment=Alignment(**_fields(start.alignment)) if start.HasField("alignment") else None,
         resumed_token_ids=tuple(start.resumed_token_ids),
+        num_resumed_prompt_logprobs=start.num_resumed_prompt_logprobs,
     )
 
     sampling = start.sampling
@@ -46,9 +58,12 @@ def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
         "stop_token_ids": frozenset(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
         "rules": tuple(rules),
+        "bad_words": tuple(tuple(word.token_ids) for word in sampling.bad_words),
     }
     if sampling.HasField("timestamps"):
         sampling_fields["timestamps"] = TimestampRule(**_fields(sampling.timestamps))
+    if sampling.HasField("thinking_budget"):
+        sampling_fields["thinking_budget"] = ThinkingBudget(**_fields(sampling.thinking_budget))
     return prompt, SamplingParams(**sampling_fields)
 
 

@@ -74,7 +74,7 @@ def server(collector, tmp_path_factory):
         --max-request-bytes 1MiB --max-queued-bytes 1MiB
         --chat-template {folder}/hermes.txt --enable-auto-tool-choice --tool-call-parser hermes
         --generation-config vllm --override-generation-config {{"temperature":0,"max_new_tokens":70}}
-        --reasoning-parser qwen3 --trust-remote-code -tp 1
+        --reasoning-parser qwen3 --strict-parameters --trust-remote-code -tp 1
         --log-level debug --otlp-traces-endpoint {collector.address}
     """
     with SecuredServe(folder, *flags.split(), env=EXPORT_PROMPTLY) as server:

@@ -28,3 +28,17 @@ def test_thinking_is_turned_off_through_the_template(server):
     )
     assert count_messages(thinking={"type": "disabled"}) == off.json()["count"] > count_messages()
     assert count_responses(reasoning={"effort": "none"}) == off.json()["count"] > count_responses()
+
+
+def test_reasoning_effort_and_enable_thinking_reach_the_template_in_chat(server):
+    def count(**options):
+        return server.post("/v1/chat/completions", json=HELLO | options).json()["usage"]["prompt_tokens"]
+
+    assert count(reasoning_effort="none") == count(enable_thinking=False) > count(reasoning_effort="low")
+    assert count(reasoning_effort="none", chat_template_kwargs={"enable_thinking": True}) == count()
+
+
+def test_strict_parameters_refuses_an_unknown_field(server):
+    for path in ("/v1/chat/completions", "/v1/messages"):
+        response = server.post(path, json=HELLO | {"novel": 1})
+        assert response.json()["error"]["message"] == "novel: this parameter is not supported"

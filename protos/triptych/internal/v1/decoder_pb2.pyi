@@ -120,8 +120,11 @@ class Start(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     ALIGNMENT_FIELD_NUMBER: _builtins.int
     RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    NUM_RESUMED_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
+    num_resumed_prompt_logprobs: _builtins.int
+    """After a failover, the number of prompt log-probabilities that the lost decoder had already returned."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's tokens."""
@@ -136,7 +139,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def alignment(self) -> Global___Alignment:
-        """If set, the last message aligns the prompt's tokens with the audio."""
+        """If set, the first output aligns the prompt's tokens with the audio."""
 
     @_builtins.property
     def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -151,10 +154,11 @@ class Start(_message.Message):
         sampling: Global___Sampling | None = ...,
         alignment: Global___Alignment | None = ...,
         resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        num_resumed_prompt_logprobs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "num_resumed_prompt_logprobs", b"num_resumed_prompt_logprobs", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,6 +285,10 @@ class Sampling(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_FIELD_NUMBER: _builtins.int
     NO_SPEECH_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate."""
     temperature: _builtins.float
@@ -307,6 +315,10 @@ class Sampling(_message.Message):
     """An llguidance grammar that the output must fit, or empty."""
     no_speech_token_id: _builtins.int
     """If set, the first position's log-probabilities include this token's raw one."""
+    prompt_logprobs: _builtins.int
+    """If set, each prompt token but the first gets its log-probability, with this many of the likeliest tokens."""
+    priority: _builtins.int
+    """Requests with lower values are served first."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end the request."""
@@ -322,6 +334,14 @@ class Sampling(_message.Message):
     @_builtins.property
     def timestamps(self) -> Global___TimestampRule:
         """If set, the output is text between timestamps."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSequence]:
+        """Sequences of tokens that the output must not hold."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """If set, limits the tokens of the output's reasoning."""
 
     def __init__(
         self,
@@ -343,21 +363,94 @@ class Sampling(_message.Message):
         grammar: _builtins.str = ...,
         timestamps: Global___TimestampRule | None = ...,
         no_speech_token_id: _builtins.int | None = ...,
+        bad_words: _abc.Iterable[Global___TokenSequence] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "logprobs", b"logprobs", "no_speech_token_id", b"no_speech_token_id", "timestamps", b"timestamps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "no_speech_token_id", b"no_speech_token_id", "prompt_logprobs", b"prompt_logprobs", "thinking_budget", b"thinking_budget", "timestamps", b"timestamps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "no_speech_token_id", b"no_speech_token_id", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_no_speech_token_id", b"_no_speech_token_id", "_prompt_logprobs", b"_prompt_logprobs", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "no_speech_token_id", b"no_speech_token_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "rules", b"rules", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "timestamps", b"timestamps", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__no_speech_token_id: _TypeAlias = _typing.Literal["no_speech_token_id"]  # noqa: Y015
     _WhichOneofArgType__no_speech_token_id: _TypeAlias = _typing.Literal["_no_speech_token_id", b"_no_speech_token_id"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__no_speech_token_id) -> _WhichOneofReturnType__no_speech_token_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class TokenSequence(_message.Message):
+    """Some adjacent tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens, in order."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenSequence: _TypeAlias = TokenSequence  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """Forces the end of the output's reasoning once it has `max_tokens`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    START_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    END_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    max_tokens: _builtins.int
+    """The most tokens of reasoning, with the one that starts it."""
+    start_token_id: _builtins.int
+    """The token that starts the reasoning. It is unset if the prompt has started it."""
+    end_token_id: _builtins.int
+    """The token that ends the reasoning."""
+    tool_call_token_id: _builtins.int
+    """The token that starts a tool call, which ends the reasoning too."""
+    def __init__(
+        self,
+        *,
+        max_tokens: _builtins.int = ...,
+        start_token_id: _builtins.int | None = ...,
+        end_token_id: _builtins.int = ...,
+        tool_call_token_id: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id", "_tool_call_token_id", b"_tool_call_token_id", "start_token_id", b"start_token_id", "tool_call_token_id", b"tool_call_token_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id", "_tool_call_token_id", b"_tool_call_token_id", "end_token_id", b"end_token_id", "max_tokens", b"max_tokens", "start_token_id", b"start_token_id", "tool_call_token_id", b"tool_call_token_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__start_token_id: _TypeAlias = _typing.Literal["start_token_id"]  # noqa: Y015
+    _WhichOneofArgType__start_token_id: _TypeAlias = _typing.Literal["_start_token_id", b"_start_token_id"]  # noqa: Y015
+    _WhichOneofReturnType__tool_call_token_id: _TypeAlias = _typing.Literal["tool_call_token_id"]  # noqa: Y015
+    _WhichOneofArgType__tool_call_token_id: _TypeAlias = _typing.Literal["_tool_call_token_id", b"_tool_call_token_id"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start_token_id) -> _WhichOneofReturnType__start_token_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_call_token_id) -> _WhichOneofReturnType__tool_call_token_id | None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class TimestampRule(_message.Message):
@@ -469,10 +562,14 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     ALIGNED_POSITIONS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    API_VERSION_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache; set with the first tokens and after."""
     finish_reason: Global___FinishReason.ValueType
     """Set in the last message only."""
+    api_version: _builtins.int
+    """The newest API version that the decoder knows. It ignores the fields of later ones."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens."""
@@ -489,6 +586,10 @@ class GenerateResponse(_message.Message):
     def aligned_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """If asked for, an encoder position for each prompt position from Alignment.start."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
+        """If asked for, those of the next prompt tokens. They all come before the first output."""
+
     def __init__(
         self,
         *,
@@ -498,10 +599,12 @@ class GenerateResponse(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         aligned_positions: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
+        api_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "api_version", b"api_version", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -517,10 +620,13 @@ class Logprobs(_message.Message):
     TOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     NO_SPEECH_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     chosen: _builtins.float
-    """The log-probability of the sampled token."""
+    """The log-probability of the sampled token, or of the prompt's."""
     no_speech: _builtins.float
     """The raw log-probability of Sampling.no_speech_token_id."""
+    rank: _builtins.int
+    """For a prompt's token, its place in the order of probability, from 1."""
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The likeliest tokens, in falling order."""
@@ -536,10 +642,11 @@ class Logprobs(_message.Message):
         top_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         top: _abc.Iterable[_builtins.float] | None = ...,
         no_speech: _builtins.float = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "no_speech", b"no_speech", "top", b"top", "top_token_ids", b"top_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "no_speech", b"no_speech", "rank", b"rank", "top", b"top", "top_token_ids", b"top_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

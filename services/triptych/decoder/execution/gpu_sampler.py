@@ -112,7 +112,7 @@ def _unpack(state: SamplingState, packed: list[float]) -> SampledToken | Excepti
     """Reads one row of `_sample_batch`'s result."""
     best_logit, token_id, *packed_logprobs = packed
     if not math.isfinite(best_logit):
-        return not_finite_error()
+        return not_finite_error(state, best_logit)
     num_top = state.params.logprobs
     if num_top is None:
         return SampledToken(int(token_id), None)

@@ -5,7 +5,7 @@ it after a failover, and a verified draft gives the tokens that plain decoding w
 a GPU.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Self
@@ -228,6 +228,33 @@ class FrequencyPresencePenaltyProcessor(_SparseProcessor):
         return np.fromiter(self._counts, np.int64), -penalties
 
 
+class BadWordsProcessor(_SparseProcessor):
+    """Bans the last token of each of `bad_words` whose other tokens end the output so far."""
+
+    def __init__(self, context: SamplingContext) -> None:
+        super().__init__(context)
+        self._last_tokens: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in context.params.bad_words:
+            self._last_tokens[word[:-1]].append(word[-1])
+        self._prefix_lengths = set(map(len, self._last_tokens))
+        self._output_token_ids: list[int] = []
+
+    @staticmethod
+    def is_needed(params: SamplingParams) -> bool:
+        return bool(params.bad_words)
+
+    def advance(self, token_id: int) -> None:
+        self._output_token_ids.append(token_id)
+
+    def entries(self) -> _Entries:
+        output = self._output_token_ids
+        banned = []
+        for length in self._prefix_lengths:
+            if length <= len(output):
+                banned += self._last_tokens.get(tuple(output[len(output) - length :]), [])
+        return np.array(banned, np.int64), np.full(len(banned), -np.inf, np.float32)
+
+
 class MinTokensProcessor(LogitsProcessor):
     """Bans the stop tokens until the output has `min_tokens`."""
 
@@ -266,13 +293,46 @@ class GrammarProcessor(LogitsProcessor):
         logits.masked_fill_(to_device(is_banned, logits.device), -torch.inf)
 
 
+class ThinkingBudgetProcessor(LogitsProcessor):
+    """Forces the token that ends the reasoning, once the reasoning has used up its budget."""
+
+    def __init__(self, context: SamplingContext) -> None:
+        super().__init__(context)
+        assert context.params.thinking_budget
+        self._budget = context.params.thinking_budget
+        self._num_reasoning_tokens = 0
+        self._has_started = self._budget.start_token_id is None
+        self._has_ended = False
+
+    @staticmethod
+    def is_needed(params: SamplingParams) -> bool:
+        return params.thinking_budget is not None
+
+    def advance(self, token_id: int) -> None:
+        self._has_started |= token_id == self._budget.start_token_id
+        self._has_ended |= token_id in (self._budget.end_token_id, self._budget.tool_call_token_id)
+        self._num_reasoning_tokens += self._has_started
+
+    def apply(self, logits: Tensor) -> None:
+        is_reasoning = self._has_started and not self._has_ended
+        if not is_reasoning or self._num_reasoning_tokens < self._budget.max_tokens:
+            return
+        end_token_id = self._budget.end_token_id
+        # A grammar bans the token in the middle of a character, and it is then forced a token later.
+        is_allowed = logits[end_token_id].isfinite()
+        logits[:end_token_id].masked_fill_(is_allowed, -torch.inf)
+        logits[end_token_id + 1 :].masked_fill_(is_allowed, -torch.inf)
+
+
 LOGITS_PROCESSORS: tuple[type[LogitsProcessor], ...] = (
     TokenRuleProcessor,
     TimestampProcessor,
     LogitBiasProcessor,
     RepetitionPenaltyProcessor,
     FrequencyPresencePenaltyProcessor,
+    BadWordsProcessor,
     MinTokensProcessor,
     GrammarProcessor,
+    ThinkingBudgetProcessor,
 )
 """Every kind of processor, in the order in which they are applied."""

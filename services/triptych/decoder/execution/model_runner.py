@@ -83,8 +83,8 @@ class ModelRunner:
         collector = make_collector(self._model, request)
         if params.max_tokens or not collector:
             params.validate(self._model.vocab_size)
-            if len(prompt.resumed_token_ids) >= params.max_tokens:
-                raise invalid("resumed", "the output is complete already")
+        if prompt.resumed_token_ids and len(prompt.resumed_token_ids) >= params.max_tokens:
+            raise invalid("resumed", "the output is complete already")
 
         sampling = SamplingState(SamplingContext(params, prompt.token_ids, grammar))
         for token_id in prompt.resumed_token_ids:

@@ -1,13 +1,16 @@
 """Collects a request's outputs at prompt positions over its chunks: scored, pooled or aligned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triptych.core.errors import invalid
+from triptych.core.sampling import Logprobs
 from triptych.decoder.execution.aligner import align
+from triptych.decoder.execution.sampler import MIN_LOGPROB
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 from triptych.kernels.transfer import to_device
 from triptych.models.layers.language_model import LanguageModel
@@ -20,6 +23,7 @@ class PromptOutputCollector(ABC):
     def __init__(self, model: LanguageModel, request: EngineRequest, positions: range) -> None:
         self._model = model
         self._prompt = request.prompt
+        self._params = request.sampling_params
         self._positions = positions
         self._values: Tensor | None = None
 
@@ -34,7 +38,7 @@ class PromptOutputCollector(ABC):
         offset = positions.start - self._positions.start
         self._values[offset : offset + len(positions)] = values
 
-    def result(self) -> Sequence[float]:
+    def result(self) -> Iterable[Any]:
         """Computes the result once all positions are collected. It may be slow, and is safe on any thread."""
         assert self._values is not None
         return self._reduce(self._values)
@@ -44,28 +48,40 @@ class PromptOutputCollector(ABC):
         """Returns a CPU tensor with one row for each position."""
 
     @abstractmethod
-    def _reduce(self, values: Tensor) -> Sequence[float]:
+    def _reduce(self, values: Tensor) -> Iterable[Any]:
         """Turns the rows of all positions into the result."""
 
 
 class _Scorer(PromptOutputCollector):
-    """Gives the log-probability of the prompt token that follows each position."""
+    """Gives the `Logprobs` of the prompt token that follows each position.
+
+    A row holds its log-probability, its rank, the highest log-probabilities and their token ids, as float32.
+    """
 
     def _compute(self, hidden_states: Tensor, batch_slice: slice, positions: range) -> Tensor:
         next_token_ids = torch.tensor(self._prompt.token_ids[positions.start + 1 : positions.stop + 1])
         next_token_ids = to_device(next_token_ids, hidden_states.device)
-        logprobs = []
+        rows = []
         # In parts, since the logits of a whole chunk may not fit the memory.
         for start in range(0, len(positions), SAMPLER_BATCH_SIZE):
             part = slice(start, start + SAMPLER_BATCH_SIZE)
             states = hidden_states[batch_slice][part].clone()
             logits = states.new_empty(len(states), self._model.vocab_size)
             self._model.compute_logits(states, logits)
-            logprobs.append(logits.float().log_softmax(dim=1).gather(1, next_token_ids[part, None]))
-        return torch.cat(logprobs).flatten().cpu()
+            logprobs = logits.float().log_softmax(dim=1).clamp_(min=MIN_LOGPROB)
+            chosen = logprobs.gather(1, next_token_ids[part, None])
+            ranks = (logprobs > chosen).sum(dim=1, keepdim=True, dtype=torch.int32) + 1
+            columns = (chosen, ranks, *logprobs.topk(self._params.prompt_logprobs or 0))
+            rows.append(torch.cat([column.float() for column in columns], dim=1))
+        return torch.cat(rows).cpu()
 
-    def _reduce(self, values: Tensor) -> Sequence[float]:
-        return values.tolist()
+    def _reduce(self, values: Tensor) -> Iterator[Logprobs]:
+        num_top = self._params.prompt_logprobs or 0
+        # Row by row, since as Python objects they take ten times the memory.
+        for row in values.numpy():
+            chosen, rank, *packed_top = row.tolist()
+            top_token_ids = list(map(int, packed_top[num_top:]))
+            yield Logprobs(chosen, top_token_ids, packed_top[:num_top], rank=int(rank))
 
 
 class _Pooler(PromptOutputCollector):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triptych.core.errors import InternalError
+from triptych.core.errors import InternalError, RequestError, invalid
 from triptych.core.sampling import Logprobs
 from triptych.decoder.execution.logits_processors import LOGITS_PROCESSORS, SamplingContext
 
@@ -96,7 +96,7 @@ def sample_on_cpu(states: Sequence[SamplingState], logits: Tensor) -> list[Sampl
         best_token_id = int(row.argmax())
         # argmax stops at the first NaN, so this one check covers the row.
         if index in errors or not np.isfinite(row[best_token_id]):
-            results.append(errors.get(index) or not_finite_error())
+            results.append(errors.get(index) or not_finite_error(state, row[best_token_id]))
             continue
         token_id = _sample_row(state, row, best_token_id)
         reported = None
@@ -108,7 +108,10 @@ def sample_on_cpu(states: Sequence[SamplingState], logits: Tensor) -> list[Sampl
     return results
 
 
-def not_finite_error() -> InternalError:
+def not_finite_error(state: SamplingState, best_logit: float) -> RequestError:
+    """Returns the error of a request whose best logit, after its processors, is not finite."""
+    if state.params.bad_words and best_logit == -np.inf:
+        return invalid("bad_words", "they ban every token that the other parameters allow next")
     return InternalError("the model's logits are not finite for this request")
 
 

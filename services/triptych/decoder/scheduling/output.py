@@ -1,7 +1,8 @@
 """What the scheduler returns: the plan for a step before it runs, and each request's output after."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from triptych.core.sampling import FinishReason, Logprobs
 from triptych.decoder.scheduling.kv_cache_manager import BlockTable
@@ -66,5 +67,5 @@ class TokenOutput:
     finish_reason: FinishReason | None
     logprobs: Sequence[Logprobs] = ()
     """One for each token, if they were asked for. The engine adds them."""
-    get_prompt_output: Callable[[], Sequence[float]] | None = None
-    """In the last output of a request with a `PromptOutput`, computes its result. The engine adds it."""
+    get_prompt_output: Callable[[], Iterable[Any]] | None = None
+    """In the first output of a request with a `PromptOutput`, computes its result. The engine adds it."""

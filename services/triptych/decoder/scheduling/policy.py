@@ -1,10 +1,12 @@
 """The scheduling policy: who is served next, and who is preempted, so that no client holds up the others.
 
 A client's request may be many engine requests: its choices, its prompts or a recording's windows. As in
-vLLM, it is called their *parent*. Fairness is between parents.
+vLLM, it is called their *parent*. Fairness is between parents of equal priority, and a lower priority value
+goes before all that.
 """
 
 import bisect
+import itertools
 from collections import Counter
 from operator import attrgetter
 
@@ -25,7 +27,7 @@ MIN_LONG_CONTEXT = 2048
 MAX_PREFILL_TOKEN_COST = 4
 """The most tokens that a prefill's token counts as at a long context. Shorter chunks would be inefficient."""
 
-_queue_order = attrgetter("finish_time", "request_id")
+_queue_order = attrgetter("priority", "finish_time", "request_id")
 
 
 class FairPolicy:
@@ -33,7 +35,7 @@ class FairPolicy:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.waiting: list[EngineRequest] = []
-        """The requests that wait for blocks and budget, by virtual finish time."""
+        """The requests that wait for blocks and budget, by priority and then by virtual finish time."""
         self._block_size = config.block_size
         self._token_budget = config.max_num_batched_tokens
         self._max_small_tokens = LARGE_PREFILL_STEPS * self._token_budget
@@ -112,7 +114,8 @@ class FairPolicy:
             return first_prefill
         # A parent that has nothing running goes ahead of further requests of one that has.
         running_parents = {request.parent_id for request in running}
-        candidate = next((each for each in earlier if each.parent_id not in running_parents), earlier[0])
+        most_urgent = itertools.takewhile(lambda each: each.priority == earlier[0].priority, earlier)
+        candidate = next((each for each in most_urgent if each.parent_id not in running_parents), earlier[0])
         # Overtaking a prefill of the same prefix would compute that prefix twice.
         return next((each for each in prefills if self.next_block_is_shared(each, candidate)), candidate)
 
@@ -124,12 +127,15 @@ class FairPolicy:
         return prefill.block_hashes[index] == other.block_hashes[index]
 
     def victim(self, running: list[EngineRequest]) -> EngineRequest:
-        """Returns the request to preempt for blocks: the newest of the parents with the most running."""
+        """Returns the request to preempt: of the least urgent, the newest of the parent with most running."""
         num_running = Counter(request.parent_id for request in running)
-        return max(reversed(running), key=lambda request: num_running[request.parent_id])
+        return max(reversed(running), key=lambda request: (request.priority, num_running[request.parent_id]))
 
     def victim_for(self, candidate: EngineRequest, running: list[EngineRequest]) -> EngineRequest | None:
         """Returns a request that a waiting one may preempt in order to start, if there is any."""
+        if any(request.priority > candidate.priority for request in running):
+            return self.victim(running)
+        running = [request for request in running if request.priority == candidate.priority]
         parent_ids = {request.parent_id for request in running}
         if candidate.parent_id in parent_ids:
             return None

@@ -14,7 +14,7 @@ class OutputKind(Enum):
     SAMPLE = auto()
     """The next token. At the positions of draft tokens, this verifies the draft."""
     SCORE = auto()
-    """The log-probability of the prompt's next token."""
+    """The log-probability of the prompt's next token, and those of the likeliest ones."""
     POOL = auto()
     """The final hidden state, to be averaged into an embedding."""
     ALIGN = auto()
@@ -42,6 +42,7 @@ class EngineRequest:
     parent_id: str = ""
     """The id of the client's request, which may have other sequences too. By default this is its only one."""
 
+    priority: int = field(init=False)
     token_ids: list[int] = field(init=False)
     """The prompt's tokens, then the output's."""
     draft_token_ids: list[int] = field(init=False, default_factory=list)
@@ -71,6 +72,7 @@ class EngineRequest:
 
     def __post_init__(self) -> None:
         self.parent_id = self.parent_id or f"#{self.request_id}"
+        self.priority = self.sampling_params.priority
         self.token_ids = [*self.prompt.token_ids, *self.prompt.resumed_token_ids]
 
     @property

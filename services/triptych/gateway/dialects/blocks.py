@@ -26,7 +26,7 @@ class Block:
         return "".join(self.pieces)
 
 
-class Stage(Enum):
+class EventType(Enum):
     START = "start"
     DELTA = "delta"
     END = "end"
@@ -35,7 +35,7 @@ class Stage(Enum):
 class BlockEvent(NamedTuple):
     """A step in a block's life. Only a delta has `text`."""
 
-    stage: Stage
+    type: EventType
     block: Block
     text: str = ""
 
@@ -78,15 +78,15 @@ class Blocks:
         if not self._is_open or self.all[-1].kind != kind:
             yield from self._start(Block(len(self.all), kind))
         self.all[-1].pieces.append(text)
-        yield BlockEvent(Stage.DELTA, self.all[-1], text)
+        yield BlockEvent(EventType.DELTA, self.all[-1], text)
 
     def _start(self, block: Block) -> Iterator[BlockEvent]:
         yield from self._end()
         self.all.append(block)
         self._is_open = True
-        yield BlockEvent(Stage.START, block)
+        yield BlockEvent(EventType.START, block)
 
     def _end(self) -> Iterator[BlockEvent]:
         if self._is_open:
             self._is_open = False
-            yield BlockEvent(Stage.END, self.all[-1])
+            yield BlockEvent(EventType.END, self.all[-1])

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import RequestError, renaming_params
 from triptych.core.request_ids import request_id
-from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, Stage
+from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.messages_request import MessagesRequest
 from triptych.gateway.errors import MESSAGES_PATH, error_body
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
@@ -28,6 +28,8 @@ _STOP_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "end_turn",
     inference_pb2.FINISH_REASON_LENGTH: "max_tokens",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_use",
+    # Anthropic's clients know no reason for a loop, and this one tells them that the answer was cut off.
+    inference_pb2.FINISH_REASON_REPETITION: "max_tokens",
 }
 _DELTA_FIELDS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -95,9 +97,9 @@ def _block_events(change: BlockEvent) -> str:
     def event(name: str, **fields: JsonObject) -> str:
         return named_sse_event({"type": f"content_block_{name}", "index": block.index, **fields})
 
-    if change.stage is Stage.START:
+    if change.type is EventType.START:
         return event("start", content_block=_content_block(block, ""))
-    if change.stage is Stage.DELTA:
+    if change.type is EventType.DELTA:
         delta_type, field = _DELTA_FIELDS[block.kind]
         return event("delta", delta={"type": delta_type, field: change.text})
     if block.kind == "reasoning":

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_TOOLS
+from triptych.gateway.chat_options import Effort, ToolChoiceType, new_tool, write_tools
 from triptych.gateway.dialects.conversation import (
     ConversationWriter,
     check_num_parts,
@@ -13,7 +14,7 @@ from triptych.gateway.dialects.conversation import (
     require,
     text_as_list,
 )
-from triptych.gateway.dialects.options import ExtraOptions
+from triptych.gateway.dialects.options import DialectRequest
 from triptych.gateway.protocol import (
     FailFastList,
     Int32,
@@ -25,8 +26,7 @@ from triptych.gateway.protocol import (
     at_most,
     to_json_text,
 )
-from triptych.v1 import content_pb2
-from triptych.v1.content_pb2 import Tool
+from triptych.v1.content_pb2 import ChatOptions, Tool
 from triptych.v1.inference_pb2 import GenerateRequest
 
 _CONTENT_TYPES = ("text", "image", "document")
@@ -35,11 +35,11 @@ _TYPES_BY_ROLE = {
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
     "system": ("text",),
 }
-_TOOL_CHOICES = {
-    "auto": content_pb2.TOOL_CHOICE_UNSPECIFIED,
-    "none": content_pb2.TOOL_CHOICE_NONE,
-    "any": content_pb2.TOOL_CHOICE_REQUIRED,
-    "tool": content_pb2.TOOL_CHOICE_REQUIRED,
+_TOOL_CHOICES: dict[str, ToolChoiceType] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
 }
 
 
@@ -174,13 +174,7 @@ class MessagesTool(OpenAIBaseModel):
         super().refuse_unsupported(path)
 
     def to_proto(self) -> Tool:
-        parameters = to_json_text(self.input_schema)
-        return Tool(
-            name=self.name or "",
-            description=self.description or "",
-            parameters=parameters,
-            strict=bool(self.strict),
-        )
+        return new_tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class MessagesToolChoice(OpenAIBaseModel):
@@ -192,7 +186,7 @@ class MessagesToolChoice(OpenAIBaseModel):
 
 
 class Thinking(OpenAIBaseModel):
-    """Turns thinking on or off, where the chat template can. `budget_tokens` is not enforced."""
+    """Turns thinking on or off, where the chat template can. `budget_tokens` is the most that it may take."""
 
     ignored_params = ("display",)
 
@@ -210,11 +204,11 @@ class OutputFormat(OpenAIBaseModel):
 class OutputConfig(OpenAIBaseModel):
     """The form of the answer, and the `reasoning_effort` that the chat template is given."""
 
-    effort: Annotated[Text, Field(max_length=32)] | None = None
+    effort: Effort | None = None
     format: OutputFormat | None = None
 
 
-class MessagesRequest(ExtraOptions):
+class MessagesRequest(DialectRequest):
     """The body of /v1/messages and of /v1/messages/count_tokens."""
 
     ignored_params = (
@@ -225,6 +219,7 @@ class MessagesRequest(ExtraOptions):
         "service_tier",
         "speed",
     )
+    noop_values: ClassVar = DialectRequest.noop_values | {"container": (), "mcp_servers": ([],)}
 
     messages: Annotated[FailFastList[Turn], BeforeValidator(check_num_parts)]
     system: Annotated[_ContentBlocks, BeforeValidator(check_num_parts)] = None
@@ -234,16 +229,21 @@ class MessagesRequest(ExtraOptions):
     tool_choice: MessagesToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    # The earlier spelling of `output_config.format`.
+    output_format: OutputFormat | None = None
 
     def to_proto(self) -> tuple[GenerateRequest, dict[str, str]]:
         """Returns the gRPC request, and the parameters that its fields' errors should name."""
         self.refuse_unsupported()
         config = self.output_config or OutputConfig()
-        thinks = self.thinking.type != "disabled" if self.thinking else None
-        request = self.new_request(self.max_tokens, thinks=thinks, effort=config.effort)
+        chat = self.new_chat_options(
+            effort=config.effort, thinks=self.thinking.type != "disabled" if self.thinking else None
+        )
+        budget = self.thinking.budget_tokens if self.thinking else None
+        request = self.new_request(chat, max_tokens=self.max_tokens, thinking_token_budget=budget)
         request.sampling.stop.extend(self.stop_sequences or ())
-        if config.format:
-            request.structured_output.json_schema = to_json_text(config.format.json_schema)
+        if output_format := config.format or self.output_format:
+            request.structured_output.json_schema = to_json_text(output_format.json_schema)
         self._write_tools(request.chat)
 
         writer = ConversationWriter(request.messages)
@@ -260,17 +260,17 @@ class MessagesRequest(ExtraOptions):
         request.chat.continue_final_message = (
             last.role == "assistant" and bool(last.content) and not last.tool_calls
         )
-        return request, writer.param_names | {
+        names = self.param_names() | {
             "stop": "stop_sequences",
-            "structured_output": "output_config.format",
+            "structured_output": "output_config.format" if config.format else "output_format",
         }
+        if budget is not None:
+            names["thinking_token_budget"] = "thinking.budget_tokens"
+        return request, writer.param_names | names
 
-    def _write_tools(self, chat: content_pb2.ChatOptions) -> None:
+    def _write_tools(self, chat: ChatOptions) -> None:
         choice = self.tool_choice or MessagesToolChoice(type="auto")
-        chat.tools.extend(tool.to_proto() for tool in self.tools or ())
-        if choice.type == "tool":
-            chat.tool_name = require(choice.name or None, "tool_choice.name")
-        if self.tools or choice.type != "none":
-            chat.tool_choice = _TOOL_CHOICES[choice.type]
-        if self.tools and choice.disable_parallel_tool_use:
-            chat.parallel_tool_calls = False
+        name = require(choice.name or None, "tool_choice.name") if choice.type == "tool" else ""
+        tools = (tool.to_proto() for tool in self.tools or ())
+        allows_parallel = False if choice.disable_parallel_tool_use else None
+        write_tools(chat, tools, _TOOL_CHOICES[choice.type], name, allows_parallel)

@@ -10,18 +10,19 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import RequestError
 from triptych.core.request_ids import request_id
-from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, Stage
+from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.responses_request import ResponsesRequest
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import get_remote_models
 from triptych.gateway.serving import Generation, named_sse_event, sse_response
-from triptych.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateResponse
+from triptych.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, GenerateResponse
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
+_CUT_SHORT_REASONS = (FINISH_REASON_LENGTH, FINISH_REASON_REPETITION)
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
     "text": "response.output_text",
@@ -69,7 +70,7 @@ class ResponseFormatter:
         blocks = Blocks()
         try:
             async for delta in deltas:
-                is_cut_short = delta.finish_reason == FINISH_REASON_LENGTH
+                is_cut_short = delta.finish_reason in _CUT_SHORT_REASONS
                 changes = list(blocks.push(delta))
                 text = ""
                 for change in changes:
@@ -116,12 +117,12 @@ class ResponseFormatter:
         if has_part:
             place["content_index"] = 0
         logprobs: JsonObject = {"logprobs": []} if block.kind == "text" else {}
-        if change.stage is Stage.START:
+        if change.type is EventType.START:
             item = self._item(block, is_empty=True)
             yield self._event("response.output_item.added", output_index=block.index, item=item)
             if has_part:
                 yield self._event("response.content_part.added", **place, part=_part(block, ""))
-        elif change.stage is Stage.DELTA:
+        elif change.type is EventType.DELTA:
             yield self._event(f"{_TEXT_EVENTS[block.kind]}.delta", **place, **logprobs, delta=change.text)
         else:
             whole = {"text": block.text} if has_part else {"arguments": block.text, "name": block.name}
@@ -166,5 +167,5 @@ async def create_response(request: ResponsesRequest, raw_request: Request) -> Re
     if request.stream:
         return generation.with_headers(sse_response(formatter.events(await generation.stream())))
     [choice] = await generation.collect()
-    body = formatter.whole(Blocks.of(choice), is_cut_short=choice.finish_reason == FINISH_REASON_LENGTH)
+    body = formatter.whole(Blocks.of(choice), is_cut_short=choice.finish_reason in _CUT_SHORT_REASONS)
     return generation.with_headers(json_response(body))

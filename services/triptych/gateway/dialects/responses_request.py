@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_TOOLS
+from triptych.gateway.chat_options import Effort, new_tool, write_tools
 from triptych.gateway.dialects.conversation import (
     ConversationWriter,
     check_num_parts,
@@ -13,7 +14,7 @@ from triptych.gateway.dialects.conversation import (
     require,
     text_as_list,
 )
-from triptych.gateway.dialects.options import ExtraOptions
+from triptych.gateway.dialects.options import DialectRequest
 from triptych.gateway.protocol import (
     FailFastList,
     JsonField,
@@ -36,12 +37,6 @@ _STATEFUL_PARAMS = {
     "conversation": _SEND_HISTORY,
     "prompt": "no prompts are stored here, so send the text in instructions",
     "background": "no response is stored to be fetched later, so leave it out and use stream",
-}
-_TOOL_CHOICES = {
-    "auto": content_pb2.TOOL_CHOICE_UNSPECIFIED,
-    "none": content_pb2.TOOL_CHOICE_NONE,
-    "required": content_pb2.TOOL_CHOICE_REQUIRED,
-    "function": content_pb2.TOOL_CHOICE_REQUIRED,
 }
 
 
@@ -150,13 +145,7 @@ class ResponseTool(OpenAIBaseModel):
         super().refuse_unsupported(path)
 
     def to_proto(self) -> Tool:
-        parameters = to_json_text(self.parameters)
-        return Tool(
-            name=self.name or "",
-            description=self.description or "",
-            parameters=parameters,
-            strict=bool(self.strict),
-        )
+        return new_tool(self.name, self.description, self.parameters, self.strict)
 
 
 class ResponseToolChoice(OpenAIBaseModel):
@@ -197,7 +186,7 @@ class ReasoningOptions(OpenAIBaseModel):
 
     ignored_params = ("context", "generate_summary", "summary")
 
-    effort: Annotated[Text, Field(max_length=32)] | None = None
+    effort: Effort | None = None
 
 
 def _wrap_input(value: Any) -> Any:
@@ -208,7 +197,7 @@ def _wrap_tool_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-class ResponsesRequest(ExtraOptions):
+class ResponsesRequest(DialectRequest):
     """The body of /v1/responses."""
 
     ignored_params = (
@@ -224,7 +213,12 @@ class ResponsesRequest(ExtraOptions):
         "stream_options",
         "user",
     )
-    noop_values: ClassVar = {"background": (False,), "top_logprobs": (0,), "truncation": ("disabled",)}
+    noop_values: ClassVar = DialectRequest.noop_values | {
+        "background": (False,),
+        "max_tokens": (),
+        "previous_input_messages": (),
+        "truncation": ("disabled",),
+    }
 
     input: Annotated[
         FailFastList[ResponseItem],
@@ -256,10 +250,8 @@ class ResponsesRequest(ExtraOptions):
     def to_proto(self) -> tuple[GenerateRequest, dict[str, str]]:
         """Returns the gRPC request, and the parameters that its fields' errors should name."""
         self.refuse_unsupported()
-        effort = self.reasoning.effort if self.reasoning else None
-        request = self.new_request(
-            self.max_output_tokens, thinks=effort != "none" if effort else None, effort=effort
-        )
+        chat = self.new_chat_options(effort=self.reasoning.effort if self.reasoning else None)
+        request = self.new_request(chat, max_tokens=self.max_output_tokens)
         if output := self.text and self.text.format and self.text.format.to_proto():
             request.structured_output.CopyFrom(output)
         self._write_tools(request.chat)
@@ -271,14 +263,11 @@ class ResponsesRequest(ExtraOptions):
         for index, item in enumerate(self.input):
             item.write_to(writer, f"input[{index}]")
         names = {"messages": "input", "max_tokens": "max_output_tokens", "structured_output": "text.format"}
-        return request, writer.param_names | names
+        return request, writer.param_names | self.param_names() | names
 
     def _write_tools(self, chat: content_pb2.ChatOptions) -> None:
         choice = self.tool_choice or ResponseToolChoice(type="auto")
-        chat.tools.extend(tool.to_proto() for tool in self.tools or ())
-        if choice.type == "function":
-            chat.tool_name = require(choice.name or None, "tool_choice.name")
-        if self.tools or choice.type != "none":
-            chat.tool_choice = _TOOL_CHOICES[choice.type]
-        if self.tools and self.parallel_tool_calls is not None:
-            chat.parallel_tool_calls = self.parallel_tool_calls
+        name = require(choice.name or None, "tool_choice.name") if choice.type == "function" else ""
+        tools = (tool.to_proto() for tool in self.tools or ())
+        choice_type = "required" if choice.type == "function" else choice.type
+        write_tools(chat, tools, choice_type, name, self.parallel_tool_calls)

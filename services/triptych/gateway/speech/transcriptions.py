@@ -39,7 +39,20 @@ class AudioForm(OpenAIBaseModel):
         "chunking_strategy[silence_duration_ms]",
         "user",
     )
-    noop_values: ClassVar = {"to_language": ("", "en")}
+    noop_values: ClassVar = {
+        "to_language": ("", "en"),
+        "include": ("",),
+        "include[]": ("",),
+        "known_speaker_names[]": ("",),
+        # vLLM's.
+        "hotwords": ("",),
+        "max_completion_tokens": (),
+        "use_beam_search": ("false", "False"),
+        "n": ("1",),
+        "top_k": ("0", "-1"),
+        **dict.fromkeys(("top_p", "repetition_penalty"), ("1", "1.0")),
+        **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty"), ("0", "0.0")),
+    }
 
     file: UploadFile
     model: str | None = None

@@ -1,7 +1,9 @@
 """A conversation with its texts escaped, and the rewrites that fit it to a limited chat template."""
 
+import hashlib
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +15,8 @@ from triptych.models.processing import ProcessorOptions
 from triptych.tokenizer.media.rasters import Raster
 from triptych.tokenizer.media.sources import MediaSource
 from triptych.tokenizer.media.video.files import SampledVideo
-from triptych.tokenizer.parsers.tool_formats import HERMES
+from triptych.tokenizer.parsers.arguments import escape_json_text
+from triptych.tokenizer.parsers.tool_formats import HERMES, JsonSyntax
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Document, Image, ImageDetail, Message
 
@@ -144,7 +147,7 @@ def describe_tools_in_system_message(
         "You can call these functions:",
         *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         "To call one, write:",
-        _format_tool_call(example),
+        _format_tool_calls([example], HERMES.json_syntax),
     ]
     description = ChatMessage("system", ("\n".join(lines),))
     first, *rest = conversation
@@ -153,16 +156,38 @@ def describe_tools_in_system_message(
     return [description, *conversation]
 
 
-def inline_tool_calls(conversation: Conversation) -> Conversation:
-    """Rewrites tool calls as the assistant's text, and each run of tool results as one user message."""
+def inline_tool_calls(conversation: Conversation, syntax: JsonSyntax) -> Conversation:
+    """Rewrites tool calls as the assistant's text."""
+    return [_append_tool_calls_as_text(message, syntax) for message in conversation]
+
+
+def inline_tool_results(conversation: Conversation) -> Conversation:
+    """Rewrites each run of tool results as one user message."""
     rewritten = []
     for is_tool_role, messages in itertools.groupby(conversation, lambda message: message.role == "tool"):
         if is_tool_role:
             results = [_tool_result_as_user_message(message) for message in messages]
             rewritten.append(_join_messages(results, separator="\n"))
         else:
-            rewritten.extend(map(_append_tool_calls_as_text, messages))
+            rewritten.extend(messages)
     return rewritten
+
+
+def shorten_tool_call_ids(conversation: Conversation) -> Conversation:
+    """Gives each call and its result an id of nine letters and digits, as Mistral's templates demand."""
+
+    def shorten(call_id: str) -> str:
+        is_short = re.fullmatch("[A-Za-z0-9]{9}", call_id)
+        return call_id if is_short else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    return [
+        replace(
+            message,
+            tool_calls=tuple(replace(call, id=shorten(call.id)) for call in message.tool_calls),
+            tool_call_id=shorten(message.tool_call_id) if message.role == "tool" else "",
+        )
+        for message in conversation
+    ]
 
 
 def merge_text_parts(conversation: Conversation) -> Conversation:
@@ -206,20 +231,18 @@ def _tool_result_as_user_message(message: ChatMessage) -> ChatMessage:
     return ChatMessage("user", join_texts(("<tool_response>\n", *message.parts, "\n</tool_response>")))
 
 
-def _append_tool_calls_as_text(message: ChatMessage) -> ChatMessage:
+def _append_tool_calls_as_text(message: ChatMessage, syntax: JsonSyntax) -> ChatMessage:
     if not message.tool_calls:
         return message
-    calls_as_messages = [ChatMessage(message.role, (_format_tool_call(call),)) for call in message.tool_calls]
-    joined = _join_messages([message, *calls_as_messages], separator="\n")
-    return replace(joined, tool_calls=())
+    calls_as_message = ChatMessage(message.role, (_format_tool_calls(message.tool_calls, syntax),))
+    return replace(_join_messages([message, calls_as_message], separator="\n"), tool_calls=())
 
 
-def _format_tool_call(call: ToolCall) -> str:
-    name = json.dumps(call.name, ensure_ascii=False)
-    arguments = call.arguments
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return f'{HERMES.start}\n{{"name": {name}, "arguments": {arguments}}}\n{HERMES.end}'
+def _format_tool_calls(calls: Sequence[ToolCall], syntax: JsonSyntax) -> str:
+    def to_text(arguments: dict[str, Any] | str) -> str:
+        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+    return syntax.write((escape_json_text(call.name), to_text(call.arguments)) for call in calls)
 
 
 def _join_messages(messages: Conversation, separator: str = "\n\n") -> ChatMessage:

@@ -125,6 +125,7 @@ class SamplingDefaults:
             logit_bias=dict(requested.logit_bias),
             min_tokens=min_tokens,
             logprobs=given.get("logprobs"),
+            prompt_logprobs=given.get("prompt_logprobs"),
             **values,
         )
         sampling.validate(self._vocab_size)

@@ -9,6 +9,7 @@ from typing import Any
 
 from triptych.core.errors import InvalidRequest, invalid
 from triptych.core.json_text import read_json_object
+from triptych.core.limits import MIN_PROMPT_TOKEN_LIMIT
 from triptych.core.prompt import MediaSpan, Modality, Prompt
 from triptych.models.processing import (
     MediaItem,
@@ -38,6 +39,8 @@ class PromptBuilder:
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     bos_token: str = ""
     """A token that begins every prompt, and is added where the template has not written it."""
+    allows_overflow: bool = False
+    """Whether texts may be longer than the context, because the prompt will be truncated."""
 
     def build(
         self, messages: Sequence[Message], options: ChatOptions, media: RequestMedia | None = None
@@ -99,14 +102,20 @@ class PromptBuilder:
 
     def check_num_tokens(self, param: str, num_tokens: int) -> None:
         """Refuses a prompt that leaves no room in the context for an output token."""
-        if num_tokens >= self.context_length:
+        if num_tokens >= self._token_limit:
             raise self._too_long_error(param, str(num_tokens))
 
     def check_num_chars(self, param: str, num_chars: int) -> None:
         """Refuses a text that cannot fit the context however it is tokenized, before the cost of trying."""
         min_tokens = num_chars // self.vocabulary.max_token_length
-        if min_tokens >= self.context_length:
+        if min_tokens >= self._token_limit:
             raise self._too_long_error(param, f"at least {min_tokens}")
+
+    @property
+    def _token_limit(self) -> int:
+        if self.allows_overflow:
+            return max(2 * self.context_length, MIN_PROMPT_TOKEN_LIMIT)
+        return self.context_length
 
     def _too_long_error(self, param: str, num_tokens: str) -> InvalidRequest:
         return invalid(

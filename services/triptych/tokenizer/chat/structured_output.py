@@ -1,6 +1,7 @@
 """Resolves a request's tool choice, and writes the llguidance grammar for its tools and structured output."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,13 @@ from triptych.core.settings import Settings
 from triptych.tokenizer.chat.json_schema.preparer import is_plain
 from triptych.tokenizer.chat.template import ChatTemplate
 from triptych.tokenizer.parsers.reasoning import ReasoningRules
-from triptych.tokenizer.parsers.tool_formats import HERMES, TOOL_CALL_FORMATS
+from triptych.tokenizer.parsers.tool_formats import (
+    MISTRAL,
+    MISTRAL_LIST,
+    PLAIN_JSON,
+    PYTHONIC,
+    TOOL_CALL_FORMATS,
+)
 from triptych.tokenizer.parsers.tool_parser import ToolCallRules
 from triptych.tokenizer.request import SchemaField
 from triptych.tokenizer.vocabulary import Vocabulary
@@ -55,7 +62,7 @@ class RequestGrammar:
 
 
 def resolve_tool_choice(
-    options: ChatOptions, template: ChatTemplate, settings: Settings
+    options: ChatOptions, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings
 ) -> ResolvedToolChoice | None:
     """Validates a request's tools and `tool_choice` for this model. Returns None if no tool may be called."""
     tools = {f"tools[{index}]": tool for index, tool in enumerate(options.tools)}
@@ -78,17 +85,18 @@ def resolve_tool_choice(
     call_format = template.tool_call_format
     if settings.tool_call_parser:
         call_format = TOOL_CALL_FORMATS[settings.tool_call_parser]
+    if call_format is MISTRAL and not vocabulary.is_added("[ARGS]"):
+        call_format = MISTRAL_LIST
     if not is_required and not settings.enable_auto_tool_choice:
         raise invalid("tool_choice", f"'auto' is turned off here; {_AUTO_ALTERNATIVES}")
     if not is_required and not call_format:
         raise invalid(
             "tool_choice",
-            f"'auto' needs a model that writes calls as Hermes, Qwen or Gemma 4 do; {_AUTO_ALTERNATIVES}",
+            f"'auto' needs --tool-call-parser, since this model's format is unknown; {_AUTO_ALTERNATIVES}",
         )
     allows_parallel = options.parallel_tool_calls or not options.HasField("parallel_tool_calls")
     rules = ToolCallRules(
-        format=call_format or HERMES,
-        uses_tags=bool(call_format),
+        format=call_format or PLAIN_JSON,
         is_required=is_required,
         allows_parallel=allows_parallel and not options.tool_name,
         parameters={
@@ -113,7 +121,9 @@ def build_grammar(
     start_rule = _start_rule(reasoning, vocabulary)
     if tool_choice:
         has_strict_tool = any(tool.strict for tool in tool_choice.tools.values())
-        if not (tool_choice.rules.is_required or content or has_strict_tool):
+        # No marker shows where a pythonic call begins, so nothing could turn it into JSON.
+        can_enforce_amid_text = tool_choice.rules.format is not PYTHONIC
+        if not (tool_choice.rules.is_required or content or (has_strict_tool and can_enforce_amid_text)):
             return RequestGrammar(unenforced_keywords=("tools",))
         lark = _tool_calls_lark(tool_choice, vocabulary, has_content_grammar=bool(content))
         grammars.append({"lark_grammar": f"{start_rule}\n{lark}"})
@@ -190,37 +200,52 @@ def _tool_calls_lark(
     A call's body is JSON in every format, since a schema can be enforced only on JSON.
     """
     rules = tool_choice.rules
-    start_tag = _lark_tag(rules.format.start, vocabulary)
-    end_tag = _lark_tag(rules.format.end, vocabulary)
+    call_format = rules.format
+    syntax = call_format.json_syntax
 
-    alternatives = []
-    for index, tool in enumerate(tool_choice.tools.values()):
-        header = _lark_literal(f'{{"name": "{tool.name}", "arguments": ')
-        alternatives.append(f"{header} @tool{index}")
-    call_lines = [f'body: ({" | ".join(alternatives)}) "}}"']
-    if rules.uses_tags:
-        call_lines.append(f'rest: "\\n" body "\\n" {end_tag}')
-        call_lines.append(f"call: {start_tag} rest")
-    else:
-        call_lines.append("call: body")
+    def lark(text: str) -> str:
+        return _lark_text(text, call_format.tokens, vocabulary)
 
-    more_calls = ' ("\\n" call)*' if rules.allows_parallel else ""
-    free_text = "TEXT: /(?s:.*)/"
+    def any_call(headers: list[str]) -> str:
+        return " | ".join(f"{lark(header)} @tool{index}" for index, header in enumerate(headers))
+
+    headers = [syntax.header(tool.name) for tool in tool_choice.tools.values()]
+    after_start = [(syntax.opening + header).removeprefix(call_format.start) for header in headers]
+    more_calls = f"({lark(syntax.after_arguments + syntax.separator)} next_call)*"
+    ending = lark(syntax.after_arguments + syntax.closing)
+    lines = [
+        f"first_call: {any_call(after_start)}",
+        f"next_call: {any_call(headers)}",
+        f"rest: {more_calls if rules.allows_parallel else ''} {ending}",
+        f"calls: {lark(call_format.start)} first_call rest",
+        "TEXT: /(?s:.*)/",
+    ]
     if rules.is_required:
-        lines = [f"output: call{more_calls}", *call_lines]
+        lines.append("output: calls")
     elif has_content_grammar:
-        lines = [f"output: call{more_calls} | @answer", *call_lines]
-    elif vocabulary.is_added(rules.format.start):
-        lines = [f"output: TEXT (call{more_calls})?", *call_lines, free_text]
-    else:
+        lines.append("output: calls | @answer")
+    elif vocabulary.is_added(call_format.start):
+        lines.append("output: TEXT calls?")
+    elif call_format.start:
         # The tag is ordinary text, so a lazy rule ends the free text at its first occurrence.
-        lines = [
-            f"output: TEXT | opening rest{more_calls}",
-            f"opening[lazy]: TEXT {start_tag}",
-            *call_lines,
-            free_text,
-        ]
+        lines.append(f"opening[lazy]: TEXT {_lark_literal(call_format.start)}")
+        lines.append("output: TEXT | opening first_call rest")
+    else:
+        lines += [f"opening{index}[lazy]: TEXT {_lark_literal(each)}" for index, each in enumerate(headers)]
+        first_call = " | ".join(f"opening{index} @tool{index}" for index in range(len(headers)))
+        lines.append(f"output: TEXT | ({first_call}) rest")
     return "\n".join(lines)
+
+
+def _lark_text(text: str, tags: tuple[str, ...], vocabulary: Vocabulary) -> str:
+    """Returns a fixed text in Lark syntax, cut where the lexemes of JSON end.
+
+    The lexer takes the longest match, so a longer literal would rule out any JSON answer that begins alike.
+    """
+    pieces = re.findall("|".join([*map(re.escape, tags), r'"[^"]*"', "[:,] ", r"[\w.:/-]+", "(?s:.)"]), text)
+    return " ".join(
+        _lark_tag(piece, vocabulary) if piece in tags else _lark_literal(piece) for piece in pieces
+    )
 
 
 def _lark_tag(tag: str, vocabulary: Vocabulary) -> str:

@@ -33,16 +33,37 @@ from triptych.tokenizer.chat.conversation import (
     describe_tools_in_system_message,
     flatten_to_user_message,
     inline_tool_calls,
+    inline_tool_results,
     media_parts,
     merge_system_messages,
     merge_text_parts,
+    shorten_tool_call_ids,
 )
-from triptych.tokenizer.parsers.tool_formats import GEMMA, HERMES, QWEN_XML, ToolCallFormat
+from triptych.tokenizer.parsers.tool_formats import (
+    GEMMA,
+    HERMES,
+    LLAMA_JSON,
+    MISTRAL,
+    MISTRAL_LIST,
+    PYTHONIC,
+    QWEN_XML,
+    ToolCallFormat,
+)
+from triptych.tokenizer.parsers.tool_parser import ToolCallRules, make_tool_parser
 
 _COMMON_KWARGS = ("add_vision_id", "enable_thinking", "reasoning_effort", "thinking")
 """Template variables that clients send to every model. They are accepted even if unused."""
 _MARKER = re.compile(r"marker\d+x")
 _PROBE_TOOL_NAME = "marker0x"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _PROBE_TOOL_NAME,
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_PROBE_ARGUMENTS = {"key": "value"}
 _PRINTED_PART_LIST = "'type': 'text'"
 """What appears in the output when a template expects a string and prints a list of parts instead."""
 
@@ -66,6 +87,8 @@ class _MessageFormat:
     rewrites: tuple[Rewrite, ...]
     list_content_roles: Collection[str]
     """The roles whose text-only content is given as a list of parts, rather than as a string."""
+    has_thinking_parts: bool
+    """Whether reasoning is given as a part of the content, as Mistral's templates take it."""
 
     def rewrite(self, conversation: Conversation) -> Conversation:
         for rewrite in self.rewrites:
@@ -87,7 +110,10 @@ class _MessageFormat:
             result["tool_call_id"] = message.tool_call_id
         if message.name:
             result["name"] = message.name
-        if message.reasoning:
+        if message.reasoning and self.has_thinking_parts:
+            thinking = {"type": "thinking", "thinking": message.reasoning}
+            result["content"] = [thinking, *map(_part_to_dict, message.parts)]
+        elif message.reasoning:
             # Templates read it under either name.
             result["reasoning"] = message.reasoning
             result["reasoning_content"] = message.reasoning
@@ -113,7 +139,6 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._source = source
         self._placeholder_tokens = placeholder_tokens
-        self._formats = _message_formats(prefer_lists=bool(placeholder_tokens))
         self._text = str(source or tokenizer.chat_template)
         self._identifiers = set(re.findall(r"\w+", self._text))
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -125,6 +150,11 @@ class ChatTemplate:
         self._supports_tools = _PROBE_TOOL_NAME in tools_prompt
         self.tool_call_format = self._find_tool_call_format(tools_prompt)
         """The format in which the prompt asks for tool calls, or None if it is not one that we parse."""
+        self._formats = _message_formats(
+            self.tool_call_format or HERMES,
+            prefer_lists=bool(placeholder_tokens),
+            has_thinking_parts=self._takes_thinking_parts(),
+        )
 
     def writes_placeholder(self, modality: Modality) -> bool:
         """Returns whether the template writes the placeholder of an attachment of this modality."""
@@ -138,10 +168,22 @@ class ChatTemplate:
 
     def _render_probe_attachment(self, modality: Modality) -> str:
         content = [{"type": "text", "text": _PROBE_TOOL_NAME}, {"type": modality}]
+        return self._render_probe([{"role": "user", "content": content}], TemplateOptions())
+
+    def _render_probe_answer(self, answer: Mapping[str, Any], tools: Sequence[dict[str, Any]] = ()) -> str:
+        """Renders a greeting and an assistant's message with these fields."""
+        messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", **answer}]
+        return self._render_probe(messages, TemplateOptions(tools=tools, add_generation_prompt=False))
+
+    def _render_probe(self, messages: Sequence[Mapping[str, Any]], options: TemplateOptions) -> str:
         try:
-            return self._apply([{"role": "user", "content": content}], TemplateOptions())
+            return self._apply(messages, options)
         except Exception:  # A template may raise anything.
             return ""
+
+    def _takes_thinking_parts(self) -> bool:
+        content = [{"type": "thinking", "thinking": _PROBE_TOOL_NAME}, {"type": "text", "text": "Hello"}]
+        return f"[THINK]{_PROBE_TOOL_NAME}" in self._render_probe_answer({"content": content})
 
     def mentions(self, text: str) -> bool:
         """Returns whether the template's source holds `text`."""
@@ -161,6 +203,8 @@ class ChatTemplate:
         if options.tools and not self._supports_tools:
             conversation = describe_tools_in_system_message(conversation, options.tools)
             options = replace(options, tools=())
+        if self.mentions(MISTRAL.start):
+            conversation = shorten_tool_call_ids(conversation)
         message_format = self._choose_format(conversation, options)
         conversation = message_format.rewrite(conversation)
         try:
@@ -177,8 +221,15 @@ class ChatTemplate:
             return QWEN_XML
         if HERMES.start in tools_prompt and '"arguments"' in tools_prompt:
             return HERMES
-        # Gemma's prompt shows no example of a call.
-        return GEMMA if self.mentions(GEMMA.start) else None
+        # The other formats' prompts may show no example of a call.
+        if self.mentions(GEMMA.start):
+            return GEMMA
+        if self.mentions(MISTRAL.start):
+            return MISTRAL if self.mentions("[ARGS]") else MISTRAL_LIST
+        call = _tool_call_to_dict(ToolCall("0", _PROBE_TOOL_NAME, _PROBE_ARGUMENTS))
+        answer = self._render_probe_answer({"content": "", "tool_calls": [call]}, [_PROBE_TOOL])
+        candidates = (HERMES, QWEN_XML, LLAMA_JSON, PYTHONIC)
+        return next((each for each in candidates if _reads_probe_call(each, answer)), None)
 
     def _choose_format(self, conversation: Conversation, options: TemplateOptions) -> _MessageFormat:
         """Returns the first format in which the template renders all of the conversation."""
@@ -226,9 +277,7 @@ class ChatTemplate:
 
     def _render_probe_tool(self) -> str:
         """Renders a greeting with one tool, as a string and as a list of parts, and joins the outputs."""
-        parameters = {"type": "object", "properties": {}}
-        function = {"name": _PROBE_TOOL_NAME, "description": "", "parameters": parameters}
-        options = TemplateOptions(tools=[{"type": "function", "function": function}])
+        options = TemplateOptions(tools=[_PROBE_TOOL])
         text = ""
         for content in ("Hello", [{"type": "text", "text": "Hello"}]):
             try:
@@ -259,9 +308,22 @@ def load_template_source(checkpoint: Checkpoint, flag_value: str | None) -> str 
         ) from None
 
 
-def _message_formats(prefer_lists: bool) -> list[_MessageFormat]:
+def _reads_probe_call(call_format: ToolCallFormat, text: str) -> bool:
+    """Returns whether a format's parser finds the probe's call in a rendered conversation."""
+    parser = make_tool_parser(ToolCallRules(call_format, parameters={_PROBE_TOOL_NAME: {}}))
+    _, deltas = parser.push(text, is_last=True)
+    return "".join(delta.arguments for delta in deltas).endswith(json.dumps(_PROBE_ARGUMENTS))
+
+
+def _message_formats(
+    call_format: ToolCallFormat, prefer_lists: bool, has_thinking_parts: bool
+) -> list[_MessageFormat]:
     """Returns the formats to try, from the conversation as it was sent down to a single user message."""
-    tool_rewrites: list[tuple[Rewrite, ...]] = [(), (inline_tool_calls,)]
+    inline_calls = functools.partial(inline_tool_calls, syntax=call_format.json_syntax)
+    tool_rewrites: list[tuple[Rewrite, ...]] = [(), (inline_calls, inline_tool_results)]
+    if not call_format.end:
+        # Llama's templates know tool results, but refuse several calls and drop the text beside one.
+        tool_rewrites.insert(1, (inline_calls,))
     message_rewrites: list[tuple[Rewrite, ...]] = [
         (),
         (merge_text_parts,),
@@ -269,11 +331,14 @@ def _message_formats(prefer_lists: bool) -> list[_MessageFormat]:
         (alternate_roles,),
     ]
     all_rewrites = [first + second for first, second in itertools.product(tool_rewrites, message_rewrites)]
-    all_rewrites.append((inline_tool_calls, flatten_to_user_message))
+    all_rewrites.append((inline_calls, inline_tool_results, flatten_to_user_message))
     role_sets: list[set[str]] = [set(), {"user"}, set(ROLES.values())]
     if prefer_lists:
         role_sets.reverse()
-    return [_MessageFormat(rewrites, roles) for rewrites, roles in itertools.product(all_rewrites, role_sets)]
+    return [
+        _MessageFormat(rewrites, roles, has_thinking_parts)
+        for rewrites, roles in itertools.product(all_rewrites, role_sets)
+    ]
 
 
 def _make_probe(conversation: Conversation) -> tuple[Conversation, set[str]]:

@@ -13,7 +13,7 @@ class ArgumentsParser:
     """
 
     header: ClassVar[re.Pattern[str]]
-    """Matches a call in this syntax up to its arguments, and captures the tool's name."""
+    """Matches a call between tags up to its arguments, and captures the tool's name."""
 
     def __init__(self, parameters: Mapping[str, Any], end_tag: str) -> None:
         self.is_complete = False
@@ -26,6 +26,28 @@ class ArgumentsParser:
         raise NotImplementedError
 
 
+class JsonScanner:
+    """Tracks the nesting of a JSON text, one character at a time."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.in_string = False
+        self._after_backslash = False
+
+    def advance(self, character: str) -> None:
+        if self._after_backslash:
+            self._after_backslash = False
+        elif self.in_string:
+            self.in_string = character != '"'
+            self._after_backslash = character == "\\"
+        elif character == '"':
+            self.in_string = True
+        elif character in "{[":
+            self.depth += 1
+        elif character in "}]":
+            self.depth -= 1
+
+
 class JsonArguments(ArgumentsParser):
     """Hermes' syntax, whose arguments are passed on as written: {"name": "add", "arguments": {"a": 1}}"""
 
@@ -33,9 +55,7 @@ class JsonArguments(ArgumentsParser):
 
     def __init__(self, parameters: Mapping[str, Any], end_tag: str) -> None:
         super().__init__(parameters, end_tag)
-        self._depth = 0
-        self._in_string = False
-        self._after_backslash = False
+        self._scanner = JsonScanner()
 
     def consume(self, text: str) -> tuple[str, str]:
         end = self._find_end(text)
@@ -45,24 +65,14 @@ class JsonArguments(ArgumentsParser):
         return text[:end], text[end:]
 
     def _find_end(self, text: str) -> int | None:
-        """Tracks JSON nesting through `text`. Returns where the arguments end, or None if they go on."""
+        """Returns where the arguments end in `text`, or None if they go on."""
         for index, character in enumerate(text):
-            if self._after_backslash:
-                self._after_backslash = False
-            elif self._in_string:
-                self._in_string = character != '"'
-                self._after_backslash = character == "\\"
-            elif character == "<":
+            if character == "<" and not self._scanner.in_string:
                 # The end tag has come before the last brace.
                 return index
-            elif character == '"':
-                self._in_string = True
-            elif character in "{[":
-                self._depth += 1
-            elif character in "}]":
-                self._depth -= 1
-                if not self._depth:
-                    return index + 1
+            self._scanner.advance(character)
+            if not self._scanner.depth:
+                return index + 1
         return None
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from triptych.tokenizer.parsers.argument_types import untyped_to_json
 from triptych.tokenizer.parsers.arguments import ArgumentsParser, escape_json_text, literal_to_json
 from triptych.tokenizer.parsers.markers import split_at_marker
 
@@ -81,8 +82,11 @@ class GemmaArguments(ArgumentsParser):
 
     def _word_to_json(self, word: str) -> str:
         literal = literal_to_json(word)
-        is_usable = literal and (not self._expects_key or literal.startswith('"'))
-        return literal if literal and is_usable else json.dumps(word, ensure_ascii=False)
+        if literal and literal.startswith('"'):
+            return literal
+        if self._expects_key:
+            return json.dumps(word, ensure_ascii=False)
+        return untyped_to_json(word, types=set())
 
     def _begin_element(self, text: str) -> None:
         """Adds the start of a key or a value. Commas wait until then, since JSON allows no trailing one."""

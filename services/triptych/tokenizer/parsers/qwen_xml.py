@@ -7,22 +7,18 @@
 </function>
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from triptych.tokenizer.parsers.arguments import ArgumentsParser, escape_json_text, literal_to_json
+from triptych.tokenizer.parsers.argument_types import parameter_types, untyped_to_json
+from triptych.tokenizer.parsers.arguments import ArgumentsParser, escape_json_text
 from triptych.tokenizer.parsers.markers import split_at_marker
 
 _PARAMETER_START = "<parameter="
 _PARAMETER_END = "</parameter>"
 _FUNCTION_END = "</function>"
 _NAME_AND_NEWLINE = re.compile(r"([^>]*)>(?:\n|(?=[^\n]))")
-_MAX_SCHEMAS_VISITED = 256
-"""Bounds the search for a parameter's types, since references may form a cycle."""
-_TYPES_BY_FIRST_CHARACTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
-_TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 class QwenXmlArguments(ArgumentsParser):
@@ -65,7 +61,7 @@ class QwenXmlArguments(ArgumentsParser):
         if not name:
             return False
         self._buffer = after[name.end() :]
-        self._value_types = _parameter_types(self._parameters, name[1].strip())
+        self._value_types = parameter_types(self._parameters, name[1].strip())
         self._json += ", " if self._num_values else ""
         self._json += f'"{escape_json_text(name[1].strip())}": '
         self._json += '"' if self._is_string else ""
@@ -102,54 +98,6 @@ class QwenXmlArguments(ArgumentsParser):
             self._value += text
 
     def _end_value(self) -> None:
-        self._json += '"' if self._is_string else _to_json(self._value, self._value_types or set())
+        self._json += '"' if self._is_string else untyped_to_json(self._value, self._value_types or set())
         self._value_types = None
         self._value = ""
-
-
-def _to_json(text: str, types: set[str]) -> str:
-    """Returns the JSON of a value that may have these types, or any if there are none."""
-    as_string = json.dumps(text, ensure_ascii=False)
-    literal = literal_to_json(text)
-    if literal is None:
-        return as_string
-    if types and "string" not in types:
-        return literal
-    literal_type = "string" if literal[0] == '"' else _TYPES_BY_FIRST_CHARACTER.get(literal[0], "number")
-    # A number such as 007 is more likely a code.
-    has_changed_digits = literal_type == "number" and literal != text.strip()
-    if literal_type == "string" or has_changed_digits or (types and literal_type not in types):
-        return as_string
-    return literal
-
-
-def _parameter_types(parameters: Mapping[str, Any], name: str) -> set[str]:
-    """Returns the JSON types that a tool's schema names for a parameter, with integers as "number"."""
-    properties = parameters.get("properties")
-    schemas = [properties.get(name)] if isinstance(properties, dict) else []
-    types: set[str] = set()
-    for _ in range(_MAX_SCHEMAS_VISITED):
-        if not schemas:
-            break
-        schema = schemas.pop()
-        if not isinstance(schema, dict):
-            continue
-        types.update(str(each).replace("integer", "number") for each in _as_list(schema.get("type", [])))
-        values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum", []))
-        types.update(_TYPE_NAMES.get(type(value), "null") for value in values)
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            schemas += _as_list(schema.get(keyword, []))
-        if "$ref" in schema:
-            schemas.append(_resolve_reference(parameters, str(schema["$ref"])))
-    return types
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _resolve_reference(root: Any, reference: str) -> Any:
-    """Returns the part of a schema that a reference such as "#/$defs/Name" names, or None."""
-    for key in reference.split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root

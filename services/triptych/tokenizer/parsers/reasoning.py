@@ -20,10 +20,19 @@ _THINK_TAGS = ReasoningFormat("<think>", "</think>")
 REASONING_FORMATS = {
     "qwen3": _THINK_TAGS,
     "deepseek_r1": _THINK_TAGS,
+    "deepseek_v3": _THINK_TAGS,
     "glm45": _THINK_TAGS,
+    "glm47": _THINK_TAGS,
+    "kimi_k2": _THINK_TAGS,
+    "mimo": _THINK_TAGS,
+    "minimax_m2": _THINK_TAGS,
+    "nemotron_v3": _THINK_TAGS,
+    "olmo3": _THINK_TAGS,
+    "step3": _THINK_TAGS,
     "gemma4": ReasoningFormat("<|channel>", "<channel|>", label="thought\n"),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
 }
-"""The format of each value of `--reasoning-parser`."""
+"""The format of each value of `--reasoning-parser` but "none"."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from triptych.core.streams import chain_concurrently
 from triptych.models.languages import LANGUAGES, language_code
 from triptych.models.processing import MediaItem
 from triptych.models.speech import StreamProcessor
+from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.media.samples import Samples
-from triptych.tokenizer.output_processor import IncrementalDetokenizer
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.speech.cutting import AudioSegment, cut_segments
 from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest

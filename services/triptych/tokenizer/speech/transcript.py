@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from triptych.models.languages import LANGUAGES
-from triptych.tokenizer.output_processor import IncrementalDetokenizer
+from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import Segment, Word
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triptych.core.errors import renaming_params
+from triptych.core.errors import Unavailable, renaming_params
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.streams import merge
 from triptych.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, SpanChunk
@@ -20,7 +20,7 @@ from triptych.internal.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Enco
 from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
 from triptych.models.processing import MediaInputs, MediaItem
 from triptych.rpc.channels import call_options, send
-from triptych.rpc.prompts import to_start
+from triptych.rpc.prompts import min_api_version, to_start
 from triptych.rpc.replicas import Replica
 from triptych.rpc.tensors import to_chunk, to_chunks
 from triptych.tokenizer.request import ProcessedRequest, StreamingFeatures
@@ -43,9 +43,15 @@ class Pipeline:
     def generate(self, request: ProcessedRequest) -> AsyncGenerator[GenerateResponse]:
         """Streams a request's tokens. If the decoder is lost, another resumes from the tokens so far."""
         output_token_ids: list[int] = []
+        num_prompt_logprobs = 0
 
         async def attempt(decoders: list[Replica]) -> AsyncGenerator[GenerateResponse]:
-            prompt = replace(request.prompt, resumed_token_ids=tuple(output_token_ids))
+            nonlocal num_prompt_logprobs
+            prompt = replace(
+                request.prompt,
+                resumed_token_ids=tuple(output_token_ids),
+                num_resumed_prompt_logprobs=num_prompt_logprobs,
+            )
             decoder = self._decoder_router.choose(decoders, request.prompt)
             call = DecoderServiceStub(decoder.channel).Generate(**call_options())
             with renaming_params(request.param_names), decoder.track_call(call):
@@ -59,6 +65,7 @@ class Pipeline:
                 async with aclosing(outputs):
                     async for output in outputs:
                         output_token_ids.extend(output.token_ids)
+                        num_prompt_logprobs += len(output.prompt_logprobs)
                         yield output
                         if output.finish_reason:
                             return
@@ -93,8 +100,11 @@ class Pipeline:
         self, decoder_call: Any, request: ProcessedRequest
     ) -> AsyncGenerator[GenerateResponse]:
         """Yields the decoder's tokens, and sends it the embeddings of any spans that it asks for."""
+        api_version = min_api_version(request.sampling)
         async for response in decoder_call:
-            if response.token_ids or response.finish_reason:
+            if response.api_version < api_version:
+                raise Unavailable("a decoder is too old for this request's parameters; finish the upgrade")
+            if response.token_ids or response.prompt_logprobs or response.finish_reason:
                 yield response
             if response.spans_to_fetch:
                 # The decoder sends nothing more for this request until the embeddings have come.
