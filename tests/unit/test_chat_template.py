@@ -64,7 +64,7 @@ def test_special_tokens_in_tools_and_calls_stay_text(tiny_llama):
 def test_a_template_with_its_own_call_format_takes_only_required_calls(tiny_llama):
     tokenizer = load(tiny_llama, "[TOOLS]{{ tools | tojson }}" + templates.DROPS_OTHER_ROLES)
     request = GenerateRequest(messages=[message("user", "Hi")], chat=WITH_TOOL)
-    with pytest.raises(InvalidRequest, match="tool_choice: 'auto' needs a model that writes calls as Hermes"):
+    with pytest.raises(InvalidRequest, match="tool_choice: 'auto' needs --tool-call-parser"):
         tokenizer.input_processor.build_request(request)
     request.chat.tool_choice = TOOL_CHOICE_REQUIRED
     assert "lookup" in tokenizer.input_processor.build_request(request).sampling.grammar
