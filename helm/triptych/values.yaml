@@ -10,6 +10,7 @@ imagePullSecrets: []
 #   servedModelNames   its names in the API; by default, `model`
 #   settings           as below, for this model
 #   textOnly           true leaves out the encoder
+#   encoderOnly        true leaves out the decoder, for a model that has none: BERT, CLIP or SigLIP
 #   onePod             true runs `triptych serve` in one pod, instead of a Deployment for each stage
 #   tokenizer, encoder, decoder, pod   overrides of the sections below
 models:

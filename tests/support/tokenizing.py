@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from support.audio_files import samples_of
 from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.loading import load_served_model
 from triptych.tokenizer.output_processor import ChoiceState
-from triptych.tokenizer.served_model import load_served_model
 from triptych.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest, SamplingParams
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 

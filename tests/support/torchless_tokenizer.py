@@ -24,7 +24,7 @@ def digest(folder):
         set_up_torch(family)
         import_transformers()
     from triptych.tokenizer.input_processor import InputProcessor
-    from triptych.tokenizer.served_model import load_served_model
+    from triptych.tokenizer.loading import load_served_model
 
     file = io.BytesIO()
     PIL.Image.radial_gradient("L").resize((150, 90)).save(file, "PNG")

@@ -15,7 +15,7 @@ from triptych.core.settings import DECODER, ENCODER, Settings
 from triptych.kernels.reference import ReferenceKernels
 from triptych.models.planning.inspection import open_and_check
 from triptych.models.registry import open_family
-from triptych.tokenizer.served_model import load_served_model
+from triptych.tokenizer.loading import load_served_model
 
 SETTINGS = Settings(MODEL, device="cpu", kv_cache_memory_bytes=1 << 20)
 

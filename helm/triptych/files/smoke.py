@@ -13,7 +13,7 @@ import numpy as np
 import soundfile
 
 from triptych.client import Client, audio, message
-from triptych.v1.inference_pb2 import MODALITY_AUDIO
+from triptych.v1.inference_pb2 import MODALITY_AUDIO, TASK_SCORE
 
 SAMPLING_RATE = 16_000
 MAX_TOKENS = 4
@@ -30,23 +30,26 @@ def make_wav() -> bytes:
 
 
 def check_model(gateway_url: str, grpc_address: str, api_key: str) -> None:
-    """Sends audio to a speech model and text to any other, over both APIs. Raises if either fails."""
-    wav = make_wav()
+    """Sends a request of the model's kind over both APIs. Raises if either fails."""
     with Client(grpc_address, api_key=api_key) as client:
         model = client.get_model(timeout=60)
-        takes_audio = MODALITY_AUDIO in model.modalities
-        messages = [message("user", audio(wav) if takes_audio else "Hello")]
-        list(client.generate(messages, max_tokens=MAX_TOKENS, timeout=TIMEOUT_SECONDS))
+        if TASK_SCORE in model.tasks:
+            client.score("Hello", "Hello", timeout=TIMEOUT_SECONDS)
+            route = "/v1/score"
+            body = {"queries": "Hello", "documents": "Hello"}
+        else:
+            wav = make_wav()
+            takes_audio = MODALITY_AUDIO in model.modalities
+            messages = [message("user", audio(wav) if takes_audio else "Hello")]
+            list(client.generate(messages, max_tokens=MAX_TOKENS, timeout=TIMEOUT_SECONDS))
+            audio_part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode()}}
+            content = [audio_part] if takes_audio else "Hello"
+            route = "/v1/chat/completions"
+            body = {"messages": [{"role": "user", "content": content}], "max_tokens": MAX_TOKENS}
 
-    audio_part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode()}}
-    content = [audio_part] if takes_audio else "Hello"
     response = httpx.post(
-        f"{gateway_url}/v1/chat/completions",
-        json={
-            "model": model.name,
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": MAX_TOKENS,
-        },
+        gateway_url + route,
+        json={"model": model.name, **body},
         headers={"Authorization": f"Bearer {api_key}"},
         timeout=TIMEOUT_SECONDS,
     )

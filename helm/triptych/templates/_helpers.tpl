@@ -58,6 +58,8 @@ securityContext:
   {{- end -}}
   {{- $prefix := printf "%s-%s" $name $model.name -}}
   {{- $stages := ternary (list "tokenizer" "decoder") (list "tokenizer" "encoder" "decoder") (default false $model.textOnly) -}}
+  {{- if and $model.textOnly $model.encoderOnly -}}{{- fail (printf "%s cannot be both textOnly and encoderOnly; an embedder like BERT is only encoderOnly" $model.name) -}}{{- end -}}
+  {{- $stages = ternary (list "tokenizer" "encoder") $stages (default false $model.encoderOnly) -}}
   {{- $stages = ternary (list "pod") $stages (default false $model.onePod) -}}
   {{- $gatewayArgs = append $gatewayArgs (printf "--tokenizer-address=%s-%s:50051" $prefix (first $stages)) -}}
   {{- range $stage := $stages -}}

@@ -18,12 +18,15 @@ from triptych.client._messages import (
     message,
     video,
 )
+from triptych.client._pooling import Pooling, RankedDocument
 from triptych.client._sync import Client
 
 __all__ = [
     "AsyncClient",
     "Client",
     "Embeddings",
+    "Pooling",
+    "RankedDocument",
     "Sampling",
     "Transcription",
     "audio",

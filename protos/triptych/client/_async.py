@@ -1,11 +1,11 @@
 """The asyncio client of the gRPC API."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
-from triptych.client import _messages
+from triptych.client import _messages, _pooling
 from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
 from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
 from triptych.v1.inference_pb2 import (
@@ -102,6 +102,47 @@ class AsyncClient:
         request = _messages.encode_request(media, mm_processor_kwargs)
         chunks = [chunk async for chunk in self._stream(self._inference.Encode, request, timeout)]
         return _messages.join_embeddings(chunks)
+
+    async def embed(
+        self,
+        inputs: _pooling.Input | Iterable[_pooling.Input],
+        *,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[list[float]]:
+        """Returns an embedding model's vector for each text, image or message."""
+        request = _pooling.embed_request(inputs, dimensions, options)
+        responses = [each async for each in self._stream(self._inference.Embed, request, timeout)]
+        return _pooling.join_vectors(responses)
+
+    async def score(
+        self,
+        queries: _pooling.Input | Iterable[_pooling.Input],
+        documents: _pooling.Input | Iterable[_pooling.Input],
+        *,
+        instruction: str = "",
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[float]:
+        """Returns each document's relevance to the only query, or to its own."""
+        request = _pooling.score_request(queries, documents, instruction, options)
+        response = await self._inference.Score(request, timeout=timeout, metadata=self._metadata)
+        return list(response.scores)
+
+    async def rerank(
+        self,
+        query: _pooling.Input,
+        documents: Iterable[_pooling.Input],
+        *,
+        top_n: int | None = None,
+        instruction: str = "",
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[_pooling.RankedDocument]:
+        """Returns the documents' positions and scores, from the most relevant to the query on."""
+        scores = await self.score(query, documents, instruction=instruction, timeout=timeout, **options)
+        return _pooling.rank(scores, top_n)
 
     async def tokenize(
         self,

@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from triptych.client import _messages
+from triptych.client import _messages, _pooling
 from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
 from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
 from triptych.v1.inference_pb2 import (
@@ -107,6 +107,47 @@ class Client:
         request = _messages.encode_request(media, mm_processor_kwargs)
         call = self._inference.Encode(request, timeout=timeout, metadata=self._metadata)
         return _messages.join_embeddings(list(_stream(call)))
+
+    def embed(
+        self,
+        inputs: _pooling.Input | Iterable[_pooling.Input],
+        *,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[list[float]]:
+        """Returns an embedding model's vector for each text, image or message."""
+        request = _pooling.embed_request(inputs, dimensions, options)
+        call = self._inference.Embed(request, timeout=timeout, metadata=self._metadata)
+        return _pooling.join_vectors(_stream(call))
+
+    def score(
+        self,
+        queries: _pooling.Input | Iterable[_pooling.Input],
+        documents: _pooling.Input | Iterable[_pooling.Input],
+        *,
+        instruction: str = "",
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[float]:
+        """Returns each document's relevance to the only query, or to its own."""
+        request = _pooling.score_request(queries, documents, instruction, options)
+        response = self._inference.Score(request, timeout=timeout, metadata=self._metadata)
+        return list(response.scores)
+
+    def rerank(
+        self,
+        query: _pooling.Input,
+        documents: Iterable[_pooling.Input],
+        *,
+        top_n: int | None = None,
+        instruction: str = "",
+        timeout: float | None = None,
+        **options: Unpack[_pooling.Pooling],
+    ) -> list[_pooling.RankedDocument]:
+        """Returns the documents' positions and scores, from the most relevant to the query on."""
+        scores = self.score(query, documents, instruction=instruction, timeout=timeout, **options)
+        return _pooling.rank(scores, top_n)
 
     def tokenize(
         self,

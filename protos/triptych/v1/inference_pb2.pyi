@@ -52,6 +52,38 @@ FINISH_REASON_REPETITION: FinishReason.ValueType  # 4
 """The answer repeated itself, as `SamplingParams.repetition_detection` defines it."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
+class _Task:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TASK_UNSPECIFIED: _Task.ValueType  # 0
+    """The server never sends this value."""
+    TASK_GENERATE: _Task.ValueType  # 1
+    """Generate, with text."""
+    TASK_TRANSCRIBE: _Task.ValueType  # 2
+    """Transcribe."""
+    TASK_EMBED: _Task.ValueType  # 3
+    """Embed."""
+    TASK_SCORE: _Task.ValueType  # 4
+    """Score."""
+
+class Task(_Task, metaclass=_TaskEnumTypeWrapper):
+    """A kind of request."""
+
+TASK_UNSPECIFIED: Task.ValueType  # 0
+"""The server never sends this value."""
+TASK_GENERATE: Task.ValueType  # 1
+"""Generate, with text."""
+TASK_TRANSCRIBE: Task.ValueType  # 2
+"""Transcribe."""
+TASK_EMBED: Task.ValueType  # 3
+"""Embed."""
+TASK_SCORE: Task.ValueType  # 4
+"""Score."""
+Global___Task: _TypeAlias = Task  # noqa: Y015
+
 class _Modality:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -837,6 +869,7 @@ class GetModelResponse(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     STREAMS_AUDIO_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the model is served under."""
     max_model_len: _builtins.int
@@ -853,6 +886,10 @@ class GetModelResponse(_message.Message):
     def modalities(self) -> _containers.RepeatedScalarFieldContainer[Global___Modality.ValueType]:
         """The kinds of input that the model takes."""
 
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[Global___Task.ValueType]:
+        """What the model can be asked to do."""
+
     def __init__(
         self,
         *,
@@ -862,10 +899,11 @@ class GetModelResponse(_message.Message):
         max_model_len: _builtins.int = ...,
         revision: _builtins.str = ...,
         streams_audio: _builtins.bool = ...,
+        tasks: _abc.Iterable[Global___Task.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision", "streams_audio", b"streams_audio"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision", "streams_audio", b"streams_audio", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from triptych.v1 import inference_pb2 as triptych_dot_v1_dot_inference__pb2
+from triptych.v1 import pooling_pb2 as triptych_dot_v1_dot_pooling__pb2
 from triptych.v1 import transcription_pb2 as triptych_dot_v1_dot_transcription__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -57,6 +58,16 @@ class InferenceServiceStub:
                 request_serializer=triptych_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_stream(
+                '/triptych.v1.InferenceService/Embed',
+                request_serializer=triptych_dot_v1_dot_pooling__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_pooling__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/triptych.v1.InferenceService/Score',
+                request_serializer=triptych_dot_v1_dot_pooling__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=triptych_dot_v1_dot_pooling__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.GetModel = channel.unary_unary(
                 '/triptych.v1.InferenceService/GetModel',
                 request_serializer=triptych_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
@@ -97,6 +108,20 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Returns one vector for each text, image or conversation, from an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores documents for a query: with a reranker, or by the cosine of an embedding model's vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModel(self, request, context):
         """Returns the model's names, modalities and context length.
         """
@@ -121,6 +146,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=triptych_dot_v1_dot_inference__pb2.EncodeRequest.FromString,
                     response_serializer=triptych_dot_v1_dot_inference__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=triptych_dot_v1_dot_pooling__pb2.EmbedRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_pooling__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=triptych_dot_v1_dot_pooling__pb2.ScoreRequest.FromString,
+                    response_serializer=triptych_dot_v1_dot_pooling__pb2.ScoreResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -216,6 +251,60 @@ class InferenceService:
             '/triptych.v1.InferenceService/Encode',
             triptych_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
             triptych_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.v1.InferenceService/Embed',
+            triptych_dot_v1_dot_pooling__pb2.EmbedRequest.SerializeToString,
+            triptych_dot_v1_dot_pooling__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.InferenceService/Score',
+            triptych_dot_v1_dot_pooling__pb2.ScoreRequest.SerializeToString,
+            triptych_dot_v1_dot_pooling__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

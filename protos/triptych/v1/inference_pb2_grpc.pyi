@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from triptych.v1 import inference_pb2 as _inference_pb2
+from triptych.v1 import pooling_pb2 as _pooling_pb2
 from triptych.v1 import transcription_pb2 as _transcription_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -51,6 +52,10 @@ class InferenceServiceStub:
     """
     Encode: _grpc.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]
     """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
+    Embed: _grpc.UnaryStreamMultiCallable[_pooling_pb2.EmbedRequest, _pooling_pb2.EmbedResponse]
+    """Returns one vector for each text, image or conversation, from an embedding model."""
+    Score: _grpc.UnaryUnaryMultiCallable[_pooling_pb2.ScoreRequest, _pooling_pb2.ScoreResponse]
+    """Scores documents for a query: with a reranker, or by the cosine of an embedding model's vectors."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]
     """Returns the model's names, modalities and context length."""
 
@@ -76,6 +81,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """
     Encode: _aio.UnaryStreamMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]  # type: ignore[assignment]
     """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
+    Embed: _aio.UnaryStreamMultiCallable[_pooling_pb2.EmbedRequest, _pooling_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns one vector for each text, image or conversation, from an embedding model."""
+    Score: _aio.UnaryUnaryMultiCallable[_pooling_pb2.ScoreRequest, _pooling_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Scores documents for a query: with a reranker, or by the cosine of an embedding model's vectors."""
     GetModel: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelRequest, _inference_pb2.GetModelResponse]  # type: ignore[assignment]
     """Returns the model's names, modalities and context length."""
 
@@ -116,6 +125,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.EncodeResponse], _abc.AsyncIterator[_inference_pb2.EncodeResponse]]:
         """Returns the embeddings of an image or of audio, as the language model receives them. It needs no decoder."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _pooling_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pooling_pb2.EmbedResponse], _abc.AsyncIterator[_pooling_pb2.EmbedResponse]]:
+        """Returns one vector for each text, image or conversation, from an embedding model."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _pooling_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pooling_pb2.ScoreResponse, _abc.Awaitable[_pooling_pb2.ScoreResponse]]:
+        """Scores documents for a query: with a reranker, or by the cosine of an embedding model's vectors."""
 
     @_abc_1.abstractmethod
     def GetModel(

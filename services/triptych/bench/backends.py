@@ -11,8 +11,9 @@ from typing import Any, Literal, Protocol
 import grpc
 import httpx
 
-from triptych.bench.workloads import ChatRequest, TranscriptionRequest
+from triptych.bench.workloads import ChatRequest, EmbeddingRequest, TranscriptionRequest
 from triptych.client import AsyncClient, audio, image, message, video
+from triptych.core.http_clients import HttpClients
 from triptych.v1.content_pb2 import ChatOptions
 
 _MAX_ERROR_LENGTH = 300
@@ -45,6 +46,9 @@ class Backend(Protocol):
     async def transcribe(self, model: str, request: TranscriptionRequest, language: str | None) -> Response:
         """Transcribes an audio file. Without a `language`, the server detects it."""
 
+    async def embed(self, model: str, request: EmbeddingRequest) -> Response:
+        """Embeds texts or an image."""
+
     async def aclose(self) -> None:
         """Closes the connections."""
 
@@ -53,12 +57,7 @@ class OpenAIBackend:
     """A `Backend` for any server with OpenAI's REST API."""
 
     def __init__(self, base_url: str, api_key: str | None) -> None:
-        self._http = httpx.AsyncClient(
-            base_url=base_url.rstrip("/").removesuffix("/v1") + "/v1",
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=None,
-            limits=httpx.Limits(max_connections=None),
-        )
+        self._clients = HttpClients(base_url, api_key)
 
     async def list_models(self) -> list[str]:
         async with self._request("GET", "/models") as http_response:
@@ -108,19 +107,33 @@ class OpenAIBackend:
                 raise BenchmarkError("the reply has no text")
         return Response()
 
+    async def embed(self, model: str, request: EmbeddingRequest) -> Response:
+        # OpenAI's own clients ask for base64 too.
+        body: dict[str, Any] = {"model": model, "encoding_format": "base64"}
+        if request.image:
+            body["messages"] = [{"role": "user", "content": [_image_part(request.image, low_detail=False)]}]
+        else:
+            body["input"] = request.texts
+        async with self._request("POST", "/embeddings", json=body) as http_response:
+            reply = json.loads(await http_response.aread())
+            if len(reply["data"]) != (len(request.texts) or 1):
+                raise BenchmarkError("the reply does not have an embedding for each input")
+            return Response(prompt_tokens=reply["usage"]["prompt_tokens"])
+
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._clients.aclose()
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, **kwargs: Any) -> AsyncIterator[httpx.Response]:
         """Opens a streamed request. HTTP errors, and parsing errors in the block, become `BenchmarkError`."""
         try:
-            async with self._http.stream(method, path, **kwargs) as http_response:
-                if http_response.status_code != 200:
-                    body = await http_response.aread()
-                    text = body.decode(errors="replace")[:_MAX_ERROR_LENGTH]
-                    raise BenchmarkError(f"{http_response.status_code} {text}")
-                yield http_response
+            with self._clients.borrow() as client:
+                async with client.stream(method, f"/v1{path}", **kwargs) as http_response:
+                    if http_response.status_code != 200:
+                        body = await http_response.aread()
+                        text = body.decode(errors="replace")[:_MAX_ERROR_LENGTH]
+                        raise BenchmarkError(f"{http_response.status_code} {text}")
+                    yield http_response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise BenchmarkError(f"{type(error).__name__}: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -134,13 +147,15 @@ def _openai_content(request: ChatRequest) -> str | list[dict[str, Any]]:
         return [{"type": "video_url", "video_url": video_url}, {"type": "text", "text": request.prompt}]
     if not request.images:
         return request.prompt
-    parts: list[dict[str, Any]] = [{"type": "text", "text": request.prompt}]
-    for jpeg in request.images:
-        image_url = {"url": "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()}
-        if request.low_detail:
-            image_url["detail"] = "low"
-        parts.append({"type": "image_url", "image_url": image_url})
-    return parts
+    images = [_image_part(jpeg, low_detail=request.low_detail) for jpeg in request.images]
+    return [{"type": "text", "text": request.prompt}, *images]
+
+
+def _image_part(jpeg: bytes, *, low_detail: bool) -> dict[str, Any]:
+    image_url = {"url": "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()}
+    if low_detail:
+        image_url["detail"] = "low"
+    return {"type": "image_url", "image_url": image_url}
 
 
 class GrpcBackend:
@@ -184,6 +199,11 @@ class GrpcBackend:
                     if chunk.text:
                         response.chunk_times.append(time.perf_counter())
         return response
+
+    async def embed(self, model: str, request: EmbeddingRequest) -> Response:
+        with _translate_grpc_errors():
+            await self._client.embed(request.texts or image(request.image))
+        return Response()
 
     async def aclose(self) -> None:
         await self._client.close()

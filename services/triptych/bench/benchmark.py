@@ -15,7 +15,7 @@ from triptych.bench import workloads
 from triptych.bench.backends import Backend, BenchmarkError, GrpcBackend, OpenAIBackend, Response
 from triptych.bench.load_generator import LoadConfig, generate_load
 from triptych.bench.metrics import calculate_metrics
-from triptych.bench.workloads import ChatRequest, Request
+from triptych.bench.workloads import ChatRequest, EmbeddingRequest, Request
 from triptych.core.redaction import redact
 
 _LIST_MODELS_TIMEOUT_SECONDS = 10
@@ -25,7 +25,7 @@ _LIST_MODELS_TIMEOUT_SECONDS = 10
 class BenchmarkOptions:
     """The values of the flags of `triptych bench`, which `triptych bench --help` describes."""
 
-    workload: Literal["text", "image", "video", "speech"]
+    workload: Literal["text", "image", "video", "speech", "embed", "embed-image"]
     base_url: str
     address: str | None
     api_key: str | None = field(repr=False)
@@ -46,6 +46,7 @@ class BenchmarkOptions:
     language: str | None
     seed: int
     timeout: float
+    batch_size: int = 1
 
 
 async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
@@ -72,6 +73,8 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
         async def send(request: Request) -> Response:
             if isinstance(request, ChatRequest):
                 return await backend.chat(model, request)
+            if isinstance(request, EmbeddingRequest):
+                return await backend.embed(model, request)
             return await backend.transcribe(model, request, options.language)
 
         columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
@@ -97,6 +100,14 @@ def _make_requests(options: BenchmarkOptions, rng: random.Random) -> list[Reques
     """Generates the workload's requests. They cycle through the distinct images or videos."""
     if options.workload == "speech":
         return list(workloads.make_transcription_requests(rng, options.num_prompts, options.audio))
+
+    if options.workload == "embed":
+        texts = workloads.make_texts(rng, options.num_prompts, options.input_words)
+        starts = range(0, len(texts), options.batch_size)
+        return [EmbeddingRequest(tuple(texts[start : start + options.batch_size])) for start in starts]
+    if options.workload == "embed-image":
+        jpegs = workloads.make_images(rng, options.num_prompts, options.images)
+        return [EmbeddingRequest(image=jpeg) for jpeg in jpegs]
 
     images_per_prompt = options.images_per_prompt if options.workload == "image" else 0
     num_images = options.num_prompts * images_per_prompt

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 
 from triptych.bench.backends import BenchmarkError
 from triptych.bench.load_generator import RequestResult
-from triptych.bench.workloads import TranscriptionRequest
+from triptych.bench.workloads import EmbeddingRequest, TranscriptionRequest
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _THROUGHPUT_LABELS = {
@@ -20,6 +20,7 @@ _THROUGHPUT_LABELS = {
     "failed": "Failed requests",
     "duration_s": "Seconds",
     "requests_per_s": "Requests a second",
+    "embeddings_per_s": "Embeddings a second",
     "prompt_tokens_per_s": "Prompt tokens a second",
     "output_tokens_per_s": "Output tokens a second",
     "audio_s_per_s": "Audio seconds a second",
@@ -44,6 +45,7 @@ def calculate_metrics(results: Sequence[RequestResult]) -> dict[str, Any]:
     errors: Counter[str] = Counter()
     prompt_tokens = 0
     output_tokens = 0
+    num_embeddings = 0
     audio_durations = []
     ttfts = []  # Time to first token.
     itls = []  # Inter-token latency: the time between two streamed chunks.
@@ -58,6 +60,8 @@ def calculate_metrics(results: Sequence[RequestResult]) -> dict[str, Any]:
         output_tokens += response.output_tokens
         if isinstance(result.request, TranscriptionRequest):
             audio_durations.append(result.request.duration_seconds)
+        if isinstance(result.request, EmbeddingRequest):
+            num_embeddings += len(result.request.texts) or 1
         e2els.append(result.end_time - result.start_time)
         if not response.chunk_times:
             continue
@@ -74,6 +78,7 @@ def calculate_metrics(results: Sequence[RequestResult]) -> dict[str, Any]:
         "failed": num_failed,
         "duration_s": duration,
         "requests_per_s": num_completed / duration,
+        "embeddings_per_s": num_embeddings / duration or None,
         "prompt_tokens_per_s": prompt_tokens / duration or None,
         "output_tokens_per_s": output_tokens / duration or None,
         "audio_s_per_s": sum(audio_durations) / duration or None,

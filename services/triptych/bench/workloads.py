@@ -47,13 +47,29 @@ class TranscriptionRequest:
     duration_seconds: float
 
 
-Request = ChatRequest | TranscriptionRequest
+@dataclass(frozen=True)
+class EmbeddingRequest:
+    """A request to embed some texts, or one JPEG file."""
+
+    texts: tuple[str, ...] = ()
+    image: bytes = b""
+
+
+Request = ChatRequest | TranscriptionRequest | EmbeddingRequest
 
 
 def make_prompt(rng: random.Random, num_words: int) -> str:
     """Returns `num_words` random words, followed by an instruction that invites a long answer."""
     words = rng.choices(_WORDS.split(), k=num_words)
     return " ".join(words) + ". Write a story with these words."
+
+
+def make_texts(rng: random.Random, num_texts: int, median_words: int) -> list[str]:
+    """Returns texts of mixed length, as queries and passages are: log-normal, up to six times the median."""
+    lengths = [round(median_words * min(rng.lognormvariate(0, 1), 6)) for _ in range(num_texts)]
+    return [
+        f"{rng.randrange(10**6)} " + " ".join(rng.choices(_WORDS.split(), k=length)) for length in lengths
+    ]
 
 
 def make_images(rng: random.Random, num_images: int, sources: Sequence[Path]) -> list[bytes]:

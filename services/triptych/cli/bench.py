@@ -18,17 +18,25 @@ _MAX_ERRORS_SHOWN = 5
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("workload", type=click.Choice(["text", "image", "video", "speech"]))
+@click.argument("workload", type=click.Choice(["text", "image", "video", "speech", "embed", "embed-image"]))
 @click.option("--base-url", default=_DEFAULT_BASE_URL, help="Any OpenAI-compatible server.")
 @click.option("--address", metavar="HOST:PORT", help="Use a model's gRPC port instead.")
 @api_key_option
 @click.option("--model", help="Needed where the server lists several.")
-@click.option("--num-prompts", type=_POSITIVE_INT, default=16, help="Requests to send.")
+@click.option("--num-prompts", type=_POSITIVE_INT, default=16, help="Requests to send, or texts to embed.")
+@click.option(
+    "--batch-size", type=_POSITIVE_INT, default=1, help="Texts in each request of the embed workload."
+)
 @click.option(
     "--max-concurrency", type=_POSITIVE_INT, help="Clients at once.  [default: 1; with a rate, no limit]"
 )
 @click.option("--request-rate", type=_POSITIVE_FLOAT, help="Requests a second, arriving at random.")
-@click.option("--input-words", type=_POSITIVE_INT, default=32, help="Random words in each prompt.")
+@click.option(
+    "--input-words",
+    type=_POSITIVE_INT,
+    default=32,
+    help="Random words in each prompt; for embed, their median.",
+)
 @click.option("--output-len", type=_POSITIVE_INT, default=64, help="Tokens in each answer.")
 @click.option(
     "--image", "images", type=EXISTING_FILE, multiple=True, help="Vary this picture, not a made-up one."
@@ -84,7 +92,8 @@ def bench(json_file: str | None, seed: int | None, **options: Any) -> None:
     if metrics["failed"]:
         errors = list(metrics["errors"].items())[:_MAX_ERRORS_SHOWN]
         details = "".join(f"\n  {count} x {message}" for message, count in errors)
-        raise click.ClickException(f"{metrics['failed']} of {options['num_prompts']} failed:{details}")
+        num_requests = metrics["failed"] + metrics["completed"]
+        raise click.ClickException(f"{metrics['failed']} of {num_requests} failed:{details}")
 
 
 def _check_options(options: dict[str, Any], json_file: str | None) -> None:
@@ -94,7 +103,10 @@ def _check_options(options: dict[str, Any], json_file: str | None) -> None:
         raise click.UsageError("the speech workload needs --audio FILE")
     if workload != "speech" and options["audio"]:
         raise click.UsageError("only the speech workload takes --audio")
-    has_image_options = options["images"] or options["distinct_images"] or options["images_per_prompt"] > 1
+    has_image_options = options["distinct_images"] or options["images_per_prompt"] > 1
+    has_image_options = has_image_options or (options["images"] and workload != "embed-image")
+    if workload != "embed" and options["batch_size"] > 1:
+        raise click.UsageError("only the embed workload takes --batch-size")
     if workload != "image" and has_image_options:
         raise click.UsageError("only the image workload takes pictures")
     if workload != "video" and (options["distinct_videos"] or options["num_frames"]):

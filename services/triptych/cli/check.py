@@ -7,7 +7,7 @@ import click
 from triptych.checkpoints.quantization_config import describe_quantization
 from triptych.core.kv_cache_spec import cdiv
 from triptych.core.machine import processor_flags
-from triptych.core.settings import DECODER, GATEWAY, Settings
+from triptych.core.settings import DECODER, ENCODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.devices import find_devices
 from triptych.models.family import Family
@@ -43,7 +43,8 @@ def check(models: list[Settings]) -> None:
         for stage, stage_settings in settings_by_stage.items():
             for line in _describe_stage(stage, family, stage_settings):
                 click.echo(f"  {line}")
-        if suggestion := suggest_quantization(family, settings_by_stage[DECODER], processor_flags()):
+        compute_settings = settings_by_stage.get(DECODER) or settings_by_stage[ENCODER]
+        if suggestion := suggest_quantization(family, compute_settings, processor_flags()):
             click.echo(f"  {suggestion}")
     click.echo("For all models:")
     for line in _describe_process(GATEWAY, gateway_plan(), gateway_transients(models[0])):
@@ -73,6 +74,9 @@ def _check_tensors(family: Family, settings: Settings) -> None:
         f"{settings.model}: {checkpoint.config['model_type']}, {len(checkpoint.tensors)} tensors, {size}"
     )
     click.echo(f"  {describe_support(family)}")
+    if pooler := family.pooler:
+        result = "a score" if pooler.task == "score" else f"{family.language_model.hidden_size} dimensions"
+        click.echo(f"  a pooling model: {result} for up to {family.context_length:,} tokens")
     if quantization := describe_quantization(checkpoint):
         click.echo(f"  quantised with {quantization}")
     if (settings.max_model_len or 0) > family.context_length:

@@ -1,7 +1,7 @@
-"""The connection flags and the gRPC client that `triptych ask` and `triptych transcribe` share."""
+"""The connection flags and the gRPC client that `triptych ask`, `embed` and `transcribe` share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,11 +10,15 @@ import click
 from triptych.cli.flags import DEFAULTS, ENV_PREFIX
 
 if TYPE_CHECKING:
-    from triptych.client import Client
+    from triptych.client import AsyncClient, Client
+    from triptych.v1.inference_pb2 import GetModelResponse
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_PATH = click.Path(exists=True, path_type=Path)
+CONCURRENCY = click.IntRange(1, 4096)
+_PROBE_SECONDS = 5
 _MAX_LOCAL_MODELS = 16
 """Number of consecutive ports that are tried when no address is given."""
 
@@ -61,7 +65,7 @@ def connect(
 ) -> Iterator["Client"]:
     """Opens a client, and turns gRPC errors in the block into one-line click errors.
 
-    Without an address, it uses the first local model whose modalities, such as {"text", "image"}, suit.
+    Without an address, it uses the first local model whose `abilities` suit.
     """
     import grpc
 
@@ -80,6 +84,32 @@ def connect(
         raise click.ClickException(error.details() or error.code().name) from None
 
 
+@asynccontextmanager
+async def connect_async(
+    is_suitable: Callable[[set[str]], bool], address: str | None, **client_kwargs: Any
+) -> AsyncIterator[tuple["AsyncClient", set[str], str]]:
+    """Like `connect`, for many calls at once. It also gives the model's `abilities` and its name."""
+    from triptych.client import AsyncClient
+
+    address = address or _find_local_model(is_suitable, client_kwargs)
+    with connect(is_suitable, address, **client_kwargs) as probe:
+        model = probe.get_model(timeout=_PROBE_SECONDS)
+    async with AsyncClient(address, **client_kwargs) as client:
+        yield client, abilities(model), model.name
+
+
+def abilities(model: "GetModelResponse") -> set[str]:
+    """Returns the names of a model's modalities and tasks, such as {"text", "image", "generate"}."""
+    from triptych.v1.inference_pb2 import Modality, Task
+
+    names = [*map(Modality.Name, model.modalities), *map(Task.Name, model.tasks)]
+    found = {name.partition("_")[2].lower() for name in names}
+    if not model.tasks:
+        # An older server names no task.
+        found.add("generate" if "text" in found else "transcribe")
+    return found
+
+
 def _find_local_model(is_suitable: Callable[[set[str]], bool], client_kwargs: dict[str, Any]) -> str:
     """Returns the address of the first suitable model of a local `triptych serve`.
 
@@ -88,14 +118,12 @@ def _find_local_model(is_suitable: Callable[[set[str]], bool], client_kwargs: di
     import grpc
 
     from triptych.client import Client
-    from triptych.v1.inference_pb2 import Modality
 
     addresses = [f"{DEFAULTS.host}:{DEFAULTS.grpc_port + index}" for index in range(_MAX_LOCAL_MODELS)]
     with suppress(grpc.RpcError):
         for address in addresses:
             with Client(address, **client_kwargs) as client:
-                names = map(Modality.Name, client.get_model(timeout=5).modalities)
-                if is_suitable({name.removeprefix("MODALITY_").lower() for name in names}):
+                if is_suitable(abilities(client.get_model(timeout=_PROBE_SECONDS))):
                     return address
     # No model is suitable. The request goes to the first port, whose error will tell the user why.
     return addresses[0]

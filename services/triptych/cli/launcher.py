@@ -39,6 +39,14 @@ def launch(server: Settings, models: list[Settings]) -> None:
 
     `server` holds the server-wide settings. Raises `StartupError` if any service cannot start.
     """
+    with contextlib.suppress(KeyboardInterrupt), running_services(server, models) as processes:
+        _print_ready(server, processes)
+        _supervise(server, processes)
+
+
+@contextlib.contextmanager
+def running_services(server: Settings, models: list[Settings]) -> Iterator[list[ServiceProcess]]:
+    """Keeps every service running and ready for the block. A stop signal raises KeyboardInterrupt."""
     models = [_offset_ports(model, index) for index, model in enumerate(models)]
     _install_signal_handlers()
     processes: list[ServiceProcess] = []
@@ -60,10 +68,10 @@ def launch(server: Settings, models: list[Settings]) -> None:
             processes.append(_start_gateway(server, models, processes, temp_dir))
 
             _wait_until_ready(server, processes)
-            _print_ready(server, models)
-            _supervise(server, processes)
+            yield processes
         except KeyboardInterrupt:
             logger.info("stopping")
+            raise
         finally:
             for signum in _STOP_SIGNALS:
                 signal.signal(signum, signal.SIG_IGN)
@@ -204,7 +212,8 @@ def _is_gateway_healthy(server: Settings) -> bool:
         connection.close()
 
 
-def _print_ready(server: Settings, models: list[Settings]) -> None:
+def _print_ready(server: Settings, processes: list[ServiceProcess]) -> None:
+    models = [process.settings for process in processes if process.service == TOKENIZER]
     scheme = "https" if server.ssl_certfile else "http"
     url = f"{scheme}://{join_address(server.host, server.port)}/v1"
     grpc_addresses = ", ".join(

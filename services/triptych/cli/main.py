@@ -3,25 +3,41 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from triptych.cli import ask, bench, transcribe
+from triptych.cli import ask, bench, embed, transcribe
 from triptych.cli.ambiguity import check_keys, check_other_values
 from triptych.cli.command_line import RedactingGroup, SettingsCommand, parsed_arguments, where_the_model_goes
 from triptych.cli.config_file import SettingValues, read_config
+from triptych.cli.connection import CONCURRENCY
 from triptych.cli.flags import ENV_PREFIX, check_api_key_env_vars, drop_unset, options_for
 from triptych.core.errors import StartupError
 from triptych.core.redaction import redact
 from triptych.core.settings import DECLARATIONS, DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
 from triptych.telemetry.logs import start_logging
 
-_ModelsCallback = Callable[[Settings, list[Settings]], None]
-"""The body of a command that takes the server-wide settings and each model's settings."""
+_ModelsCallback = Callable[..., None]
+"""The body of a command. It takes the server-wide settings, each model's settings and its own options."""
+_BATCH_OPTIONS = (
+    click.Option(
+        ["--input-file", "-i"], type=click.File("rb"), required=True, help="Requests, as JSON Lines."
+    ),
+    click.Option(
+        ["--output-file", "-o"],
+        type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+        required=True,
+        help="Results, as JSON Lines. A run goes on from what this file holds.",
+    ),
+    click.Option(["--base-url"], metavar="URL", help="A running server. By default, `triptych serve` here."),
+    click.Option(
+        ["--max-concurrency"], type=CONCURRENCY, default=128, show_default=True, help="Requests at once."
+    ),
+)
 
 
 @click.group(
@@ -41,11 +57,15 @@ def main() -> None:
             del os.environ[name]
 
 
-def _models_command(name: str) -> Callable[[_ModelsCallback], click.Command]:
+def _models_command(
+    name: str, options: Sequence[click.Option] = (), *, needs_model: bool = True
+) -> Callable[[_ModelsCallback], click.Command]:
     """Returns a decorator that registers a command with the models, `--config` and flags of `serve`."""
 
     def decorator(callback: _ModelsCallback) -> click.Command:
-        @main.command(name, cls=SettingsCommand, params=options_for(SERVE), help=callback.__doc__)
+        @main.command(
+            name, cls=SettingsCommand, params=[*options, *options_for(SERVE)], help=callback.__doc__
+        )
         @click.argument("model", nargs=-1)
         @click.option("--model", "model_flags", multiple=True, hidden=True)
         @click.option(
@@ -57,11 +77,12 @@ def _models_command(name: str) -> Callable[[_ModelsCallback], click.Command]:
         def command(
             model: tuple[str, ...], model_flags: tuple[str, ...], config: Path | None, **flags: Any
         ) -> None:
+            own_values = {str(option.name): flags.pop(str(option.name)) for option in options}
             try:
-                server, models = _merge_settings(model + model_flags, config, drop_unset(flags))
+                server, models = _merge_settings(model + model_flags, config, drop_unset(flags), needs_model)
                 start_logging(name, server.log_level, server.log_format)
                 check_other_values(parsed_arguments(), server, [each.model for each in models])
-                callback(server, models)
+                callback(server, models, **own_values)
             except StartupError as error:
                 sys.exit(f"error: {redact(str(error))}")
 
@@ -71,7 +92,7 @@ def _models_command(name: str) -> Callable[[_ModelsCallback], click.Command]:
 
 
 def _merge_settings(
-    model_names: tuple[str, ...], config_path: Path | None, flags: SettingValues
+    model_names: tuple[str, ...], config_path: Path | None, flags: SettingValues, needs_model: bool = True
 ) -> tuple[Settings, list[Settings]]:
     """Combines the command line with the config file into the server's settings and each model's.
 
@@ -86,7 +107,7 @@ def _merge_settings(
 
     names_in_file = {entry["model"] for entry in model_entries}
     model_entries += [{"model": name} for name in model_names if name not in names_in_file]
-    if not model_entries:
+    if needs_model and not model_entries:
         example = "triptych serve HuggingFaceTB/SmolVLM-256M-Instruct"
         advice = where_the_model_goes(parsed_arguments())
         raise StartupError(f"name a model, such as: {example}\n  {advice}".rstrip())
@@ -117,6 +138,14 @@ def check(server: Settings, models: list[Settings]) -> None:
     check(models)
 
 
+@_models_command("run-batch", _BATCH_OPTIONS, needs_model=False)
+def run_batch(server: Settings, models: list[Settings], **options: Any) -> None:
+    """Run a file of requests in OpenAI's batch format, on a running server or on one started for MODEL."""
+    from triptych.cli.run_batch import run_batch
+
+    run_batch(server, models, **options)
+
+
 def _service_command(service: str, help: str) -> click.Command:
     """Builds the command that runs one service by itself, as a Kubernetes pod does."""
 
@@ -142,4 +171,5 @@ main.add_command(_service_command(ENCODER, help="Run a model's encoder alone."))
 main.add_command(_service_command(DECODER, help="Run a model's decoder alone."))
 main.add_command(bench.bench)
 main.add_command(ask.ask)
+main.add_command(embed.embed)
 main.add_command(transcribe.transcribe)

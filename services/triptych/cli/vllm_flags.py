@@ -38,6 +38,7 @@ def _rejected_boolean(reason: str) -> VllmFlag:
 _NO_LOGS = "requests and statistics are not logged"
 _ONE_MACHINE = "only --tensor-parallel-size divides a model, on one machine"
 _NO_LORA = "there is no LoRA; merge the adapter into the weights"
+_SEE_RUNNER = "a checkpoint's files and --runner decide whether it generates, embeds or reranks"
 _OWN_TOKENIZER = "the checkpoint's own tokenizer is used"
 
 VLLM_FLAGS = {
@@ -81,8 +82,11 @@ VLLM_FLAGS = {
     "cpu_offload_gb": _rejected(
         "a stage's weights are all on its device; see --encoder-device", unless=("0",)
     ),
-    "task": _rejected("models only generate and transcribe", unless=("auto", "generate", "transcription")),
-    "runner": _rejected("models only generate and transcribe", unless=("auto", "generate")),
+    "task": _rejected(
+        _SEE_RUNNER, unless=("auto", "generate", "transcription", "embed", "embedding", "score")
+    ),
+    "convert": _rejected(_SEE_RUNNER, unless=("auto", "none", "embed", "classify")),
+    "pooler_config": _rejected("the checkpoint's sentence-transformers files give the pooling"),
     "tokenizer": _rejected(_OWN_TOKENIZER),
     "tokenizer_mode": _rejected(_OWN_TOKENIZER, unless=("auto",)),
     "max_logprobs": _rejected("the limit is 20", unless=("20",)),

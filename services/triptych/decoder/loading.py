@@ -83,13 +83,15 @@ def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: 
     layout = model.kv_cache_layout
     num_cache_tokens = num_blocks * kernels.block_size // layout.slots_per_token
     bytes_per_embedding = model.spec.media_width * kernels.dtype.itemsize
+    max_model_len = settings.context_length(int(model.spec.max_position_embeddings))
     config = SchedulerConfig(
         num_blocks=num_blocks,
         block_size=kernels.block_size,
         kv_cache_groups=layout.all_groups(kv_cache.block_bytes(kernels, layout)),
         max_num_batched_tokens=settings.token_budget,
         max_num_seqs=min(settings.max_num_seqs, settings.token_budget),
-        max_model_len=settings.context_length(int(model.spec.max_position_embeddings)),
+        # The scheduler keeps the last position for an output token, which pooling does not have.
+        max_model_len=max_model_len + model.is_pooled,
         max_embedding_tokens=max_embedding_tokens(num_cache_tokens, bytes_per_embedding),
         max_bidirectional_tokens=int(model.spec.max_bidirectional_tokens),
         enable_prefix_caching=settings.enable_prefix_caching,

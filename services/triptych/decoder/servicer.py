@@ -60,6 +60,8 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
                 if output.get_prompt_output and prompt.alignment:
                     aligned_positions = await asyncio.to_thread(output.get_prompt_output)
                     response.aligned_positions.extend(map(int, aligned_positions))
+                elif output.get_prompt_output and prompt.pooling:
+                    response.pooled.extend(output.get_prompt_output())
                 elif output.get_prompt_output:
                     for scores in _prompt_logprobs_responses(output.get_prompt_output(), params):
                         yield scores
@@ -103,6 +105,8 @@ def _plan_prompt_output(prompt: Prompt, params: SamplingParams) -> PromptOutput 
     if prompt.alignment:
         # Attention weights are standardized over all tokens, even those before `alignment.start`.
         return PromptOutput(OutputKind.ALIGN, range(len(prompt.token_ids)))
+    if prompt.pooling:
+        return PromptOutput(OutputKind.POOL, range(prompt.pooling.start, len(prompt.token_ids)))
     positions = range(prompt.num_resumed_prompt_logprobs, len(prompt.token_ids) - 1)
     if params.prompt_logprobs is None or not positions:
         return None

@@ -111,6 +111,16 @@ class Batcher:
     ) -> RawTensor:
         """Returns an item's [num_tokens, width] embeddings. Cancelling the call drops the item's work."""
         inputs = {name: to_torch(tensor) for name, tensor in raw_inputs.items()}
+        return await self.encode_tensors(tower, inputs, finish_time, stream)
+
+    async def encode_tensors(
+        self,
+        tower: Tower | StreamingTower,
+        inputs: TowerInputs,
+        finish_time: float,
+        stream: TowerStreamState | None = None,
+    ) -> RawTensor:
+        """Like `encode`, for inputs that were made in this process."""
         tower.check_inputs(inputs)
         item = _QueuedItem(
             tower=tower,
@@ -185,7 +195,7 @@ class Batcher:
         """Fills a batch with the next sequences of the items at the front of the queue."""
         first_item = self._queue[0]
         num_free_seqs = first_item.tower.max_num_seqs
-        num_free_tokens = max_tokens
+        num_free_tokens = min(max_tokens, first_item.tower.max_num_tokens)
         inputs_by_item = {}
         for item in self._queue:
             if item is not first_item and not self._can_share_batch(first_item, item):

@@ -23,6 +23,9 @@ from triptych.core.request_ids import request_id
 from triptych.encoder.disk_cache import DiskCache
 from triptych.encoder.input_budget import InputBudget
 
+_TEXT_ENTRY_BYTES = 800
+"""The Python objects of an entry, which for a text may be far larger than its result."""
+
 FetchInputs = Callable[[], Awaitable[Mapping[str, RawTensor]]]
 """A function that asks a request's client for the item's input tensors, and returns them by name."""
 
@@ -51,8 +54,8 @@ class EncoderCache:
         self._max_bytes = max_bytes
         self._input_budget = input_budget
         self._disk_cache = disk_cache
-        # Ordered from the least to the most recently used.
-        self._embeddings: OrderedDict[str, RawTensor] = OrderedDict()
+        # Ordered from the least to the most recently used, each with the bytes that it counts for.
+        self._embeddings: OrderedDict[str, tuple[RawTensor, int]] = OrderedDict()
         self._num_bytes = 0
         self._in_flight: dict[str, _InFlightItem] = {}
         self._num_memory_hits = 0
@@ -66,10 +69,8 @@ class EncoderCache:
 
         Cancelling this call stops the item's encoding only if no other request is waiting for it.
         """
-        if key in self._embeddings:
-            self._num_memory_hits += 1
-            self._embeddings.move_to_end(key)
-            return self._embeddings[key], True
+        if cached := self.get(key):
+            return cached, True
 
         item = self._in_flight.setdefault(key, _InFlightItem())
         item.num_requests += 1
@@ -92,6 +93,19 @@ class EncoderCache:
                 del self._in_flight[key]
                 if item.encode_task is not None:
                     item.encode_task.cancel()
+
+    def get(self, key: str) -> RawTensor | None:
+        """Returns an item's embeddings if they are in memory."""
+        if key not in self._embeddings:
+            return None
+        self._num_memory_hits += 1
+        self._embeddings.move_to_end(key)
+        return self._embeddings[key][0]
+
+    def put_text(self, key: str, result: RawTensor) -> None:
+        """Records the miss of a text, and stores its result in memory. A file for each would be too many."""
+        self._num_misses += 1
+        self._store_in_memory(key, result, _TEXT_ENTRY_BYTES)
 
     def counters(self) -> dict[str, int]:
         """The cache's status counters. A request that shares another's computation counts as a miss."""
@@ -141,13 +155,13 @@ class EncoderCache:
             self._disk_cache.put(key, embeddings)
         return embeddings
 
-    def _store_in_memory(self, key: str, embeddings: RawTensor) -> None:
+    def _store_in_memory(self, key: str, embeddings: RawTensor, overhead_bytes: int = 0) -> None:
         """Adds embeddings to the LRU cache, and evicts the least recently used until all fit in it."""
-        num_bytes = len(embeddings.data)
+        num_bytes = len(embeddings.data) + overhead_bytes
         if num_bytes > self._max_bytes or key in self._embeddings:
             return
-        self._embeddings[key] = embeddings
+        self._embeddings[key] = (embeddings, num_bytes)
         self._num_bytes += num_bytes
         while self._num_bytes > self._max_bytes:
-            _, evicted = self._embeddings.popitem(last=False)
-            self._num_bytes -= len(evicted.data)
+            _, (_, num_evicted_bytes) = self._embeddings.popitem(last=False)
+            self._num_bytes -= num_evicted_bytes

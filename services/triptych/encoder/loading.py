@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 
 @reporting_out_of_memory("encoder")
 def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, Tower | StreamingTower]]:
-    """Returns the kernels, and a warmed-up tower for each modality. A shared tower is loaded once."""
-    if not family.modalities:
+    """Returns the kernels, and warmed-up towers by modality or "text". A shared tower is loaded once."""
+    if not family.towers:
         raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
     dtype = family.dtype(settings)
     kernels = load_kernels(settings, dtype)
@@ -54,7 +54,7 @@ def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, 
     if budget:
         _profile_run(towers.values(), budget)
     warn_if_photos_are_slow(family, kernels)
-    return kernels, {modality: towers[each.tower] for modality, each in family.modalities.items()}
+    return kernels, {name: towers[spec] for name, spec in family.towers_by_input.items()}
 
 
 def _dummy_run(tower: Tower | StreamingTower, inputs: TowerInputs) -> Tensor:

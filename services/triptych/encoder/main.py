@@ -13,11 +13,13 @@ from triptych.encoder.input_budget import InputBudget
 from triptych.encoder.loading import load_towers
 from triptych.encoder.servicer import EncoderServicer
 from triptych.encoder.streams import StreamPool
+from triptych.encoder.texts import TextEncoder
 from triptych.internal.v1 import encoder_pb2, encoder_pb2_grpc, stage_pb2
 from triptych.kernels.interface import Kernels
 from triptych.models.family import Family
 from triptych.models.planning.inspection import open_and_check
 from triptych.models.towers.interface import StreamingTower, Tower
+from triptych.models.towers.text import TextTower
 from triptych.rpc.server import Server, require_free_port
 from triptych.rpc.stage import StageServicer
 from triptych.telemetry import metrics
@@ -32,7 +34,7 @@ class LoadedModel:
     """The encoder's settings, with its device and its share of a GPU decided."""
     kernels: Kernels
     towers: dict[str, Tower | StreamingTower]
-    """The tower of each modality."""
+    """The tower of each modality, and any of "text"."""
 
 
 def load(settings: Settings) -> LoadedModel:
@@ -52,16 +54,23 @@ async def serve(_: Settings, model: LoadedModel) -> None:
     if settings.encoder_cache_dir:
         dtype = model.family.dtype(settings)
         disk_cache = DiskCache(settings.encoder_cache_dir, settings.encoder_cache_dir_bytes, dtype)
-    cache = EncoderCache(settings.encoder_cache_bytes, InputBudget(ENCODER_INPUT_BUDGET_BYTES), disk_cache)
+    input_budget = InputBudget(ENCODER_INPUT_BUDGET_BYTES)
+    cache = EncoderCache(settings.encoder_cache_bytes, input_budget, disk_cache)
+    media_towers = dict(model.towers)
+    text_tower = media_towers.pop("text", None)
+    text_encoder = None
+    if isinstance(text_tower, TextTower):
+        text_encoder = TextEncoder(text_tower, cache, input_budget, batcher)
     # EncodeStream names no modality, so it serves the first streaming tower.
     streaming_towers = [tower for tower in model.towers.values() if isinstance(tower, StreamingTower)]
     stream_pool = StreamPool(streaming_towers[0], settings.max_encoder_streams) if streaming_towers else None
 
     def counters() -> dict[str, int]:
         stream_counters = stream_pool.counters() if stream_pool else {}
-        return cache.counters() | batcher.counters() | stream_counters
+        text_counters = text_encoder.counters() if text_encoder else {}
+        return cache.counters() | batcher.counters() | stream_counters | text_counters
 
-    servicer = EncoderServicer(model.towers, cache, batcher, stream_pool)
+    servicer = EncoderServicer(media_towers, cache, batcher, stream_pool, text_encoder)
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(servicer, server.grpc)
     StageServicer(server, ENCODER, model.family.fingerprint, settings, counters).add_to_server()
     _publish_metrics(counters)
@@ -78,13 +87,13 @@ def _publish_metrics(counters: Callable[[], dict[str, int]]) -> None:
 
     metrics.gauge(
         "triptych_encoder_backlog",
-        "Items being fetched, queued or encoded, and streams that wait for a place.",
-        sum_of("items_in_flight", "waiting_streams"),
+        "Items and texts being fetched, queued or encoded, and streams that wait for a place.",
+        sum_of("items_in_flight", "texts_in_flight", "waiting_streams"),
     )
     metrics.gauge("triptych_encoder_cache_bytes", "Embeddings held in memory.", sum_of("cache_bytes"))
     metrics.counter(
         "triptych_encoder_tiles",
-        "Image crops, audio windows and audio steps encoded.",
+        "Image crops, audio windows, audio steps and groups of texts encoded.",
         sum_of("encoded_sequences"),
     )
     for result, counter_name in {"memory": "cache_hits", "disk": "disk_hits", "miss": "misses"}.items():

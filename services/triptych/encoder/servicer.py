@@ -15,12 +15,15 @@ from triptych.core.sizes import MIB
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
 from triptych.encoder.streams import StreamPool
+from triptych.encoder.texts import TextEncoder
 from triptych.internal.v1 import encoder_pb2_grpc
 from triptych.internal.v1.encoder_pb2 import (
     EncodeRequest,
     EncodeResponse,
     EncodeStreamRequest,
     EncodeStreamResponse,
+    EncodeTextsRequest,
+    EncodeTextsResponse,
 )
 from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.models.towers.warm_up import WarmUpTower
@@ -35,7 +38,7 @@ _STREAM_FINISH_TIME = 0.0
 
 
 class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
-    """Serves `Encode` through the cache, and `EncodeStream` straight from the batcher."""
+    """Serves `Encode` and `EncodeTexts` through the cache, and `EncodeStream` straight from the batcher."""
 
     def __init__(
         self,
@@ -43,12 +46,14 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
         cache: EncoderCache,
         batcher: Batcher,
         stream_pool: StreamPool | None,
+        text_encoder: TextEncoder | None = None,
     ) -> None:
         """`towers` is by modality, in the model's order. `stream_pool` is that of the streaming tower."""
         self._towers = towers
         self._cache = cache
         self._batcher = batcher
         self._stream_pool = stream_pool
+        self._text_encoder = text_encoder
 
     async def Encode(
         self, request_iterator: AsyncIterator[EncodeRequest], context: Any
@@ -98,9 +103,24 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
                 )
                 yield EncodeStreamResponse(embeddings=to_chunk(embeddings))
 
+    async def EncodeTexts(self, request: EncodeTextsRequest, context: Any) -> EncodeTextsResponse:
+        """Returns the text tower's result for each text."""
+        if self._text_encoder is None:
+            raise invalid("texts", "this model has no text tower")
+        if any(not 0 <= text.second_segment_length <= len(text.token_ids) for text in request.texts):
+            raise invalid("texts", "a second segment must lie within its text")
+        response = await self._text_encoder.encode(request)
+        trace.get_current_span().set_attributes(
+            {
+                "triptych.encoder.texts": len(request.texts),
+                "triptych.encoder.cache_hit": all(response.cache_hits),
+            }
+        )
+        return response
+
     def _get_tower(self, modality: str) -> Tower:
         """Returns the tower of a modality. An older tokenizer names none, and gets the first one's."""
-        modality = modality or next(iter(self._towers))
+        modality = modality or next(iter(self._towers), "")
         if modality not in self._towers:
             raise invalid("modality", f"this model takes {list(self._towers)}, not {modality[:40]!r}")
         tower = self._towers[modality]

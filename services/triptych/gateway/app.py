@@ -26,6 +26,7 @@ from triptych.gateway.middleware import (
     RequestIdMiddleware,
     ResponseCountMiddleware,
 )
+from triptych.gateway.pooling import embeddings, scoring
 from triptych.gateway.remote_models import RemoteModel, RemoteModels
 from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
@@ -96,6 +97,8 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
         completions.router,
         responses.router,
         messages.router,
+        embeddings.router,
+        scoring.router,
         transcriptions.router,
         tokenization.router,
         _build_info_router(models),

@@ -12,7 +12,17 @@ from triptych.core.errors import NotFound, ReplicaLost, Unavailable
 from triptych.core.settings import TOKENIZER, Settings
 from triptych.rpc.channels import CallOptions, call_options
 from triptych.rpc.replicas import Replica, ReplicaSet
-from triptych.v1.inference_pb2 import MODALITY_AUDIO, MODALITY_TEXT, GetModelRequest, GetModelResponse
+from triptych.v1.inference_pb2 import (
+    MODALITY_AUDIO,
+    MODALITY_TEXT,
+    TASK_EMBED,
+    TASK_GENERATE,
+    TASK_SCORE,
+    TASK_TRANSCRIBE,
+    GetModelRequest,
+    GetModelResponse,
+    Task,
+)
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 
 _WRONG_KEY = "refuses the gateway's key; give both the same --api-key"
@@ -109,8 +119,8 @@ class RemoteModels:
         if not_ready:
             raise Unavailable(f"not ready: {', '.join(not_ready)}")
 
-    def find(self, name: str | None) -> RemoteModel:
-        """Returns the model with this name or alias, or the first model if no name is given.
+    def find(self, name: str | None, task: Task.ValueType = TASK_GENERATE) -> RemoteModel:
+        """Returns the model with this name or alias. The default is the first for `task`, or else the first.
 
         Raises `NotFound`, or `Unavailable` if a tokenizer that has not answered yet might serve the model.
         """
@@ -119,7 +129,13 @@ class RemoteModels:
             if name in model.names:
                 return model
         if not name and self.replicas.names[0] in self._by_address:
-            return models[0]
+            # Speech models take chat requests too, and an older tokenizer names no task.
+            tasks = {TASK_GENERATE, TASK_TRANSCRIBE} if task == TASK_GENERATE else {task}
+            suitable = [each for each in models if tasks.intersection(each.info.tasks or [TASK_GENERATE])]
+            if task == TASK_SCORE:
+                # A reranker is better at it than an embedder.
+                suitable.sort(key=lambda each: TASK_EMBED in each.info.tasks)
+            return (suitable or models)[0]
         self._require_key_accepted()
         quoted = repr((name or "")[:100])
         if self._unanswered_addresses():

@@ -115,6 +115,14 @@ async def call_unary(model: RemoteModel, start_call: StartCall) -> Any:
         return await anext(responses)
 
 
+async def call_for_all(model: RemoteModel, start_call: StartCall) -> list[Any]:
+    """Makes a streaming gRPC call with failover, and returns all its responses."""
+    async with aclosing(call_with_failover(model, start_call)) as stream:
+        responses = [response async for response in stream]
+    record_bytes(sum(response.ByteSize() for response in responses))
+    return responses
+
+
 class Generation:
     """The `Generate` calls of one HTTP request, one for each prompt. Read it by `stream` or by `collect`.
 

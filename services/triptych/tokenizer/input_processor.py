@@ -57,16 +57,16 @@ class InputProcessor:
         return await self._schema_preparer.prepare(await self._process_prompt(request))
 
     async def _process_prompt(self, request: GenerateRequest) -> ProcessedRequest:
-        if request.HasField("prompt"):
+        if request.HasField("prompt") or self._model.pooling:
             self._model.require_chat()
-            return await self._fetch_and_run({}, self.build_request, request)
+            return await self.fetch_and_run({}, self.build_request, request)
         sources = await self._find_media(request.messages)
         if self._model.chat:
-            return await self._fetch_and_run(sources, self.build_request, request)
+            return await self.fetch_and_run(sources, self.build_request, request)
         transcriber = self._model.require_transcriber()
         speech_requests.check_speech_params(request)
         sources = speech_requests.last_message_sources(request, sources)
-        return await self._fetch_and_run(
+        return await self.fetch_and_run(
             sources, speech_requests.build_speech_request, transcriber, request, sources
         )
 
@@ -81,15 +81,17 @@ class InputProcessor:
         else:
             raise invalid("media", "give an image or audio")
         self._model.check_modality(part.modality)
+        if self._model.pooling:
+            raise self._model.wrong_task_error()
         sources = {part.param: part.source}
         if not self._model.chat:
             transcriber = self._model.require_transcriber()
-            return await self._fetch_and_run(sources, speech_requests.build_window_item, transcriber, part)
+            return await self.fetch_and_run(sources, speech_requests.build_window_item, transcriber, part)
         mm_processor = self._model.chat.prompt_builder.mm_processor
         overrides = await run_in_text_pool(
             mm_processor.parse_overrides, request.mm_processor_kwargs, span_name="validate"
         )
-        [layout] = await self._fetch_and_run(sources, mm_processor.layouts, [part], overrides)
+        [layout] = await self.fetch_and_run(sources, mm_processor.layouts, [part], overrides)
         if len(layout.items) > 1:
             problem = f"this model encodes it as {len(layout.items)} items, and Encode returns only one"
             raise invalid(part.param, problem)
@@ -100,10 +102,10 @@ class InputProcessor:
         if request.HasField("prompt") == bool(request.messages):
             raise invalid("prompt", "give either a prompt or messages")
         if not request.messages:
-            return await self._fetch_and_run({}, self._tokenize_prompt, request)
+            return await self.fetch_and_run({}, self._tokenize_prompt, request)
         builder = self._model.require_chat().prompt_builder
         sources = await self._find_media(request.messages)
-        prompt, _ = await self._fetch_and_run(
+        prompt, _ = await self.fetch_and_run(
             sources, self._build_chat_prompt, builder, request.messages, request.chat, MAX_TOKENIZE_LENGTH
         )
         return prompt.token_ids
@@ -174,7 +176,7 @@ class InputProcessor:
             schemas_to_rewrite=grammar.schemas_to_rewrite,
         )
 
-    async def _fetch_and_run(
+    async def fetch_and_run(
         self, sources: Mapping[str, MediaSource], function: Callable[..., Result], *args: Any
     ) -> Result:
         """Downloads the URLs among `sources`, then calls `function(*args)` in the thread pool that suits.
@@ -185,9 +187,9 @@ class InputProcessor:
         if not sources:
             return await run_in_text_pool(function, *args, span_name="prepare")
         await self._fetcher.fetch_all(sources)
-        if not self._model.chat:
+        media = self._model.new_request_media()
+        if not media:
             return await _prepare(function, *args)
-        media = self._model.chat.prompt_builder.new_request_media()
         if media.audio:
             for param, source in sources.items():
                 if isinstance(source, Audio):

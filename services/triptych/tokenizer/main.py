@@ -29,7 +29,7 @@ def load(settings: Settings) -> Callable[[], Awaitable[None]]:
     set_up_torch(family)
     # Imported only now, because transformers looks for torch once, as it is imported.
     import_transformers()
-    from triptych.tokenizer.served_model import load_served_model
+    from triptych.tokenizer.loading import load_served_model
     from triptych.tokenizer.server import run_server
 
     return functools.partial(run_server, settings, load_served_model(family, settings))

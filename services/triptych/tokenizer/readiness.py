@@ -14,11 +14,13 @@ from triptych.core.errors import InvalidRequest, RequestError, StartupError, Una
 from triptych.core.prompt import WARM_UP_KEY_PREFIX
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.pooling_requests import PoolingRequests
 from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Audio, ContentPart, Image, Message
 from triptych.v1.inference_pb2 import GenerateRequest, RawPrompt
+from triptych.v1.pooling_pb2 import PoolingInput, PoolingParams, ScoreRequest
 from triptych.v1.transcription_pb2 import TranscriptionConfig
 
 logger = logging.getLogger(__name__)
@@ -34,10 +36,17 @@ _WARM_UP_TEXT_TOKENS = 4
 class Readiness:
     """The tokenizer is ready while each stage has a usable replica, once a warm-up request has succeeded."""
 
-    def __init__(self, model: ServedModel, input_processor: InputProcessor, pipeline: Pipeline) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        input_processor: InputProcessor,
+        pipeline: Pipeline,
+        pooling: PoolingRequests,
+    ) -> None:
         self._model = model
         self._input_processor = input_processor
         self._pipeline = pipeline
+        self._pooling = pooling
         self._pools = [pool for pool in (pipeline.encoders, pipeline.decoders) if pool.is_configured]
         self._is_warm = False
 
@@ -81,6 +90,9 @@ class Readiness:
 
     async def _send_request_that_fits(self) -> None:
         has_encoder = self._pipeline.encoders.is_configured
+        if self._model.pooling:
+            await self._send_pooling_request(uses_decoder=bool(self._model.pooling.prompt_builder))
+            return
         try:
             await self._send_request(with_media=has_encoder)
         except InvalidRequest:
@@ -88,6 +100,13 @@ class Readiness:
                 raise
             # The limits may leave no room for media, and still allow text.
             await self._send_request(with_media=False)
+
+    async def _send_pooling_request(self, uses_decoder: bool) -> None:
+        """Scores a text, which embedders and rerankers both can, if the stage for that is configured."""
+        if (self._pipeline.decoders if uses_decoder else self._pipeline.encoders).is_configured:
+            texts = [PoolingInput(text="Hello")]
+            params = PoolingParams(cache_salt="warm-up", truncate_prompt_tokens=-1)
+            await self._pooling.score(ScoreRequest(queries=texts, documents=texts, params=params))
 
     async def _send_request(self, with_media: bool) -> None:
         """Runs a small request through as many of the stages as are configured."""

@@ -6,6 +6,7 @@ from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.rpc.server import Server
 from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.pooling_requests import PoolingRequests
 from triptych.tokenizer.readiness import Readiness
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.servicer import InferenceServicer, TokenizerServicer
@@ -26,10 +27,11 @@ async def run_server(settings: Settings, model: ServedModel) -> None:
         decoders=ReplicaPool(DECODER, settings.decoder_address, model.revision, settings, has_requests),
     )
     input_processor = InputProcessor(model, settings)
-    readiness = Readiness(model, input_processor, pipeline)
+    pooling = PoolingRequests(model, settings, input_processor, pipeline)
+    readiness = Readiness(model, input_processor, pipeline, pooling)
 
     StageServicer(server, TOKENIZER, model.revision, settings, dict).add_to_server()
-    inference_servicer = InferenceServicer(model, input_processor, pipeline)
+    inference_servicer = InferenceServicer(model, input_processor, pipeline, pooling)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference_servicer, server.grpc)
     tokenizer_servicer = TokenizerServicer(model, input_processor)
     tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer_servicer, server.grpc)

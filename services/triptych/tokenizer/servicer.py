@@ -12,6 +12,7 @@ from triptych.core.sampling import check_token_ids
 from triptych.core.sizes import format_size
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.output_processor import GenerateTokens, OutputProcessor
+from triptych.tokenizer.pooling_requests import PoolingRequests, embed_responses
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.speech.live import LiveSession
 from triptych.tokenizer.stages.pipeline import Pipeline
@@ -23,6 +24,10 @@ from triptych.v1.inference_pb2 import (
     MODALITY_IMAGE,
     MODALITY_TEXT,
     MODALITY_VIDEO,
+    TASK_EMBED,
+    TASK_GENERATE,
+    TASK_SCORE,
+    TASK_TRANSCRIBE,
     EmbeddingsInfo,
     EncodeRequest,
     EncodeResponse,
@@ -30,7 +35,9 @@ from triptych.v1.inference_pb2 import (
     GenerateResponse,
     GetModelRequest,
     GetModelResponse,
+    Task,
 )
+from triptych.v1.pooling_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse
 
@@ -40,10 +47,17 @@ _PUBLIC_MODALITIES = {"image": MODALITY_IMAGE, "audio": MODALITY_AUDIO, "video":
 class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     """Implements InferenceService, whose calls are documented in inference.proto."""
 
-    def __init__(self, model: ServedModel, input_processor: InputProcessor, pipeline: Pipeline) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        input_processor: InputProcessor,
+        pipeline: Pipeline,
+        pooling: PoolingRequests,
+    ) -> None:
         self._model = model
         self._input_processor = input_processor
         self._pipeline = pipeline
+        self._pooling = pooling
 
     async def Generate(self, request: GenerateRequest, context: Any) -> AsyncIterator[GenerateResponse]:
         """Streams the answer to a conversation, or the continuation of a raw prompt."""
@@ -101,11 +115,28 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                     )
                 yield EncodeResponse(info=info, data=chunk.data)
 
+    async def Embed(self, request: EmbedRequest, context: Any) -> AsyncIterator[EmbedResponse]:
+        """Streams the embedding of each input."""
+        self._model.check_name(request.model)
+        with track_request("embeddings", self._model.names[0]) as telemetry:
+            vectors, usage = await self._pooling.embed(request)
+            telemetry.record_pooling(usage)
+        for response in embed_responses(vectors, usage):
+            yield response
+
+    async def Score(self, request: ScoreRequest, context: Any) -> ScoreResponse:
+        """Returns the score of each document."""
+        self._model.check_name(request.model)
+        with track_request("score", self._model.names[0]) as telemetry:
+            response = await self._pooling.score(request)
+            telemetry.record_pooling(response.usage)
+        return response
+
     async def GetModel(self, request: GetModelRequest, context: Any) -> GetModelResponse:
         """Describes the served model."""
         model = self._model
         model.check_name(request.model)
-        modalities = [MODALITY_TEXT] if model.chat and not model.transcriber else []
+        modalities = [MODALITY_TEXT] if not model.transcriber else []
         modalities += [value for name, value in _PUBLIC_MODALITIES.items() if model.takes_part(name)]
         return GetModelResponse(
             name=model.names[0],
@@ -114,7 +145,14 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             max_model_len=model.context_length,
             revision=model.revision,
             streams_audio=bool(model.transcriber and model.transcriber.is_streaming),
+            tasks=_tasks(model),
         )
+
+
+def _tasks(model: ServedModel) -> list[Task.ValueType]:
+    if model.pooling:
+        return [TASK_EMBED, TASK_SCORE] if model.pooling.spec.task == "embed" else [TASK_SCORE]
+    return [TASK_TRANSCRIBE] if model.transcriber else [TASK_GENERATE]
 
 
 class TokenizerServicer(tokenizer_pb2_grpc.TokenizerServiceServicer):

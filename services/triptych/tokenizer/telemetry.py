@@ -11,6 +11,7 @@ from triptych.core.request_ids import request_id
 from triptych.telemetry.metrics import LATENCY_BUCKETS
 from triptych.telemetry.traces import span
 from triptych.v1.inference_pb2 import FinishReason, GenerateResponse, SamplingParams, Usage
+from triptych.v1.pooling_pb2 import PoolingUsage
 from triptych.v1.transcription_pb2 import TranscribeResponse
 
 _TRACED_SAMPLING_PARAMS = (
@@ -93,6 +94,12 @@ class RequestTelemetry:
             self._finish_reasons = ["stop"]
             _REQUEST_SUCCESS.labels("stop").inc()
             _AUDIO_SECONDS.inc(response.summary.duration_seconds)
+
+    def record_pooling(self, usage: PoolingUsage) -> None:
+        """Counts a finished Embed or Score call."""
+        self._count_tokens(num_prompt_tokens=usage.prompt_tokens, num_output_tokens=0)
+        self._usage.cached_tokens = usage.cached_tokens
+        _REQUEST_SUCCESS.labels("stop").inc()
 
     def finish(self, error_type: str) -> None:
         """Reports the request's totals and latency. `error_type` is "" if the request succeeded."""

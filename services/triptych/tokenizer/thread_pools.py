@@ -31,6 +31,7 @@ _MIN_JOB_SECONDS = 0.001
 _MAX_SHORT_JOB_SECONDS = 0.3
 _TEXT_SECONDS_PER_BYTE = 1e-6
 """About how long tokenizing takes."""
+_MAX_BYTES_ON_EVENT_LOOP = 2048
 
 
 @dataclass(eq=False)
@@ -176,6 +177,13 @@ async def run_in_text_pool(function: Callable[..., Result], *args: Any, span_nam
     """Calls `function(*args)` on a text thread, in a tracing span. The request's size stands for its cost."""
     with span(span_name):
         return await _TEXT_POOL.run(lambda: function(*args), charged_bytes() * _TEXT_SECONDS_PER_BYTE)
+
+
+async def run_text_by_size(function: Callable[..., Result], *args: Any) -> Result:
+    """Like `run_in_text_pool`, but a small request's work is done at once, which is quicker."""
+    if charged_bytes() <= _MAX_BYTES_ON_EVENT_LOOP:
+        return function(*args)
+    return await run_in_text_pool(function, *args, span_name="prepare")
 
 
 async def run_in_media_pool(

@@ -96,10 +96,14 @@ def parse_output_options(params: SamplingParams) -> OutputOptions:
     )
 
 
+def check_cache_salt(cache_salt: str) -> None:
+    if len(cache_salt) > _MAX_CACHE_SALT_LENGTH:
+        raise invalid("cache_salt", f"it is longer than {_MAX_CACHE_SALT_LENGTH} characters")
+
+
 def check_request(request: GenerateRequest, output: OutputOptions, settings: Settings) -> None:
     """Makes the checks of a chat model's request that need no tokenizing."""
-    if len(request.cache_salt) > _MAX_CACHE_SALT_LENGTH:
-        raise invalid("cache_salt", f"it is longer than {_MAX_CACHE_SALT_LENGTH} characters")
+    check_cache_salt(request.cache_salt)
     max_requests = settings.max_concurrent_requests
     if output.num_choices > max_requests:
         raise invalid("n", f"each choice is a request, and --max-concurrent-requests allows {max_requests}")

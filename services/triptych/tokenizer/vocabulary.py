@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from triptych.core.cancellation import raise_if_cancelled
+from triptych.core.limits import MAX_TOKENIZE_LENGTH
 from triptych.telemetry.traces import span
 
 _BYTE_DECODER = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -68,6 +69,10 @@ class Vocabulary:
         config = json.loads(tokenizer.to_str())
         for token in config["added_tokens"]:
             token["content"] = self._aliases.get(token["content"], token["content"])
+        if config["model"]["type"] == "Unigram":
+            # Such a model would find the special tokens among its own pieces.
+            for piece in config["model"]["vocab"]:
+                piece[0] = self._aliases.get(piece[0], piece[0])
         self._aliased_tokenizer = Tokenizer.from_str(json.dumps(config))
         # The aliased tokenizer may number its added tokens differently.
         self._original_token_ids = {}
@@ -108,6 +113,38 @@ class Vocabulary:
     def encode_raw(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes a text as the model's own tokenizer does, so special tokens in it stay special."""
         return _encode(self._tokenizer, text, add_special_tokens)
+
+    def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encodes texts in which special tokens are ordinary text, and adds no tokens to them."""
+        with _LONG_TEXT_LOCK if sum(map(len, texts)) > _LONG_TEXT_LENGTH else nullcontext():
+            encodings = self._aliased_tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        original_ids = self._original_token_ids
+        return [[original_ids.get(token_id, token_id) for token_id in each.ids] for each in encodings]
+
+    def first_tokens(self, text: str, max_tokens: int) -> str:
+        """Returns the start of a plain text that has `max_tokens`, or all of a shorter one."""
+        start = text[: min(max_tokens * self.max_token_length, MAX_TOKENIZE_LENGTH)]
+        with _LONG_TEXT_LOCK if len(start) > _LONG_TEXT_LENGTH else nullcontext():
+            [encoding] = self._aliased_tokenizer.encode_batch([start], add_special_tokens=False)
+        if len(encoding) <= max_tokens:
+            return start
+        cut, _ = encoding.offsets[max_tokens]
+        return start[:cut]
+
+    def frame(self, num_texts: int) -> tuple[list[list[int]], bool]:
+        """Returns the tokens that the tokenizer adds before, between and after one text or a pair.
+
+        Also returns whether the last text and the tokens after it have the token type 1.
+        """
+        encoding = self._tokenizer.encode("a", "a" if num_texts == 2 else None)
+        runs: list[list[int]] = [[] for _ in range(num_texts + 1)]
+        run_index = 0
+        for token_id, text_index in zip(encoding.ids, encoding.sequence_ids, strict=True):
+            if text_index is None:
+                runs[run_index].append(token_id)
+            else:
+                run_index = text_index + 1
+        return runs, bool(encoding.type_ids[-1])
 
     def encode_word(self, word: str) -> set[tuple[int, ...]]:
         """Returns a word's tokens at the start of a text and after a space. Special tokens stay special."""

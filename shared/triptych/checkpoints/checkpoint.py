@@ -8,19 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from triptych.checkpoints.config import ConfigSection, apply_overrides
 from triptych.checkpoints.quantizer_files import auto_gptq_file_name, find_quantization_config
 from triptych.checkpoints.rope_overrides import overridden_rope_fields, override_config
 from triptych.core.errors import StartupError
 
+T = TypeVar("T")
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 """A regex and its replacement, as `re.sub` takes them."""
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
 SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "tekken.json")
 _HEADER_LENGTH_BYTES = 8
 """Size of the integer that starts a safetensors file and gives the length of its JSON header."""
 _FINGERPRINT_SAMPLE_BYTES = 256
@@ -94,6 +95,11 @@ class Checkpoint:
         """
         self._renames = renames
 
+    def add_tensor_renames(self, renames: Sequence[Rename]) -> None:
+        """Adds renames that apply after the family's own."""
+        self._renames = (*self._renames, *renames)
+        self.clear_cached_headers()
+
     def select_weight_files(self, is_wanted: Callable[[str], bool]) -> None:
         """Leaves out the shards in which `is_wanted` accepts no tensor's name, as it is after the renames."""
         self._is_wanted = is_wanted
@@ -161,16 +167,23 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Reads a JSON object from a file in the folder. A file that the model does not have gives {}."""
+        return self._read_json_as(dict, "object", name)
+
+    def read_json_list(self, name: str) -> list[Any]:
+        """Like `read_json`, for a file that holds an array."""
+        return self._read_json_as(list, "array", name)
+
+    def _read_json_as(self, kind: type[T], kind_name: str, name: str) -> T:
         self.require_cached(name)
         path = self.folder / name
         try:
             value = json.loads(path.read_bytes())
         except FileNotFoundError:
-            return {}
+            return kind()
         except (OSError, ValueError) as error:
             raise StartupError(f"cannot read {path}: {error}") from None
-        if not isinstance(value, dict):
-            raise StartupError(f"{path} must hold a JSON object")
+        if not isinstance(value, kind):
+            raise StartupError(f"{path} must hold a JSON {kind_name}")
         return value
 
     @property

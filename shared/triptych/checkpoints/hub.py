@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_OTHER_FOLDERS = "[!0-9]*/*"
+"""Matches the files in any subfolder but the numbered ones of sentence-transformers, such as 1_Pooling."""
 _PROBE_TIMEOUT_SECONDS = 3
 
 
@@ -92,7 +94,7 @@ def _find_snapshot(model: str, revision: str | None, cache_dir: str | None) -> P
                 revision=revision,
                 cache_dir=cache_dir,
                 allow_patterns=_CONFIG_AND_TOKENIZER_FILES,
-                ignore_patterns="*/*",
+                ignore_patterns=_OTHER_FOLDERS,
             )
         except Exception as error:
             # Waiting for the hub is pointless if it is out of reach, or has nothing to add to the cache.
@@ -141,7 +143,9 @@ def _is_known_complete(snapshot: Path) -> bool:
 def _uncached_files(snapshot: Path) -> list[str]:
     """Returns the config and tokenizer files that the repository is known to have, and a snapshot lacks."""
     absent = [
-        name for name in _list_repository(snapshot) if "/" not in name and not (snapshot / name).exists()
+        name
+        for name in _list_repository(snapshot)
+        if not fnmatch(name, _OTHER_FOLDERS) and not (snapshot / name).exists()
     ]
     return [name for name in absent if any(fnmatch(name, pattern) for pattern in _CONFIG_AND_TOKENIZER_FILES)]
 

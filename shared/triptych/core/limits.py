@@ -14,6 +14,12 @@ MAX_CHOICES = 128
 """Maximum number of completions for one prompt (OpenAI's `n`)."""
 MAX_LOGPROBS = 20
 """Maximum number of top log-probabilities for each token."""
+MAX_POOLING_INPUTS = 16_384
+"""Maximum number of inputs to embed, or of documents to score, in one request."""
+MAX_POOLING_TOKENS = 4 * MIB
+"""Maximum number of tokens in all of them, with a query counted for each of its documents."""
+MAX_POOLING_ATTACHMENTS = 1024
+"""Maximum number of attachments in all of them."""
 MAX_TOOLS = 128
 MAX_MESSAGES = 16_384
 MAX_MESSAGE_PARTS = 32_768

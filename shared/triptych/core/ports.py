@@ -4,6 +4,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 
 from triptych.core.errors import StartupError
 
@@ -11,6 +12,7 @@ Resolver = Callable[[str], Awaitable[list[str]]]
 """A function that resolves a host name to its IP addresses."""
 
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_PORT_SEARCH_TRIES = 100
 
 
 async def system_resolver(host: str) -> list[str]:
@@ -41,3 +43,14 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         else:
             message = f"cannot listen on {join_address(host, port)}: {error.strerror or error}"
         raise StartupError(message) from None
+
+
+def find_free_ports(host: str, count: int) -> int:
+    """Returns the first of `count` consecutive ports that are free now."""
+    for _ in range(_PORT_SEARCH_TRIES):
+        with suppress(OSError, OverflowError), ExitStack() as sockets:
+            first_port: int = sockets.enter_context(socket.create_server((host, 0))).getsockname()[1]
+            for offset in range(1, count):
+                sockets.enter_context(socket.create_server((host, first_port + offset)))
+            return first_port
+    raise StartupError(f"cannot find {count} free ports in a row on {host}")

@@ -1,5 +1,6 @@
 """The prompt that a decoder continues: token ids, and the spans where media embeddings go."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
@@ -65,6 +66,15 @@ class Alignment:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """Asks for the mean of the final hidden states from `start` on or, from a reranker, for logits."""
+
+    start: int
+    label_token_ids: tuple[int, ...] = ()
+    """If set, the result is these tokens' logits."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A tokenized prompt and its media spans."""
 
@@ -77,8 +87,18 @@ class Prompt:
     """After a failover, the output tokens that the lost decoder had already returned."""
     num_resumed_prompt_logprobs: int = 0
     """After a failover, the number of prompt log-probabilities that it had already returned."""
+    pooling: Pooling | None = None
 
     @property
     def is_streaming(self) -> bool:
         """Whether the prompt's only span is streaming audio, whose embeddings arrive in pieces uncached."""
         return bool(self.spans) and self.spans[0].use is SpanUse.ADD
+
+
+@dataclass(frozen=True)
+class TokenizedText:
+    """A text for a text tower, or a query joined with a document."""
+
+    token_ids: Sequence[int]
+    second_segment_length: int = 0
+    """The number of trailing tokens whose token type is 1."""

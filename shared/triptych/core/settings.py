@@ -414,6 +414,13 @@ class Settings:
         stages=_STAGES,
         help="native (or vllm), transformers, or auto, which is native where the model type has a family.",
     )
+    runner: str = _model_setting(
+        default="auto",
+        parse=parsers.OneOf("auto", "generate", "pooling"),
+        metavar="NAME",
+        stages=(GATEWAY, *_STAGES),
+        help="generate, pooling (to embed or rerank), or auto, which follows the checkpoint's files.",
+    )
     kernels: str = _model_setting(
         default="auto",
         parse=parsers.OneOf("auto", "reference"),
@@ -549,7 +556,7 @@ class Settings:
         parse=parsers.positive_int,
         metavar="N",
         stages=(ENCODER,),
-        help="Patches or frames in one tower batch, which holds at least one crop or window.",
+        help="Patches, frames or tokens in one tower batch, which holds at least one crop, window or text.",
     )
 
     # Images and audio

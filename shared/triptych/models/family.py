@@ -18,6 +18,7 @@ from triptych.core.kv_cache_spec import KVCacheSpec
 from triptych.core.prompt import Modality
 from triptych.core.settings import Settings
 from triptych.models.kv_cache_layout import KVCacheDtypes, KVCacheLayout, make_kv_cache_layout
+from triptych.models.pooling import PoolerSpec
 from triptych.models.specs import LanguageModelSpec
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ class Family:
 
     checkpoint: Checkpoint
     language_model: LanguageModelSpec
+    """It has no layers if the model runs in the encoder alone."""
     modalities: Mapping[Modality, ModalitySpec] = field(default_factory=dict)
     tokenizer_overrides: TokenizerOverrides = TokenizerOverrides()
     ignored_weights: str = ""
@@ -127,6 +129,14 @@ class Family:
     """What weights are converted to as they load: "fp8", "int8" or "int4". Set from `--quantization`."""
     kv_cache_dtypes: KVCacheDtypes = field(default_factory=KVCacheDtypes)
     """Set from `--kv-cache-dtype`, `--dtype` and `--quantization`."""
+    pooler: PoolerSpec | None = None
+    """Set for a model that embeds or reranks instead of generating."""
+    text_tower: TowerSpec | None = None
+    """The `TextTower` of a pooling model that has no decoder."""
+
+    @property
+    def has_decoder(self) -> bool:
+        return bool(self.language_model.layers)
 
     @property
     def vocab_size(self) -> int:
@@ -134,13 +144,20 @@ class Family:
 
     @property
     def context_length(self) -> int:
-        """The most positions that the checkpoint's config allows."""
-        return int(self.language_model.max_position_embeddings)
+        """The most positions that the checkpoint allows."""
+        num_positions = int(self.language_model.max_position_embeddings)
+        return min((self.pooler and self.pooler.max_tokens) or num_positions, num_positions)
+
+    @property
+    def towers_by_input(self) -> dict[str, TowerSpec]:
+        """The tower of each modality, and any of "text"."""
+        towers: dict[str, TowerSpec] = {name: modality.tower for name, modality in self.modalities.items()}
+        return towers | {"text": self.text_tower} if self.text_tower else towers
 
     @property
     def towers(self) -> list[TowerSpec]:
         """The model's distinct towers."""
-        return list(dict.fromkeys(modality.tower for modality in self.modalities.values()))
+        return list(dict.fromkeys(self.towers_by_input.values()))
 
     @property
     def fingerprint(self) -> str:

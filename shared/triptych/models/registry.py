@@ -12,6 +12,7 @@ from triptych.checkpoints.hub import fetch_weights, open_checkpoint
 from triptych.checkpoints.quantization_config import load_time_quantization
 from triptych.core.errors import StartupError
 from triptych.core.settings import ENCODER, Settings
+from triptych.models.decoder_pooling import as_pooling_model, is_pooling_checkpoint
 from triptych.models.families import transformers_fallback
 from triptych.models.family import Family
 from triptych.models.kv_cache_layout import KVCacheDtypes
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _FAMILY_MODULES = {
     "aria": "aria",
+    "bert": "bert",
+    "clip": "clip",
     "deepseek_vl_v2": "deepseek_vl2",
     "gemma3": "gemma3",
     "gemma3_text": "gemma3",
@@ -46,11 +49,15 @@ _FAMILY_MODULES = {
     "qwen3_moe": "qwen3_moe",
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl",
+    "roberta": "bert",
+    "siglip": "siglip",
+    "siglip2": "siglip",
     "smolvlm": "idefics3",
     "voxtral_realtime": "voxtral_realtime",
     "whisper": "whisper",
+    "xlm-roberta": "bert",
 }
-_NATIVE_ON_REAL_WEIGHTS = ("idefics3", "llama", "smolvlm", "whisper")
+_NATIVE_ON_REAL_WEIGHTS = ("bert", "idefics3", "llama", "siglip", "smolvlm", "whisper")
 """The model types that the tests run on published weights. The others have only small random ones."""
 _FALLBACK_ON_REAL_WEIGHTS = ("gpt2", "idefics3")
 
@@ -63,8 +70,8 @@ def open_family(settings: Settings, *, weights: bool = True) -> Family:
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.download_dir)
     checkpoint.apply_overrides(settings.config_overrides)
     checkpoint.processor_overrides = settings.mm_processor_kwargs
-    family = _describe(checkpoint, settings)
-    if settings.language_model_only:
+    family = _apply_runner(_describe(checkpoint, settings), settings.runner)
+    if settings.language_model_only and family.has_decoder:
         family = _without_towers(family)
     family.language_model.check_tp_size(settings.tensor_parallel_size)
     quantization = load_time_quantization(checkpoint, settings.quantization)
@@ -105,6 +112,18 @@ def stage_weights_pattern(family: Family, stage: str) -> str:
     return f"(?:{prefixes})" if stage == ENCODER else f"(?!{prefixes})"
 
 
+def _apply_runner(family: Family, runner: str) -> Family:
+    """Returns the family as one that generates or one that pools, as `--runner` and its files decide."""
+    if not family.has_decoder:
+        if runner == "generate":
+            raise StartupError(f"--runner generate: {family.checkpoint.folder} can only embed or rerank")
+        return family
+    if runner == "pooling" or (runner == "auto" and is_pooling_checkpoint(family)):
+        with reporting_config_errors(family.checkpoint):
+            return as_pooling_model(family)
+    return family
+
+
 def _without_towers(family: Family) -> Family:
     """Returns the family as one that takes only text."""
     if list(family.modalities) == ["audio"]:
@@ -134,6 +153,8 @@ def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
     with reporting_config_errors(checkpoint):
         module = importlib.import_module(f"triptych.models.families.{_FAMILY_MODULES[model_type]}")
         family: Family = module.describe(checkpoint)
+        if not family.has_decoder:
+            return family
         language_model = apply_rope_scaling(family.language_model, checkpoint.overridden_rope_fields)
     return replace(family, language_model=language_model)
 

@@ -272,6 +272,13 @@ class LanguageModelSpec:
     required_biases: str = ""
     """A regex for the linear layers that must have a bias in the checkpoint. Any other may have one."""
     supports_cuda_graphs: bool = True
+    classifier_name: str | None = None
+    """A reranker's linear layer, which makes one logit of the final hidden state."""
+
+    @classmethod
+    def without_layers(cls, vocab_size: int, width: int, context_length: int) -> "LanguageModelSpec":
+        """Describes a model that runs in the encoder alone, by the sizes of its input and its output."""
+        return cls(vocab_size, width, context_length, layers=(), final_norm=NormSpec("", 0))
 
     def __post_init__(self) -> None:
         if {type(layer.mixer) for layer in self.layers} == {GatedDeltaNetSpec}:
@@ -299,6 +306,8 @@ class LanguageModelSpec:
 
     def check_tp_size(self, tp_size: int) -> None:
         """Raises StartupError, with the sizes that would work, if `tp_size` ranks cannot split the model."""
+        if not self.layers:
+            return
         if self.num_encoder_tokens and tp_size > 1:
             raise StartupError(
                 "a model with cross-attention is not divided, so --tensor-parallel-size must be 1"

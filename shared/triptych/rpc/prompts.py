@@ -6,16 +6,18 @@ The messages' fields have the same names as the dataclasses', and the enums have
 from typing import Any
 
 from triptych.core.errors import invalid
-from triptych.core.prompt import Alignment, MediaSpan, Prompt, SpanUse
+from triptych.core.prompt import Alignment, MediaSpan, Pooling, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams, ThinkingBudget, TimestampRule, TokenRule
 from triptych.internal.v1 import decoder_pb2
 
-API_VERSION = 1
+API_VERSION = 2
 """The version of `Start` that this code knows. A decoder reports it, since it ignores newer fields."""
 
 
-def min_api_version(sampling: SamplingParams) -> int:
+def min_api_version(prompt: Prompt, sampling: SamplingParams) -> int:
     """Returns the oldest version in which a decoder knows all the parameters that shape this output."""
+    if prompt.pooling:
+        return 2
     return int(bool(sampling.bad_words or sampling.thinking_budget) or sampling.prompt_logprobs is not None)
 
 
@@ -36,12 +38,15 @@ def to_start(prompt: Prompt, sampling: SamplingParams) -> decoder_pb2.Start:
         cache_salt=prompt.cache_salt,
         sampling=decoder_pb2.Sampling(**sampling_fields),
         alignment=decoder_pb2.Alignment(**vars(prompt.alignment)) if prompt.alignment else None,
+        pooling=decoder_pb2.Pooling(**vars(prompt.pooling)) if prompt.pooling else None,
     )
 
 
 def from_start(start: decoder_pb2.Start) -> tuple[Prompt, SamplingParams]:
     """Reads the first message of a decoder's stream. Raises InvalidRequest for a span of unknown use."""
+    pooling = Pooling(start.pooling.start, tuple(start.pooling.label_token_ids))
     prompt = Prompt(
+        pooling=pooling if start.HasField("pooling") else None,
         token_ids=tuple(start.token_ids),
         spans=tuple(_read_span(span) for span in start.spans),
         cache_salt=start.cache_salt,

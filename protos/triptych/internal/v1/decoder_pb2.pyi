@@ -121,6 +121,7 @@ class Start(_message.Message):
     ALIGNMENT_FIELD_NUMBER: _builtins.int
     RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     NUM_RESUMED_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
     num_resumed_prompt_logprobs: _builtins.int
@@ -145,6 +146,10 @@ class Start(_message.Message):
     def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """After a failover, the output tokens that the lost decoder had already returned."""
 
+    @_builtins.property
+    def pooling(self) -> Global___Pooling:
+        """If set, the only output is the prompt's pooled hidden state, or a reranker's logits of it."""
+
     def __init__(
         self,
         *,
@@ -155,14 +160,43 @@ class Start(_message.Message):
         alignment: Global___Alignment | None = ...,
         resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         num_resumed_prompt_logprobs: _builtins.int = ...,
+        pooling: Global___Pooling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "num_resumed_prompt_logprobs", b"num_resumed_prompt_logprobs", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "num_resumed_prompt_logprobs", b"num_resumed_prompt_logprobs", "pooling", b"pooling", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Pooling(_message.Message):
+    """How a prompt is pooled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    LABEL_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first position of those, up to the prompt's last, whose results are averaged."""
+    @_builtins.property
+    def label_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If set, the result is these tokens' logits."""
+
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        label_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label_token_ids", b"label_token_ids", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
 
 @_typing.final
 class Alignment(_message.Message):
@@ -564,6 +598,7 @@ class GenerateResponse(_message.Message):
     ALIGNED_POSITIONS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     API_VERSION_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache; set with the first tokens and after."""
     finish_reason: Global___FinishReason.ValueType
@@ -590,6 +625,10 @@ class GenerateResponse(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprobs]:
         """If asked for, those of the next prompt tokens. They all come before the first output."""
 
+    @_builtins.property
+    def pooled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """If asked for, the result of Start.pooling."""
+
     def __init__(
         self,
         *,
@@ -601,10 +640,11 @@ class GenerateResponse(_message.Message):
         aligned_positions: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         api_version: _builtins.int = ...,
+        pooled: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "api_version", b"api_version", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "api_version", b"api_version", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

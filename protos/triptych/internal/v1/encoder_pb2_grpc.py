@@ -45,6 +45,11 @@ class EncoderServiceStub:
                 request_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamRequest.SerializeToString,
                 response_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamResponse.FromString,
                 _registered_method=True)
+        self.EncodeTexts = channel.unary_unary(
+                '/triptych.internal.v1.EncoderService/EncodeTexts',
+                request_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsRequest.SerializeToString,
+                response_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsResponse.FromString,
+                _registered_method=True)
 
 
 class EncoderServiceServicer:
@@ -65,6 +70,13 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EncodeTexts(self, request, context):
+        """Runs texts through a pooling model's text tower. The results are cached in memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.EncodeStream,
                     request_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamRequest.FromString,
                     response_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamResponse.SerializeToString,
+            ),
+            'EncodeTexts': grpc.unary_unary_rpc_method_handler(
+                    servicer.EncodeTexts,
+                    request_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsRequest.FromString,
+                    response_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class EncoderService:
             '/triptych.internal.v1.EncoderService/EncodeStream',
             triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamRequest.SerializeToString,
             triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeTexts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.internal.v1.EncoderService/EncodeTexts',
+            triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsRequest.SerializeToString,
+            triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class EncoderServiceStub:
     """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _grpc.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]
     """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
+    EncodeTexts: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]
+    """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
@@ -47,6 +49,8 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _aio.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]  # type: ignore[assignment]
     """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
+    EncodeTexts: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]  # type: ignore[assignment]
+    """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Turns preprocessed media into embeddings, and caches them."""
@@ -66,5 +70,13 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.EncodeStreamResponse], _abc.AsyncIterator[_encoder_pb2.EncodeStreamResponse]]:
         """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
+
+    @_abc_1.abstractmethod
+    def EncodeTexts(
+        self,
+        request: _encoder_pb2.EncodeTextsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EncodeTextsResponse, _abc.Awaitable[_encoder_pb2.EncodeTextsResponse]]:
+        """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

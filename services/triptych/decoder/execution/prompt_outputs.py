@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triptych.core.errors import invalid
-from triptych.core.sampling import Logprobs
+from triptych.core.sampling import Logprobs, check_token_ids
 from triptych.decoder.execution.aligner import align
 from triptych.decoder.execution.sampler import MIN_LOGPROB
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
@@ -85,12 +85,24 @@ class _Scorer(PromptOutputCollector):
 
 
 class _Pooler(PromptOutputCollector):
-    """Gives the mean of the final hidden states. Asking for the last position alone is last-token pooling."""
+    """Gives the mean of the final hidden states, or of a reranker's logits, at the positions.
+
+    Asking for the last position alone is last-token pooling.
+    """
 
     def _compute(self, hidden_states: Tensor, batch_slice: slice, positions: range) -> Tensor:
-        normed = hidden_states.new_empty(len(positions), self._model.hidden_size)
-        self._model.apply_final_norm(hidden_states[batch_slice], normed)
-        return normed.float().cpu()
+        model = self._model
+        states = hidden_states[batch_slice].clone()
+        if self._prompt.pooling and self._prompt.pooling.label_token_ids:
+            logits = states.new_empty(len(states), model.vocab_size)
+            model.compute_logits(states, logits)
+            return logits.float().cpu()[:, list(self._prompt.pooling.label_token_ids)]
+        model.apply_final_norm(states, states)
+        if not model.classifier:
+            return states.float().cpu()
+        logits = states.new_empty(len(states), model.classifier.out_features)
+        model.kernels.linear(states, model.classifier, logits)
+        return logits.float().cpu()
 
     def _reduce(self, values: Tensor) -> Sequence[float]:
         return values.mean(dim=0).tolist()
@@ -125,6 +137,8 @@ def make_collector(model: LanguageModel, request: EngineRequest) -> PromptOutput
     wanted = request.prompt_output
     if not wanted:
         return None
+    if request.prompt.pooling:
+        check_token_ids("pooling", request.prompt.pooling.label_token_ids, model.vocab_size)
     # The prompt's last token has no next one to score.
     num_positions = len(request.prompt.token_ids) - (wanted.kind is OutputKind.SCORE)
     if not 0 <= wanted.positions.start < wanted.positions.stop <= num_positions:

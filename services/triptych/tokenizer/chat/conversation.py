@@ -22,6 +22,8 @@ from triptych.v1.content_pb2 import IMAGE_DETAIL_LOW, Document, Image, ImageDeta
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 """Maps each role that a request may use to the role that the template is given."""
+SCORE_ROLES = ("query", "document")
+"""The roles in a reranker's template, which no request may use."""
 MODALITY_NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings", "file": "files"}
 """What error messages call the attachments of each modality."""
 
@@ -71,11 +73,14 @@ class ChatMessage:
 Conversation = Sequence[ChatMessage]
 
 
-def parse_messages(messages: Sequence[Message], vocabulary: Vocabulary, max_json_depth: int) -> Conversation:
-    """Converts a request's messages, escaping the special tokens in all their texts."""
+def parse_messages(
+    messages: Sequence[Message], vocabulary: Vocabulary, max_json_depth: int, paths: Sequence[str] = ()
+) -> Conversation:
+    """Converts messages, escaping the special tokens in their texts. `paths` are theirs in the request."""
+    paths = paths or [f"messages[{index}]" for index in range(len(messages))]
     return [
-        _parse_message(message, f"messages[{index}]", vocabulary, max_json_depth)
-        for index, message in enumerate(messages)
+        _parse_message(message, path, vocabulary, max_json_depth)
+        for message, path in zip(messages, paths, strict=True)
     ]
 
 
@@ -105,7 +110,7 @@ def _parse_message(message: Message, path: str, vocabulary: Vocabulary, max_json
         )
         tool_calls.append(tool_call)
     return ChatMessage(
-        role=ROLES[message.role],
+        role=message.role if message.role in SCORE_ROLES else ROLES[message.role],
         parts=tuple(parts),
         tool_calls=tuple(tool_calls),
         tool_call_id=vocabulary.escape(message.tool_call_id),

@@ -43,17 +43,22 @@ class PromptBuilder:
     """Whether texts may be longer than the context, because the prompt will be truncated."""
 
     def build(
-        self, messages: Sequence[Message], options: ChatOptions, media: RequestMedia | None = None
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        media: RequestMedia | None = None,
+        paths: Sequence[str] = (),
     ) -> tuple[Prompt, tuple[MediaItem, ...]]:
         """Returns the prompt of validated messages whose URLs have been fetched, and each span's item.
 
         A caller that gives `media` has opened it, and checks it afterwards, so no pixels are made here.
+        `paths` are the messages' places in the request, if not in its `messages`.
         """
         self.check_num_chars("messages", sum(map(_count_chars, messages)))
         self.check_num_chars("tools", sum(len(tool.description) for tool in options.tools))
         overrides = self.mm_processor.parse_overrides(options.mm_processor_kwargs)
         video_options = self.mm_processor.parse_video_options(options)
-        conversation = parse_messages(messages, self.vocabulary, self.max_json_depth)
+        conversation = parse_messages(messages, self.vocabulary, self.max_json_depth, paths)
         template_options = self._template_options(options)
         is_checked_here = media is None
         request_media = media or self.new_request_media()

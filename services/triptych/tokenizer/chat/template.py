@@ -24,6 +24,7 @@ from triptych.core.prompt import Modality
 from triptych.tokenizer.chat.conversation import (
     MODALITY_NOUNS,
     ROLES,
+    SCORE_ROLES,
     ChatMessage,
     Conversation,
     MediaPart,
@@ -332,7 +333,7 @@ def _message_formats(
     ]
     all_rewrites = [first + second for first, second in itertools.product(tool_rewrites, message_rewrites)]
     all_rewrites.append((inline_calls, inline_tool_results, flatten_to_user_message))
-    role_sets: list[set[str]] = [set(), {"user"}, set(ROLES.values())]
+    role_sets: list[set[str]] = [set(), {"user"}, {*ROLES.values(), *SCORE_ROLES}]
     if prefer_lists:
         role_sets.reverse()
     return [

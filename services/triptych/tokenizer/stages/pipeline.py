@@ -2,8 +2,8 @@
 
 import asyncio
 import hashlib
-from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triptych.core.errors import Unavailable, renaming_params
+from triptych.core.prompt import TokenizedText
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.streams import merge
+from triptych.internal.v1 import encoder_pb2
 from triptych.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, SpanChunk
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from triptych.internal.v1.encoder_pb2 import EncodeRequest, EncodeResponse, EncodeStreamRequest
@@ -96,11 +98,42 @@ class Pipeline:
 
         return self.encoders.with_failover(attempt, get_key=lambda: item.key)
 
+    async def encode_texts(self, texts: Sequence[TokenizedText], cache_salt: str) -> list[tuple[bytes, bool]]:
+        """Returns each text's float32 result and whether it was cached. A text always goes to one encoder."""
+        messages = [encoder_pb2.TokenizedText(**vars(text)) for text in texts]
+        results: dict[int, tuple[bytes, bool]] = {}
+
+        async def call_encoder(encoder: Replica, indices: list[int]) -> AsyncGenerator[None]:
+            request = encoder_pb2.EncodeTextsRequest(
+                texts=[messages[i] for i in indices], cache_salt=cache_salt
+            )
+            call = EncoderServiceStub(encoder.channel).EncodeTexts(request, **call_options())
+            with encoder.track_call(call):
+                await encoder.wait_until_accepted(call)
+                response = await call
+            results.update(zip(indices, zip(response.values, response.cache_hits, strict=True), strict=True))
+            yield
+
+        def attempt(encoders: list[Replica]) -> AsyncGenerator[None]:
+            indices: defaultdict[Replica, list[int]] = defaultdict(list)
+            for index, message in enumerate(messages):
+                if index not in results:
+                    indices[choose_by_key(encoders, message.SerializeToString())].append(index)
+            return merge([call_encoder(*each) for each in indices.items()])
+
+        def get_key() -> str:
+            return hashlib.sha256(b"".join(message.SerializeToString() for message in messages)).hexdigest()
+
+        async with aclosing(self.encoders.with_failover(attempt, get_key)) as calls:
+            async for _ in calls:
+                pass
+        return [results[index] for index in range(len(texts))]
+
     async def _read_outputs(
         self, decoder_call: Any, request: ProcessedRequest
     ) -> AsyncGenerator[GenerateResponse]:
         """Yields the decoder's tokens, and sends it the embeddings of any spans that it asks for."""
-        api_version = min_api_version(request.sampling)
+        api_version = min_api_version(request.prompt, request.sampling)
         async for response in decoder_call:
             if response.api_version < api_version:
                 raise Unavailable("a decoder is too old for this request's parameters; finish the upgrade")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from triptych.kernels.interface import LayerKVCache
+from triptych.kernels.interface import LayerKVCache, Linear
 from triptych.models.family import Family
 from triptych.models.kv_cache_layout import KVCacheLayout
 from triptych.models.layers.attention import CrossAttention
@@ -20,6 +20,11 @@ from triptych.models.specs import AttentionSpec, LanguageModelSpec
 class LanguageModel:
     """One tensor-parallel rank's part of a language model. Only the first has the embeddings and the head."""
 
+    classifier: Linear | None = None
+    """A reranker's head, if it has one of its own."""
+    is_pooled = False
+    """Whether the model embeds or reranks, so that no request needs a position for an output token."""
+
     def __init__(self, loader: WeightLoader, family: Family, max_tokens: int) -> None:
         """Loads the weights, and makes buffers for steps of up to `max_tokens`."""
         self.spec = family.language_model
@@ -27,6 +32,7 @@ class LanguageModel:
         self.vocab_size = int(self.spec.vocab_size)
         self.hidden_size = int(self.spec.hidden_size)
         self.kv_cache_layout = family.kv_cache_layout(loader.tp_group.size)
+        self.is_pooled = family.pooler is not None
         self.has_head = loader.tp_group.is_first_rank
 
         layers = _load_layers(loader, self.spec, self.kv_cache_layout)
@@ -36,6 +42,8 @@ class LanguageModel:
         self._make_rope_tables(max_tokens, loader.reader.is_dry_run)
         if self.has_head:
             self._load_embeddings_and_head(loader.for_head)
+        if self.has_head and self.spec.classifier_name:
+            self.classifier = loader.unquantized.linear({self.spec.classifier_name: 1}, self.spec.hidden_size)
 
         self._cross_attentions = [
             layer.cross_attention for layer in self.transformer.layers if layer.cross_attention

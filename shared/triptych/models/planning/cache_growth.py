@@ -39,7 +39,7 @@ def _steps_wanted(family: Family, settings: Settings) -> int:
     """The number of steps by which one rank's cache falls short of a request with the largest picture."""
     settings = settings.for_stage(DECODER)
     takes_images = "image" in family.modalities and settings.media_limit("image")
-    if settings.kv_cache_memory_bytes or settings.is_on_gpu or not takes_images:
+    if settings.kv_cache_memory_bytes or settings.is_on_gpu or not takes_images or not family.has_decoder:
         return 0
     num_tokens = int(family.modalities["image"].tower.max_output_tokens) + _TEXT_TOKENS
     num_tokens = min(num_tokens, settings.context_length(family.context_length))

@@ -54,7 +54,7 @@ def inspect(family: Family, stage: str | None = None) -> Findings:
     reader = DryRunReader(family.checkpoint)
     kernels = ReferenceKernels()
     with reporting_config_errors(family.checkpoint):
-        if stage != ENCODER:
+        if stage != ENCODER and family.has_decoder:
             family.load_language_model(kernels, max_tokens=1, reader=reader)
         for tower in family.towers if stage != DECODER else ():
             if isinstance(tower, StreamingTowerSpec):
@@ -73,6 +73,10 @@ def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:
     Returns the family, and the settings with the stage's device and GPU share decided.
     """
     family = open_family(settings, weights=False)
+    if stage == DECODER and not family.has_decoder:
+        raise StartupError(
+            f"{settings.model} runs in the encoder alone, so it needs no decoder (in the chart: encoderOnly)"
+        )
     is_partial = select_stage_weights(family, stage)
     findings = inspect(family, stage if is_partial else None)
     findings.require_none(family)

@@ -67,8 +67,8 @@ def replicas(family: Family, settings: Settings) -> dict[str, int]:
     """The number of processes that `triptych serve` starts for each stage of a model."""
     return {
         TOKENIZER: 1,
-        ENCODER: settings.encoder_replicas if family.modalities else 0,
-        DECODER: settings.decoder_replicas,
+        ENCODER: settings.encoder_replicas if family.towers else 0,
+        DECODER: settings.decoder_replicas if family.has_decoder else 0,
     }
 
 
@@ -320,7 +320,7 @@ def _loaded_bytes(name: str, family: Family, settings: Settings, tower: TowerSpe
     stays_packed = settings.uses_tuned_kernels
     is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
     if stays_packed and (num_bits := INTEGER_BITS.get(family.quantization_of(tower) or "")):
-        if is_token_table(name, family):
+        if not tower and is_token_table(name, family):
             # The table stays in its file, and only a head that is tied to it is loaded.
             has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)
             return 0 if has_head else integer_bytes(name, family.checkpoint, num_bits=8)

@@ -317,8 +317,10 @@ def _suggest_flags(
     models: Sequence[tuple[Family, Settings]], fits: Callable[[_Overrides], bool]
 ) -> str | None:
     """Returns the least drastic flags that make the models fit, as a command line, or None if none do."""
-    requested_bytes = max(kv_cache_bytes(family, settings) for family, settings in models)
-    state_bytes = max(recurrent_state_bytes(family, settings) for family, settings in models)
+    decoders = [(family, settings) for family, settings in models if family.has_decoder]
+    # Without a decoder any size will do, but 0 would mean that nothing fits.
+    requested_bytes = max((kv_cache_bytes(*decoder) for decoder in decoders), default=1)
+    state_bytes = max((recurrent_state_bytes(*decoder) for decoder in decoders), default=0)
 
     def largest_kv_cache(overrides: _Overrides) -> int:
         """Shrinks the KV cache a tenth at a time until it fits. Returns its bytes, or 0 if it never does."""
@@ -352,8 +354,8 @@ def _suggest_flags(
     cache_bytes = largest_kv_cache(overrides)
     if cache_bytes < requested_bytes:
         overrides["kv_cache_memory_bytes"] = f"{cache_bytes // MIB}MiB"
-        num_tokens = min(kv_cache_tokens(family, settings, cache_bytes) for family, settings in models)
-        max_model_len = max(settings.context_length(family.context_length) for family, settings in models)
+        num_tokens = min(kv_cache_tokens(family, settings, cache_bytes) for family, settings in decoders)
+        max_model_len = max(settings.context_length(family.context_length) for family, settings in decoders)
         if num_tokens < max_model_len:
             overrides["max_model_len"] = num_tokens // 256 * 256 or num_tokens
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in overrides.items())

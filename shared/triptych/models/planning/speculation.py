@@ -7,6 +7,8 @@ from triptych.models.family import Family, StreamingTowerSpec
 
 def why_no_drafts(family: Family) -> str | None:
     """Returns the reason that a model cannot verify draft tokens, or None if it can."""
+    if family.pooler:
+        return "this model generates no tokens"
     if family.kv_cache_layout().state_sizes:
         return "this model's recurrent state cannot take back a rejected token"
     if any(isinstance(tower, StreamingTowerSpec) for tower in family.towers):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from triptych.core.limits import (
     ENCODER_INPUT_BUDGET_BYTES,
+    MAX_POOLING_TOKENS,
     MAX_PROMPT_AUDIO_SAMPLES,
     MAX_TEXT_BYTES,
     MAX_TOKENIZE_LENGTH,
@@ -46,6 +47,8 @@ _COPIES_WHILE_READING = 4
 _TOKENIZING_BYTES_PER_TOKEN = 400
 _TOKENIZING_BYTES_PER_CHAR = 64
 _MAX_CHARS_PER_TOKEN = 128
+_BYTES_PER_POOLED_TOKEN = 40
+"""A Python integer and its place in a tuple."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,11 @@ def _tokenizing_bytes(context_length: int) -> int:
 def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]:
     tokenizing_bytes = _tokenizing_bytes(settings.context_length(family.context_length))
     transients = [_request_bodies(settings), Transient("tokenizing", tokenizing_bytes, ("--max-model-len",))]
-    if _item_towers(family):
+    if family.pooler:
+        transients.append(Transient("tokens to pool", MAX_POOLING_TOKENS * _BYTES_PER_POOLED_TOKEN))
+    if family.modalities and not family.has_decoder:
+        transients.append(Transient("preprocessed media", settings.encoder_replicas * _ENCODER_INPUT_BYTES))
+    elif family.modalities and _item_towers(family):
         # Each is made only once the stage that it goes to has reserved room for it.
         input_bytes = settings.encoder_replicas * _ENCODER_INPUT_BYTES
         embedding_bytes = settings.decoder_replicas * _decoder_embedding_bytes(family, settings)
@@ -95,15 +102,15 @@ def _tokenizer_transients(family: Family, settings: Settings) -> list[Transient]
     if "image" in family.modalities:
         pixel_bytes = MEDIA_POOL_BUDGET_BYTES + max_bytes_per_image(settings.max_image_pixels)
         transients.append(Transient("decoded images", pixel_bytes, ("--max-image-pixels",)))
-    elif _item_towers(family) and not family.language_model.num_encoder_tokens:
+    elif family.modalities and _item_towers(family) and not family.language_model.num_encoder_tokens:
         # Audio in a prompt shares the budget with images, of which the largest takes more.
         audio_bytes = MEDIA_POOL_BUDGET_BYTES + audio_preprocess_bytes(MAX_PROMPT_AUDIO_SAMPLES)
         transients.append(Transient("decoded audio", audio_bytes))
-    elif not family.modalities and settings.media_limit("file"):
+    elif not family.modalities and family.has_decoder and settings.media_limit("file"):
         # Two are read at a time, and a subprocess may hold three copies of its file.
         num_bytes = MEDIA_POOL_BUDGET_BYTES + 3 * settings.max_request_bytes + PARSED_MEDIA_CACHE_BYTES
         transients.append(Transient("documents", num_bytes, ("--max-request-bytes",)))
-    if _takes_rasters(family, settings):
+    if family.has_decoder and _takes_rasters(family, settings):
         transients.append(Transient("frames and pages", RASTER_CACHE_BYTES + PARSED_MEDIA_CACHE_BYTES))
     return transients
 
@@ -116,7 +123,7 @@ def _takes_rasters(family: Family, settings: Settings) -> bool:
 
 def _encoder_transients(family: Family, settings: Settings) -> list[Transient]:
     towers = _item_towers(family)
-    if not towers:
+    if not towers or not family.modalities:
         return []
     num_tokens = max(_max_attachment_tokens(family, settings, tower) for tower in towers)
     # The batches' outputs are joined into a second copy.

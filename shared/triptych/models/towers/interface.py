@@ -5,6 +5,7 @@ The first axis of every tensor counts the item's sequences: the crops of an imag
 or the steps of an audio stream. The encoder may cut an item along that axis to fill a batch.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,8 @@ class BaseTower(ABC):
     """The tensors that every item must have, by name."""
     max_num_seqs: int
     """The most sequences in one batch, over all its items."""
+    max_num_tokens: float = math.inf
+    """The most tokens in one batch, which must be enough for any one item."""
 
     @abstractmethod
     def seq_len(self, inputs: TowerInputs) -> int:

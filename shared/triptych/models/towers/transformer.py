@@ -62,7 +62,7 @@ class FixedLengthTransformer:
         """Loads the layers "0", "1"... under `loader`. A batch holds `max_tokens`, or else one sequence."""
         kernels = loader.kernels
         self._kernels = kernels
-        self._layers = _load_layers(loader, spec, hidden_size, groups=[0] * num_layers)
+        self._layers = load_layers(loader, spec, hidden_size, groups=[0] * num_layers)
         self._final_norm = final_norm
         self.seq_len = int(seq_len)
         self.max_num_seqs = max(max_tokens // self.seq_len, 1)
@@ -73,7 +73,7 @@ class FixedLengthTransformer:
         # The hidden states of the pass that used the buffer last, until that pass ends.
         self._buffer_owner: Tensor | None = None
         num_blocks = self.max_num_seqs * cdiv(self.seq_len, kernels.block_size)
-        self._kv_caches = _allocate_kv_cache(kernels, spec, num_blocks, loader.tower_cache_dtype)
+        self._kv_caches = allocate_kv_cache(kernels, spec, num_blocks, loader.tower_cache_dtype)
         self._captured_layers = functools.cache(self._capture_layers)
 
     def forward(self, hidden_states: Tensor) -> Iterator[None]:
@@ -128,7 +128,7 @@ class VariableLengthTransformer:
         self._kernels = loader.kernels
         self._spec = spec
         self._cache_dtype = loader.tower_cache_dtype
-        self._layers = _load_layers(loader, spec, hidden_size, groups, load_layer)
+        self._layers = load_layers(loader, spec, hidden_size, groups, load_layer)
         # The workspaces of unfinished passes, by their number of tokens.
         self._workspaces: weakref.WeakValueDictionary[int, Workspace] = weakref.WeakValueDictionary()
 
@@ -146,7 +146,7 @@ class VariableLengthTransformer:
         """
         kernels = self._kernels
         num_blocks = max(len(lens) * cdiv(max(lens), kernels.block_size) for lens in seq_lens_by_group)
-        kv_caches = _allocate_kv_cache(kernels, self._spec, num_blocks, self._cache_dtype)
+        kv_caches = allocate_kv_cache(kernels, self._spec, num_blocks, self._cache_dtype)
         batch = _bidirectional_batch(kernels, seq_lens_by_group, kv_caches, rope_table)
         chunks = _chunks(kernels, len(hidden_states))
         workspace = self._get_workspace(chunks[0].stop)
@@ -226,7 +226,7 @@ def _slice_tokens(batch: ForwardBatch, chunk: slice) -> ForwardBatch:
     )
 
 
-def _load_layers(
+def load_layers(
     loader: WeightLoader,
     spec: LayerSpec,
     hidden_size: int,
@@ -240,7 +240,7 @@ def _load_layers(
     ]
 
 
-def _allocate_kv_cache(kernels: Kernels, spec: LayerSpec, num_blocks: int, dtype: str) -> list[LayerKVCache]:
+def allocate_kv_cache(kernels: Kernels, spec: LayerSpec, num_blocks: int, dtype: str) -> list[LayerKVCache]:
     """Allocates one layer's KV cache. It serves all layers, since none reads an earlier layer's keys."""
     assert isinstance(spec.mixer, AttentionSpec)
     kv_cache_spec = KVCacheSpec(1, int(spec.mixer.num_kv_heads), int(spec.mixer.head_dim), dtype=dtype)

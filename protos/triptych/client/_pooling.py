@@ -1,0 +1,79 @@
+"""Builds the requests of `embed`, `score` and `rerank` from Python values, and reads their responses."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from triptych.client._messages import message
+from triptych.v1.content_pb2 import Audio, ChatOptions, Document, Image, Message, Video
+from triptych.v1.pooling_pb2 import (
+    Conversation,
+    EmbedRequest,
+    EmbedResponse,
+    PoolingInput,
+    PoolingParams,
+    ScoreRequest,
+)
+
+Input = str | Image | Audio | Video | Document | Message | PoolingInput
+"""A text, an attachment, or one message with both. A `PoolingInput` may also hold tokens or messages."""
+
+
+class Pooling(TypedDict, total=False):
+    """The fields of `triptych.v1.PoolingParams`. A field that is omitted or None has its default."""
+
+    truncate_prompt_tokens: int | None
+    add_special_tokens: bool | None
+    use_activation: bool | None
+    cache_salt: str | None
+    priority: int | None
+    chat: ChatOptions | None
+
+
+class RankedDocument(NamedTuple):
+    """A document's place among those that were given to `rerank`, and its relevance."""
+
+    position: int
+    score: float
+
+
+def embed_request(inputs: Input | Iterable[Input], dimensions: int | None, options: Pooling) -> EmbedRequest:
+    return EmbedRequest(inputs=_to_protos(inputs), dimensions=dimensions, params=_to_params(options))
+
+
+def score_request(
+    queries: Input | Iterable[Input], documents: Input | Iterable[Input], instruction: str, options: Pooling
+) -> ScoreRequest:
+    return ScoreRequest(
+        queries=_to_protos(queries),
+        documents=_to_protos(documents),
+        instruction=instruction,
+        params=_to_params(options),
+    )
+
+
+def join_vectors(responses: Iterable[EmbedResponse]) -> list[list[float]]:
+    return [embedding.values[:] for response in responses for embedding in response.embeddings]
+
+
+def rank(scores: Sequence[float], top_n: int | None) -> list[RankedDocument]:
+    """Orders documents from the most relevant. Equal ones keep their order."""
+    documents = [RankedDocument(position, score) for position, score in enumerate(scores)]
+    return sorted(documents, key=lambda document: -document.score)[: top_n or None]
+
+
+def _to_params(options: Pooling) -> PoolingParams:
+    fields: dict[str, Any] = dict(options)
+    return PoolingParams(**fields)
+
+
+def _to_protos(inputs: Input | Iterable[Input]) -> list[PoolingInput]:
+    return [_to_proto(each) for each in ([inputs] if isinstance(inputs, Input) else inputs)]
+
+
+def _to_proto(input: Input) -> PoolingInput:
+    if isinstance(input, PoolingInput):
+        return input
+    if isinstance(input, str):
+        return PoolingInput(text=input)
+    only_message = input if isinstance(input, Message) else message("user", input)
+    return PoolingInput(conversation=Conversation(messages=[only_message]))

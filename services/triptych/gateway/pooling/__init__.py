@@ -1,0 +1,1 @@
+"""The routes of models that embed and rerank."""
