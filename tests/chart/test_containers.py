@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from support import image_files
 from support.charts import container, of_kind, render
 from support.chat_api import image_part, user
-from support.models import SMOLVLM, WHISPER, folder_of
+from support.models import MINILM, SMOLVLM, WHISPER, folder_of
 from support.processes import Command, eventually, grpc_health
 
 pytestmark = pytest.mark.slow
@@ -99,6 +99,7 @@ def passes_probe(probe, host):
 @pytest.mark.timeout(900)
 def test_containers_pass_their_probes_answer_about_an_image_and_pass_helm_test():
     models = [{"name": "smolvlm", "model": SMOLVLM}, {"name": "speech", "model": WHISPER, "onePod": True}]
+    models.append({"name": "search", "model": MINILM, "encoderOnly": True})
     objects = render({"models": models, "apiKey": {"value": "secret"}})
     # The models are downloaded first, so that the time does not count against the probes.
     for model in models:
@@ -123,4 +124,4 @@ def test_containers_pass_their_probes_answer_about_an_image_and_pass_helm_test()
 
         helm_test = cluster.start_container(objects["Pod", "triptych-test"]["spec"]["containers"][0])
         assert helm_test.process.wait(300) == 0, helm_test.output
-        assert helm_test.output.count("answers over gRPC and REST") == 2
+        assert helm_test.output.count("answers over gRPC and REST") == 3

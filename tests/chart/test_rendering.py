@@ -100,6 +100,14 @@ def test_network_policies_let_only_a_models_own_tokenizers_call_its_stages():
     }
 
 
+def test_an_encoder_only_model_has_no_decoder():
+    deployments = of_kind(
+        render({"models": [{"name": "a", "model": "a", "encoderOnly": True}]}), "Deployment"
+    )
+    assert sorted(deployments) == ["triptych-a-encoder", "triptych-a-tokenizer", "triptych-gateway"]
+    assert "decoder" not in " ".join(container(deployments["triptych-a-tokenizer"])["args"])
+
+
 def test_model_values_override_stage_values_which_override_global_values():
     values = {
         "workload": {"replicas": 2, "nodeSelector": {"pool": "a"}},

@@ -15,6 +15,10 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 WHISPER = "openai/whisper-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SIGLIP = "google/siglip-base-patch16-224"
 
 TINY_TEXT = {
     "hidden_size": 48,
@@ -38,7 +42,7 @@ def edit_json(path, **changes):
 def randomize(model):
     # The default initialisation is so small that a wrong position or image hardly moves the logits.
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 1:
+        if parameter.dim() <= 1:
             parameter.data.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
         else:
             parameter.data.normal_(0, 1 if "embed_" in name else 1.5 / parameter[0].numel() ** 0.5)

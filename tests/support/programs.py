@@ -1,6 +1,8 @@
 """Finds the external programs that some tests need."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,3 +22,9 @@ def require_clients():
     if not (folder / ".installed").exists():
         pytest.skip("the clients are not installed; `make test-all` installs them")
     return folder
+
+
+def run_example(name, *arguments):
+    """Runs a program of examples/, and returns what it prints."""
+    path = Path(__file__).parents[2] / "examples" / name
+    return subprocess.check_output([sys.executable, path, *arguments], text=True)

@@ -1,0 +1,1 @@
+"""Embedders and rerankers behind real servers, and the commands that send many requests."""
