@@ -24,7 +24,8 @@ from triptych.models.towers.interface import run_to_completion
 IMAGES = [image_files.circle("red"), image_files.noise(1, (50, 170)), image_files.noise(2, (20, 9))]
 JUDGE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
-    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+    'Instruct provided. Note that the answer can only be "yes" or "no".'
+    "<|im_end|>\n<|im_start|>user\n<Instruct>: "
 )
 LABELS = ["n", "y"]
 """The small tokenizers have a token for each byte, and none for "no" or "yes"."""
@@ -154,9 +155,10 @@ def test_a_recipe_that_is_not_followed_is_refused(tmp_path, change, problem):
         open_family(Settings(str(tmp_path)))
 
 
-def assert_dual_encoder_matches(stages, model, tokenizer, processor, padding):
+def assert_dual_encoder_matches(stages, model, tokenizer, processor):
+    length = model.config.text_config.max_position_embeddings
     outputs = model(
-        input_ids=tokenizer(TEXTS, padding=padding, max_length=64, return_tensors="pt").input_ids,
+        input_ids=tokenizer(TEXTS, padding="max_length", max_length=length, return_tensors="pt").input_ids,
         **processor(list(map(opened, IMAGES)), return_tensors="pt"),
     )
     vectors = stages.embed([*TEXTS, *map(image, IMAGES)])
@@ -172,17 +174,15 @@ def assert_dual_encoder_matches(stages, model, tokenizer, processor, padding):
 @pytest.mark.parametrize("model_type", ["clip", "siglip", "siglip2"])
 def test_dual_encoders_equal_transformers(cpu_kernels, tmp_path, model_type):
     model, processor = pooling.save_dual_encoder(tmp_path, model_type)
-    tokenizer = transformers.TokenizersBackend.from_pretrained(tmp_path)
-    assert_dual_encoder_matches(stages_of(tmp_path, cpu_kernels), model, tokenizer, processor, "max_length")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert_dual_encoder_matches(stages_of(tmp_path, cpu_kernels), model, tokenizer, processor)
 
 
 @pytest.mark.slow
 def test_siglip_equals_transformers_on_real_weights(cpu_kernels):
     model, tokenizer = load(SIGLIP)
     processor = transformers.SiglipImageProcessorPil.from_pretrained(SIGLIP)
-    assert_dual_encoder_matches(
-        stages_of(folder_of(SIGLIP), cpu_kernels), model, tokenizer, processor, "max_length"
-    )
+    assert_dual_encoder_matches(stages_of(folder_of(SIGLIP), cpu_kernels), model, tokenizer, processor)
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean"])

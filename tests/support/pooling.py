@@ -127,10 +127,25 @@ def save_xlm_roberta(folder, model_class=transformers.XLMRobertaModel, **changes
     return folder
 
 
+def _character_tokenizer(model_type):
+    """Returns a tokenizer of the published class, with a token for each character."""
+    if model_type == "clip":
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        tokens = [*alphabet, *(f"{each}</w>" for each in alphabet), "<|startoftext|>", "<|endoftext|>"]
+        return transformers.CLIPTokenizer(
+            vocab={token: index for index, token in enumerate(tokens)}, merges=[]
+        )
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters, *string.punctuation]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    return transformers.Siglip2Tokenizer(vocab=vocab, merges=[], add_eos_token=True, padding_side="right")
+
+
 def save_dual_encoder(folder, model_type):
     """Saves CLIP, SigLIP 2 of fixed resolution ("siglip") or its NaFlex variant ("siglip2")."""
-    text = _LAYERS | {"vocab_size": _save_unigram_tokenizer(folder, 64), "max_position_embeddings": 64}
-    text |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    tokenizer = _character_tokenizer(model_type)
+    tokenizer.save_pretrained(folder)
+    text = _LAYERS | {"vocab_size": len(tokenizer), "max_position_embeddings": 200}
+    text |= {name: getattr(tokenizer, name) for name in ("bos_token_id", "pad_token_id", "eos_token_id")}
     vision = (
         _LAYERS | {"patch_size": 8} | ({"num_patches": 16} if model_type == "siglip2" else {"image_size": 32})
     )
@@ -143,9 +158,6 @@ def save_dual_encoder(folder, model_type):
     }
     processor = processors[model_type]()
     processor.save_pretrained(folder)
-    if model_type == "clip":
-        # With the id 2, transformers would take the highest token for the end.
-        text |= {"eos_token_id": 3}
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
     return save_random(transformers.AutoModel.from_config, config, folder).eval(), processor
 
