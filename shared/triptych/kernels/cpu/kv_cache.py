@@ -24,6 +24,7 @@ from triptych.kernels.cpu.jit import (
     FloatPtr,
     IntPtr,
     advance,
+    as_bytes,
     as_floats,
     byte_ptr,
     ceil_div,
@@ -32,9 +33,10 @@ from triptych.kernels.cpu.jit import (
     kernel,
     llvm_intrinsic,
     operands_reader,
+    prefetch,
     standalone,
 )
-from triptych.kernels.cpu.target import CAN_UPCAST_FLOAT16, LANES, NR
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, CAN_UPCAST_FLOAT16, LANES, NR
 from triptych.kernels.cpu.vectors import (
     F16_VECTOR,
     I32_VECTOR,
@@ -68,6 +70,7 @@ MAX_INT16_VALUE = 511.0
 """The magnitude of the largest int16 value. It leaves room in an int32 for sums of weighted values."""
 ROUNDING_MAGIC = 1.5 * 2**23
 """Adding this rounds a float to an integer, which is left in its lowest bits."""
+_PREFETCH_TOKENS = 8
 _MAX_INT8 = 127.0
 _MAX_FLOAT16 = 65504.0
 _MIN_SCALE = 1e-15
@@ -249,12 +252,35 @@ def _write_row(
         _store_strided(cache_format, target, index, stride, size - dim, vector)
 
 
+@inlined
+def _prefetch_range(start: BytePtr, num_bytes: int) -> None:
+    for offset in range(0, num_bytes, CACHE_LINE_BYTES):
+        prefetch(advance(start, offset))
+
+
+@inlined
+def _prefetch_token(op: KVCacheWrite, token: int, kv_head: int) -> None:
+    """Prefetches a token's key and value, and where they go. All are too far apart for the CPU to guess."""
+    head_start = kv_head * op.head_size
+    _prefetch_range(as_bytes(advance(op.keys, token * op.key_stride + head_start)), 4 * op.head_size)
+    _prefetch_range(as_bytes(advance(op.values, token * op.value_stride + head_start)), 4 * op.head_size)
+    block_id, position = divmod(op.slot_mapping[token], BLOCK_SIZE)
+    head = byte_ptr(op.cache_address + block_id * op.block_stride_bytes + kv_head * op.head_stride_bytes)
+    element_size = ELEMENT_SIZES[op.cache_format]
+    value_index = _element_index(op.cache_format, position, 0)
+    _prefetch_range(advance(head, op.values_offset + value_index * element_size), 4 * min(op.head_size, NR))
+    if position == 0:
+        _prefetch_range(head, op.values_offset)
+
+
 @standalone
 def run_kv_cache_write(operands: IntPtr, task: int) -> None:
     """Computes one task of a `KVCacheWrite`: one KV head of BLOCK_SIZE tokens."""
     op = _read_kv_cache_write(operands)
     kv_head, index = divmod(task, ceil_div(op.num_tokens, BLOCK_SIZE))
     for token in range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, op.num_tokens)):
+        if token + _PREFETCH_TOKENS < op.num_tokens:
+            _prefetch_token(op, token + _PREFETCH_TOKENS, kv_head)
         block_id, position = divmod(op.slot_mapping[token], BLOCK_SIZE)
         head = op.cache_address + block_id * op.block_stride_bytes + kv_head * op.head_stride_bytes
         scales = advance(float_ptr(head + op.scales_offset), position)
