@@ -74,7 +74,7 @@ class PooledVision(torch.nn.Module):
 
 
 def image_peers():
-    """Returns each peer as a function of JPEG files and a batch size. The export needs the package onnx."""
+    """Returns each peer as a function of JPEG files and a batch size."""
     model = PooledVision().eval()
     processor = transformers.SiglipImageProcessorPil.from_pretrained(SIGLIP)
     with tempfile.NamedTemporaryFile() as file:
