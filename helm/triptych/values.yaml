@@ -45,7 +45,7 @@ workload:
   startupTimeout: 1800
   # Pods that an eviction may take at once. null makes no disruption budget.
   maxUnavailable: 1
-  # Needs an adapter that offers `metric` through the custom metrics API.
+  # Needs an adapter that offers `metric` through the custom metrics API: see files/prometheus-adapter.yaml.
   autoscaling:
     enabled: false
     minReplicas: 1
@@ -91,6 +91,10 @@ modelCache:
   # For an existing claim that has the models already. Nothing is downloaded.
   readOnly: false
 
+# The volume for compiled kernels, such as {persistentVolumeClaim: {claimName: kernels}}. By default they are
+# kept in the model cache if that is a writable claim, and else each pod compiles them as it starts.
+kernelCache: {}
+
 # Each is a value, for which a Secret is made, or the name of a Secret that exists.
 hubToken: {value: "", existingSecret: "", key: token}
 apiKey: {value: "", existingSecret: "", key: key}
@@ -118,6 +122,16 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+
+# Alerts, for the Prometheus operator.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with the dashboard, under the label that Grafana's sidecar looks for.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
 
 podSecurityContext:
   runAsNonRoot: true

@@ -23,7 +23,7 @@ from triptych.core.settings import DECLARATIONS, Settings
 from triptych.gateway.app import build_api
 from triptych.gateway.metrics import MetricsScraper
 from triptych.gateway.remote_models import RemoteModels
-from triptych.v1 import content_pb2, inference_pb2, pooling_pb2, tokenizer_pb2, transcription_pb2
+from triptych.v1 import content_pb2, inference_pb2, pooling_pb2, timings_pb2, tokenizer_pb2, transcription_pb2
 
 ROOT = Path(__file__).parents[2]
 SURFACE_FILE = Path(__file__).with_name("surface.txt")
@@ -60,7 +60,7 @@ def flatten(value, path=""):
 
 
 def proto_facts():
-    for module in (content_pb2, inference_pb2, pooling_pb2, tokenizer_pb2, transcription_pb2):
+    for module in (content_pb2, inference_pb2, pooling_pb2, timings_pb2, tokenizer_pb2, transcription_pb2):
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         definitions = [(message.name, message.field) for message in file.message_type]
         definitions += [(enum.name, enum.value) for enum in file.enum_type]

@@ -100,7 +100,7 @@ def test_each_mode_has_its_own_cache_keys_and_replicas(tiny_idefics3, cpu_kernel
 
 
 def test_a_gpu_refuses_integer_products(tiny_llama, monkeypatch):
-    monkeypatch.setattr(placement, "find_devices", lambda: ([], None))
+    monkeypatch.setattr("triptych.models.planning.machine.find_devices", lambda: ([], None))
     settings = Settings(str(tiny_llama), quantization="int8")
     with pytest.raises(StartupError, match="int8 runs only on a CPU; give --device cpu"):
         placement.place([(open_family(settings), settings)])

@@ -23,7 +23,7 @@ def place(tmp_path, monkeypatch):
 
     def run(name="Qwen3-VL-2B", memory=64 * GIB, only_stage=None, **flags):
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0]))
-        monkeypatch.setattr(placement, "usable_memory", lambda: memory)
+        monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: memory)
         settings = Settings(str(tmp_path), device="cpu", **flags)
         family = open_family(settings, weights=False)
         [stages] = placement.place([(family, settings)], only_stage)

@@ -14,7 +14,6 @@ from support import families, quantizing
 from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
 from triptych.core.sizes import GIB
-from triptych.models.planning import placement
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def aria(saved, tmp_path):
 @pytest.fixture
 def check(monkeypatch):
     monkeypatch.setattr("triptych.cli.main.start_logging", lambda *_: None)
-    monkeypatch.setattr(placement, "usable_memory", lambda: 8 * GIB)
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: 8 * GIB)
 
     def run(*arguments, passes=False):
         result = CliRunner().invoke(main, ["check", *map(str, arguments)], catch_exceptions=False)
@@ -89,14 +88,14 @@ def test_a_wrong_quantization_flag_and_a_truncated_shard(check, tmp_path):
 
 
 def test_what_cannot_fit_is_refused_with_flags_that_do(check, tiny_voxtral, monkeypatch):
-    monkeypatch.setattr(placement, "usable_memory", lambda: 1.5 * GIB)
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: 1.5 * GIB)
     [remedy] = re.findall("it would fit with (.*)", check(tiny_voxtral, "--max-encoder-streams", 9000))
     assert remedy.startswith("--max-encoder-streams 1 ")
     check(tiny_voxtral, *remedy.split(), passes=True)
 
 
 def test_a_remedy_says_what_length_is_left_and_names_no_needless_flag(check, aria, monkeypatch):
-    monkeypatch.setattr(placement, "usable_memory", lambda: 1.5 * GIB)
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: 1.5 * GIB)
     long = "--hf-overrides", '{"text_config": {"max_position_embeddings": 1000000}}'
     report = check(aria, *long, "--max-num-batched-tokens", 20_000_000)
     [remedy] = re.findall("it would fit with (.*)", report)

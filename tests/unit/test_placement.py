@@ -19,9 +19,8 @@ def use_fake_gpus(monkeypatch, free_gib):
     """Gives the machine 64 GiB of memory, and one GPU for each entry of `free_gib`."""
     gpus = [devices.Device("Device", free_bytes=gib * GIB, total_bytes=GPU_BYTES) for gib in free_gib]
     problem = "" if gpus else "there is none"
-    monkeypatch.setattr(placement, "find_devices", lambda: (gpus, problem))
-    monkeypatch.setattr("triptych.cli.check.find_devices", lambda: (gpus, problem))
-    monkeypatch.setattr(placement, "usable_memory", lambda: 64 * GIB)
+    monkeypatch.setattr("triptych.models.planning.machine.find_devices", lambda: (gpus, problem))
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: 64 * GIB)
 
 
 @pytest.fixture

@@ -38,13 +38,13 @@ def test_check_shows_each_process_with_its_peak(qwen, capsys):
 def test_a_peak_that_does_not_fit_is_a_warning_with_flags(qwen, monkeypatch, caplog):
     settings = Settings(str(qwen), device="cpu")
     models = [(open_family(settings), settings)]
-    monkeypatch.setattr(placement, "usable_memory", lambda: 64 * GIB)
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: 64 * GIB)
     [stages] = placement.place(models)
     assert not caplog.records
 
     # Exactly the stages' plans, which have always been enough to start.
     planned_bytes = sum(sum(host_plan(stage, *models[0]).values()) for stage in stages)
-    monkeypatch.setattr(placement, "usable_memory", lambda: planned_bytes)
+    monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: planned_bytes)
     placement.place(models)
     [warning] = caplog.messages
     assert re.search("to lower the peak, reduce .*--max-model-len.*--kv-cache-memory-bytes", warning)

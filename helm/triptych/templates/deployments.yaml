@@ -4,6 +4,8 @@
 {{- $isGateway := eq .stage "gateway" }}
 {{- $isPublic := not (has .stage (list "encoder" "decoder")) }}
 {{- $cache := $.Values.modelCache }}
+{{- $keepsKernelsWithModels := and (or $cache.existingClaim $cache.create) (not $cache.readOnly) (not $.Values.kernelCache) }}
+{{- $computes := has .stage (list "encoder" "decoder" "pod") }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -72,6 +74,12 @@ spec:
             {{- if not $isGateway }}
             {{- include "triptych.secretVariable" (dict "root" $ "name" "HF_TOKEN" "from" "hubToken") | indent 12 }}
             {{- end }}
+            {{- if and $computes (not (dig "limits" "cpu" "" $v.resources)) (not .settings.threads) }}
+            {{- /* With no CPU limit, a process would start a thread for every core of its node. */}}
+            {{- $request := dig "requests" "cpu" 0 $v.resources | toString }}
+            {{- $cores := hasSuffix "m" $request | ternary (divf (trimSuffix "m" $request) 1000) $request | ceil }}
+            - {name: TRIPTYCH_THREADS, value: {{ max 2 $cores | quote }}}
+            {{- end }}
             {{- range $name, $value := .settings }}
             {{- if not (kindIs "invalid" $value) }}
             - name: TRIPTYCH_{{ replace "-" "_" $name | upper }}
@@ -120,7 +128,11 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- if not $isGateway }}
+            {{- if $keepsKernelsWithModels }}
+            - {name: models, mountPath: /cache, subPath: kernel-cache}
+            {{- else }}
             - {name: cache, mountPath: /cache}
+            {{- end }}
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /models, readOnly: {{ $cache.readOnly }}}
             {{- end }}
@@ -133,7 +145,9 @@ spec:
         {{- end }}
         - {name: tmp, emptyDir: {}}
         {{- if not $isGateway }}
-        - {name: cache, emptyDir: {}}
+        {{- if not $keepsKernelsWithModels }}
+        - {{ merge (dict "name" "cache") (default (dict "emptyDir" dict) $.Values.kernelCache) | toJson }}
+        {{- end }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $.Values.sharedMemory }}}}
         - name: models
           {{- if or $cache.existingClaim $cache.create }}

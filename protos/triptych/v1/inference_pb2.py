@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from triptych.v1 import content_pb2 as triptych_dot_v1_dot_content__pb2
 from triptych.v1 import pooling_pb2 as triptych_dot_v1_dot_pooling__pb2
+from triptych.v1 import timings_pb2 as triptych_dot_v1_dot_timings__pb2
 from triptych.v1 import transcription_pb2 as triptych_dot_v1_dot_transcription__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btriptych/v1/inference.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x19triptych/v1/pooling.proto\x1a\x1ftriptych/v1/transcription.proto\"\x95\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Message\x12-\n\x08sampling\x18\x03 \x01(\x0b\x32\x1b.triptych.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12&\n\x06prompt\x18\x05 \x01(\x0b\x32\x16.triptych.v1.RawPrompt\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptions\x12\x38\n\x11structured_output\x18\x07 \x01(\x0b\x32\x1d.triptych.v1.StructuredOutput\"d\n\tRawPrompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"}\n\x10StructuredOutput\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12)\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x17.triptych.v1.TextChoiceH\x00\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x06\n\x04\x66orm\"\x1b\n\nTextChoice\x12\r\n\x05texts\x18\x01 \x03(\t\"\xe7\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12>\n\nlogit_bias\x18\x08 \x03(\x0b\x32*.triptych.v1.SamplingParams.LogitBiasEntry\x12\x0e\n\x01n\x18\t \x01(\x05H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\n\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0f \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x11 \x01(\x08H\x0b\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x12 \x01(\x08\x12\x11\n\tbad_words\x18\x13 \x03(\t\x12>\n\x14repetition_detection\x18\x14 \x01(\x0b\x32 .triptych.v1.RepetitionDetection\x12\"\n\x15thinking_token_budget\x18\x15 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x16 \x01(\x05H\r\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x17 \x01(\x05H\x0e\x88\x01\x01\x12\x10\n\x08priority\x18\x18 \x01(\x03\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x16\n\x14_skip_special_tokensB\x18\n\x16_thinking_token_budgetB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokens\"\\\n\x13RepetitionDetection\x12\x18\n\x10max_pattern_size\x18\x01 \x01(\x05\x12\x18\n\x10min_pattern_size\x18\x02 \x01(\x05\x12\x11\n\tmin_count\x18\x03 \x01(\x05\"\xef\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.triptych.v1.Usage\x12\r\n\x05index\x18\x05 \x01(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\x12.\n\ntool_calls\x18\x07 \x03(\x0b\x32\x1a.triptych.v1.ToolCallDelta\x12\x1b\n\x13unenforced_keywords\x18\x08 \x03(\t\x12\x11\n\treasoning\x18\t \x01(\t\x12\x13\n\x0bstop_string\x18\n \x01(\t\x12\x33\n\x0fprompt_logprobs\x18\x0b \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\"b\n\rTokenLogprobs\x12)\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x19.triptych.v1.TokenLogprob\x12&\n\x03top\x18\x02 \x03(\x0b\x32\x19.triptych.v1.TokenLogprob\"M\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04utf8\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"\x8e\x01\n\rEncodeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12#\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x12\x1b\n\x13mm_processor_kwargs\x18\x04 \x01(\tB\x07\n\x05media\"I\n\x0e\x45ncodeResponse\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.triptych.v1.EmbeddingsInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"N\n\x0e\x45mbeddingsInfo\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x11\n\tcache_hit\x18\x04 \x01(\x08\" \n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xbe\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12)\n\nmodalities\x18\x03 \x03(\x0e\x32\x15.triptych.v1.Modality\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x10\n\x08revision\x18\x05 \x01(\t\x12\x15\n\rstreams_audio\x18\x06 \x01(\x08\x12 \n\x05tasks\x18\x07 \x03(\x0e\x32\x11.triptych.v1.Task*\x9b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_REPETITION\x10\x04*d\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x02\x12\x0e\n\nTASK_EMBED\x10\x03\x12\x0e\n\nTASK_SCORE\x10\x04*s\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x11\n\rMODALITY_TEXT\x10\x01\x12\x12\n\x0eMODALITY_IMAGE\x10\x02\x12\x12\n\x0eMODALITY_AUDIO\x10\x03\x12\x12\n\x0eMODALITY_VIDEO\x10\x04\x32\xc0\x03\n\x10InferenceService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12Q\n\nTranscribe\x12\x1e.triptych.v1.TranscribeRequest\x1a\x1f.triptych.v1.TranscribeResponse(\x01\x30\x01\x12\x43\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse0\x01\x12@\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse0\x01\x12>\n\x05Score\x12\x19.triptych.v1.ScoreRequest\x1a\x1a.triptych.v1.ScoreResponse\x12G\n\x08GetModel\x12\x1c.triptych.v1.GetModelRequest\x1a\x1d.triptych.v1.GetModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btriptych/v1/inference.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x19triptych/v1/pooling.proto\x1a\x19triptych/v1/timings.proto\x1a\x1ftriptych/v1/transcription.proto\"\x95\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Message\x12-\n\x08sampling\x18\x03 \x01(\x0b\x32\x1b.triptych.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12&\n\x06prompt\x18\x05 \x01(\x0b\x32\x16.triptych.v1.RawPrompt\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptions\x12\x38\n\x11structured_output\x18\x07 \x01(\x0b\x32\x1d.triptych.v1.StructuredOutput\"d\n\tRawPrompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"}\n\x10StructuredOutput\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12)\n\x06\x63hoice\x18\x03 \x01(\x0b\x32\x17.triptych.v1.TextChoiceH\x00\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x06\n\x04\x66orm\"\x1b\n\nTextChoice\x12\r\n\x05texts\x18\x01 \x03(\t\"\xe7\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12>\n\nlogit_bias\x18\x08 \x03(\x0b\x32*.triptych.v1.SamplingParams.LogitBiasEntry\x12\x0e\n\x01n\x18\t \x01(\x05H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\n \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\r \x01(\x01H\t\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0e \x01(\x01H\n\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0f \x01(\x05\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\x05\x12 \n\x13skip_special_tokens\x18\x11 \x01(\x08H\x0b\x88\x01\x01\x12\"\n\x1ainclude_stop_str_in_output\x18\x12 \x01(\x08\x12\x11\n\tbad_words\x18\x13 \x03(\t\x12>\n\x14repetition_detection\x18\x14 \x01(\x0b\x32 .triptych.v1.RepetitionDetection\x12\"\n\x15thinking_token_budget\x18\x15 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x16 \x01(\x05H\r\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x17 \x01(\x05H\x0e\x88\x01\x01\x12\x10\n\x08priority\x18\x18 \x01(\x03\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x16\n\x14_skip_special_tokensB\x18\n\x16_thinking_token_budgetB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokens\"\\\n\x13RepetitionDetection\x12\x18\n\x10max_pattern_size\x18\x01 \x01(\x05\x12\x18\n\x10min_pattern_size\x18\x02 \x01(\x05\x12\x11\n\tmin_count\x18\x03 \x01(\x05\"\x96\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.triptych.v1.FinishReason\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x12.triptych.v1.Usage\x12\r\n\x05index\x18\x05 \x01(\x05\x12,\n\x08logprobs\x18\x06 \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\x12.\n\ntool_calls\x18\x07 \x03(\x0b\x32\x1a.triptych.v1.ToolCallDelta\x12\x1b\n\x13unenforced_keywords\x18\x08 \x03(\t\x12\x11\n\treasoning\x18\t \x01(\t\x12\x13\n\x0bstop_string\x18\n \x01(\t\x12\x33\n\x0fprompt_logprobs\x18\x0b \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\x12%\n\x07timings\x18\x0c \x01(\x0b\x32\x14.triptych.v1.Timings\"b\n\rTokenLogprobs\x12)\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x19.triptych.v1.TokenLogprob\x12&\n\x03top\x18\x02 \x03(\x0b\x32\x19.triptych.v1.TokenLogprob\"M\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04utf8\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"\x8e\x01\n\rEncodeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x12#\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x12.triptych.v1.AudioH\x00\x12\x1b\n\x13mm_processor_kwargs\x18\x04 \x01(\tB\x07\n\x05media\"I\n\x0e\x45ncodeResponse\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.triptych.v1.EmbeddingsInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"N\n\x0e\x45mbeddingsInfo\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x11\n\tcache_hit\x18\x04 \x01(\x08\" \n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xbe\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12)\n\nmodalities\x18\x03 \x03(\x0e\x32\x15.triptych.v1.Modality\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x10\n\x08revision\x18\x05 \x01(\t\x12\x15\n\rstreams_audio\x18\x06 \x01(\x08\x12 \n\x05tasks\x18\x07 \x03(\x0e\x32\x11.triptych.v1.Task*\x9b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x12\x1c\n\x18\x46INISH_REASON_REPETITION\x10\x04*d\n\x04Task\x12\x14\n\x10TASK_UNSPECIFIED\x10\x00\x12\x11\n\rTASK_GENERATE\x10\x01\x12\x13\n\x0fTASK_TRANSCRIBE\x10\x02\x12\x0e\n\nTASK_EMBED\x10\x03\x12\x0e\n\nTASK_SCORE\x10\x04*s\n\x08Modality\x12\x18\n\x14MODALITY_UNSPECIFIED\x10\x00\x12\x11\n\rMODALITY_TEXT\x10\x01\x12\x12\n\x0eMODALITY_IMAGE\x10\x02\x12\x12\n\x0eMODALITY_AUDIO\x10\x03\x12\x12\n\x0eMODALITY_VIDEO\x10\x04\x32\xc0\x03\n\x10InferenceService\x12I\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12Q\n\nTranscribe\x12\x1e.triptych.v1.TranscribeRequest\x1a\x1f.triptych.v1.TranscribeResponse(\x01\x30\x01\x12\x43\n\x06\x45ncode\x12\x1a.triptych.v1.EncodeRequest\x1a\x1b.triptych.v1.EncodeResponse0\x01\x12@\n\x05\x45mbed\x12\x19.triptych.v1.EmbedRequest\x1a\x1a.triptych.v1.EmbedResponse0\x01\x12>\n\x05Score\x12\x19.triptych.v1.ScoreRequest\x1a\x1a.triptych.v1.ScoreResponse\x12G\n\x08GetModel\x12\x1c.triptych.v1.GetModelRequest\x1a\x1d.triptych.v1.GetModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,46 +37,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=3027
-  _globals['_FINISHREASON']._serialized_end=3182
-  _globals['_TASK']._serialized_start=3184
-  _globals['_TASK']._serialized_end=3284
-  _globals['_MODALITY']._serialized_start=3286
-  _globals['_MODALITY']._serialized_end=3401
-  _globals['_GENERATEREQUEST']._serialized_start=132
-  _globals['_GENERATEREQUEST']._serialized_end=409
-  _globals['_RAWPROMPT']._serialized_start=411
-  _globals['_RAWPROMPT']._serialized_end=511
-  _globals['_STRUCTUREDOUTPUT']._serialized_start=513
-  _globals['_STRUCTUREDOUTPUT']._serialized_end=638
-  _globals['_TEXTCHOICE']._serialized_start=640
-  _globals['_TEXTCHOICE']._serialized_end=667
-  _globals['_SAMPLINGPARAMS']._serialized_start=670
-  _globals['_SAMPLINGPARAMS']._serialized_end=1669
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1369
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1417
-  _globals['_REPETITIONDETECTION']._serialized_start=1671
-  _globals['_REPETITIONDETECTION']._serialized_end=1763
-  _globals['_GENERATERESPONSE']._serialized_start=1766
-  _globals['_GENERATERESPONSE']._serialized_end=2133
-  _globals['_TOKENLOGPROBS']._serialized_start=2135
-  _globals['_TOKENLOGPROBS']._serialized_end=2233
-  _globals['_TOKENLOGPROB']._serialized_start=2235
-  _globals['_TOKENLOGPROB']._serialized_end=2312
-  _globals['_TOOLCALLDELTA']._serialized_start=2314
-  _globals['_TOOLCALLDELTA']._serialized_end=2389
-  _globals['_USAGE']._serialized_start=2391
-  _globals['_USAGE']._serialized_end=2497
-  _globals['_ENCODEREQUEST']._serialized_start=2500
-  _globals['_ENCODEREQUEST']._serialized_end=2642
-  _globals['_ENCODERESPONSE']._serialized_start=2644
-  _globals['_ENCODERESPONSE']._serialized_end=2717
-  _globals['_EMBEDDINGSINFO']._serialized_start=2719
-  _globals['_EMBEDDINGSINFO']._serialized_end=2797
-  _globals['_GETMODELREQUEST']._serialized_start=2799
-  _globals['_GETMODELREQUEST']._serialized_end=2831
-  _globals['_GETMODELRESPONSE']._serialized_start=2834
-  _globals['_GETMODELRESPONSE']._serialized_end=3024
-  _globals['_INFERENCESERVICE']._serialized_start=3404
-  _globals['_INFERENCESERVICE']._serialized_end=3852
+  _globals['_FINISHREASON']._serialized_start=3093
+  _globals['_FINISHREASON']._serialized_end=3248
+  _globals['_TASK']._serialized_start=3250
+  _globals['_TASK']._serialized_end=3350
+  _globals['_MODALITY']._serialized_start=3352
+  _globals['_MODALITY']._serialized_end=3467
+  _globals['_GENERATEREQUEST']._serialized_start=159
+  _globals['_GENERATEREQUEST']._serialized_end=436
+  _globals['_RAWPROMPT']._serialized_start=438
+  _globals['_RAWPROMPT']._serialized_end=538
+  _globals['_STRUCTUREDOUTPUT']._serialized_start=540
+  _globals['_STRUCTUREDOUTPUT']._serialized_end=665
+  _globals['_TEXTCHOICE']._serialized_start=667
+  _globals['_TEXTCHOICE']._serialized_end=694
+  _globals['_SAMPLINGPARAMS']._serialized_start=697
+  _globals['_SAMPLINGPARAMS']._serialized_end=1696
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1396
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1444
+  _globals['_REPETITIONDETECTION']._serialized_start=1698
+  _globals['_REPETITIONDETECTION']._serialized_end=1790
+  _globals['_GENERATERESPONSE']._serialized_start=1793
+  _globals['_GENERATERESPONSE']._serialized_end=2199
+  _globals['_TOKENLOGPROBS']._serialized_start=2201
+  _globals['_TOKENLOGPROBS']._serialized_end=2299
+  _globals['_TOKENLOGPROB']._serialized_start=2301
+  _globals['_TOKENLOGPROB']._serialized_end=2378
+  _globals['_TOOLCALLDELTA']._serialized_start=2380
+  _globals['_TOOLCALLDELTA']._serialized_end=2455
+  _globals['_USAGE']._serialized_start=2457
+  _globals['_USAGE']._serialized_end=2563
+  _globals['_ENCODEREQUEST']._serialized_start=2566
+  _globals['_ENCODEREQUEST']._serialized_end=2708
+  _globals['_ENCODERESPONSE']._serialized_start=2710
+  _globals['_ENCODERESPONSE']._serialized_end=2783
+  _globals['_EMBEDDINGSINFO']._serialized_start=2785
+  _globals['_EMBEDDINGSINFO']._serialized_end=2863
+  _globals['_GETMODELREQUEST']._serialized_start=2865
+  _globals['_GETMODELREQUEST']._serialized_end=2897
+  _globals['_GETMODELRESPONSE']._serialized_start=2900
+  _globals['_GETMODELRESPONSE']._serialized_end=3090
+  _globals['_INFERENCESERVICE']._serialized_start=3470
+  _globals['_INFERENCESERVICE']._serialized_end=3918
 # @@protoc_insertion_point(module_scope)

@@ -23,33 +23,34 @@ _sym_db = _symbol_database.Default()
 
 
 from triptych.v1 import content_pb2 as triptych_dot_v1_dot_content__pb2
+from triptych.v1 import timings_pb2 as triptych_dot_v1_dot_timings__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/pooling.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\"\x82\x01\n\x0cPoolingInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x15.triptych.v1.TokenIdsH\x00\x12\x31\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x19.triptych.v1.ConversationH\x00\x42\x06\n\x04\x66orm\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"6\n\x0c\x43onversation\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\"\x85\x02\n\rPoolingParams\x12#\n\x16truncate_prompt_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptionsB\x19\n\x17_truncate_prompt_tokensB\x15\n\x13_add_special_tokensB\x11\n\x0f_use_activation\"\x9c\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x06inputs\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParamsB\r\n\x0b_dimensions\"e\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.triptych.v1.Embedding\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xf0\x01\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07queries\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12,\n\tdocuments\x18\x03 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParams\x12\x13\n\x0binstruction\x18\x05 \x01(\t\x12\x1f\n\x12max_tokens_per_doc\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x15\n\x13_max_tokens_per_doc\"I\n\rScoreResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\"<\n\x0cPoolingUsage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/pooling.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x19triptych/v1/timings.proto\"\x82\x01\n\x0cPoolingInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x15.triptych.v1.TokenIdsH\x00\x12\x31\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x19.triptych.v1.ConversationH\x00\x42\x06\n\x04\x66orm\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"6\n\x0c\x43onversation\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\"\x85\x02\n\rPoolingParams\x12#\n\x16truncate_prompt_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptionsB\x19\n\x17_truncate_prompt_tokensB\x15\n\x13_add_special_tokensB\x11\n\x0f_use_activation\"\x9c\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x06inputs\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParamsB\r\n\x0b_dimensions\"\x8c\x01\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.triptych.v1.Embedding\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xf0\x01\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07queries\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12,\n\tdocuments\x18\x03 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParams\x12\x13\n\x0binstruction\x18\x05 \x01(\t\x12\x1f\n\x12max_tokens_per_doc\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x15\n\x13_max_tokens_per_doc\"p\n\rScoreResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"<\n\x0cPoolingUsage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.pooling_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_POOLINGINPUT']._serialized_start=70
-  _globals['_POOLINGINPUT']._serialized_end=200
-  _globals['_TOKENIDS']._serialized_start=202
-  _globals['_TOKENIDS']._serialized_end=231
-  _globals['_CONVERSATION']._serialized_start=233
-  _globals['_CONVERSATION']._serialized_end=287
-  _globals['_POOLINGPARAMS']._serialized_start=290
-  _globals['_POOLINGPARAMS']._serialized_end=551
-  _globals['_EMBEDREQUEST']._serialized_start=554
-  _globals['_EMBEDREQUEST']._serialized_end=710
-  _globals['_EMBEDRESPONSE']._serialized_start=712
-  _globals['_EMBEDRESPONSE']._serialized_end=813
-  _globals['_EMBEDDING']._serialized_start=815
-  _globals['_EMBEDDING']._serialized_end=842
-  _globals['_SCOREREQUEST']._serialized_start=845
-  _globals['_SCOREREQUEST']._serialized_end=1085
-  _globals['_SCORERESPONSE']._serialized_start=1087
-  _globals['_SCORERESPONSE']._serialized_end=1160
-  _globals['_POOLINGUSAGE']._serialized_start=1162
-  _globals['_POOLINGUSAGE']._serialized_end=1222
+  _globals['_POOLINGINPUT']._serialized_start=97
+  _globals['_POOLINGINPUT']._serialized_end=227
+  _globals['_TOKENIDS']._serialized_start=229
+  _globals['_TOKENIDS']._serialized_end=258
+  _globals['_CONVERSATION']._serialized_start=260
+  _globals['_CONVERSATION']._serialized_end=314
+  _globals['_POOLINGPARAMS']._serialized_start=317
+  _globals['_POOLINGPARAMS']._serialized_end=578
+  _globals['_EMBEDREQUEST']._serialized_start=581
+  _globals['_EMBEDREQUEST']._serialized_end=737
+  _globals['_EMBEDRESPONSE']._serialized_start=740
+  _globals['_EMBEDRESPONSE']._serialized_end=880
+  _globals['_EMBEDDING']._serialized_start=882
+  _globals['_EMBEDDING']._serialized_end=909
+  _globals['_SCOREREQUEST']._serialized_start=912
+  _globals['_SCOREREQUEST']._serialized_end=1152
+  _globals['_SCORERESPONSE']._serialized_start=1154
+  _globals['_SCORERESPONSE']._serialized_end=1266
+  _globals['_POOLINGUSAGE']._serialized_start=1268
+  _globals['_POOLINGUSAGE']._serialized_end=1328
 # @@protoc_insertion_point(module_scope)

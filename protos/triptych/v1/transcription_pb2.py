@@ -22,37 +22,38 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from triptych.v1 import timings_pb2 as triptych_dot_v1_dot_timings__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftriptych/v1/transcription.proto\x12\x0btriptych.v1\"\x93\x01\n\x11TranscribeRequest\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32 .triptych.v1.TranscriptionConfigH\x00\x12\x0f\n\x05\x61udio\x18\x02 \x01(\x0cH\x00\x12.\n\x06\x61\x63tion\x18\x03 \x01(\x0e\x32\x1c.triptych.v1.UtteranceActionH\x00\x42\t\n\x07request\"\xcf\x01\n\x13TranscriptionConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12\x11\n\ttranslate\x18\x05 \x01(\x08\x12+\n\ntimestamps\x18\x06 \x01(\x0e\x32\x17.triptych.v1.Timestamps\x12$\n\x04live\x18\x07 \x01(\x0b\x32\x16.triptych.v1.LiveAudio\x12\x0c\n\x04seed\x18\x08 \x01(\x03\"\x85\x01\n\tLiveAudio\x12-\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x1b.triptych.v1.SampleEncoding\x12\x13\n\x0bsample_rate\x18\x02 \x01(\x05\x12\x34\n\x0fpause_detection\x18\x03 \x01(\x0b\x32\x1b.triptych.v1.PauseDetection\"\xa6\x01\n\x0ePauseDetection\x12\x16\n\tthreshold\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11prefix_padding_ms\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13silence_duration_ms\x18\x03 \x01(\x05H\x02\x88\x01\x01\x42\x0c\n\n_thresholdB\x14\n\x12_prefix_padding_msB\x16\n\x14_silence_duration_ms\"\x84\x02\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x32\n\x07summary\x18\x03 \x01(\x0b\x32!.triptych.v1.TranscriptionSummary\x12&\n\x08segments\x18\x04 \x03(\x0b\x32\x14.triptych.v1.Segment\x12\x11\n\tutterance\x18\x05 \x01(\x05\x12*\n\x05\x65vent\x18\x06 \x01(\x0e\x32\x1b.triptych.v1.UtteranceEvent\x12\x18\n\x10position_seconds\x18\x07 \x01(\x01\x12\x18\n\x10\x65xpected_seconds\x18\x08 \x01(\x01\"\x9c\x02\n\x07Segment\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12 \n\x05words\x18\x05 \x03(\x0b\x32\x11.triptych.v1.Word\x12\x1c\n\x14window_start_seconds\x18\x06 \x01(\x01\x12\x13\n\x0btemperature\x18\x07 \x01(\x01\x12\x13\n\x0b\x61vg_logprob\x18\x08 \x01(\x01\x12\x19\n\x11\x63ompression_ratio\x18\t \x01(\x01\x12\x16\n\x0eno_speech_prob\x18\n \x01(\x01\x12\x10\n\x08language\x18\x0b \x01(\t\x12\x15\n\rlanguage_name\x18\x0c \x01(\t\"@\n\x04Word\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rstart_seconds\x18\x02 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x03 \x01(\x01\"\x8b\x01\n\x14TranscriptionSummary\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x18\n\x10\x64uration_seconds\x18\x02 \x01(\x01\x12\x15\n\rlanguage_name\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x05 \x01(\x05*l\n\x0fUtteranceAction\x12 \n\x1cUTTERANCE_ACTION_UNSPECIFIED\x10\x00\x12\x1b\n\x17UTTERANCE_ACTION_COMMIT\x10\x01\x12\x1a\n\x16UTTERANCE_ACTION_CLEAR\x10\x02*W\n\nTimestamps\x12\x1a\n\x16TIMESTAMPS_UNSPECIFIED\x10\x00\x12\x17\n\x13TIMESTAMPS_SEGMENTS\x10\x01\x12\x14\n\x10TIMESTAMPS_WORDS\x10\x02*f\n\x0eSampleEncoding\x12\x1f\n\x1bSAMPLE_ENCODING_UNSPECIFIED\x10\x00\x12\x19\n\x15SAMPLE_ENCODING_MULAW\x10\x01\x12\x18\n\x14SAMPLE_ENCODING_ALAW\x10\x02*\xb5\x01\n\x0eUtteranceEvent\x12\x1f\n\x1bUTTERANCE_EVENT_UNSPECIFIED\x10\x00\x12\"\n\x1eUTTERANCE_EVENT_SPEECH_STARTED\x10\x01\x12\"\n\x1eUTTERANCE_EVENT_SPEECH_STOPPED\x10\x02\x12\x1d\n\x19UTTERANCE_EVENT_COMMITTED\x10\x03\x12\x1b\n\x17UTTERANCE_EVENT_CLEARED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftriptych/v1/transcription.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/timings.proto\"\x93\x01\n\x11TranscribeRequest\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32 .triptych.v1.TranscriptionConfigH\x00\x12\x0f\n\x05\x61udio\x18\x02 \x01(\x0cH\x00\x12.\n\x06\x61\x63tion\x18\x03 \x01(\x0e\x32\x1c.triptych.v1.UtteranceActionH\x00\x42\t\n\x07request\"\xcf\x01\n\x13TranscriptionConfig\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08language\x18\x02 \x01(\t\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x0e\n\x06prompt\x18\x04 \x01(\t\x12\x11\n\ttranslate\x18\x05 \x01(\x08\x12+\n\ntimestamps\x18\x06 \x01(\x0e\x32\x17.triptych.v1.Timestamps\x12$\n\x04live\x18\x07 \x01(\x0b\x32\x16.triptych.v1.LiveAudio\x12\x0c\n\x04seed\x18\x08 \x01(\x03\"\x85\x01\n\tLiveAudio\x12-\n\x08\x65ncoding\x18\x01 \x01(\x0e\x32\x1b.triptych.v1.SampleEncoding\x12\x13\n\x0bsample_rate\x18\x02 \x01(\x05\x12\x34\n\x0fpause_detection\x18\x03 \x01(\x0b\x32\x1b.triptych.v1.PauseDetection\"\xa6\x01\n\x0ePauseDetection\x12\x16\n\tthreshold\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11prefix_padding_ms\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12 \n\x13silence_duration_ms\x18\x03 \x01(\x05H\x02\x88\x01\x01\x42\x0c\n\n_thresholdB\x14\n\x12_prefix_padding_msB\x16\n\x14_silence_duration_ms\"\xab\x02\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x32\n\x07summary\x18\x03 \x01(\x0b\x32!.triptych.v1.TranscriptionSummary\x12&\n\x08segments\x18\x04 \x03(\x0b\x32\x14.triptych.v1.Segment\x12\x11\n\tutterance\x18\x05 \x01(\x05\x12*\n\x05\x65vent\x18\x06 \x01(\x0e\x32\x1b.triptych.v1.UtteranceEvent\x12\x18\n\x10position_seconds\x18\x07 \x01(\x01\x12\x18\n\x10\x65xpected_seconds\x18\x08 \x01(\x01\x12%\n\x07timings\x18\t \x01(\x0b\x32\x14.triptych.v1.Timings\"\x9c\x02\n\x07Segment\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12 \n\x05words\x18\x05 \x03(\x0b\x32\x11.triptych.v1.Word\x12\x1c\n\x14window_start_seconds\x18\x06 \x01(\x01\x12\x13\n\x0btemperature\x18\x07 \x01(\x01\x12\x13\n\x0b\x61vg_logprob\x18\x08 \x01(\x01\x12\x19\n\x11\x63ompression_ratio\x18\t \x01(\x01\x12\x16\n\x0eno_speech_prob\x18\n \x01(\x01\x12\x10\n\x08language\x18\x0b \x01(\t\x12\x15\n\rlanguage_name\x18\x0c \x01(\t\"@\n\x04Word\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rstart_seconds\x18\x02 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x03 \x01(\x01\"\x8b\x01\n\x14TranscriptionSummary\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x18\n\x10\x64uration_seconds\x18\x02 \x01(\x01\x12\x15\n\rlanguage_name\x18\x03 \x01(\t\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x05 \x01(\x05*l\n\x0fUtteranceAction\x12 \n\x1cUTTERANCE_ACTION_UNSPECIFIED\x10\x00\x12\x1b\n\x17UTTERANCE_ACTION_COMMIT\x10\x01\x12\x1a\n\x16UTTERANCE_ACTION_CLEAR\x10\x02*W\n\nTimestamps\x12\x1a\n\x16TIMESTAMPS_UNSPECIFIED\x10\x00\x12\x17\n\x13TIMESTAMPS_SEGMENTS\x10\x01\x12\x14\n\x10TIMESTAMPS_WORDS\x10\x02*f\n\x0eSampleEncoding\x12\x1f\n\x1bSAMPLE_ENCODING_UNSPECIFIED\x10\x00\x12\x19\n\x15SAMPLE_ENCODING_MULAW\x10\x01\x12\x18\n\x14SAMPLE_ENCODING_ALAW\x10\x02*\xb5\x01\n\x0eUtteranceEvent\x12\x1f\n\x1bUTTERANCE_EVENT_UNSPECIFIED\x10\x00\x12\"\n\x1eUTTERANCE_EVENT_SPEECH_STARTED\x10\x01\x12\"\n\x1eUTTERANCE_EVENT_SPEECH_STOPPED\x10\x02\x12\x1d\n\x19UTTERANCE_EVENT_COMMITTED\x10\x03\x12\x1b\n\x17UTTERANCE_EVENT_CLEARED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.v1.transcription_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_UTTERANCEACTION']._serialized_start=1471
-  _globals['_UTTERANCEACTION']._serialized_end=1579
-  _globals['_TIMESTAMPS']._serialized_start=1581
-  _globals['_TIMESTAMPS']._serialized_end=1668
-  _globals['_SAMPLEENCODING']._serialized_start=1670
-  _globals['_SAMPLEENCODING']._serialized_end=1772
-  _globals['_UTTERANCEEVENT']._serialized_start=1775
-  _globals['_UTTERANCEEVENT']._serialized_end=1956
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=49
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=196
-  _globals['_TRANSCRIPTIONCONFIG']._serialized_start=199
-  _globals['_TRANSCRIPTIONCONFIG']._serialized_end=406
-  _globals['_LIVEAUDIO']._serialized_start=409
-  _globals['_LIVEAUDIO']._serialized_end=542
-  _globals['_PAUSEDETECTION']._serialized_start=545
-  _globals['_PAUSEDETECTION']._serialized_end=711
-  _globals['_TRANSCRIBERESPONSE']._serialized_start=714
-  _globals['_TRANSCRIBERESPONSE']._serialized_end=974
-  _globals['_SEGMENT']._serialized_start=977
-  _globals['_SEGMENT']._serialized_end=1261
-  _globals['_WORD']._serialized_start=1263
-  _globals['_WORD']._serialized_end=1327
-  _globals['_TRANSCRIPTIONSUMMARY']._serialized_start=1330
-  _globals['_TRANSCRIPTIONSUMMARY']._serialized_end=1469
+  _globals['_UTTERANCEACTION']._serialized_start=1537
+  _globals['_UTTERANCEACTION']._serialized_end=1645
+  _globals['_TIMESTAMPS']._serialized_start=1647
+  _globals['_TIMESTAMPS']._serialized_end=1734
+  _globals['_SAMPLEENCODING']._serialized_start=1736
+  _globals['_SAMPLEENCODING']._serialized_end=1838
+  _globals['_UTTERANCEEVENT']._serialized_start=1841
+  _globals['_UTTERANCEEVENT']._serialized_end=2022
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=76
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=223
+  _globals['_TRANSCRIPTIONCONFIG']._serialized_start=226
+  _globals['_TRANSCRIPTIONCONFIG']._serialized_end=433
+  _globals['_LIVEAUDIO']._serialized_start=436
+  _globals['_LIVEAUDIO']._serialized_end=569
+  _globals['_PAUSEDETECTION']._serialized_start=572
+  _globals['_PAUSEDETECTION']._serialized_end=738
+  _globals['_TRANSCRIBERESPONSE']._serialized_start=741
+  _globals['_TRANSCRIBERESPONSE']._serialized_end=1040
+  _globals['_SEGMENT']._serialized_start=1043
+  _globals['_SEGMENT']._serialized_end=1327
+  _globals['_WORD']._serialized_start=1329
+  _globals['_WORD']._serialized_end=1393
+  _globals['_TRANSCRIPTIONSUMMARY']._serialized_start=1396
+  _globals['_TRANSCRIPTIONSUMMARY']._serialized_end=1535
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from triptych.v1 import timings_pb2 as _timings_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -298,6 +299,7 @@ class TranscribeResponse(_message.Message):
     EVENT_FIELD_NUMBER: _builtins.int
     POSITION_SECONDS_FIELD_NUMBER: _builtins.int
     EXPECTED_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMINGS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The new text. An utterance's deltas join into its transcript."""
     utterance: _builtins.int
@@ -324,6 +326,10 @@ class TranscribeResponse(_message.Message):
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """The segments that have just been completed, if the config asked for timestamps."""
 
+    @_builtins.property
+    def timings(self) -> _timings_pb2.Timings:
+        """The times of a file's request. Set with `summary`."""
+
     def __init__(
         self,
         *,
@@ -335,10 +341,11 @@ class TranscribeResponse(_message.Message):
         event: Global___UtteranceEvent.ValueType = ...,
         position_seconds: _builtins.float = ...,
         expected_seconds: _builtins.float = ...,
+        timings: _timings_pb2.Timings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "expected_seconds", b"expected_seconds", "position_seconds", b"position_seconds", "segments", b"segments", "summary", b"summary", "text", b"text", "token_ids", b"token_ids", "utterance", b"utterance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "expected_seconds", b"expected_seconds", "position_seconds", b"position_seconds", "segments", b"segments", "summary", b"summary", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "utterance", b"utterance"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

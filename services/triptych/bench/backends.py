@@ -4,7 +4,7 @@ import base64
 import json
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -16,6 +16,7 @@ from triptych.client import AsyncClient, audio, image, message, video
 from triptych.core.http_clients import HttpClients
 from triptych.v1.content_pb2 import ChatOptions
 
+_SCRAPE_TIMEOUT_SECONDS = 10
 _MAX_ERROR_LENGTH = 300
 """Number of characters kept of a server's error message."""
 
@@ -48,6 +49,9 @@ class Backend(Protocol):
 
     async def embed(self, model: str, request: EmbeddingRequest) -> Response:
         """Embeds texts or an image."""
+
+    async def scrape(self) -> str:
+        """Returns the Prometheus metrics of all the server's stages, or "" if it offers none."""
 
     async def aclose(self) -> None:
         """Closes the connections."""
@@ -119,6 +123,12 @@ class OpenAIBackend:
             if len(reply["data"]) != (len(request.texts) or 1):
                 raise BenchmarkError("the reply does not have an embedding for each input")
             return Response(prompt_tokens=reply["usage"]["prompt_tokens"])
+
+    async def scrape(self) -> str:
+        with suppress(httpx.HTTPError), self._clients.borrow() as client:
+            response = await client.get("/metrics", timeout=_SCRAPE_TIMEOUT_SECONDS)
+            return response.raise_for_status().text
+        return ""
 
     async def aclose(self) -> None:
         await self._clients.aclose()
@@ -204,6 +214,9 @@ class GrpcBackend:
         with _translate_grpc_errors():
             await self._client.embed(request.texts or image(request.image))
         return Response()
+
+    async def scrape(self) -> str:
+        return ""
 
     async def aclose(self) -> None:
         await self._client.close()

@@ -15,6 +15,7 @@ from triptych.bench import workloads
 from triptych.bench.backends import Backend, BenchmarkError, GrpcBackend, OpenAIBackend, Response
 from triptych.bench.load_generator import LoadConfig, generate_load
 from triptych.bench.metrics import calculate_metrics
+from triptych.bench.stages import calculate_stage_metrics, read_busy_seconds
 from triptych.bench.workloads import ChatRequest, EmbeddingRequest, Request
 from triptych.core.redaction import redact
 
@@ -77,6 +78,7 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
                 return await backend.embed(model, request)
             return await backend.transcribe(model, request, options.language)
 
+        busy_before = read_busy_seconds(await backend.scrape(), model)
         columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
         # The bar is redrawn rarely, because the server may be running on the same cores.
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
@@ -84,6 +86,7 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
             results = await generate_load(
                 send, requests, load_config, rng, on_done=lambda: progress.advance(task_id)
             )
+        busy_after = read_busy_seconds(await backend.scrape(), model)
 
     reported_options = vars(options) | {
         "base_url": redact(options.base_url),
@@ -93,7 +96,9 @@ async def run_benchmark(options: BenchmarkOptions) -> dict[str, Any]:
         "audio": [str(path) for path in options.audio],
     }
     del reported_options["api_key"]
-    return {"options": reported_options} | calculate_metrics(results)
+    metrics = calculate_metrics(results)
+    metrics |= calculate_stage_metrics(busy_before, busy_after, metrics["duration_s"])
+    return {"options": reported_options} | metrics
 
 
 def _make_requests(options: BenchmarkOptions, rng: random.Random) -> list[Request]:

@@ -98,7 +98,7 @@ def _percentiles_ms(seconds: list[float]) -> dict[str, float] | None:
 
 
 def format_tables(metrics: dict[str, Any]) -> Group:
-    """Formats the result of `calculate_metrics` as a table of throughputs and a table of latencies."""
+    """Formats the result of `calculate_metrics` as tables of throughputs, latencies and stages."""
     throughputs = Table("Throughput", Column(justify="right"), box=box.SIMPLE)
     for key, label in _THROUGHPUT_LABELS.items():
         value = metrics[key]
@@ -111,4 +111,10 @@ def format_tables(metrics: dict[str, Any]) -> Group:
         if metrics[key]:
             cells = [f"{value:.1f}" for value in metrics[key].values()]
             latencies.add_row(label, *cells)
-    return Group(throughputs, latencies) if latencies.rows else Group(throughputs)
+
+    stages = Table("Stage", Column("Busy", justify="right"), box=box.SIMPLE)
+    for stage, share in (metrics.get("busy_share") or {}).items():
+        stages.add_row(stage, f"{share:.0%}")
+    if ratio := metrics.get("encoders_per_decoder"):
+        stages.add_row("Encoders for each decoder", f"{ratio:.1f}")
+    return Group(*(table for table in (throughputs, latencies, stages) if table.rows))

@@ -9,9 +9,9 @@ from triptych.core.kv_cache_spec import cdiv
 from triptych.core.machine import processor_flags
 from triptych.core.settings import DECODER, ENCODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
-from triptych.kernels.cuda.devices import find_devices
 from triptych.models.family import Family
 from triptych.models.planning.inspection import inspect
+from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
     KV_CACHE,
     Plan,
@@ -33,15 +33,20 @@ from triptych.models.planning.transient_memory import Transient, gateway_transie
 from triptych.models.registry import describe_support, open_family
 
 
-def check(models: list[Settings]) -> None:
+def check(models: list[Settings], machine: Machine = THIS_MACHINE) -> None:
     """Prints each model's memory plan. Raises StartupError if its tensors or the plan do not fit."""
     opened = [(open_family(settings, weights=False), settings) for settings in models]
     for family, settings in opened:
         _check_tensors(family, settings)
-    for (family, settings), settings_by_stage in zip(opened, place(opened), strict=True):
+    host_bytes = sum(gateway_plan().values())
+    gpu_bytes = 0
+    for (family, settings), settings_by_stage in zip(opened, place(opened, machine=machine), strict=True):
         click.echo(f"The plan for {settings.model}:")
         for stage, stage_settings in settings_by_stage.items():
-            for line in _describe_stage(stage, family, stage_settings):
+            num_replicas = replicas(family, settings)[stage]
+            host_bytes += num_replicas * sum(host_plan(stage, family, stage_settings).values())
+            gpu_bytes += num_replicas * sum(_filled_gpu_plan(stage, family, stage_settings, machine).values())
+            for line in _describe_stage(stage, family, stage_settings, machine):
                 click.echo(f"  {line}")
         compute_settings = settings_by_stage.get(DECODER) or settings_by_stage[ENCODER]
         if suggestion := suggest_quantization(family, compute_settings, processor_flags()):
@@ -49,7 +54,14 @@ def check(models: list[Settings]) -> None:
     click.echo("For all models:")
     for line in _describe_process(GATEWAY, gateway_plan(), gateway_transients(models[0])):
         click.echo(f"  {line}")
-    click.echo("The tensors fit the config, and the plan fits this machine.")
+    click.echo(f"  total: {format_size(host_bytes)}, of {format_size(machine.available_bytes())} available")
+    if gpu_bytes:
+        [gpu, *_], _ = machine.find_devices()
+        click.echo(
+            f"  total on the {gpu.name}: {format_size(gpu_bytes)}, of {format_size(gpu.free_bytes)} available"
+        )
+    which = "this" if machine == THIS_MACHINE else "that"
+    click.echo(f"The tensors fit the config, and the plan fits {which} machine.")
 
 
 def suggest_quantization(family: Family, settings: Settings, cpu_flags: set[str]) -> str | None:
@@ -91,20 +103,26 @@ def _check_tensors(family: Family, settings: Settings) -> None:
     checkpoint.require_tokenizer()
 
 
-def _describe_stage(stage: str, family: Family, settings: Settings) -> Iterator[str]:
+def _filled_gpu_plan(stage: str, family: Family, settings: Settings, machine: Machine) -> Plan:
+    """Returns `gpu_plan`, in which a KV cache of no given size takes the rest of the decoder's share."""
+    plan = gpu_plan(stage, family, settings)
+    if plan and stage == DECODER and not settings.kv_cache_memory_bytes:
+        devices, _ = machine.find_devices()
+        share_bytes = int((settings.gpu_memory_utilization or 0) * devices[0].total_bytes)
+        plan[KV_CACHE] += share_bytes - sum(plan.values())
+    return plan
+
+
+def _describe_stage(stage: str, family: Family, settings: Settings, machine: Machine) -> Iterator[str]:
     """Yields the lines of one stage's plan."""
     num_replicas = replicas(family, settings)[stage]
     name = f"{stage} (each of {num_replicas})" if num_replicas > 1 else stage
     transients = stage_transients(stage, family, settings)
     yield from _describe_process(name, host_plan(stage, family, settings), transients)
 
-    on_gpu = gpu_plan(stage, family, settings)
+    on_gpu = _filled_gpu_plan(stage, family, settings, machine)
     if on_gpu:
-        devices, _ = find_devices()
-        if stage == DECODER and not settings.kv_cache_memory_bytes:
-            # The KV cache takes the rest of the decoder's share.
-            share_bytes = int((settings.gpu_memory_utilization or 0) * devices[0].total_bytes)
-            on_gpu[KV_CACHE] += share_bytes - sum(on_gpu.values())
+        devices, _ = machine.find_devices()
         yield f"{name}, on the {devices[0].name}: {_format_plan(on_gpu)}"
     if stage == DECODER:
         cache_bytes = on_gpu.get(KV_CACHE) or kv_cache_bytes(family, settings)

@@ -24,6 +24,7 @@ from triptych.models.family import Family
 from triptych.models.planning.memory_plan import replicas
 from triptych.models.planning.placement import place
 from triptych.models.registry import open_family
+from triptych.telemetry.logs import repeating_progress
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,8 @@ def running_services(server: Settings, models: list[Settings]) -> Iterator[list[
         try:
             Certificate.from_settings(server)  # Raises if the TLS files are bad.
             _check_ports_free(server, models)
-            prepared_models = _prepare_models(models)
+            with repeating_progress():
+                prepared_models = _prepare_models(models)
 
             if len(server.api_key) > 1:
                 # A stray word, or a key with spaces in a variable, shows here as one key too many.

@@ -19,10 +19,19 @@ from triptych.cli.flags import ENV_PREFIX, check_api_key_env_vars, drop_unset, o
 from triptych.core.errors import StartupError
 from triptych.core.redaction import redact
 from triptych.core.settings import DECLARATIONS, DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Settings
+from triptych.core.sizes import parse_size
+from triptych.kernels.cuda.devices import Device
+from triptych.models.planning.machine import Machine, parse_gpu
 from triptych.telemetry.logs import start_logging
 
 _ModelsCallback = Callable[..., None]
 """The body of a command. It takes the server-wide settings, each model's settings and its own options."""
+_CHECK_OPTIONS = (
+    click.Option(["--memory"], type=parse_size, metavar="SIZE", help="Plan for so much main memory."),
+    click.Option(
+        ["--gpu"], type=parse_gpu, metavar="CARD", help="Plan for such GPUs, as in H100, L4 or 24GiB."
+    ),
+)
 _BATCH_OPTIONS = (
     click.Option(
         ["--input-file", "-i"], type=click.File("rb"), required=True, help="Requests, as JSON Lines."
@@ -130,12 +139,12 @@ def serve(server: Settings, models: list[Settings]) -> None:
     launch(server, models)
 
 
-@_models_command("check")
-def check(server: Settings, models: list[Settings]) -> None:
+@_models_command("check", _CHECK_OPTIONS)
+def check(server: Settings, models: list[Settings], memory: int | None, gpu: Device | None) -> None:
     """Say whether each MODEL would load, and in how much memory, without downloading its weights."""
     from triptych.cli.check import check
 
-    check(models)
+    check(models, Machine(memory, gpu))
 
 
 @_models_command("run-batch", _BATCH_OPTIONS, needs_model=False)

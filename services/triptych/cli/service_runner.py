@@ -15,12 +15,13 @@ from typing import NoReturn
 
 import uvloop
 
+from triptych.checkpoints.checkpoint import hub_name
 from triptych.cli.heartbeat import attach_to_launcher, send_heartbeats
 from triptych.core.errors import StartupError
 from triptych.core.redaction import redact
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
-from triptych.telemetry.logs import start_logging
+from triptych.telemetry.logs import repeating_progress, start_logging
 from triptych.telemetry.metrics import start_metrics
 from triptych.telemetry.traces import tracing
 
@@ -54,8 +55,9 @@ def run_service(service: str, settings: Settings) -> NoReturn:
         with tracing(service, settings.otlp_traces_endpoint):
             # Imports create millions of long-lived objects, which the garbage collector would keep scanning.
             gc.disable()
-            module = importlib.import_module(f"triptych.{service}.main")
-            loaded = module.load(settings)
+            with repeating_progress():
+                module = importlib.import_module(f"triptych.{service}.main")
+                loaded = module.load(settings)
             _tune_malloc()
             gc.freeze()
             gc.enable()
@@ -99,9 +101,4 @@ def _tune_malloc() -> None:
 
 def _short_model_name(model: str) -> str:
     """Returns a model's name without its owner or parent folders, for log lines."""
-    path = Path(model)
-    if path.parent.name == "snapshots" and len(path.parts) > 2:
-        # A folder in the hub cache is models--<owner>--<name>/snapshots/<commit>.
-        repo_folder = path.parts[-3]
-        return repo_folder.split("--")[-1]
-    return path.name
+    return Path(hub_name(Path(model)) or model).name

@@ -35,7 +35,6 @@ def _rejected_boolean(reason: str) -> VllmFlag:
     return VllmFlag(reason, is_boolean=True, ignored_values=("false",))
 
 
-_NO_LOGS = "requests and statistics are not logged"
 _ONE_MACHINE = "only --tensor-parallel-size divides a model, on one machine"
 _NO_LORA = "there is no LoRA; merge the adapter into the weights"
 _SEE_RUNNER = "a checkpoint's files and --runner decide whether it generates, embeds or reranks"
@@ -50,11 +49,7 @@ VLLM_FLAGS = {
     "async_scheduling": _ignored_boolean("there is one scheduler"),
     "distributed_executor_backend": _ignored(_ONE_MACHINE),
     "disable_custom_all_reduce": _ignored_boolean(_ONE_MACHINE),
-    "disable_log_requests": _ignored_boolean(_NO_LOGS),
-    "enable_log_requests": _ignored_boolean(_NO_LOGS),
-    "disable_log_stats": _ignored_boolean(_NO_LOGS),
-    "disable_uvicorn_access_log": _ignored_boolean(_NO_LOGS),
-    "max_log_len": _ignored(_NO_LOGS),
+    "max_log_len": _ignored("prompts are never logged"),
     "uvicorn_log_level": _ignored("see --log-level"),
     "enable_request_id_headers": _ignored_boolean("X-Request-Id is always sent"),
     "enable_prompt_tokens_details": _ignored_boolean("usage always reports cached tokens"),

@@ -127,6 +127,7 @@ class Engine:
         return {
             "requests": len(scheduler.requests),
             "running_requests": len(scheduler.running),
+            "blocks": block_pool.num_blocks,
             "used_blocks": block_pool.num_blocks - block_pool.num_free_blocks,
             "embedding_tokens": scheduler.embedding_manager.num_reserved_tokens,
             "preemptions": scheduler.num_preemptions,

@@ -21,6 +21,7 @@ from triptych.decoder.metrics import RequestTimeline
 from triptych.decoder.output_batcher import OutputBatcher
 from triptych.decoder.scheduling.output import SchedulerOutput
 from triptych.decoder.scheduling.request import EngineRequest
+from triptych.internal.v1.decoder_pb2 import REQUEST_STATE_RUNNING
 
 if TYPE_CHECKING:
     from triptych.decoder.execution.grammar import Grammar
@@ -93,12 +94,12 @@ class EngineLoop:
             raise ReplicaLost("the decoder's engine is not making progress")
         collector = RequestOutputCollector(request)
         self._collectors[request.request_id] = collector
-        self._commands.put((request.request_id, partial(self._engine.add_request, request, grammar)))
+        self._commands.put((request.request_id, partial(self._add_request, request, grammar)))
         return collector
 
     def add_embeddings(self, request_id: int, span_index: int, embeddings: Tensor) -> None:
         """Hands the engine the embeddings of a span in `RequestOutput.spans_to_fetch`."""
-        command = partial(self._engine.add_embeddings, request_id, span_index, embeddings)
+        command = partial(self._add_embeddings, request_id, span_index, embeddings)
         self._commands.put((request_id, command))
 
     def remove_request(self, request_id: int) -> None:
@@ -106,7 +107,32 @@ class EngineLoop:
         self._collectors.pop(request_id).timeline.record_trace()
         self._commands.put((request_id, partial(self._engine.abort_request, request_id)))
 
+    def count_in_state(self, state: int) -> int:
+        """Returns how many requests are in a `RequestState`. Any thread may call this."""
+        return sum(collector.timeline.state == state for collector in list(self._collectors.values()))
+
     # These run on the engine thread.
+
+    def _add_request(self, request: EngineRequest, grammar: "Grammar | None") -> None:
+        self._engine.add_request(request, grammar)
+        if request.prompt.spans:
+            self._on_waiting(request.request_id)
+
+    def _add_embeddings(self, request_id: int, span_index: int, embeddings: Tensor) -> None:
+        self._engine.add_embeddings(request_id, span_index, embeddings)
+        collector = self._collectors.get(request_id)
+        # Streamed audio keeps coming while its request runs.
+        if collector and collector.timeline.state != REQUEST_STATE_RUNNING:
+            self._on_waiting(request_id)
+
+    def _on_waiting(self, request_id: int) -> None:
+        """Records what a request that is not running waits for, and wakes its caller to report that."""
+        scheduler = self._engine.scheduler
+        collector = self._collectors.get(request_id)
+        request = scheduler.requests.get(request_id)
+        if collector and request:
+            collector.timeline.on_waiting(lacks_embeddings=scheduler.embedding_manager.is_waiting(request))
+            self._call_on_event_loop(collector.update)
 
     def _run(self) -> None:
         try:
@@ -137,9 +163,8 @@ class EngineLoop:
     def _step(self) -> bool:
         """Schedules and runs one step. Returns False if nothing can run until a command comes."""
         step = self._engine.schedule()
-        for request_id in step.preempted_ids:
-            if collector := self._collectors.get(request_id):
-                collector.timeline.on_preempted()
+        for request_id in (*step.preempted_ids, *step.spans_to_fetch):
+            self._on_waiting(request_id)
         if step.spans_to_fetch:
             # Sent before the step runs, so that the encoder can work meanwhile.
             self._call_on_event_loop(self._deliver_spans_to_fetch, step.spans_to_fetch)
@@ -152,8 +177,10 @@ class EngineLoop:
 
     def _execute(self, step: SchedulerOutput) -> None:
         for chunk in step.scheduled:
-            if collector := self._collectors.get(chunk.request_id):
+            collector = self._collectors.get(chunk.request_id)
+            if collector and collector.timeline.state != REQUEST_STATE_RUNNING:
                 collector.timeline.on_scheduled()
+                self._call_on_event_loop(collector.update)
         step_outputs = self._engine.execute(step)
         now = time.monotonic()
         for output in step_outputs.outputs:

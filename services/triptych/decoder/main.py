@@ -39,5 +39,5 @@ async def serve(settings: Settings, loaded: LoadedDecoder) -> None:
     servicer = DecoderServicer(engine_loop, loaded.grammar_compiler)
     decoder_pb2_grpc.add_DecoderServiceServicer_to_server(servicer, server.grpc)
     StageServicer(server, DECODER, loaded.family.fingerprint, settings, engine.counters).add_to_server()
-    publish_scheduler_metrics(engine.scheduler)
+    publish_scheduler_metrics(engine.scheduler, engine_loop.count_in_state)
     await server.run([decoder_pb2.DESCRIPTOR, stage_pb2.DESCRIPTOR], lambda: True)

@@ -1,6 +1,7 @@
 """The decoder's Prometheus metrics, and the timeline of each request that feeds them and its trace."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from opentelemetry import trace
@@ -8,7 +9,13 @@ from prometheus_client import Counter, Histogram
 
 from triptych.decoder.scheduling.scheduler import Scheduler
 from triptych.decoder.scheduling.speculator import SpecDecodingStats
+from triptych.internal.v1.decoder_pb2 import (
+    REQUEST_STATE_QUEUED,
+    REQUEST_STATE_RUNNING,
+    REQUEST_STATE_WAITING_FOR_ENCODER,
+)
 from triptych.telemetry import metrics
+from triptych.telemetry.metrics import RUNNING_HELP, WAITING_HELP
 from triptych.telemetry.traces import tracer
 
 _MAX_PHASES = 64
@@ -16,7 +23,7 @@ _MAX_PHASES = 64
 
 _QUEUE_TIME = Histogram(
     "vllm:request_queue_time_seconds",
-    "The wait for embeddings and for a place in a step.",
+    "The wait for a first place in a step, without that for embeddings.",
     buckets=metrics.LATENCY_BUCKETS,
 )
 _INTER_TOKEN_LATENCY = Histogram(
@@ -27,7 +34,7 @@ _PREFIX_CACHE_HITS = Counter("vllm:prefix_cache_hits", "Prompt tokens found ther
 
 
 class RequestTimeline:
-    """The start times of a request's queue, prefill, decode and preempted phases.
+    """The start times of a request's phases: wait for encoder, queue, prefill, decode and preempted.
 
     Only the engine thread writes it.
     """
@@ -36,16 +43,28 @@ class RequestTimeline:
         self._num_prompt_tokens = num_prompt_tokens
         self._phases = [("queue", time.time_ns())]
         self._last_output_time = 0.0
+        self._has_run = False
+        self.state = REQUEST_STATE_QUEUED
+
+    def on_waiting(self, *, lacks_embeddings: bool) -> None:
+        """Notes that the request has arrived, got embeddings or been preempted."""
+        state = REQUEST_STATE_WAITING_FOR_ENCODER if lacks_embeddings else REQUEST_STATE_QUEUED
+        if state == self.state:
+            return
+        self.state = state
+        if lacks_embeddings:
+            self._start_phase("wait for encoder")
+        else:
+            self._start_phase("preempted" if self._has_run else "queue")
 
     def on_scheduled(self) -> None:
-        phase, start_ns = self._phases[-1]
-        if phase == "queue":
+        """Notes that a request which was waiting takes part in a step."""
+        if not self._has_run:
+            _, start_ns = self._phases[-1]
             _QUEUE_TIME.observe(max(time.time_ns() - start_ns, 0) / 1e9)
-        if phase in ("queue", "preempted"):
-            self._start_phase("prefill")
-
-    def on_preempted(self) -> None:
-        self._start_phase("preempted")
+        self._has_run = True
+        self.state = REQUEST_STATE_RUNNING
+        self._start_phase("prefill")
 
     def on_output(self, num_cached_tokens: int, now: float) -> None:
         """Notes a step's output for the request, at `now` on the monotonic clock."""
@@ -72,16 +91,14 @@ class RequestTimeline:
         self._phases.append((phase, time.time_ns()))
 
 
-def publish_scheduler_metrics(scheduler: Scheduler) -> None:
+def publish_scheduler_metrics(scheduler: Scheduler, count_in_state: Callable[[int], int]) -> None:
     """Registers the metrics that are read from the scheduler at each scrape."""
     block_pool = scheduler.kv_cache_manager.block_pool
-    metrics.gauge(
-        "vllm:num_requests_running", "Requests that hold KV blocks.", lambda: len(scheduler.running)
-    )
+    metrics.gauge("vllm:num_requests_running", RUNNING_HELP, lambda: count_in_state(REQUEST_STATE_RUNNING))
     metrics.gauge(
         "vllm:num_requests_waiting",
-        "Requests that wait for blocks or a place in a step. Those that wait for an encoder are its backlog.",
-        lambda: len(scheduler.policy.waiting),
+        WAITING_HELP,
+        lambda: count_in_state(REQUEST_STATE_QUEUED),
     )
     metrics.gauge(
         "vllm:kv_cache_usage_perc",

@@ -49,6 +49,7 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
         collector = self._engine_loop.add_request(request, grammar)
         awaited_spans: set[int] = set()
         receiver = None
+        reported_state = None
         if prompt.spans:
             receiving = self._receive_embeddings(messages, collector, awaited_spans, prompt.is_streaming)
             receiver = asyncio.create_task(receiving)
@@ -57,6 +58,12 @@ class DecoderServicer(decoder_pb2_grpc.DecoderServiceServicer):
                 output = await collector.get()
                 awaited_spans.update(output.spans_to_fetch)
                 response = _to_response(output)
+                state = collector.timeline.state
+                if first_message.start.reports_state and state != reported_state:
+                    response.state = state
+                    reported_state = state
+                elif output == RequestOutput():
+                    continue
                 if output.get_prompt_output and prompt.alignment:
                     aligned_positions = await asyncio.to_thread(output.get_prompt_output)
                     response.aligned_positions.extend(map(int, aligned_positions))

@@ -19,7 +19,7 @@ import logging
 import math
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -64,6 +64,8 @@ class _QueuedItem:
     finish_time: float
     """The virtual finish time by which the queue is sorted."""
     result: asyncio.Future[RawTensor]
+    on_start: Callable[[], None] | None
+    """Called whenever a batch with the item starts or resumes."""
     num_encoded_seqs: int = 0
     outputs: list[Tensor] = field(default_factory=list)
     """The embeddings so far: a [num_tokens, width] tensor from each finished batch that the item was in."""
@@ -108,10 +110,11 @@ class Batcher:
         raw_inputs: Mapping[str, RawTensor],
         finish_time: float,
         stream: TowerStreamState | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> RawTensor:
         """Returns an item's [num_tokens, width] embeddings. Cancelling the call drops the item's work."""
         inputs = {name: to_torch(tensor) for name, tensor in raw_inputs.items()}
-        return await self.encode_tensors(tower, inputs, finish_time, stream)
+        return await self.encode_tensors(tower, inputs, finish_time, stream, on_start)
 
     async def encode_tensors(
         self,
@@ -119,6 +122,7 @@ class Batcher:
         inputs: TowerInputs,
         finish_time: float,
         stream: TowerStreamState | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> RawTensor:
         """Like `encode`, for inputs that were made in this process."""
         tower.check_inputs(inputs)
@@ -129,6 +133,7 @@ class Batcher:
             seq_len=tower.seq_len(inputs),
             finish_time=finish_time,
             result=asyncio.get_running_loop().create_future(),
+            on_start=on_start,
         )
         self._enqueue(item)
         if self._run_task is None or self._run_task.done():
@@ -159,6 +164,9 @@ class Batcher:
         loop = asyncio.get_running_loop()
         with self._shared_cores.encoding():
             while batch := self._schedule():
+                for item in batch.items:
+                    if item.on_start:
+                        item.on_start()
                 try:
                     outputs = await loop.run_in_executor(self._tower_thread, self._run_layers, batch)
                 except Exception as error:

@@ -102,6 +102,9 @@ class EncoderCache:
         self._embeddings.move_to_end(key)
         return self._embeddings[key][0]
 
+    def is_in_flight(self, key: str) -> bool:
+        return key in self._in_flight
+
     def put_text(self, key: str, result: RawTensor) -> None:
         """Records the miss of a text, and stores its result in memory. A file for each would be too many."""
         self._num_misses += 1

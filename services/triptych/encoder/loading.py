@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 def load_towers(family: Family, settings: Settings) -> tuple[Kernels, dict[str, Tower | StreamingTower]]:
     """Returns the kernels, and warmed-up towers by modality or "text". A shared tower is loaded once."""
     if not family.towers:
-        raise StartupError(f"{settings.model} reads only text, so it needs no encoder")
+        raise StartupError(f"{family.checkpoint.name} reads only text, so it needs no encoder")
     dtype = family.dtype(settings)
     kernels = load_kernels(settings, dtype)
     budget = GpuMemoryBudget.from_settings(settings)

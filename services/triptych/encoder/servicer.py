@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from opentelemetry import trace
 
@@ -14,6 +16,7 @@ from triptych.core.raw_tensor import RawTensor
 from triptych.core.sizes import MIB
 from triptych.encoder.batcher import Batcher
 from triptych.encoder.cache import EncoderCache
+from triptych.encoder.metrics import ItemTimeline
 from triptych.encoder.streams import StreamPool
 from triptych.encoder.texts import TextEncoder
 from triptych.internal.v1 import encoder_pb2_grpc
@@ -28,6 +31,8 @@ from triptych.internal.v1.encoder_pb2 import (
 from triptych.models.towers.interface import StreamingTower, Tower
 from triptych.models.towers.warm_up import WarmUpTower
 from triptych.rpc.tensors import CHUNK_BYTES, TensorAssembler, to_chunk, to_chunks
+
+Result = TypeVar("Result")
 
 INPUT_TIMEOUT_SECONDS = 120
 """The time allowed for an item's inputs to arrive. Only a few items can be asked for theirs at once."""
@@ -54,6 +59,7 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
         self._batcher = batcher
         self._stream_pool = stream_pool
         self._text_encoder = text_encoder
+        self._timelines: WeakValueDictionary[str, ItemTimeline] = WeakValueDictionary()
 
     async def Encode(
         self, request_iterator: AsyncIterator[EncodeRequest], context: Any
@@ -76,11 +82,17 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
                 message = f"the encoder's input did not come within {INPUT_TIMEOUT_SECONDS} s"
                 raise DeadlineExceeded(message) from None
 
-        encode = functools.partial(self._batcher.encode, tower)
+        timeline = ItemTimeline()
+        if self._cache.is_in_flight(first_request.key):
+            timeline = self._timelines.get(first_request.key, timeline)
+        self._timelines[first_request.key] = timeline
+        encode = functools.partial(self._batcher.encode, tower, on_start=timeline.on_start)
         num_input_bytes = max(first_request.num_input_bytes, 0) or _ASSUMED_INPUT_BYTES
-        embeddings, cache_hit = await self._cache.get_or_compute(
-            first_request.key, num_input_bytes, fetch_inputs, encode
-        )
+        lookup = self._cache.get_or_compute(first_request.key, num_input_bytes, fetch_inputs, encode)
+        with timeline.recording(), _running(lookup) as result:
+            if first_request.reports_start and await timeline.wait_for_start(result):
+                yield EncodeResponse(has_started=True)
+            embeddings, cache_hit = await result
         trace.get_current_span().set_attribute("triptych.encoder.cache_hit", cache_hit)
         for chunk in to_chunks(embeddings):
             yield EncodeResponse(embeddings=chunk, cache_hit=cache_hit)
@@ -103,20 +115,26 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
                 )
                 yield EncodeStreamResponse(embeddings=to_chunk(embeddings))
 
-    async def EncodeTexts(self, request: EncodeTextsRequest, context: Any) -> EncodeTextsResponse:
-        """Returns the text tower's result for each text."""
+    async def EncodeTexts(
+        self, request: EncodeTextsRequest, context: Any
+    ) -> AsyncIterator[EncodeTextsResponse]:
+        """Sends the text tower's result for each text."""
         if self._text_encoder is None:
             raise invalid("texts", "this model has no text tower")
         if any(not 0 <= text.second_segment_length <= len(text.token_ids) for text in request.texts):
             raise invalid("texts", "a second segment must lie within its text")
-        response = await self._text_encoder.encode(request)
+        timeline = ItemTimeline()
+        with timeline.recording(), _running(self._text_encoder.encode(request, timeline.on_start)) as result:
+            if await timeline.wait_for_start(result):
+                yield EncodeTextsResponse()
+            response = await result
         trace.get_current_span().set_attributes(
             {
                 "triptych.encoder.texts": len(request.texts),
                 "triptych.encoder.cache_hit": all(response.cache_hits),
             }
         )
-        return response
+        yield response
 
     def _get_tower(self, modality: str) -> Tower:
         """Returns the tower of a modality. An older tokenizer names none, and gets the first one's."""
@@ -127,6 +145,16 @@ class EncoderServicer(encoder_pb2_grpc.EncoderServiceServicer):
         if isinstance(tower, StreamingTower):
             raise invalid("input", f"the {modality} tower takes only streams")
         return tower
+
+
+@contextmanager
+def _running(coroutine: Coroutine[None, None, Result]) -> Iterator[asyncio.Task[Result]]:
+    """Runs a coroutine as a task, which is cancelled when the block ends."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield task
+    finally:
+        task.cancel()
 
 
 async def _receive_inputs(

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 
 from triptych.core.prompt import TokenizedText
 from triptych.core.raw_tensor import RawTensor
@@ -29,7 +30,7 @@ class TextEncoder:
         self._batcher = batcher
         self._num_texts_in_flight = 0
 
-    async def encode(self, request: EncodeTextsRequest) -> EncodeTextsResponse:
+    async def encode(self, request: EncodeTextsRequest, on_start: Callable[[], None]) -> EncodeTextsResponse:
         """Returns the result of each text. Equal texts are computed once."""
         salt = hashlib.sha256(request.cache_salt.encode()).digest()
         keys = [
@@ -43,7 +44,7 @@ class TextEncoder:
             else:
                 misses[key] = TokenizedText(text.token_ids, text.second_segment_length)
 
-        for key, row in zip(misses, await self._compute(list(misses.values())), strict=True):
+        for key, row in zip(misses, await self._compute(list(misses.values()), on_start), strict=True):
             values[key] = row
             self._cache.put_text(key, RawTensor((1, len(row) // 4), "float32", memoryview(row)))
         return EncodeTextsResponse(
@@ -53,9 +54,11 @@ class TextEncoder:
     def counters(self) -> dict[str, int]:
         return {"texts_in_flight": self._num_texts_in_flight}
 
-    async def _compute(self, texts: list[TokenizedText]) -> list[bytes]:
+    async def _compute(self, texts: list[TokenizedText], on_start: Callable[[], None]) -> list[bytes]:
         """Returns each text's row of the tower's output."""
-        tasks = [asyncio.create_task(self._run_item(item)) for item in self._tower.make_items(texts)]
+        tasks = [
+            asyncio.create_task(self._run_item(item, on_start)) for item in self._tower.make_items(texts)
+        ]
         self._num_texts_in_flight += len(texts)
         try:
             outputs = await asyncio.gather(*tasks)
@@ -72,12 +75,14 @@ class TextEncoder:
             ]
         return rows
 
-    async def _run_item(self, item: TowerInputs) -> RawTensor:
+    async def _run_item(self, item: TowerInputs, on_start: Callable[[], None]) -> RawTensor:
         cost = self._tower.seq_len(item) * _COST_BYTES_PER_TOKEN
         reservation = await self._input_budget.reserve(request_id.get(), cost)
         was_encoded = False
         try:
-            output = await self._batcher.encode_tensors(self._tower, item, reservation.finish_time)
+            output = await self._batcher.encode_tensors(
+                self._tower, item, reservation.finish_time, on_start=on_start
+            )
             was_encoded = True
             return output
         finally:

@@ -18,6 +18,8 @@ from triptych.core.settings import Settings
 from triptych.gateway import chat, completions, tokenization
 from triptych.gateway.dialects import messages, responses
 from triptych.gateway.errors import ERROR_RESPONSES, add_error_handlers
+from triptych.gateway.exchange import SERVER_TIMING_HEADER, ExchangeMiddleware
+from triptych.gateway.keepalive import KeepaliveMiddleware
 from triptych.gateway.metrics import MetricsScraper
 from triptych.gateway.middleware import (
     AdmissionMiddleware,
@@ -32,7 +34,7 @@ from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
 from triptych.gateway.speech.realtime import serve_realtime
 from triptych.gateway.unknown_fields import IGNORED_PARAMETERS_HEADER, UnknownFieldsMiddleware
-from triptych.telemetry.metrics import publish_requests
+from triptych.telemetry.metrics import publish_busy_seconds, publish_requests
 
 _TELEMETRY: Any = {
     "metrics": False,
@@ -50,12 +52,15 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     max_requests = settings.max_concurrent_requests * len(settings.tokenizer_address)
     admission = Admission(max_requests, settings.max_queued_bytes)
     publish_requests(admission)
+    publish_busy_seconds()
     # The middleware that is added last is the first to see a request.
+    app.add_middleware(KeepaliveMiddleware, interval=settings.stream_keepalive_seconds)
     app.add_middleware(CancellationMiddleware)
     if not settings.strict_parameters:
         app.add_middleware(UnknownFieldsMiddleware)
     app.add_middleware(AdmissionMiddleware, admission=admission, settings=settings)
     app.add_middleware(AuthenticationMiddleware, keys=ApiKeys(settings.api_key), root_path=settings.root_path)
+    app.add_middleware(ExchangeMiddleware, settings=settings)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -67,6 +72,7 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
                 REQUEST_ID_HEADER,
                 IGNORED_PARAMETERS_HEADER,
                 UNENFORCED_KEYWORDS_HEADER,
+                SERVER_TIMING_HEADER,
                 "retry-after",
             ],
         )

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_CHOICES, MAX_JSON_FIELD_LENGTH
 from triptych.core.sampling import check_sampling_entries
+from triptych.gateway.exchange import current_exchange
 from triptych.gateway.generation_params import GenerationParams, MaxTokens
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.prompt_logprobs import format_prompt_logprobs
@@ -234,6 +235,7 @@ async def create_completion(request: CompletionRequest, raw_request: Request) ->
     limit = model.max_concurrent_requests
     if num_prompts > 1 and num_prompts * (request.n or 1) > limit:
         raise invalid("prompt", f"each choice is a request, and --max-concurrent-requests allows {limit}")
+    current_exchange().makes_several_calls = bool(request.echo)
     echo_texts = await _prompt_texts(model, request) if request.echo else []
     request.prompt.clear()
     generation = Generation(model, generate_requests, request.param_names())

@@ -4,35 +4,27 @@ A function that takes the request's `path` writes Anthropic's body for the Messa
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.routing import WebSocketRoute
 
 from triptych.core import errors
+from triptych.telemetry.request_log import current_record
 
-
-class _HttpError(NamedTuple):
-    """The HTTP status of a kind of `RequestError`, and the `code` field of its body."""
-
-    status: int
-    code: str | None = None
-
-
-_HTTP_ERRORS: dict[type[errors.RequestError], _HttpError] = {
-    errors.InvalidRequest: _HttpError(400),
-    errors.Unauthenticated: _HttpError(401, "invalid_api_key"),
-    errors.NotFound: _HttpError(404, "model_not_found"),
-    errors.TooLarge: _HttpError(413, "request_too_large"),
-    errors.Overloaded: _HttpError(429, "overloaded"),
-    errors.InternalError: _HttpError(500),
-    errors.Unavailable: _HttpError(503, "unavailable"),
-    errors.ReplicaLost: _HttpError(503, "unavailable"),
-    errors.DeadlineExceeded: _HttpError(504, "timeout"),
+_CODES_BY_STATUS = {
+    401: "invalid_api_key",
+    404: "model_not_found",
+    413: "request_too_large",
+    429: "overloaded",
+    503: "unavailable",
+    504: "timeout",
 }
+"""The `code` field in the body of a `RequestError`."""
 MESSAGES_PATH = "/v1/messages"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -86,13 +78,13 @@ def is_messages_api(path: str) -> bool:
 
 def error_body(error: errors.RequestError, path: str = "") -> dict[str, Any]:
     """Returns the `{"error": {...}}` object for an error."""
-    status, code = _HTTP_ERRORS[type(error)]
-    return _make_body(status, error.message, path, param=error.param, code=code)
+    status = errors.HTTP_STATUSES[type(error)]
+    return _make_body(status, error.message, path, param=error.param, code=_CODES_BY_STATUS.get(status))
 
 
 def error_response(error: errors.RequestError, path: str) -> JSONResponse:
     """Returns the HTTP response for an error, with its status and any headers that the status calls for."""
-    status = _HTTP_ERRORS[type(error)].status
+    status = errors.HTTP_STATUSES[type(error)]
     return JSONResponse(error_body(error, path), status_code=status, headers=_HEADERS_BY_STATUS.get(status))
 
 
@@ -134,7 +126,8 @@ def add_error_handlers(app: FastAPI) -> None:
     async def http_error(request: Request, error: HTTPException) -> JSONResponse:
         if isinstance(error, BodyReadError):
             return error_response(error.error, request.scope["path"])
-        body = _make_body(error.status_code, error.detail, request.scope["path"])
+        message = _describe_unknown_route(request) if error.status_code == 404 else error.detail
+        body = _make_body(error.status_code, message, request.scope["path"])
         return JSONResponse(body, status_code=error.status_code, headers=error.headers)
 
     @app.exception_handler(Exception)
@@ -143,9 +136,19 @@ def add_error_handlers(app: FastAPI) -> None:
         return JSONResponse(_make_body(500, message, request.scope["path"]), status_code=500)
 
 
+def _describe_unknown_route(request: Request) -> str:
+    routes = [
+        f"{'/'.join(methods).upper()} {path}" for path, methods in request.app.openapi()["paths"].items()
+    ]
+    routes += [f"WebSocket {route.path}" for route in request.app.routes if isinstance(route, WebSocketRoute)]
+    path = request.scope["path"][:100]
+    return f"there is no route {request.method} {path!r}; the routes are: {', '.join(routes)}"
+
+
 def _make_body(
     status: int, message: str, path: str, param: str | None = None, code: str | None = None
 ) -> dict[str, Any]:
+    current_record().error = message
     if is_messages_api(path):
         error_type = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
         return {"type": "error", "error": {"type": error_type, "message": _replace_surrogates(message)}}

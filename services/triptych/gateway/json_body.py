@@ -21,6 +21,7 @@ from triptych.core.json_text import check_json_limits, read_json
 from triptych.core.limits import LARGE_REQUEST_BYTES, MAX_JSON_VALUES, PARSED_VALUE_BYTES
 from triptych.core.sizes import KIB
 from triptych.gateway.errors import BodyReadError
+from triptych.gateway.exchange import current_exchange
 from triptych.gateway.protocol import OpenAIBaseModel
 
 Result = TypeVar("Result")
@@ -105,6 +106,7 @@ class _BoundedJsonRequest(Request):
         result = await run_by_size(self._parse_and_validate)
         if isinstance(result, RequestError):
             raise BodyReadError(result)
+        current_exchange().includes_timings = bool(getattr(result, "include_timings", False))
         return result
 
     def _parse_and_validate(self) -> OpenAIBaseModel | RequestError:

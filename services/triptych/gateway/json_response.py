@@ -9,6 +9,7 @@ from typing import Any
 from fastapi.responses import Response, StreamingResponse
 
 from triptych.core.sizes import KIB
+from triptych.gateway.exchange import timings_field
 
 _PIECE_BYTES = 128 * KIB
 """A response up to this size is sent at once, with a Content-Length."""
@@ -19,10 +20,12 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(","
 def json_response(body: dict[str, Any]) -> Response:
     """Returns the response for a JSON object, in which a long array should be an iterator.
 
+    It gets the field `timings` if the request has asked for that.
+
     An iterator is read only as the client reads. It may be inside objects, and inside the elements of an
     iterator if those are all objects, but not inside a list.
     """
-    fragments = _fragments(body)
+    fragments = _fragments(body | timings_field())
     first_piece = _next_piece(fragments)
     if len(first_piece) < _PIECE_BYTES:
         return Response(first_piece, media_type="application/json")

@@ -25,7 +25,7 @@ from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
-from triptych.gateway.serving import named_sse_event, sse_event
+from triptych.gateway.serving import sse_error_event
 
 _PUBLIC_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
 """The paths that need no API key."""
@@ -215,8 +215,7 @@ class CancellationMiddleware:
             if response_start is None:
                 await error_response(_DRAIN_TIMEOUT_ERROR, scope["path"])(scope, receive, send)
             elif _is_event_stream(response_start):
-                body = error_body(_DRAIN_TIMEOUT_ERROR, scope["path"])
-                event = named_sse_event(body) if "type" in body else sse_event(body)
+                event = sse_error_event(error_body(_DRAIN_TIMEOUT_ERROR, scope["path"]))
                 await send({"type": "http.response.body", "body": event.encode()})
         finally:
             if disconnect:

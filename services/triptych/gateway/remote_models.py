@@ -10,8 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from triptych.core.errors import NotFound, ReplicaLost, Unavailable
 from triptych.core.settings import TOKENIZER, Settings
+from triptych.gateway.exchange import current_exchange
 from triptych.rpc.channels import CallOptions, call_options
 from triptych.rpc.replicas import Replica, ReplicaSet
+from triptych.telemetry.request_log import HTTP_ROUTE_HEADER
 from triptych.v1.inference_pb2 import (
     MODALITY_AUDIO,
     MODALITY_TEXT,
@@ -56,7 +58,11 @@ class RemoteModel:
 
     def call_options(self) -> CallOptions:
         """Returns the metadata and timeout for a call to one of the replicas."""
-        return authenticated_call_options(self._settings)
+        exchange = current_exchange()
+        exchange.record.model = self.name
+        options = authenticated_call_options(self._settings)
+        options["metadata"] += ((HTTP_ROUTE_HEADER, exchange.route_for_tokenizer()),)
+        return options
 
     async def choose_replica(self, tried: Sequence[Replica] = ()) -> Replica:
         """Returns the replica with the fewest calls, preferring those not in `tried`.

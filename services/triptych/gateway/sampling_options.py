@@ -73,6 +73,7 @@ class SamplingOptions(OpenAIBaseModel):
 
     model: Text | None = None
     stream: bool | None = None
+    include_timings: bool | None = None
     cache_salt: Text | None = None
     repeat_penalty: float | None = None
     thinking_budget_tokens: Int32 | None = None

@@ -18,12 +18,13 @@ import grpc
 from fastapi.responses import Response, StreamingResponse
 
 from triptych.core.admission import charge_bytes, charged_bytes, record_bytes
-from triptych.core.errors import RequestError, TooLarge, Unavailable, renaming_params
+from triptych.core.errors import ReplicaLost, RequestError, TooLarge, Unavailable, renaming_params
 from triptych.core.limits import LARGE_REQUEST_BYTES, MAX_RESPONSE_BYTES
 from triptych.core.request_ids import request_id
 from triptych.core.sizes import KIB, format_size
 from triptych.core.streams import merge
 from triptych.gateway.errors import error_body
+from triptych.gateway.exchange import current_exchange, timings_field
 from triptych.gateway.generation_params import GenerationParams, StreamOptions
 from triptych.gateway.json_body import copying_large_request
 from triptych.gateway.json_response import json_response
@@ -40,6 +41,12 @@ StartCall = Callable[[grpc.aio.Channel, CallOptions], Any]
 
 SSE_DONE = "data: [DONE]\n\n"
 """The server-sent event that ends a successful stream."""
+SSE_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    # These two stop proxies from buffering.
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 _LARGE_WRITE_BYTES = 64 * KIB
 """The size from which a stream's first chunks, which may each echo a prompt, are not held for one write."""
 UNENFORCED_KEYWORDS_HEADER = "x-unenforced-keywords"
@@ -63,10 +70,12 @@ def call_with_failover(
     # The task is looked up now, because another task may be the one that iterates the generator.
     route_task = asyncio.current_task()
     assert route_task
+    exchange = current_exchange()
     is_large = charged_bytes() > LARGE_REQUEST_BYTES and not send_requests
 
     def start(replica: Replica) -> Any:
         call = start_call(replica.channel, model.call_options())
+        exchange.is_logged_by_tokenizer = not exchange.makes_several_calls
         # An HTTP response that is cancelled before it has begun never closes the generator below.
         route_task.add_done_callback(lambda _: call.cancel())
         return call
@@ -84,6 +93,11 @@ def call_with_failover(
                     await call.wait_for_connection()
         return call
 
+    def with_timings_kept(response: Any) -> Any:
+        if hasattr(response, "timings") and response.HasField("timings"):
+            exchange.timings.CopyFrom(response.timings)
+        return response
+
     async def responses() -> AsyncGenerator[Any]:
         tried: list[Replica] = []
         has_responded = False
@@ -96,15 +110,21 @@ def call_with_failover(
                     if send_requests:
                         await send_requests(call)
                     if isinstance(call, grpc.aio.UnaryUnaryCall):
-                        yield await call
+                        yield with_timings_kept(await call)
                         return
                     async for response in call:
                         has_responded = True
-                        yield response
+                        yield with_timings_kept(response)
                     return
-            except Unavailable as error:
-                if has_responded or not model.can_fail_over(error, tried):
+            except RequestError as error:
+                exchange.record.error = error.message
+                exchange.has_tokenizer_error = not isinstance(error, ReplicaLost)
+                if has_responded or not (
+                    isinstance(error, Unavailable) and model.can_fail_over(error, tried)
+                ):
                     raise
+                exchange.record.error = ""
+                exchange.is_logged_by_tokenizer = False
 
     return responses()
 
@@ -142,6 +162,8 @@ class Generation:
         """As in `GenerateResponse`, with the HTTP parameters' names. It is known from the first delta on."""
         self._param_names = param_names
         self._usage_by_prompt: dict[int, Usage] = {}
+        self._exchange = current_exchange()
+        self._exchange.makes_several_calls |= len(requests) > 1
         self._calls = [
             call_with_failover(model, functools.partial(_start_generate, request)) for request in requests
         ]
@@ -151,6 +173,7 @@ class Generation:
 
         Waiting lets a refused prompt get its own HTTP status, and not a 200 with an error event.
         """
+        self._exchange.start_keepalives()
         deltas = self._merged_deltas()
         first_deltas = []
         while len(self._usage_by_prompt) < len(self._calls):
@@ -222,6 +245,8 @@ class Generation:
             async with aclosing(self._calls[prompt_index]) as deltas:
                 async for delta in deltas:
                     self._usage_by_prompt[prompt_index] = delta.usage
+                    if delta.finish_reason and self._exchange.makes_several_calls:
+                        self._exchange.record.counts = _usage_counts(self.usage())
                     if delta.unenforced_keywords:
                         self.unenforced_keywords = list(map(self._rename_field, delta.unenforced_keywords))
                     delta.index += prompt_index * self._choices_per_prompt
@@ -230,6 +255,14 @@ class Generation:
     def _rename_field(self, keyword: str) -> str:
         field, separator, pointer = keyword.partition("#")
         return self._param_names.get(field, field) + separator + pointer
+
+
+def _usage_counts(usage: Usage) -> dict[str, int]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }
 
 
 def _start_generate(request: GenerateRequest, channel: grpc.aio.Channel, options: CallOptions) -> Any:
@@ -337,10 +370,9 @@ async def _stream_chunks(
     except RequestError as error:
         yield sse_event(error_body(error))
         return
-    usage_chunk = ""
-    if options.include_usage:
-        usage_chunk = sse_event(common_fields | {"choices": [], "usage": _format_usage(generation.usage())})
-    yield usage_chunk + SSE_DONE
+    totals = {"usage": _format_usage(generation.usage())} if options.include_usage else {}
+    totals |= timings_field()
+    yield (sse_event(common_fields | {"choices": []} | totals) if totals else "") + SSE_DONE
 
 
 def _choice_entry(index: int, fields: JsonObject, finish_reason: FinishReason.ValueType | None) -> JsonObject:
@@ -369,7 +401,11 @@ def named_sse_event(data: JsonObject) -> str:
     return f"event: {data['type']}\n{sse_event(data)}"
 
 
+def sse_error_event(body: JsonObject) -> str:
+    """Formats an error's body as an event, which has a name in Anthropic's dialect."""
+    return named_sse_event(body) if "type" in body else sse_event(body)
+
+
 def sse_response(events: AsyncIterator[str]) -> StreamingResponse:
-    """Returns a response that streams server-sent events, with headers that stop proxies from buffering."""
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    """Returns a response that streams server-sent events."""
+    return StreamingResponse(events, headers=SSE_HEADERS)

@@ -93,7 +93,7 @@ def _load_tokenizer(family: Family) -> Any:
             return TokenizersBackend.from_pretrained(folder, local_files_only=True)
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
-        raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
+        raise StartupError(f"cannot load the tokenizer of {family.checkpoint.name}: {error}") from None
 
 
 def _load_chat_model(
@@ -202,7 +202,7 @@ def _load_prompt_builder(
         # Users could type either token if it were not special.
         for token in (processor.placeholder_token, processor.embed_token):
             if modality != "video" and not is_special(token):
-                raise StartupError(f"the tokenizer in {checkpoint.folder} lacks the special token {token}")
+                raise StartupError(f"the tokenizer in {checkpoint.name} lacks the special token {token}")
     template = load_template()
     if "video" in processors:
         token = processors["video"].embed_token

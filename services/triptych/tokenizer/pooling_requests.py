@@ -28,6 +28,7 @@ from triptych.v1.pooling_pb2 import (
     ScoreRequest,
     ScoreResponse,
 )
+from triptych.v1.timings_pb2 import Timings
 
 _MESSAGE_BYTES = 1 * MIB
 _FLOAT_BYTES = 4
@@ -161,12 +162,12 @@ class PoolingRequests:
         return ItemBuilder(model.pooling, model.vocabulary, model.vocab_size, params, limit, media)
 
 
-def embed_responses(vectors: Rows, usage: PoolingUsage) -> Iterator[EmbedResponse]:
+def embed_responses(vectors: Rows, usage: PoolingUsage, timings: Timings) -> Iterator[EmbedResponse]:
     """Yields the messages of an Embed call."""
     rows_per_message = max(_MESSAGE_BYTES // (vectors.shape[1] * _FLOAT_BYTES), 1)
     for start in range(0, len(vectors), rows_per_message):
         rows = vectors[start : start + rows_per_message].tolist()
-        yield EmbedResponse(embeddings=[Embedding(values=row) for row in rows], usage=usage)
+        yield EmbedResponse(embeddings=[Embedding(values=row) for row in rows], usage=usage, timings=timings)
 
 
 def _uses_activation(params: PoolingParams, default: bool) -> bool:

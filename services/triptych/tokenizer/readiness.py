@@ -12,6 +12,7 @@ import soundfile
 
 from triptych.core.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from triptych.core.prompt import WARM_UP_KEY_PREFIX
+from triptych.telemetry.logs import repeating_progress
 from triptych.telemetry.traces import tracer
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.pooling_requests import PoolingRequests
@@ -69,9 +70,10 @@ class Readiness:
 
     async def _warm_up(self) -> None:
         """Waits for the other stages, and retries the warm-up request until it succeeds."""
-        while not self._is_warm:
-            await asyncio.sleep(_POLL_SECONDS)
-            self._is_warm = self._has_replicas() and await self._try_warm_up()
+        with repeating_progress():
+            while not self._is_warm:
+                await asyncio.sleep(_POLL_SECONDS)
+                self._is_warm = self._has_replicas() and await self._try_warm_up()
         for pool in self._pools:
             pool.is_warm = True
 

@@ -6,6 +6,7 @@ from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.rpc.server import Server
 from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.input_processor import InputProcessor
+from triptych.tokenizer.load import load
 from triptych.tokenizer.pooling_requests import PoolingRequests
 from triptych.tokenizer.readiness import Readiness
 from triptych.tokenizer.served_model import ServedModel
@@ -41,4 +42,10 @@ async def run_server(settings: Settings, model: ServedModel) -> None:
         asyncio.create_task(server.run(descriptors, readiness.is_ready)),
         asyncio.create_task(readiness.watch()),
     ]
+    load.publish_metrics()
+    if not settings.disable_log_stats:
+        decoders = pipeline.decoders.replicas
+        tasks.append(
+            asyncio.create_task(load.log_stats(lambda: [each.status.counters for each in decoders.usable()]))
+        )
     await next(asyncio.as_completed(tasks))

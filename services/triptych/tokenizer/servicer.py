@@ -66,6 +66,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         with track_request(operation, self._model.names[0]) as telemetry:
             telemetry.record_sampling_params(request.sampling)
             processed = await self._input_processor.process_generate(request)
+            telemetry.record_prompt(len(processed.prompt.token_ids))
             generate: GenerateTokens = self._pipeline.generate
             if processed.audio_files:
                 generate = functools.partial(self._model.require_transcriber().generate, self._pipeline)
@@ -103,17 +104,18 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     async def Encode(self, request: EncodeRequest, context: Any) -> AsyncIterator[EncodeResponse]:
         """Streams the embeddings of one image or audio clip."""
         self._model.check_name(request.model)
-        item = await self._input_processor.process_encode(request)
-        async with aclosing(self._pipeline.encode(item)) as responses:
-            async for response in responses:
-                chunk = response.embeddings
-                info = None
-                # Only a tensor's first chunk has a shape.
-                if chunk.shape:
-                    info = EmbeddingsInfo(
-                        key=item.key, shape=chunk.shape, dtype=chunk.dtype, cache_hit=response.cache_hit
-                    )
-                yield EncodeResponse(info=info, data=chunk.data)
+        with track_request("encode", self._model.names[0]):
+            item = await self._input_processor.process_encode(request)
+            async with aclosing(self._pipeline.encode(item)) as responses:
+                async for response in responses:
+                    chunk = response.embeddings
+                    info = None
+                    # Only a tensor's first chunk has a shape.
+                    if chunk.shape:
+                        info = EmbeddingsInfo(
+                            key=item.key, shape=chunk.shape, dtype=chunk.dtype, cache_hit=response.cache_hit
+                        )
+                    yield EncodeResponse(info=info, data=chunk.data)
 
     async def Embed(self, request: EmbedRequest, context: Any) -> AsyncIterator[EmbedResponse]:
         """Streams the embedding of each input."""
@@ -121,7 +123,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         with track_request("embeddings", self._model.names[0]) as telemetry:
             vectors, usage = await self._pooling.embed(request)
             telemetry.record_pooling(usage)
-        for response in embed_responses(vectors, usage):
+        for response in embed_responses(vectors, usage, telemetry.timings()):
             yield response
 
     async def Score(self, request: ScoreRequest, context: Any) -> ScoreResponse:
@@ -130,6 +132,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         with track_request("score", self._model.names[0]) as telemetry:
             response = await self._pooling.score(request)
             telemetry.record_pooling(response.usage)
+        response.timings.CopyFrom(telemetry.timings())
         return response
 
     async def GetModel(self, request: GetModelRequest, context: Any) -> GetModelResponse:

@@ -3,15 +3,19 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry.trace import Span, StatusCode
 from prometheus_client import Counter, Histogram
 
 from triptych.core.request_ids import request_id
 from triptych.telemetry.metrics import LATENCY_BUCKETS
+from triptych.telemetry.request_log import current_record
 from triptych.telemetry.traces import span
+from triptych.tokenizer.load import load
 from triptych.v1.inference_pb2 import FinishReason, GenerateResponse, SamplingParams, Usage
 from triptych.v1.pooling_pb2 import PoolingUsage
+from triptych.v1.timings_pb2 import Timings
 from triptych.v1.transcription_pb2 import TranscribeResponse
 
 _TRACED_SAMPLING_PARAMS = (
@@ -66,6 +70,12 @@ class RequestTelemetry:
         self._first_token_time = 0.0
         self._usage = Usage()
         self._finish_reasons: list[str] = []
+        self._record = current_record()
+
+    def timings(self) -> Timings:
+        """Returns where the request's time has gone so far."""
+        fields: dict[str, Any] = self._record.timeline.seconds() | self._record.encoder_counts()
+        return Timings(**fields)
 
     def record_sampling_params(self, sampling: SamplingParams) -> None:
         """Adds the sampling parameters that the caller set to the span."""
@@ -74,7 +84,9 @@ class RequestTelemetry:
                 self._span.set_attribute(f"gen_ai.request.{field.name}", value)
 
     def record_generation(self, response: GenerateResponse) -> None:
-        """Counts one response of a Generate call."""
+        """Counts one response of Generate, and adds the timings to the first and to a choice's last."""
+        if response.finish_reason or not self._usage.prompt_tokens:
+            response.timings.CopyFrom(self.timings())
         self._count_tokens(
             num_prompt_tokens=response.usage.prompt_tokens - self._usage.prompt_tokens,
             num_output_tokens=len(response.token_ids),
@@ -94,6 +106,12 @@ class RequestTelemetry:
             self._finish_reasons = ["stop"]
             _REQUEST_SUCCESS.labels("stop").inc()
             _AUDIO_SECONDS.inc(response.summary.duration_seconds)
+            if self._records_latency:
+                response.timings.CopyFrom(self.timings())
+
+    def record_prompt(self, num_tokens: int) -> None:
+        """Notes the length of a prompt for the log, in case the request ends before it is computed."""
+        self._record.counts["prompt_tokens"] = num_tokens
 
     def record_pooling(self, usage: PoolingUsage) -> None:
         """Counts a finished Embed or Score call."""
@@ -104,6 +122,11 @@ class RequestTelemetry:
     def finish(self, error_type: str) -> None:
         """Reports the request's totals and latency. `error_type` is "" if the request succeeded."""
         now = time.monotonic()
+        self._record.counts = {
+            "prompt_tokens": self._usage.prompt_tokens or self._record.counts.get("prompt_tokens", 0),
+            "cached_tokens": self._usage.cached_tokens,
+            "output_tokens": self._usage.completion_tokens,
+        }
         self._span.set_attributes(
             {
                 "gen_ai.response.finish_reasons": self._finish_reasons,
@@ -136,13 +159,15 @@ class RequestTelemetry:
         self._usage.completion_tokens += num_output_tokens
         _PROMPT_TOKENS.inc(num_prompt_tokens)
         _GENERATION_TOKENS.inc(num_output_tokens)
+        load.num_prompt_tokens += num_prompt_tokens
+        load.num_output_tokens += num_output_tokens
 
 
 @contextmanager
 def track_request(operation: str, model: str, *, records_latency: bool = True) -> Iterator[RequestTelemetry]:
     """Opens a request's span for the length of the block, and reports how the request ended.
 
-    A live session records no latency, since it lasts as long as its speaker goes on.
+    A live session has no latency and no limit on its waits, since it lasts as long as its speaker goes on.
     """
     with span(f"{operation} {model}") as request_span:
         request_span.set_attributes(
@@ -157,6 +182,10 @@ def track_request(operation: str, model: str, *, records_latency: bool = True) -
         telemetry = RequestTelemetry(operation, request_span, records_latency)
         # A cancellation is not an Exception, so it leaves this value in place.
         error_type = "Cancelled"
+        timeline = current_record().timeline
+        if not records_latency:
+            timeline.limit_queue_time(None)
+        load.is_live_by_timeline[timeline] = not records_latency
         try:
             yield telemetry
             error_type = ""
@@ -164,4 +193,5 @@ def track_request(operation: str, model: str, *, records_latency: bool = True) -
             error_type = type(error).__name__
             raise
         finally:
+            del load.is_live_by_timeline[timeline]
             telemetry.finish(error_type)

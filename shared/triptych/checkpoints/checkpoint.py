@@ -71,6 +71,11 @@ class Checkpoint:
         self.config = self._saved_config
 
     @property
+    def name(self) -> str:
+        """The model's name in messages: its hub name, or else its folder."""
+        return self.repo_id or hub_name(self.folder) or str(self.folder)
+
+    @property
     def commit(self) -> str | None:
         """The commit hash, if the folder is a snapshot in the hub cache."""
         is_snapshot = self.folder.parent.name == "snapshots" and re.fullmatch(
@@ -151,7 +156,7 @@ class Checkpoint:
         ]
         if missing:
             raise StartupError(
-                f"{self.folder} lacks {', '.join(missing)}, which the model has on the hub; "
+                f"{self.name} lacks {', '.join(missing)}, which the model has on the hub; "
                 "start once with its hub name and a network to complete the cache"
             )
 
@@ -163,7 +168,7 @@ class Checkpoint:
         if "added_tokens_decoder" not in self.read_json("tokenizer_config.json"):
             self.require_cached("special_tokens_map.json", "added_tokens.json")
         if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
-            raise StartupError(f"{self.folder} has no tokenizer.json")
+            raise StartupError(f"{self.name} has no tokenizer.json")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Reads a JSON object from a file in the folder. A file that the model does not have gives {}."""
@@ -260,6 +265,14 @@ class Checkpoint:
                 file.seek(tensor.offset + (tensor.nbytes - sample_size) // 2)
                 digest.update(name.encode() + file.read(sample_size))
         return digest.hexdigest()[:40]
+
+
+def hub_name(folder: Path) -> str | None:
+    """Returns owner/name for a folder in the hub's cache, which is models--owner--name/snapshots/commit."""
+    repo_folder = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repo_folder.startswith("models--"):
+        return None
+    return repo_folder.removeprefix("models--").replace("--", "/")
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

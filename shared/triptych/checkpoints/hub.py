@@ -13,7 +13,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
-from triptych.checkpoints.checkpoint import Checkpoint, StoredTensor
+from triptych.checkpoints.checkpoint import Checkpoint, StoredTensor, hub_name
 from triptych.core.errors import StartupError
 from triptych.core.redaction import REDACTED, redact
 
@@ -165,8 +165,7 @@ def _list_repository(snapshot: Path) -> list[str]:
     """Returns the names of the files in a snapshot's commit, or none if the cache has not recorded them."""
     from huggingface_hub import errors, get_cached_repo_tree
 
-    # A snapshot's folder is <cache_dir>/models--<owner>--<name>/snapshots/<commit>.
-    repo_id = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+    repo_id = hub_name(snapshot) or ""
     try:
         files = get_cached_repo_tree(repo_id, revision=snapshot.name, cache_dir=snapshot.parents[2])
     except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):

@@ -49,7 +49,7 @@ def load_time_quantization(checkpoint: Checkpoint, flag: str | None) -> str | No
         return flag
     else:
         problem = "is not quantised; only int8, int4 and fp8 can be applied at load"
-    raise StartupError(f"--quantization is {flag}, but {checkpoint.folder} {problem}")
+    raise StartupError(f"--quantization is {flag}, but {checkpoint.name} {problem}")
 
 
 def describe_quantization(checkpoint: Checkpoint) -> str | None:
@@ -79,9 +79,9 @@ def _stored_method(checkpoint: Checkpoint) -> str | None:
     try:
         unsupported = _find_unsupported(config)
     except (TypeError, AttributeError) as error:
-        raise StartupError(f"{checkpoint.folder} has a bad quantization_config: {error}") from None
+        raise StartupError(f"{checkpoint.name} has a bad quantization_config: {error}") from None
     if unsupported:
-        raise StartupError(f"{checkpoint.folder} is quantised with {unsupported}; supported: {_SUPPORTED}")
+        raise StartupError(f"{checkpoint.name} is quantised with {unsupported}; supported: {_SUPPORTED}")
     method: str = config["quant_method"]
     return method
 

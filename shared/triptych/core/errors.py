@@ -61,6 +61,19 @@ class InternalError(RequestError):
     """The request failed through a fault of the server."""
 
 
+HTTP_STATUSES: dict[type[RequestError], int] = {
+    InvalidRequest: 400,
+    Unauthenticated: 401,
+    NotFound: 404,
+    TooLarge: 413,
+    Overloaded: 429,
+    InternalError: 500,
+    Unavailable: 503,
+    ReplicaLost: 503,
+    DeadlineExceeded: 504,
+}
+
+
 def invalid(param: str, problem: str) -> InvalidRequest:
     """Builds an `InvalidRequest` whose message starts with `param`, for clients that show only messages."""
     return InvalidRequest(f"{param}: {problem}", param)

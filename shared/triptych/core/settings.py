@@ -207,8 +207,39 @@ class Settings:
         commands=_ALL_COMMANDS,
         help="debug, info, warning or error.",
     )
+    enable_log_requests: bool = _setting(
+        default=True,
+        parse=parsers.boolean,
+        commands=_ALL_COMMANDS,
+        help="Log one line for each request, without its prompt.",
+    )
+    disable_log_requests: bool = _setting(
+        default=False,
+        parse=parsers.boolean,
+        commands=_ALL_COMMANDS,
+        help="The older name of --no-enable-log-requests.",
+    )
+    disable_uvicorn_access_log: bool = _setting(
+        default=False,
+        parse=parsers.boolean,
+        commands=_ALL_COMMANDS,
+        help="Log no line for requests that came over HTTP.",
+    )
+    disable_log_stats: bool = _setting(
+        default=False,
+        parse=parsers.boolean,
+        commands=_ALL_COMMANDS,
+        help="Do not log the throughput and the queues every 10 s under load.",
+    )
 
     # Reverse proxies and CORS
+    stream_keepalive_seconds: float = _setting(
+        default=45.0,
+        parse=parsers.seconds,
+        metavar="SECONDS",
+        commands=(GATEWAY, SERVE),
+        help="A stream that is silent for so long gets a comment. Until the first, a refusal has its status.",
+    )
     root_path: str = _setting(
         default="",
         parse=parsers.url_path,
@@ -479,6 +510,13 @@ class Settings:
         stages=(GATEWAY, *_STAGES),
         help="Calls that a service holds, running or queued. More are refused.",
     )
+    max_queue_time: float | None = _model_setting(
+        default=None,
+        parse=parsers.seconds,
+        metavar="SECONDS",
+        stages=(TOKENIZER,),
+        help="A request that an encoder or a decoder has not started on within this gets a 429.",
+    )
     kv_cache_memory_bytes: int | None = _model_setting(
         default=None,
         parse=parse_size,
@@ -739,6 +777,11 @@ class Settings:
     def request_pixel_limit(self) -> int:
         """The most pixels that one request's images may have together."""
         return self.max_request_pixels or max(_DEFAULT_REQUEST_PIXELS, self.max_image_pixels)
+
+    def logs_requests(self, *, over_http: bool) -> bool:
+        """Returns whether a request gets its line in the log."""
+        is_disabled = self.disable_log_requests or (over_http and self.disable_uvicorn_access_log)
+        return self.enable_log_requests and not is_disabled
 
     def media_limit(self, modality: str) -> int:
         """Returns how many attachments of a modality, such as "image", one request may have."""

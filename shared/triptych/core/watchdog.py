@@ -37,6 +37,7 @@ class Watchdog:
         self.fatal_error = ""
         """The first fatal error that was reported to `fail`. It is empty until then."""
         self._step_timeout = step_timeout
+        self._finished_step_seconds = 0.0
         self._get_progress = get_progress
         self._clock = PauseAwareClock()
         self._step_start_time: float | None = None
@@ -46,11 +47,17 @@ class Watchdog:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Marks the block as one step, which may not go `step_timeout` seconds without progress."""
-        self._step_start_time = self._clock.now()
+        start_time = self._clock.now()
+        self._step_start_time = start_time
         try:
             yield
         finally:
             self._step_start_time = None
+            self._finished_step_seconds += self._clock.now() - start_time
+
+    def busy_seconds(self) -> float:
+        """Returns the time spent in steps that have ended."""
+        return self._finished_step_seconds
 
     def fail(self, cause: str) -> None:
         """Marks the worker as permanently failed. Only the first cause is kept."""

@@ -1,5 +1,7 @@
 """The choice of a back end for a process."""
 
+import logging
+
 import torch
 
 from triptych.core.kv_cache_spec import KVCacheSpec
@@ -7,6 +9,8 @@ from triptych.core.machine import usable_cores
 from triptych.core.settings import Settings
 from triptych.kernels.interface import Kernels
 from triptych.kernels.reference import ReferenceKernels
+
+logger = logging.getLogger(__name__)
 
 
 def load_kernels(settings: Settings, dtype: str, spec: KVCacheSpec | None = None, rank: int = 0) -> Kernels:
@@ -27,6 +31,7 @@ def load_kernels(settings: Settings, dtype: str, spec: KVCacheSpec | None = None
     if not settings.uses_tuned_kernels:
         return ReferenceKernels(getattr(torch, dtype))
 
+    logger.info("loading the CPU kernels")
     # Imported here because the import compiles the kernels, or loads them from the cache.
     from triptych.kernels.cpu.backend import CpuKernels
 

@@ -80,7 +80,7 @@ def as_pooling_model(family: Family) -> Family:
             f"--runner pooling: of language models, only native {', '.join(_DEFAULT_POOLERS)} are pooled"
         )
     if _is_bidirectional(checkpoint):
-        raise StartupError(f"{checkpoint.folder} attends in both directions, and the decoder only causally")
+        raise StartupError(f"{checkpoint.name} attends in both directions, and the decoder only causally")
     pooler = read_pooler(checkpoint, _DEFAULT_POOLERS[checkpoint.config["model_type"]])
     if pooler.modes not in _DECODER_MODES:
         raise StartupError(f"a language model is pooled by lasttoken or mean, not {', '.join(pooler.modes)}")

@@ -79,7 +79,7 @@ def read_pooler(checkpoint: Checkpoint, default: PoolerSpec) -> PoolerSpec:
         return pooler
     if pooler.text_prefix and not modules["Pooling"].get("include_prompt", True):
         raise StartupError(
-            f"{checkpoint.folder} leaves its default prompt out of pooling, which is not supported"
+            f"{checkpoint.name} leaves its default prompt out of pooling, which is not supported"
         )
     return replace(pooler, modes=_read_modes(modules["Pooling"]), normalize="Normalize" in modules)
 
@@ -96,7 +96,7 @@ def _read_modules(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
             filename = f"{module['path']}/config.json"
             modules[name] = checkpoint.read_json(filename)
             if not modules[name]:
-                raise StartupError(f"{checkpoint.folder} lacks {filename}, which {MODULES_FILE} names")
+                raise StartupError(f"{checkpoint.name} lacks {filename}, which {MODULES_FILE} names")
     return modules
 
 
@@ -120,9 +120,7 @@ def _read_labels(checkpoint: Checkpoint, logit_score: Mapping[str, Any] | None) 
         return tuple(token_id for token_id in token_ids if token_id is not None)
     num_labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
     if num_labels != 1:
-        raise StartupError(
-            f"{checkpoint.folder} is a classifier with {num_labels} labels; a reranker has one"
-        )
+        raise StartupError(f"{checkpoint.name} is a classifier with {num_labels} labels; a reranker has one")
     return ()
 
 

@@ -116,7 +116,7 @@ def _apply_runner(family: Family, runner: str) -> Family:
     """Returns the family as one that generates or one that pools, as `--runner` and its files decide."""
     if not family.has_decoder:
         if runner == "generate":
-            raise StartupError(f"--runner generate: {family.checkpoint.folder} can only embed or rerank")
+            raise StartupError(f"--runner generate: {family.checkpoint.name} can only embed or rerank")
         return family
     if runner == "pooling" or (runner == "auto" and is_pooling_checkpoint(family)):
         with reporting_config_errors(family.checkpoint):
@@ -127,7 +127,7 @@ def _apply_runner(family: Family, runner: str) -> Family:
 def _without_towers(family: Family) -> Family:
     """Returns the family as one that takes only text."""
     if list(family.modalities) == ["audio"]:
-        raise StartupError(f"--language-model-only: {family.checkpoint.folder} only transcribes speech")
+        raise StartupError(f"--language-model-only: {family.checkpoint.name} only transcribes speech")
     prefixes = tuple(prefix for tower in family.towers for prefix in tower.weight_prefixes)
     patterns = [family.ignored_weights, *(f"^{re.escape(prefix)}" for prefix in prefixes)]
     ignored_weights = "|".join(filter(None, patterns))
@@ -147,7 +147,7 @@ def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
         # Gemma 4's draft models are registered only to be refused with their reason.
         native_types = [name for name in _FAMILY_MODULES if not name.endswith("_assistant")]
         raise StartupError(
-            f"{checkpoint.folder} has the model type {model_type!r}, which --model-impl "
+            f"{checkpoint.name} has the model type {model_type!r}, which --model-impl "
             f"{settings.model_impl} does not allow; native: {', '.join(native_types)}"
         )
     with reporting_config_errors(checkpoint):
@@ -162,7 +162,7 @@ def _describe(checkpoint: Checkpoint, settings: Settings) -> Family:
 @contextmanager
 def reporting_config_errors(checkpoint: Checkpoint) -> Iterator[None]:
     """Turns the errors that a missing or bad config field causes into a StartupError about config.json."""
-    path = checkpoint.folder / "config.json"
+    path = f"{checkpoint.name}/config.json"
     try:
         yield
     except KeyError as error:

@@ -5,7 +5,7 @@ import inspect
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import grpc
@@ -17,13 +17,30 @@ from prometheus_client import Counter
 
 from triptych.core.admission import Admission, charge_bytes, holding_chunk
 from triptych.core.api_keys import ApiKeys
-from triptych.core.errors import InternalError, InvalidRequest, RequestError, TooLarge, drop_tracebacks
+from triptych.core.errors import (
+    HTTP_STATUSES,
+    InternalError,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TooLarge,
+    drop_tracebacks,
+)
 from triptych.core.limits import LARGE_REQUEST_BYTES
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
+from triptych.core.settings import Settings
 from triptych.core.sizes import KIB, format_size
 from triptych.rpc.channels import current_deadline
 from triptych.rpc.message_limits import check_message
-from triptych.rpc.status import to_status
+from triptych.rpc.status import code_name, to_status
+from triptych.telemetry.request_log import (
+    ABANDONED_STATUS,
+    HTTP_ROUTE_HEADER,
+    LOGGED_BY_GATEWAY,
+    current_record,
+    log_request,
+    start_record,
+)
 from triptych.telemetry.traces import tracer
 
 logger = logging.getLogger(__name__)
@@ -45,7 +62,9 @@ _ERRORS = Counter("triptych_call_errors", "gRPC calls that were refused or faile
 class CallInterceptor(grpc.aio.ServerInterceptor):
     """Wraps the handlers of a server, so that a servicer only has to raise `RequestError`s."""
 
-    def __init__(self, admission: Admission, keys: ApiKeys) -> None:
+    def __init__(self, admission: Admission, keys: ApiKeys, public_settings: Settings | None = None) -> None:
+        """With `public_settings`, each request is logged, and its wait is limited."""
+        self._public_settings = public_settings
         self._admission = admission
         self._keys = keys
         self._large_message_lock = asyncio.Lock()
@@ -62,15 +81,12 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
         async def serve(_: AsyncIterator[bytes], context: Any) -> None:
             try:
+                if not _is_probe(method):
+                    await self._serve_request(method, handler, metadata, context)
+                    return
                 if not method.startswith(_HEALTH_METHOD_PREFIX):
                     self._keys.require(metadata.get("authorization"))
-                if _is_probe(method):
-                    await _run_handler(method, handler, context, self._large_message_lock)
-                    return
-                with self._admission.admit(), _request_context(method, metadata, context) as request_id:
-                    # This also tells the client that its call has been taken up.
-                    await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
-                    await _run_handler(method, handler, context, self._large_message_lock)
+                await _run_handler(method, handler, context, self._large_message_lock)
             except RequestError as error:
                 _ERRORS.labels(type(error).__name__).inc()
                 drop_tracebacks(error)
@@ -86,6 +102,70 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
         # On the wire every call is a stream. Handled as one, it can be refused before its message is read.
         return grpc.stream_stream_rpc_method_handler(serve, response_serializer=handler.response_serializer)
+
+    async def _serve_request(self, method: str, handler: Any, metadata: dict[str, Any], context: Any) -> None:
+        settings = self._public_settings
+        with _request_context(method, metadata, context, settings) as request_id:
+            self._keys.require(metadata.get("authorization"))
+            with self._admission.admit():
+                # This also tells the client that its call has been taken up.
+                await context.send_initial_metadata([(REQUEST_ID_HEADER, request_id)])
+                async with _limiting_queue_time(settings.max_queue_time if settings else None):
+                    await _run_handler(method, handler, context, self._large_message_lock)
+
+
+@asynccontextmanager
+async def _limiting_queue_time(seconds: float | None) -> AsyncIterator[None]:
+    """Cancels the block, and raises `Overloaded`, if the current request waits that long to start."""
+    if not seconds:
+        yield
+        return
+    timeline = current_record().timeline
+    try:
+        async with asyncio.timeout(None) as timeout:
+            timeline.limit_queue_time(timeout, seconds)
+            try:
+                yield
+            finally:
+                timeline.limit_queue_time(None)
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+        raise Overloaded(
+            f"the request could not start within {seconds:g} s (--max-queue-time); try later"
+        ) from None
+
+
+@contextmanager
+def _logging_request(method: str, metadata: dict[str, Any], settings: Settings) -> Iterator[None]:
+    """Starts a public request's record, and logs it with the status that its client gets."""
+    http_route = metadata.get(HTTP_ROUTE_HEADER)
+    record = start_record(http_route or method.rpartition(".")[2])
+    record.model = settings.model_names[0]
+    # A cancellation is not an Exception, so it leaves this value in place.
+    statuses = (ABANDONED_STATUS, "CANCELLED")
+    try:
+        yield
+        statuses = (200, "OK")
+    except grpc.aio.InternalError:
+        raise
+    except Exception as error:
+        cause = (
+            error
+            if isinstance(error, RequestError)
+            else InternalError(f"an unexpected {type(error).__name__}")
+        )
+        record.error = cause.message
+        statuses = (HTTP_STATUSES[type(cause)], code_name(cause))
+        del cause
+        raise
+    finally:
+        http_status, grpc_status = statuses
+        if http_status == ABANDONED_STATUS:
+            record.error = "the client left, or its deadline passed"
+        is_logged_by_gateway = http_route == LOGGED_BY_GATEWAY and http_status != 401
+        if settings.logs_requests(over_http=bool(http_route)) and not is_logged_by_gateway:
+            log_request(record, http_status if http_route else grpc_status, record.timeline.seconds())
 
 
 def _is_probe(method: str) -> bool:
@@ -145,7 +225,9 @@ async def _run_handler(
 
 
 @contextmanager
-def _request_context(method: str, metadata: dict[str, Any], context: Any) -> Iterator[str]:
+def _request_context(
+    method: str, metadata: dict[str, Any], context: Any, public_settings: Settings | None
+) -> Iterator[str]:
     """Sets a call's deadline, request id and span for the block, and yields the id.
 
     An unexpected exception is logged, and raised as an `InternalError` that does not repeat its message.
@@ -163,7 +245,8 @@ def _request_context(method: str, metadata: dict[str, Any], context: Any) -> Ite
         set_status_on_exception=False,
     ) as span:
         try:
-            yield request_id
+            with _logging_request(method, metadata, public_settings) if public_settings else nullcontext():
+                yield request_id
         except grpc.aio.InternalError:
             # The client left during a write, which is not a failure of the call.
             raise

@@ -71,7 +71,7 @@ class Server:
         self._latest_exit = math.inf
         """The monotonic time at which the server stops, even with calls."""
 
-        interceptor = CallInterceptor(self.admission, ApiKeys(settings.api_key))
+        interceptor = CallInterceptor(self.admission, ApiKeys(settings.api_key), settings if public else None)
         self.grpc = _make_server(settings.max_request_bytes, interceptor)
         """The `grpc.aio.Server` that serves the stage's own services."""
         self._servers = [self.grpc]
@@ -136,6 +136,7 @@ class Server:
         await self._health.set(LIVENESS, HealthCheckResponse.SERVING)
         await self._health.set(IN_USE, HealthCheckResponse.NOT_SERVING)
         metrics.publish_requests(self.admission)
+        metrics.publish_busy_seconds(time.process_time if self._is_public else self.watchdog.busy_seconds)
         if self._settings.metrics_port:
             metrics.serve_metrics(self._settings.host, self._settings.metrics_port)
         for server in self._servers:

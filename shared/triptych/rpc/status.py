@@ -28,6 +28,10 @@ _MAX_MESSAGE_BYTES = 1000
 """The length to which a message is cut. A status travels in headers, and gRPC drops those over 8 KiB."""
 
 
+def code_name(error: errors.RequestError) -> str:
+    return str(_CODE_BY_ERROR[type(error)].name)
+
+
 def to_status(error: errors.RequestError) -> Any:
     """Returns the `grpc.Status` for an error, with the field at fault and any retry delay as details."""
     truncated = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES]

@@ -4,6 +4,7 @@ A metric is either declared with prometheus_client, or registered here as a func
 scrape. The gateway serves several models, so its metrics have no `model_name`.
 """
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 """The media type of Prometheus's text format."""
 LATENCY_BUCKETS = tuple(0.005 * 2**power for power in range(17))
 """The buckets of a latency histogram, in seconds. They double from 5 ms to about five minutes."""
+
+RUNNING_HELP = "Requests that a stage is computing. A tokenizer counts those that are in no decoder."
+WAITING_HELP = "Requests that are not running. A tokenizer counts those that are in no decoder's queue."
 
 _process_labels: dict[str, str] = {}
 """The labels that are added to every metric of this process."""
@@ -56,6 +60,11 @@ def counter(name: str, help: str, read: Callable[[], float], **labels: str) -> N
 def publish_requests(admission: Admission) -> None:
     """Registers the gauge of the requests that `admission` currently holds."""
     gauge("triptych_requests_in_flight", "Requests that the process holds.", lambda: admission.num_requests)
+
+
+def publish_busy_seconds(read: Callable[[], float] = time.process_time) -> None:
+    """Registers the counter of the time in which this process has worked, by default on any processor."""
+    counter("triptych_busy_seconds", "Time in towers or steps, or else of the processor.", read)
 
 
 def exposition(other_expositions: Sequence[str] = ()) -> bytes:

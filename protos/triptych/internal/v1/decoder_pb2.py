@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.internal.v1 import tensor_pb2 as triptych_dot_internal_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/decoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"{\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12/\n\x04span\x18\x02 \x01(\x0b\x32\x1f.triptych.internal.v1.SpanChunkH\x00\x42\t\n\x07request\"\xb4\x02\n\x05Start\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x05spans\x18\x02 \x03(\x0b\x32\x1f.triptych.internal.v1.MediaSpan\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.triptych.internal.v1.Sampling\x12\x32\n\talignment\x18\x05 \x01(\x0b\x32\x1f.triptych.internal.v1.Alignment\x12\x19\n\x11resumed_token_ids\x18\x06 \x03(\x05\x12#\n\x1bnum_resumed_prompt_logprobs\x18\x07 \x01(\x05\x12.\n\x07pooling\x18\x08 \x01(\x0b\x32\x1d.triptych.internal.v1.Pooling\"1\n\x07Pooling\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x17\n\x0flabel_token_ids\x18\x02 \x03(\x05\"6\n\tAlignment\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x02 \x01(\x05\"\xc9\x01\n\tMediaSpan\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12*\n\x03use\x18\x04 \x01(\x0e\x32\x1d.triptych.internal.v1.SpanUse\x12\x10\n\x08is_embed\x18\x05 \x01(\x0c\x12\x12\n\ngrid_width\x18\x06 \x01(\x05\x12\x18\n\x10is_bidirectional\x18\x07 \x01(\x08\x12\x16\n\tgrid_time\x18\x08 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_grid_time\"\xf1\x05\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x41\n\nlogit_bias\x18\x07 \x03(\x0b\x32-.triptych.internal.v1.Sampling.LogitBiasEntry\x12.\n\x05rules\x18\x08 \x03(\x0b\x32\x1f.triptych.internal.v1.TokenRule\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0c \x01(\x01\x12\x12\n\nmin_tokens\x18\r \x01(\x05\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\x37\n\ntimestamps\x18\x10 \x01(\x0b\x32#.triptych.internal.v1.TimestampRule\x12\x1f\n\x12no_speech_token_id\x18\x11 \x01(\x05H\x01\x88\x01\x01\x12\x36\n\tbad_words\x18\x12 \x03(\x0b\x32#.triptych.internal.v1.TokenSequence\x12=\n\x0fthinking_budget\x18\x13 \x01(\x0b\x32$.triptych.internal.v1.ThinkingBudget\x12\x1c\n\x0fprompt_logprobs\x18\x14 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x15 \x01(\x03\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x15\n\x13_no_speech_token_idB\x12\n\x10_prompt_logprobs\"\"\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\xa2\x01\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x1b\n\x0estart_token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0c\x65nd_token_id\x18\x03 \x01(\x05\x12\x1f\n\x12tool_call_token_id\x18\x04 \x01(\x05H\x01\x88\x01\x01\x42\x11\n\x0f_start_token_idB\x15\n\x13_tool_call_token_id\"r\n\rTimestampRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x14\n\x0c\x65os_token_id\x18\x02 \x01(\x05\x12\x17\n\x0ftimestamp_begin\x18\x03 \x01(\x05\x12#\n\x1bmax_initial_timestamp_index\x18\x04 \x01(\x05\"M\n\tTokenRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x11\n\tpick_best\x18\x04 \x01(\x08\"L\n\tSpanChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x30\n\x05\x63hunk\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xba\x02\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0espans_to_fetch\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x39\n\rfinish_reason\x18\x04 \x01(\x0e\x32\".triptych.internal.v1.FinishReason\x12\x30\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x19\n\x11\x61ligned_positions\x18\x06 \x03(\x05\x12\x37\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x13\n\x0b\x61pi_version\x18\x08 \x01(\x05\x12\x0e\n\x06pooled\x18\t \x03(\x02\"_\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x0b\n\x03top\x18\x03 \x03(\x02\x12\x11\n\tno_speech\x18\x04 \x01(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\x05*\x88\x01\n\x07SpanUse\x12\x18\n\x14SPAN_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10SPAN_USE_REPLACE\x10\x01\x12\x19\n\x15SPAN_USE_CROSS_ATTEND\x10\x02\x12\x10\n\x0cSPAN_USE_ADD\x10\x03\x12 \n\x1cSPAN_USE_REPLACE_LATER_FRAME\x10\x04*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.triptych.internal.v1.GenerateRequest\x1a&.triptych.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/decoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"{\n\x0fGenerateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12/\n\x04span\x18\x02 \x01(\x0b\x32\x1f.triptych.internal.v1.SpanChunkH\x00\x42\t\n\x07request\"\xcb\x02\n\x05Start\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x05spans\x18\x02 \x03(\x0b\x32\x1f.triptych.internal.v1.MediaSpan\x12\x12\n\ncache_salt\x18\x03 \x01(\t\x12\x30\n\x08sampling\x18\x04 \x01(\x0b\x32\x1e.triptych.internal.v1.Sampling\x12\x32\n\talignment\x18\x05 \x01(\x0b\x32\x1f.triptych.internal.v1.Alignment\x12\x19\n\x11resumed_token_ids\x18\x06 \x03(\x05\x12#\n\x1bnum_resumed_prompt_logprobs\x18\x07 \x01(\x05\x12.\n\x07pooling\x18\x08 \x01(\x0b\x32\x1d.triptych.internal.v1.Pooling\x12\x15\n\rreports_state\x18\t \x01(\x08\"1\n\x07Pooling\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x17\n\x0flabel_token_ids\x18\x02 \x03(\x05\"6\n\tAlignment\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x1a\n\x12num_encoder_tokens\x18\x02 \x01(\x05\"\xc9\x01\n\tMediaSpan\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06length\x18\x03 \x01(\x05\x12*\n\x03use\x18\x04 \x01(\x0e\x32\x1d.triptych.internal.v1.SpanUse\x12\x10\n\x08is_embed\x18\x05 \x01(\x0c\x12\x12\n\ngrid_width\x18\x06 \x01(\x05\x12\x18\n\x10is_bidirectional\x18\x07 \x01(\x08\x12\x16\n\tgrid_time\x18\x08 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_grid_time\"\xf1\x05\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x05\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x41\n\nlogit_bias\x18\x07 \x03(\x0b\x32-.triptych.internal.v1.Sampling.LogitBiasEntry\x12.\n\x05rules\x18\x08 \x03(\x0b\x32\x1f.triptych.internal.v1.TokenRule\x12\r\n\x05min_p\x18\t \x01(\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0c \x01(\x01\x12\x12\n\nmin_tokens\x18\r \x01(\x05\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\x37\n\ntimestamps\x18\x10 \x01(\x0b\x32#.triptych.internal.v1.TimestampRule\x12\x1f\n\x12no_speech_token_id\x18\x11 \x01(\x05H\x01\x88\x01\x01\x12\x36\n\tbad_words\x18\x12 \x03(\x0b\x32#.triptych.internal.v1.TokenSequence\x12=\n\x0fthinking_budget\x18\x13 \x01(\x0b\x32$.triptych.internal.v1.ThinkingBudget\x12\x1c\n\x0fprompt_logprobs\x18\x14 \x01(\x05H\x02\x88\x01\x01\x12\x10\n\x08priority\x18\x15 \x01(\x03\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0b\n\t_logprobsB\x15\n\x13_no_speech_token_idB\x12\n\x10_prompt_logprobs\"\"\n\rTokenSequence\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\xa2\x01\n\x0eThinkingBudget\x12\x12\n\nmax_tokens\x18\x01 \x01(\x05\x12\x1b\n\x0estart_token_id\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x0c\x65nd_token_id\x18\x03 \x01(\x05\x12\x1f\n\x12tool_call_token_id\x18\x04 \x01(\x05H\x01\x88\x01\x01\x42\x11\n\x0f_start_token_idB\x15\n\x13_tool_call_token_id\"r\n\rTimestampRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x14\n\x0c\x65os_token_id\x18\x02 \x01(\x05\x12\x17\n\x0ftimestamp_begin\x18\x03 \x01(\x05\x12#\n\x1bmax_initial_timestamp_index\x18\x04 \x01(\x05\"M\n\tTokenRule\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x11\n\tpick_best\x18\x04 \x01(\x08\"L\n\tSpanChunk\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x30\n\x05\x63hunk\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xed\x02\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0espans_to_fetch\x18\x02 \x03(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x39\n\rfinish_reason\x18\x04 \x01(\x0e\x32\".triptych.internal.v1.FinishReason\x12\x30\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x19\n\x11\x61ligned_positions\x18\x06 \x03(\x05\x12\x37\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x1e.triptych.internal.v1.Logprobs\x12\x13\n\x0b\x61pi_version\x18\x08 \x01(\x05\x12\x0e\n\x06pooled\x18\t \x03(\x02\x12\x31\n\x05state\x18\n \x01(\x0e\x32\".triptych.internal.v1.RequestState\"_\n\x08Logprobs\x12\x0e\n\x06\x63hosen\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x0b\n\x03top\x18\x03 \x03(\x02\x12\x11\n\tno_speech\x18\x04 \x01(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\x05*\x88\x01\n\x07SpanUse\x12\x18\n\x14SPAN_USE_UNSPECIFIED\x10\x00\x12\x14\n\x10SPAN_USE_REPLACE\x10\x01\x12\x19\n\x15SPAN_USE_CROSS_ATTEND\x10\x02\x12\x10\n\x0cSPAN_USE_ADD\x10\x03\x12 \n\x1cSPAN_USE_REPLACE_LATER_FRAME\x10\x04*\x89\x01\n\x0cRequestState\x12\x1d\n\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12%\n!REQUEST_STATE_WAITING_FOR_ENCODER\x10\x01\x12\x18\n\x14REQUEST_STATE_QUEUED\x10\x02\x12\x19\n\x15REQUEST_STATE_RUNNING\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32o\n\x0e\x44\x65\x63oderService\x12]\n\x08Generate\x12%.triptych.internal.v1.GenerateRequest\x1a&.triptych.internal.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,38 +34,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_SPANUSE']._serialized_start=2487
-  _globals['_SPANUSE']._serialized_end=2623
-  _globals['_FINISHREASON']._serialized_start=2625
-  _globals['_FINISHREASON']._serialized_end=2720
+  _globals['_SPANUSE']._serialized_start=2561
+  _globals['_SPANUSE']._serialized_end=2697
+  _globals['_REQUESTSTATE']._serialized_start=2700
+  _globals['_REQUESTSTATE']._serialized_end=2837
+  _globals['_FINISHREASON']._serialized_start=2839
+  _globals['_FINISHREASON']._serialized_end=2934
   _globals['_GENERATEREQUEST']._serialized_start=95
   _globals['_GENERATEREQUEST']._serialized_end=218
   _globals['_START']._serialized_start=221
-  _globals['_START']._serialized_end=529
-  _globals['_POOLING']._serialized_start=531
-  _globals['_POOLING']._serialized_end=580
-  _globals['_ALIGNMENT']._serialized_start=582
-  _globals['_ALIGNMENT']._serialized_end=636
-  _globals['_MEDIASPAN']._serialized_start=639
-  _globals['_MEDIASPAN']._serialized_end=840
-  _globals['_SAMPLING']._serialized_start=843
-  _globals['_SAMPLING']._serialized_end=1596
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1492
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1540
-  _globals['_TOKENSEQUENCE']._serialized_start=1598
-  _globals['_TOKENSEQUENCE']._serialized_end=1632
-  _globals['_THINKINGBUDGET']._serialized_start=1635
-  _globals['_THINKINGBUDGET']._serialized_end=1797
-  _globals['_TIMESTAMPRULE']._serialized_start=1799
-  _globals['_TIMESTAMPRULE']._serialized_end=1913
-  _globals['_TOKENRULE']._serialized_start=1915
-  _globals['_TOKENRULE']._serialized_end=1992
-  _globals['_SPANCHUNK']._serialized_start=1994
-  _globals['_SPANCHUNK']._serialized_end=2070
-  _globals['_GENERATERESPONSE']._serialized_start=2073
-  _globals['_GENERATERESPONSE']._serialized_end=2387
-  _globals['_LOGPROBS']._serialized_start=2389
-  _globals['_LOGPROBS']._serialized_end=2484
-  _globals['_DECODERSERVICE']._serialized_start=2722
-  _globals['_DECODERSERVICE']._serialized_end=2833
+  _globals['_START']._serialized_end=552
+  _globals['_POOLING']._serialized_start=554
+  _globals['_POOLING']._serialized_end=603
+  _globals['_ALIGNMENT']._serialized_start=605
+  _globals['_ALIGNMENT']._serialized_end=659
+  _globals['_MEDIASPAN']._serialized_start=662
+  _globals['_MEDIASPAN']._serialized_end=863
+  _globals['_SAMPLING']._serialized_start=866
+  _globals['_SAMPLING']._serialized_end=1619
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1515
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1563
+  _globals['_TOKENSEQUENCE']._serialized_start=1621
+  _globals['_TOKENSEQUENCE']._serialized_end=1655
+  _globals['_THINKINGBUDGET']._serialized_start=1658
+  _globals['_THINKINGBUDGET']._serialized_end=1820
+  _globals['_TIMESTAMPRULE']._serialized_start=1822
+  _globals['_TIMESTAMPRULE']._serialized_end=1936
+  _globals['_TOKENRULE']._serialized_start=1938
+  _globals['_TOKENRULE']._serialized_end=2015
+  _globals['_SPANCHUNK']._serialized_start=2017
+  _globals['_SPANCHUNK']._serialized_end=2093
+  _globals['_GENERATERESPONSE']._serialized_start=2096
+  _globals['_GENERATERESPONSE']._serialized_end=2461
+  _globals['_LOGPROBS']._serialized_start=2463
+  _globals['_LOGPROBS']._serialized_end=2558
+  _globals['_DECODERSERVICE']._serialized_start=2936
+  _globals['_DECODERSERVICE']._serialized_end=3047
 # @@protoc_insertion_point(module_scope)

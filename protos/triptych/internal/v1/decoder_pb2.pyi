@@ -52,6 +52,34 @@ SPAN_USE_REPLACE_LATER_FRAME: SpanUse.ValueType  # 4
 """SPAN_USE_REPLACE for a span with a `grid_time`. A decoder that would ignore that field refuses this value."""
 Global___SpanUse: _TypeAlias = SpanUse  # noqa: Y015
 
+class _RequestState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RequestStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RequestState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REQUEST_STATE_UNSPECIFIED: _RequestState.ValueType  # 0
+    """It has not changed."""
+    REQUEST_STATE_WAITING_FOR_ENCODER: _RequestState.ValueType  # 1
+    """It lacks embeddings."""
+    REQUEST_STATE_QUEUED: _RequestState.ValueType  # 2
+    """It waits for KV blocks or for a place in a step."""
+    REQUEST_STATE_RUNNING: _RequestState.ValueType  # 3
+    """It takes part in steps."""
+
+class RequestState(_RequestState, metaclass=_RequestStateEnumTypeWrapper):
+    """What a request is doing in the decoder."""
+
+REQUEST_STATE_UNSPECIFIED: RequestState.ValueType  # 0
+"""It has not changed."""
+REQUEST_STATE_WAITING_FOR_ENCODER: RequestState.ValueType  # 1
+"""It lacks embeddings."""
+REQUEST_STATE_QUEUED: RequestState.ValueType  # 2
+"""It waits for KV blocks or for a place in a step."""
+REQUEST_STATE_RUNNING: RequestState.ValueType  # 3
+"""It takes part in steps."""
+Global___RequestState: _TypeAlias = RequestState  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -122,10 +150,13 @@ class Start(_message.Message):
     RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     NUM_RESUMED_PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    REPORTS_STATE_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     """Prompts share cached blocks only if their salts are equal."""
     num_resumed_prompt_logprobs: _builtins.int
     """After a failover, the number of prompt log-probabilities that the lost decoder had already returned."""
+    reports_state: _builtins.bool
+    """Whether the decoder reports GenerateResponse.state, in messages that may have nothing else."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's tokens."""
@@ -161,10 +192,11 @@ class Start(_message.Message):
         resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         num_resumed_prompt_logprobs: _builtins.int = ...,
         pooling: Global___Pooling | None = ...,
+        reports_state: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "num_resumed_prompt_logprobs", b"num_resumed_prompt_logprobs", "pooling", b"pooling", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "cache_salt", b"cache_salt", "num_resumed_prompt_logprobs", b"num_resumed_prompt_logprobs", "pooling", b"pooling", "reports_state", b"reports_state", "resumed_token_ids", b"resumed_token_ids", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,12 +631,15 @@ class GenerateResponse(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     API_VERSION_FIELD_NUMBER: _builtins.int
     POOLED_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     """The prompt tokens that came from the prefix cache; set with the first tokens and after."""
     finish_reason: Global___FinishReason.ValueType
     """Set in the last message only."""
     api_version: _builtins.int
     """The newest API version that the decoder knows. It ignores the fields of later ones."""
+    state: Global___RequestState.ValueType
+    """If asked for, the request's state, whenever it has changed."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens."""
@@ -641,10 +676,11 @@ class GenerateResponse(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___Logprobs] | None = ...,
         api_version: _builtins.int = ...,
         pooled: _abc.Iterable[_builtins.float] | None = ...,
+        state: Global___RequestState.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "api_version", b"api_version", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "spans_to_fetch", b"spans_to_fetch", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aligned_positions", b"aligned_positions", "api_version", b"api_version", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "spans_to_fetch", b"spans_to_fetch", "state", b"state", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

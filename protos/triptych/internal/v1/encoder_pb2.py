@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.internal.v1 import tensor_pb2 as triptych_dot_internal_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/encoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"\\\n\x12\x45ncodeTextsRequest\x12\x32\n\x05texts\x18\x01 \x03(\x0b\x32#.triptych.internal.v1.TokenizedText\x12\x12\n\ncache_salt\x18\x02 \x01(\t\"A\n\rTokenizedText\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1d\n\x15second_segment_length\x18\x02 \x01(\x05\"9\n\x13\x45ncodeTextsResponse\x12\x0e\n\x06values\x18\x01 \x03(\x0c\x12\x12\n\ncache_hits\x18\x02 \x03(\x08\"G\n\x13\x45ncodeStreamRequest\x12\x30\n\x05input\x18\x01 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"M\n\x14\x45ncodeStreamResponse\x12\x35\n\nembeddings\x18\x01 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xb4\x01\n\rEncodeRequest\x12\r\n\x03key\x18\x01 \x01(\tH\x00\x12\x32\n\x05input\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunkH\x00\x12\x10\n\x08modality\x18\x03 \x01(\t\x12\x12\n\ninput_name\x18\x04 \x01(\t\x12\x16\n\x0ehas_next_input\x18\x05 \x01(\x08\x12\x17\n\x0fnum_input_bytes\x18\x06 \x01(\x03\x42\t\n\x07request\"\x80\x01\n\x0e\x45ncodeResponse\x12\x16\n\x0cinput_wanted\x18\x01 \x01(\x08H\x00\x12\x37\n\nembeddings\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunkH\x00\x12\x11\n\tcache_hit\x18\x03 \x01(\x08\x42\n\n\x08response2\xb8\x02\n\x0e\x45ncoderService\x12W\n\x06\x45ncode\x12#.triptych.internal.v1.EncodeRequest\x1a$.triptych.internal.v1.EncodeResponse(\x01\x30\x01\x12i\n\x0c\x45ncodeStream\x12).triptych.internal.v1.EncodeStreamRequest\x1a*.triptych.internal.v1.EncodeStreamResponse(\x01\x30\x01\x12\x62\n\x0b\x45ncodeTexts\x12(.triptych.internal.v1.EncodeTextsRequest\x1a).triptych.internal.v1.EncodeTextsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/internal/v1/encoder.proto\x12\x14triptych.internal.v1\x1a!triptych/internal/v1/tensor.proto\"\\\n\x12\x45ncodeTextsRequest\x12\x32\n\x05texts\x18\x01 \x03(\x0b\x32#.triptych.internal.v1.TokenizedText\x12\x12\n\ncache_salt\x18\x02 \x01(\t\"A\n\rTokenizedText\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1d\n\x15second_segment_length\x18\x02 \x01(\x05\"9\n\x13\x45ncodeTextsResponse\x12\x0e\n\x06values\x18\x01 \x03(\x0c\x12\x12\n\ncache_hits\x18\x02 \x03(\x08\"G\n\x13\x45ncodeStreamRequest\x12\x30\n\x05input\x18\x01 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"M\n\x14\x45ncodeStreamResponse\x12\x35\n\nembeddings\x18\x01 \x01(\x0b\x32!.triptych.internal.v1.TensorChunk\"\xcb\x01\n\rEncodeRequest\x12\r\n\x03key\x18\x01 \x01(\tH\x00\x12\x32\n\x05input\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunkH\x00\x12\x10\n\x08modality\x18\x03 \x01(\t\x12\x12\n\ninput_name\x18\x04 \x01(\t\x12\x16\n\x0ehas_next_input\x18\x05 \x01(\x08\x12\x17\n\x0fnum_input_bytes\x18\x06 \x01(\x03\x12\x15\n\rreports_start\x18\x07 \x01(\x08\x42\t\n\x07request\"\x97\x01\n\x0e\x45ncodeResponse\x12\x16\n\x0cinput_wanted\x18\x01 \x01(\x08H\x00\x12\x37\n\nembeddings\x18\x02 \x01(\x0b\x32!.triptych.internal.v1.TensorChunkH\x00\x12\x15\n\x0bhas_started\x18\x04 \x01(\x08H\x00\x12\x11\n\tcache_hit\x18\x03 \x01(\x08\x42\n\n\x08response2\xba\x02\n\x0e\x45ncoderService\x12W\n\x06\x45ncode\x12#.triptych.internal.v1.EncodeRequest\x1a$.triptych.internal.v1.EncodeResponse(\x01\x30\x01\x12i\n\x0c\x45ncodeStream\x12).triptych.internal.v1.EncodeStreamRequest\x1a*.triptych.internal.v1.EncodeStreamResponse(\x01\x30\x01\x12\x64\n\x0b\x45ncodeTexts\x12(.triptych.internal.v1.EncodeTextsRequest\x1a).triptych.internal.v1.EncodeTextsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,9 +43,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODESTREAMRESPONSE']._serialized_start=388
   _globals['_ENCODESTREAMRESPONSE']._serialized_end=465
   _globals['_ENCODEREQUEST']._serialized_start=468
-  _globals['_ENCODEREQUEST']._serialized_end=648
-  _globals['_ENCODERESPONSE']._serialized_start=651
-  _globals['_ENCODERESPONSE']._serialized_end=779
-  _globals['_ENCODERSERVICE']._serialized_start=782
-  _globals['_ENCODERSERVICE']._serialized_end=1094
+  _globals['_ENCODEREQUEST']._serialized_end=671
+  _globals['_ENCODERESPONSE']._serialized_start=674
+  _globals['_ENCODERESPONSE']._serialized_end=825
+  _globals['_ENCODERSERVICE']._serialized_start=828
+  _globals['_ENCODERSERVICE']._serialized_end=1142
 # @@protoc_insertion_point(module_scope)

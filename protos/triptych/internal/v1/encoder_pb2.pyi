@@ -77,7 +77,7 @@ Global___TokenizedText: _TypeAlias = TokenizedText  # noqa: Y015
 
 @_typing.final
 class EncodeTextsResponse(_message.Message):
-    """The results for the texts of an EncodeTextsRequest."""
+    """The results for all the texts of an EncodeTextsRequest. An empty message before them says that computing has begun."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -165,6 +165,7 @@ class EncodeRequest(_message.Message):
     INPUT_NAME_FIELD_NUMBER: _builtins.int
     HAS_NEXT_INPUT_FIELD_NUMBER: _builtins.int
     NUM_INPUT_BYTES_FIELD_NUMBER: _builtins.int
+    REPORTS_START_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The item's cache key, a hash of the media and of all that decides its embeddings."""
     modality: _builtins.str
@@ -175,6 +176,8 @@ class EncodeRequest(_message.Message):
     """With a tensor's first chunk: whether another tensor follows this one."""
     num_input_bytes: _builtins.int
     """With the key: the size of all the item's tensors, for which the encoder reserves memory. 0 means unknown."""
+    reports_start: _builtins.bool
+    """With the key: whether the encoder sends `has_started`."""
     @_builtins.property
     def input(self) -> _tensor_pb2.TensorChunk:
         """A chunk of one of the item's preprocessed tensors, which are sent one after another.
@@ -190,10 +193,11 @@ class EncodeRequest(_message.Message):
         input_name: _builtins.str = ...,
         has_next_input: _builtins.bool = ...,
         num_input_bytes: _builtins.int = ...,
+        reports_start: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "key", b"key", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_next_input", b"has_next_input", "input", b"input", "input_name", b"input_name", "key", b"key", "modality", b"modality", "num_input_bytes", b"num_input_bytes", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_next_input", b"has_next_input", "input", b"input", "input_name", b"input_name", "key", b"key", "modality", b"modality", "num_input_bytes", b"num_input_bytes", "reports_start", b"reports_start", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["key", "input"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
@@ -209,9 +213,12 @@ class EncodeResponse(_message.Message):
 
     INPUT_WANTED_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    HAS_STARTED_FIELD_NUMBER: _builtins.int
     CACHE_HIT_FIELD_NUMBER: _builtins.int
     input_wanted: _builtins.bool
     """Asks for the inputs: the embeddings are not cached, and no other caller is sending the same item."""
+    has_started: _builtins.bool
+    """If asked for, says that the item has left the queue for a batch."""
     cache_hit: _builtins.bool
     """With the embeddings: whether they came from the memory or disk cache."""
     @_builtins.property
@@ -223,13 +230,14 @@ class EncodeResponse(_message.Message):
         *,
         input_wanted: _builtins.bool = ...,
         embeddings: _tensor_pb2.TensorChunk | None = ...,
+        has_started: _builtins.bool = ...,
         cache_hit: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "input_wanted", b"input_wanted", "response", b"response"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "has_started", b"has_started", "input_wanted", b"input_wanted", "response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_hit", b"cache_hit", "embeddings", b"embeddings", "input_wanted", b"input_wanted", "response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_hit", b"cache_hit", "embeddings", b"embeddings", "has_started", b"has_started", "input_wanted", b"input_wanted", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["input_wanted", "embeddings"]  # noqa: Y015
+    _WhichOneofReturnType_response: _TypeAlias = _typing.Literal["input_wanted", "embeddings", "has_started"]  # noqa: Y015
     _WhichOneofArgType_response: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_response) -> _WhichOneofReturnType_response | None: ...
 

@@ -45,7 +45,7 @@ class EncoderServiceStub:
                 request_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamRequest.SerializeToString,
                 response_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamResponse.FromString,
                 _registered_method=True)
-        self.EncodeTexts = channel.unary_unary(
+        self.EncodeTexts = channel.unary_stream(
                 '/triptych.internal.v1.EncoderService/EncodeTexts',
                 request_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsRequest.SerializeToString,
                 response_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsResponse.FromString,
@@ -90,7 +90,7 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     request_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamRequest.FromString,
                     response_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeStreamResponse.SerializeToString,
             ),
-            'EncodeTexts': grpc.unary_unary_rpc_method_handler(
+            'EncodeTexts': grpc.unary_stream_rpc_method_handler(
                     servicer.EncodeTexts,
                     request_deserializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsRequest.FromString,
                     response_serializer=triptych_dot_internal_dot_v1_dot_encoder__pb2.EncodeTextsResponse.SerializeToString,
@@ -172,7 +172,7 @@ class EncoderService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.unary_stream(
             request,
             target,
             '/triptych.internal.v1.EncoderService/EncodeTexts',

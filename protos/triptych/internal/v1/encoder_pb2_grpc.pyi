@@ -37,7 +37,7 @@ class EncoderServiceStub:
     """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _grpc.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]
     """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
-    EncodeTexts: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]
+    EncodeTexts: _grpc.UnaryStreamMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]
     """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 @_typing.type_check_only
@@ -49,7 +49,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """Encodes one item. The caller sends the item's key, and sends its input tensors only if it is asked for them."""
     EncodeStream: _aio.StreamStreamMultiCallable[_encoder_pb2.EncodeStreamRequest, _encoder_pb2.EncodeStreamResponse]  # type: ignore[assignment]
     """Encodes one audio stream with a streaming tower. Each request is answered with its embeddings, which are not cached."""
-    EncodeTexts: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]  # type: ignore[assignment]
+    EncodeTexts: _aio.UnaryStreamMultiCallable[_encoder_pb2.EncodeTextsRequest, _encoder_pb2.EncodeTextsResponse]  # type: ignore[assignment]
     """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -76,7 +76,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _encoder_pb2.EncodeTextsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_encoder_pb2.EncodeTextsResponse, _abc.Awaitable[_encoder_pb2.EncodeTextsResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.EncodeTextsResponse], _abc.AsyncIterator[_encoder_pb2.EncodeTextsResponse]]:
         """Runs texts through a pooling model's text tower. The results are cached in memory."""
 
 def add_EncoderServiceServicer_to_server(servicer: EncoderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

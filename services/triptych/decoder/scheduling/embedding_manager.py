@@ -65,6 +65,12 @@ class EmbeddingManager:
         self._ready_to_fetch.clear()
         return spans_to_fetch
 
+    def is_waiting(self, request: EngineRequest) -> bool:
+        """Whether the request is here, for room or for embeddings."""
+        reservation = self._reservations.get(request)
+        is_fetching = bool(reservation and reservation.missing_spans)
+        return is_fetching or request in self._waiting_for_room or request in self._ready_to_fetch
+
     def is_missing(self, request: EngineRequest, span_index: int) -> bool:
         """Whether a span's embeddings have been asked for and have not arrived."""
         reservation = self._reservations.get(request)

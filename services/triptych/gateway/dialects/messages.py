@@ -12,6 +12,7 @@ from triptych.core.request_ids import request_id
 from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.messages_request import MessagesRequest
 from triptych.gateway.errors import MESSAGES_PATH, error_body
+from triptych.gateway.exchange import timings_field
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
@@ -117,6 +118,7 @@ async def _events(generation: Generation, deltas: AsyncIterator[GenerateResponse
             if delta.finish_reason:
                 text += named_sse_event(
                     {"type": "message_delta", "delta": _ending(delta), "usage": _usage(generation)}
+                    | timings_field()
                 )
                 text += named_sse_event({"type": "message_stop"})
             if text:

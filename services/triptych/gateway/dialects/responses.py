@@ -12,6 +12,7 @@ from triptych.core.errors import RequestError
 from triptych.core.request_ids import request_id
 from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.responses_request import ResponsesRequest
+from triptych.gateway.exchange import timings_field
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
@@ -76,7 +77,7 @@ class ResponseFormatter:
                 for change in changes:
                     text += "".join(self._block_events(change, is_cut_short and change is changes[-1]))
                 if delta.finish_reason:
-                    response = self.whole(blocks.all, is_cut_short=is_cut_short)
+                    response = self.whole(blocks.all, is_cut_short=is_cut_short) | timings_field()
                     text += self._event(f"response.{response['status']}", response=response)
                 if text:
                     yield text

@@ -96,6 +96,7 @@ class PoolingParams(PromptOptions):
     )
     cache_salt: Text | None = None
     priority: Int64 | None = None
+    include_timings: bool | None = None
 
     def to_pooling_params(self) -> pooling_pb2.PoolingParams:
         return pooling_pb2.PoolingParams(

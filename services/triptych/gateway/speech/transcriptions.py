@@ -12,6 +12,7 @@ from pydantic import Field
 from triptych.core import subtitles
 from triptych.core.errors import RequestError, invalid, renaming_params
 from triptych.gateway.errors import error_body
+from triptych.gateway.exchange import current_exchange, timings_field
 from triptych.gateway.protocol import Int64, JsonObject, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
 from triptych.gateway.serving import SSE_DONE, call_with_failover, sse_event, sse_response
@@ -62,6 +63,7 @@ class AudioForm(OpenAIBaseModel):
     seed: Int64 = 0
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     stream: bool = False
+    include_timings: bool = False
     # OpenAI's SDKs put brackets after the name of a list, and hand-written requests often do not.
     bracketed_granularities: list[Granularity] = Field([], alias="timestamp_granularities[]")
     timestamp_granularities: list[Granularity] = Field([])
@@ -116,6 +118,8 @@ async def create_translation(form: _MultipartAudioForm, raw_request: Request) ->
 async def _transcribe(model: RemoteModel, form: AudioForm, *, translate: bool) -> Response:
     """Uploads the form's file to a tokenizer, and returns the transcript, streamed if the form asks."""
     config = form.to_config(translate=translate)
+    exchange = current_exchange()
+    exchange.includes_timings = form.include_timings
     cue_limits = subtitles.CueLimits(form.max_line_width, form.max_line_count, form.max_cue_seconds)
 
     async def upload(call: Any) -> None:
@@ -134,7 +138,9 @@ async def _transcribe(model: RemoteModel, form: AudioForm, *, translate: bool) -
     await anext(deltas)
     await form.file.close()
     if form.stream:
-        return sse_response(_stream_events(deltas))
+        exchange.start_keepalives()
+        # So may a refusal for the wait in a queue.
+        return sse_response(_stream_events(await anext(deltas), deltas))
     if form.response_format == "srt" or form.response_format == "vtt":
         return PlainTextResponse(await _collect_subtitles(deltas, form.response_format, cue_limits))
     return _full_response(await _collect(deltas), form, config)
@@ -150,18 +156,22 @@ async def _rename_audio_param(
                 yield delta
 
 
-async def _stream_events(deltas: AsyncIterator[TranscribeResponse]) -> AsyncGenerator[str]:
+async def _stream_events(
+    first: TranscribeResponse, deltas: AsyncIterator[TranscribeResponse]
+) -> AsyncGenerator[str]:
     """Yields OpenAI's server-sent events for a transcript: each delta, then the whole text."""
     texts = []
+    delta: TranscribeResponse | None = first
     try:
-        async for delta in deltas:
+        while delta:
             if delta.text:
                 texts.append(delta.text)
                 yield sse_event({"type": "transcript.text.delta", "delta": delta.text})
+            delta = await anext(deltas, None)
     except RequestError as error:
         yield sse_event(error_body(error))
         return
-    yield sse_event({"type": "transcript.text.done", "text": "".join(texts)}) + SSE_DONE
+    yield sse_event({"type": "transcript.text.done", "text": "".join(texts)} | timings_field()) + SSE_DONE
 
 
 async def _collect(deltas: AsyncIterator[TranscribeResponse]) -> TranscribeResponse:
@@ -190,11 +200,11 @@ def _full_response(transcript: TranscribeResponse, form: AudioForm, config: Tran
     usage = {"type": "duration", "seconds": math.ceil(transcript.summary.duration_seconds)}
     match form.response_format:
         case "json":
-            return JSONResponse({"text": transcript.text, "usage": usage})
+            return JSONResponse({"text": transcript.text, "usage": usage} | timings_field())
         case "text":
             return PlainTextResponse(transcript.text + "\n")
         case _:
-            return JSONResponse(_format_verbose(transcript, config) | {"usage": usage})
+            return JSONResponse(_format_verbose(transcript, config) | {"usage": usage} | timings_field())
 
 
 def _format_verbose(transcript: TranscribeResponse, config: TranscriptionConfig) -> JsonObject:

@@ -21,6 +21,8 @@ from triptych.core.errors import TooLarge, invalid
 from triptych.core.ports import Resolver, system_resolver
 from triptych.core.settings import Settings
 from triptych.core.sizes import format_size
+from triptych.telemetry.request_log import current_record
+from triptych.telemetry.timeline import Phase
 from triptych.telemetry.traces import span
 from triptych.tokenizer.media.sources import MediaSource, has_http_url
 
@@ -138,7 +140,7 @@ class MediaFetcher:
         """Downloads one source, and turns any failure into an error that names `param`."""
         timeout = self._settings.media_fetch_timeout
         try:
-            with span("fetch"):
+            with span("fetch"), current_record().timeline.part(Phase.FETCH):
                 async with asyncio.timeout(timeout):
                     response = await self._get_following_redirects(httpx.URL(source.url.strip()))
                     async with aclosing(response):

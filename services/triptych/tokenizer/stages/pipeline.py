@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,15 @@ from triptych.core.prompt import TokenizedText
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.streams import merge
 from triptych.internal.v1 import encoder_pb2
-from triptych.internal.v1.decoder_pb2 import GenerateRequest, GenerateResponse, SpanChunk
+from triptych.internal.v1.decoder_pb2 import (
+    REQUEST_STATE_QUEUED,
+    REQUEST_STATE_RUNNING,
+    REQUEST_STATE_UNSPECIFIED,
+    REQUEST_STATE_WAITING_FOR_ENCODER,
+    GenerateRequest,
+    GenerateResponse,
+    SpanChunk,
+)
 from triptych.internal.v1.decoder_pb2_grpc import DecoderServiceStub
 from triptych.internal.v1.encoder_pb2 import EncodeRequest, EncodeResponse, EncodeStreamRequest
 from triptych.internal.v1.encoder_pb2_grpc import EncoderServiceStub
@@ -25,6 +33,8 @@ from triptych.rpc.channels import call_options, send
 from triptych.rpc.prompts import min_api_version, to_start
 from triptych.rpc.replicas import Replica
 from triptych.rpc.tensors import to_chunk, to_chunks
+from triptych.telemetry.request_log import current_record
+from triptych.telemetry.timeline import Part, Phase
 from triptych.tokenizer.request import ProcessedRequest, StreamingFeatures
 from triptych.tokenizer.stages.replica_pool import ReplicaPool
 from triptych.tokenizer.stages.routing import PrefixAwareRouter, choose_by_key, choose_least_loaded
@@ -32,6 +42,11 @@ from triptych.tokenizer.thread_pools import run_in_media_pool
 
 _MAX_CONCURRENT_ITEMS = 16
 """The most items of one prompt that are at the encoders at once. Each is a call against their limit."""
+_PHASES = {
+    REQUEST_STATE_WAITING_FOR_ENCODER: Phase.ENCODER_QUEUE,
+    REQUEST_STATE_QUEUED: Phase.QUEUE,
+    REQUEST_STATE_RUNNING: Phase.PREFILL,
+}
 
 
 class Pipeline:
@@ -46,6 +61,9 @@ class Pipeline:
         """Streams a request's tokens. If the decoder is lost, another resumes from the tokens so far."""
         output_token_ids: list[int] = []
         num_prompt_logprobs = 0
+        record = current_record()
+        for item in request.media:
+            record.add_item(item.key)
 
         async def attempt(decoders: list[Replica]) -> AsyncGenerator[GenerateResponse]:
             nonlocal num_prompt_logprobs
@@ -56,15 +74,25 @@ class Pipeline:
             )
             decoder = self._decoder_router.choose(decoders, request.prompt)
             call = DecoderServiceStub(decoder.channel).Generate(**call_options())
-            with renaming_params(request.param_names), decoder.track_call(call):
-                await send(call, GenerateRequest(start=to_start(prompt, request.sampling)))
+            start = to_start(prompt, request.sampling)
+            start.reports_state = True
+            first_phase = Phase.ENCODER_QUEUE if prompt.spans else Phase.QUEUE
+            with (
+                renaming_params(request.param_names),
+                decoder.track_call(call),
+                record.timeline.part(first_phase) as part,
+            ):
+                await send(call, GenerateRequest(start=start))
                 await decoder.wait_until_accepted(call)
+                responses = _tracking_phase(call, part)
                 if request.streaming_features:
                     num_tokens = len(prompt.token_ids) + len(output_token_ids)
-                    outputs = self._read_streaming_outputs(call, request.streaming_features, num_tokens)
+                    outputs = self._read_streaming_outputs(
+                        call, responses, request.streaming_features, num_tokens
+                    )
                 else:
-                    outputs = self._read_outputs(call, request)
-                async with aclosing(outputs):
+                    outputs = self._read_outputs(call, responses, request)
+                async with aclosing(responses), aclosing(outputs):
                     async for output in outputs:
                         output_token_ids.extend(output.token_ids)
                         num_prompt_logprobs += len(output.prompt_logprobs)
@@ -76,22 +104,29 @@ class Pipeline:
 
     def encode(self, item: MediaItem) -> AsyncGenerator[EncodeResponse]:
         """Streams the chunks of an item's embeddings. The item is preprocessed only on a cache miss."""
+        record = current_record()
+        record.add_item(item.key)
 
         async def attempt(encoders: list[Replica]) -> AsyncGenerator[EncodeResponse]:
             encoder = choose_by_key(encoders, item.key.encode())
             call = EncoderServiceStub(encoder.channel).Encode(**call_options())
             request = EncodeRequest(
-                key=item.key, modality=item.modality, num_input_bytes=item.num_input_bytes
+                key=item.key, modality=item.modality, num_input_bytes=item.num_input_bytes, reports_start=True
             )
             chunks: deque[EncodeResponse] = deque()
-            with encoder.track_call(call):
+            with encoder.track_call(call), record.timeline.part(Phase.ENCODER_QUEUE) as part:
                 await send(call, request)
                 await encoder.wait_until_accepted(call)
                 async for response in call:
                     if response.input_wanted:
+                        part.move_to(Phase.PREPROCESS)
                         await _send_inputs(call, item)
+                        part.move_to(Phase.ENCODER_QUEUE)
+                    elif response.has_started:
+                        part.move_to(Phase.ENCODE)
                     else:
                         chunks.append(response)
+            record.num_encoder_misses += not chunks[0].cache_hit
             # Nothing is passed on before all has come. After a failover, another encoder's dtype may differ.
             while chunks:
                 yield chunks.popleft()
@@ -102,15 +137,20 @@ class Pipeline:
         """Returns each text's float32 result and whether it was cached. A text always goes to one encoder."""
         messages = [encoder_pb2.TokenizedText(**vars(text)) for text in texts]
         results: dict[int, tuple[bytes, bool]] = {}
+        record = current_record()
+        record.num_encoder_items += len(texts)
 
         async def call_encoder(encoder: Replica, indices: list[int]) -> AsyncGenerator[None]:
             request = encoder_pb2.EncodeTextsRequest(
                 texts=[messages[i] for i in indices], cache_salt=cache_salt
             )
             call = EncoderServiceStub(encoder.channel).EncodeTexts(request, **call_options())
-            with encoder.track_call(call):
+            with encoder.track_call(call), record.timeline.part(Phase.ENCODER_QUEUE) as part:
                 await encoder.wait_until_accepted(call)
-                response = await call
+                async for response in call:
+                    if not response.values:
+                        part.move_to(Phase.ENCODE)
+            record.num_encoder_misses += len(response.cache_hits) - sum(response.cache_hits)
             results.update(zip(indices, zip(response.values, response.cache_hits, strict=True), strict=True))
             yield
 
@@ -130,11 +170,11 @@ class Pipeline:
         return [results[index] for index in range(len(texts))]
 
     async def _read_outputs(
-        self, decoder_call: Any, request: ProcessedRequest
+        self, decoder_call: Any, responses: AsyncIterator[GenerateResponse], request: ProcessedRequest
     ) -> AsyncGenerator[GenerateResponse]:
         """Yields the decoder's tokens, and sends it the embeddings of any spans that it asks for."""
         api_version = min_api_version(request.prompt, request.sampling)
-        async for response in decoder_call:
+        async for response in responses:
             if response.api_version < api_version:
                 raise Unavailable("a decoder is too old for this request's parameters; finish the upgrade")
             if response.token_ids or response.prompt_logprobs or response.finish_reason:
@@ -165,14 +205,17 @@ class Pipeline:
             raise failures.exceptions[0] from None
 
     async def _read_streaming_outputs(
-        self, decoder_call: Any, features: StreamingFeatures, num_tokens: int
+        self,
+        decoder_call: Any,
+        decoder_responses: AsyncIterator[GenerateResponse],
+        features: StreamingFeatures,
+        num_tokens: int,
     ) -> AsyncGenerator[GenerateResponse]:
         """Relays embeddings as the audio comes, and yields tokens until the last step has given its token.
 
         `num_tokens` counts the prompt and any resumed output. A stream's state is lost with its encoder, so
         that loss restarts the decoder's call too.
         """
-        decoder_responses = aiter(decoder_call)
 
         async def relay() -> AsyncGenerator[GenerateResponse]:
             encoder = choose_least_loaded(await self.encoders.wait_for_replicas())
@@ -196,6 +239,22 @@ class Pipeline:
                     yield output
                 if features.is_complete and num_tokens > len(features.steps):
                     return
+
+
+async def _tracking_phase(decoder_call: Any, part: Part) -> AsyncGenerator[GenerateResponse]:
+    """Moves `part` as the decoder reports its state, and yields the responses that have anything else."""
+    async for response in decoder_call:
+        if response.state:
+            part.move_to(_PHASES[response.state])
+        if response.token_ids and response.state in (REQUEST_STATE_UNSPECIFIED, REQUEST_STATE_RUNNING):
+            part.move_to(Phase.DECODE)
+        if (
+            response.token_ids
+            or response.prompt_logprobs
+            or response.finish_reason
+            or response.spans_to_fetch
+        ):
+            yield response
 
 
 def _request_key(request: ProcessedRequest) -> str:

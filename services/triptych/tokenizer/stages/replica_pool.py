@@ -158,6 +158,7 @@ class ReplicaPool:
         )
         stub = StageServiceStub(replica.channel)
         status = await stub.GetStatus(request, timeout=self._settings.peer_timeout)
+        replica.status = status
         replica.is_draining = status.draining
         replica.num_other_calls = max(status.calls - replica.num_calls, 0)
         for name, expected in self._expected_status.items():

@@ -40,7 +40,7 @@ class Findings:
         """Raises a StartupError that lists the problems, if there are any."""
         if not self.problems:
             return
-        lines = [f"{family.checkpoint.folder} does not fit its config:", *self.problems[:_MAX_REPORTED_LINES]]
+        lines = [f"{family.checkpoint.name} does not fit its config:", *self.problems[:_MAX_REPORTED_LINES]]
         if len(self.problems) > _MAX_REPORTED_LINES:
             lines.append(f"and {len(self.problems) - _MAX_REPORTED_LINES} more")
         raise StartupError("\n  ".join(lines))
@@ -75,7 +75,7 @@ def open_and_check(settings: Settings, stage: str) -> tuple[Family, Settings]:
     family = open_family(settings, weights=False)
     if stage == DECODER and not family.has_decoder:
         raise StartupError(
-            f"{settings.model} runs in the encoder alone, so it needs no decoder (in the chart: encoderOnly)"
+            f"{family.checkpoint.name} has no decoder, only an encoder (in the chart: encoderOnly)"
         )
     is_partial = select_stage_weights(family, stage)
     findings = inspect(family, stage if is_partial else None)

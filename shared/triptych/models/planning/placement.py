@@ -8,12 +8,12 @@ from typing import Any
 
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
-from triptych.core.machine import usable_memory
 from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, Settings
 from triptych.core.sizes import GIB, MIB, format_size
-from triptych.kernels.cuda.devices import NO_DRIVER, Device, find_devices
+from triptych.kernels.cuda.devices import NO_DRIVER, Device
 from triptych.models.family import Family
 from triptych.models.planning.cache_growth import grow_default_caches
+from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
     Plan,
     format_parts,
@@ -74,6 +74,7 @@ class _Deployment:
     models: Sequence[tuple[Family, Settings]]
     only_stage: str | None
     """The stage that is being started alone, as one replica. None means all stages and all their replicas."""
+    machine: Machine
 
     def stages(self, overrides: _Overrides) -> list[_Stage]:
         """Lists the stages that would run if `overrides` were applied to every model's settings."""
@@ -93,6 +94,8 @@ class _Deployment:
         for stage in self.stages(overrides):
             for purpose, num_bytes in planner(stage.name, stage.family, stage.settings).items():
                 required[purpose] += stage.num_replicas * num_bytes
+        if planner is host_plan and not self.only_stage:
+            required.update(gateway_plan())
         return required
 
     def transients(self) -> list[Transient]:
@@ -107,7 +110,7 @@ class _Deployment:
 
 
 def place(
-    models: Sequence[tuple[Family, Settings]], only_stage: str | None = None
+    models: Sequence[tuple[Family, Settings]], only_stage: str | None = None, machine: Machine = THIS_MACHINE
 ) -> list[dict[str, Settings]]:
     """Returns each model's settings by stage name, with its device, GPU share and cache size resolved.
 
@@ -115,12 +118,14 @@ def place(
     not fit in GPU or host memory; the message suggests flags with which they would. Logs a warning if they
     fit, but might not under the largest requests.
     """
-    models = [(family, _resolve_devices(settings)) for family, settings in models]
-    available_bytes = usable_memory()
+    models = [(family, _resolve_devices(settings, machine)) for family, settings in models]
+    available_bytes = machine.available_bytes()
     if only_stage in (None, DECODER):
-        spare_bytes = available_bytes - _Deployment(models, only_stage).required_memory(host_plan, {}).total()
+        spare_bytes = (
+            available_bytes - _Deployment(models, only_stage, machine).required_memory(host_plan, {}).total()
+        )
         models = grow_default_caches(models, spare_bytes, is_lone_decoder=bool(only_stage))
-    deployment = _Deployment(models, only_stage)
+    deployment = _Deployment(models, only_stage, machine)
 
     stages = deployment.stages({})
     for stage in stages:
@@ -140,12 +145,12 @@ def place(
     return placed
 
 
-def _resolve_devices(settings: Settings) -> Settings:
+def _resolve_devices(settings: Settings, machine: Machine) -> Settings:
     """Replaces "auto" in `device` and `encoder_device` with "cpu" or "cuda"."""
     encoder_device = settings.encoder_device
     if encoder_device:
-        encoder_device = _resolve_device(encoder_device, settings.kernels)
-    device = _resolve_device(settings.device, settings.kernels)
+        encoder_device = _resolve_device(encoder_device, settings.kernels, machine)
+    device = _resolve_device(settings.device, settings.kernels, machine)
     if settings.quantization in INTEGER_BITS and "cuda" in (device, encoder_device):
         raise StartupError(
             f"--quantization {settings.quantization} runs only on a CPU; give --device cpu, or use fp8"
@@ -153,7 +158,7 @@ def _resolve_devices(settings: Settings) -> Settings:
     return replace(settings, device=device, encoder_device=encoder_device)
 
 
-def _resolve_device(device: str, kernels: str) -> str:
+def _resolve_device(device: str, kernels: str, machine: Machine) -> str:
     """Returns "cpu" or "cuda" for a value of `--device`. Raises if "cuda" is asked for and cannot be used."""
     if device == "cpu":
         return "cpu"
@@ -161,7 +166,7 @@ def _resolve_device(device: str, kernels: str) -> str:
         if device == "cuda":
             raise StartupError("--kernels reference runs only on a CPU")
         return "cpu"
-    _, problem = find_devices()
+    _, problem = machine.find_devices()
     if not problem:
         return "cuda"
     if device == "cuda":
@@ -191,7 +196,7 @@ def _log_ignored_gpu_flags(models: list[Settings]) -> None:
 def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]:
     """Checks that the GPU stages fit, and returns `stages` with each one's `gpu_memory_utilization` set."""
     gpu_stages = [stage for stage in stages if stage.settings.is_on_gpu]
-    gpu = _limiting_gpu(gpu_stages)
+    gpu = _limiting_gpu(gpu_stages, deployment.machine)
     allowed_bytes = int(_gpu_memory_utilization(gpu_stages) * gpu.total_bytes)
     available_bytes = min(allowed_bytes, gpu.free_bytes)
     required = deployment.required_memory(gpu_plan, {})
@@ -210,12 +215,12 @@ def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]
     )
 
 
-def _limiting_gpu(gpu_stages: list[_Stage]) -> Device:
+def _limiting_gpu(gpu_stages: list[_Stage], machine: Machine) -> Device:
     """Returns the first GPU, with its free memory lowered to the least among the GPUs that will be used.
 
     Every stage runs on the first GPU, and each further rank of a decoder needs as much memory on the next.
     """
-    gpus, _ = find_devices()
+    gpus, _ = machine.find_devices()
     tp_sizes = [stage.settings.tensor_parallel_size for stage in gpu_stages if stage.name == DECODER]
     tp_size = max(tp_sizes, default=1)
     if tp_size > len(gpus):
@@ -281,8 +286,6 @@ def _check_fits(
 def _warn_of_peak(deployment: _Deployment, *, available_bytes: int) -> None:
     """Logs a warning, with the flags that would help, if the plan and its transients exceed the memory."""
     planned = deployment.required_memory(host_plan, {})
-    if not deployment.only_stage:
-        planned.update(gateway_plan())
     transient_bytes: Counter[str] = Counter()
     flags: list[str] = []
     for transient in deployment.transients():

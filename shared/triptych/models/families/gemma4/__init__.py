@@ -31,7 +31,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     model_type = checkpoint.config["model_type"]
     if model_type.endswith("_assistant"):
         raise StartupError(
-            f"{checkpoint.folder} is a draft model ({model_type}), which cannot answer by itself; "
+            f"{checkpoint.name} is a draft model ({model_type}), which cannot answer by itself; "
             "serve the Gemma 4 that it drafts for"
         )
     checkpoint.set_tensor_renames(_RENAMES)

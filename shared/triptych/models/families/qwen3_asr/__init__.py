@@ -122,6 +122,6 @@ def _refuse_forced_aligner(checkpoint: Checkpoint) -> None:
     architectures = checkpoint.config.get("architectures") or ()
     if thinker.get("classify_num") or "Qwen3ASRForTokenClassification" in architectures:
         raise StartupError(
-            f"{checkpoint.repo_id or checkpoint.folder} is a forced aligner, which times a given text and "
+            f"{checkpoint.repo_id or checkpoint.name} is a forced aligner, which times a given text and "
             "cannot transcribe; serve a Qwen3-ASR checkpoint, such as Qwen/Qwen3-ASR-0.6B"
         )

@@ -45,7 +45,7 @@ class Qwen3AsrProcessor(ClipProcessor):
         self._extractor = cast(Any, Qwen3ASRFeatureExtractor.from_dict(saved | {"dither": 0.0}))
         if self._extractor.feature_size != config["num_mel_bins"]:
             raise StartupError(
-                f"the feature extractor in {checkpoint.folder} makes {self._extractor.feature_size} mel "
+                f"the feature extractor in {checkpoint.name} makes {self._extractor.feature_size} mel "
                 f"bins, and config.json has num_mel_bins = {config['num_mel_bins']}"
             )
         self.settings = self._extractor.to_dict()

@@ -48,7 +48,7 @@ def refusing(checkpoint: Checkpoint, doing: str) -> Iterator[None]:
             reason = f"{doing} failed with {type(error).__name__}: {' '.join(reason.split())[:300]}"
         model_type = checkpoint.config.get("model_type")
         raise StartupError(
-            f"{checkpoint.folder} has the model type {model_type!r}, "
+            f"{checkpoint.name} has the model type {model_type!r}, "
             f"which cannot be served through transformers: {reason}"
         ) from None
 

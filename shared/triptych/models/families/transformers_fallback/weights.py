@@ -185,7 +185,7 @@ class CheckpointSource:
         conversion, converted_shape = self._converted[name]
         if converted_shape != shape:
             raise StartupError(
-                f"{self._loader.checkpoint.folder} does not fit its config: "
+                f"{self._loader.checkpoint.name} does not fit its config: "
                 f"{next(iter(conversion.sources))} makes {name} with the shape {list(converted_shape)}, "
                 f"but config.json implies {list(shape)}"
             )
