@@ -13,7 +13,7 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
 from triptych.models.planning.memory_plan import gateway_plan, host_plan
 from triptych.models.registry import open_family
-from triptych.v1.inference_pb2 import MODALITY_IMAGE, TASK_SCORE, TASK_TRANSCRIBE
+from triptych.v1.inference_pb2 import MODALITY_IMAGE, TASK_SCORE, TASK_TRANSCRIBE, RawPrompt
 
 KV_CACHE_BYTES = 96 * MIB
 TEXT = "The quick brown fox jumps over the lazy dog. " * 6
@@ -28,8 +28,9 @@ def send_requests(client):
     elif TASK_SCORE in model.tasks:
         client.score("fox", [*pictures, *(f"{index} {TEXT[:200]}" for index in range(64))])
     else:
-        for content in [*pictures, TEXT * 20]:
-            list(client.generate([message("user", content)], max_tokens=16))
+        for content in [*pictures, TEXT * 15]:
+            prompt = RawPrompt(text=content) if isinstance(content, str) else [message("user", content)]
+            list(client.generate(prompt, max_tokens=16))
 
 
 def compare(model):
@@ -51,6 +52,4 @@ def compare(model):
 if __name__ == "__main__":
     for model in sys.argv[1:]:
         for service, (planned, resident) in compare(model).items():
-            print(
-                f"{model} {service}: {planned // MIB} MiB planned, {resident // MIB} resident, {planned / resident:.2f}"
-            )
+            print(f"{model} {service}: {planned // MIB} of {resident // MIB} MiB, {planned / resident:.2f}")

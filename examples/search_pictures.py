@@ -18,6 +18,8 @@ parser.add_argument("query")
 parser.add_argument("--model", default="google/siglip-base-patch16-224")
 parser.add_argument("--base-url", default="http://127.0.0.1:8000/v1")
 arguments = parser.parse_args()
+if not arguments.folder.is_dir():
+    parser.error(f"{arguments.folder} is not a folder")
 client = OpenAI(base_url=arguments.base_url, api_key="unused")
 
 

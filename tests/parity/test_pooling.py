@@ -20,6 +20,7 @@ from triptych.core.settings import Settings
 from triptych.models.planning.inspection import inspect
 from triptych.models.registry import open_family
 from triptych.models.towers.interface import run_to_completion
+from triptych.tokenizer.loading import load_served_model
 
 IMAGES = [image_files.circle("red"), image_files.noise(1, (50, 170)), image_files.noise(2, (20, 9))]
 JUDGE = (
@@ -108,15 +109,16 @@ def test_sentence_transformers_files_set_the_length_the_case_and_the_prompt(cpu_
     (tmp_path / "sentence_bert_config.json").write_text(
         json.dumps({"max_seq_length": 9, "do_lower_case": True})
     )
-    prompts = {"prompts": {"query": "dog "}, "default_prompt_name": "query"}
+    prompts = {"prompts": {"query": "dog "}, "default_prompt_name": "query", "truncate_dim": 20}
     (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     model, tokenizer = load(tmp_path)
     inputs = tokenizer("dog " + TEXTS[-1], truncation=True, max_length=9, return_tensors="pt")
     stages = stages_of(tmp_path, cpu_kernels)
-    vectors = stages.embed(TEXTS[-1].upper() * 1000, dimensions=20, truncate_prompt_tokens=-1)
+    vectors = stages.embed(TEXTS[-1].upper() * 1000, truncate_prompt_tokens=-1)
     assert_same_directions(vectors, normalize(model(**inputs).last_hidden_state[:, 0, :20]))
     with pytest.raises(InvalidRequest, match=r"inputs\[1\]: it has 40 tokens, and .* is 9 tokens"):
         stages.embed(["a", TEXTS[-1]])
+    assert np.array_equal(stages.embed("dog fox", prompt_name=""), stages.embed("fox", prompt_name="query"))
 
 
 def test_a_typed_special_token_stays_text(cpu_kernels, tmp_path):
@@ -183,6 +185,18 @@ def test_siglip_equals_transformers_on_real_weights(cpu_kernels):
     model, tokenizer = load(SIGLIP)
     processor = transformers.SiglipImageProcessorPil.from_pretrained(SIGLIP)
     assert_dual_encoder_matches(stages_of(folder_of(SIGLIP), cpu_kernels), model, tokenizer, processor)
+
+
+@pytest.mark.slow
+def test_siglips_tokenizer_is_the_same_from_its_sentencepiece_file_alone(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    tokenizer.save_pretrained(tmp_path)
+    for name in ("config.json", "preprocessor_config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(folder_of(SIGLIP) / name)
+    assert not (tmp_path / "tokenizer.json").exists()
+    settings = Settings(str(tmp_path))
+    ours = load_served_model(open_family(settings), settings).pooling.text_tokenizer
+    assert [ours.tokenize(text, "").token_ids + ours.suffix for text in TEXTS] == tokenizer(TEXTS).input_ids
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean"])

@@ -51,6 +51,7 @@ def test_only_failures_run_again(tmp_path):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
+        ('{"id": "abc", "name": "mine"}', "is not a result"),
         ("my notes", "is not a result"),
         ('{"custom_id": "a", "body": {}}\n', "is not a result"),
         ('{"id": "other", "error": null}\n', "has changed or is gone"),

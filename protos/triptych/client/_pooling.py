@@ -26,6 +26,7 @@ class Pooling(TypedDict, total=False):
     use_activation: bool | None
     cache_salt: str | None
     priority: int | None
+    prompt_name: str | None
     chat: ChatOptions | None
 
 
@@ -57,6 +58,8 @@ def join_vectors(responses: Iterable[EmbedResponse]) -> list[list[float]]:
 
 def rank(scores: Sequence[float], top_n: int | None) -> list[RankedDocument]:
     """Orders documents from the most relevant. Equal ones keep their order."""
+    if (top_n or 0) < 0:
+        raise ValueError(f"top_n must be 0 or more, not {top_n}")
     documents = [RankedDocument(position, score) for position, score in enumerate(scores)]
     return sorted(documents, key=lambda document: -document.score)[: top_n or None]
 

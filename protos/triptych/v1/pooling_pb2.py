@@ -26,7 +26,7 @@ from triptych.v1 import content_pb2 as triptych_dot_v1_dot_content__pb2
 from triptych.v1 import timings_pb2 as triptych_dot_v1_dot_timings__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/pooling.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x19triptych/v1/timings.proto\"\x82\x01\n\x0cPoolingInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x15.triptych.v1.TokenIdsH\x00\x12\x31\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x19.triptych.v1.ConversationH\x00\x42\x06\n\x04\x66orm\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"6\n\x0c\x43onversation\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\"\x85\x02\n\rPoolingParams\x12#\n\x16truncate_prompt_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptionsB\x19\n\x17_truncate_prompt_tokensB\x15\n\x13_add_special_tokensB\x11\n\x0f_use_activation\"\x9c\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x06inputs\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParamsB\r\n\x0b_dimensions\"\x8c\x01\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.triptych.v1.Embedding\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xf0\x01\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07queries\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12,\n\tdocuments\x18\x03 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParams\x12\x13\n\x0binstruction\x18\x05 \x01(\t\x12\x1f\n\x12max_tokens_per_doc\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x15\n\x13_max_tokens_per_doc\"p\n\rScoreResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"<\n\x0cPoolingUsage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19triptych/v1/pooling.proto\x12\x0btriptych.v1\x1a\x19triptych/v1/content.proto\x1a\x19triptych/v1/timings.proto\"\x82\x01\n\x0cPoolingInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\'\n\x06tokens\x18\x02 \x01(\x0b\x32\x15.triptych.v1.TokenIdsH\x00\x12\x31\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x19.triptych.v1.ConversationH\x00\x42\x06\n\x04\x66orm\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"6\n\x0c\x43onversation\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.triptych.v1.Message\"\xaf\x02\n\rPoolingParams\x12#\n\x16truncate_prompt_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1b\n\x0euse_activation\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x10\n\x08priority\x18\x05 \x01(\x03\x12&\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x18.triptych.v1.ChatOptions\x12\x18\n\x0bprompt_name\x18\x07 \x01(\tH\x03\x88\x01\x01\x42\x19\n\x17_truncate_prompt_tokensB\x15\n\x13_add_special_tokensB\x11\n\x0f_use_activationB\x0e\n\x0c_prompt_name\"\x9c\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x06inputs\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParamsB\r\n\x0b_dimensions\"\x8c\x01\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x03(\x0b\x32\x16.triptych.v1.Embedding\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xf0\x01\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12*\n\x07queries\x18\x02 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12,\n\tdocuments\x18\x03 \x03(\x0b\x32\x19.triptych.v1.PoolingInput\x12*\n\x06params\x18\x04 \x01(\x0b\x32\x1a.triptych.v1.PoolingParams\x12\x13\n\x0binstruction\x18\x05 \x01(\t\x12\x1f\n\x12max_tokens_per_doc\x18\x06 \x01(\x05H\x00\x88\x01\x01\x42\x15\n\x13_max_tokens_per_doc\"p\n\rScoreResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x05usage\x18\x02 \x01(\x0b\x32\x19.triptych.v1.PoolingUsage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.triptych.v1.Timings\"<\n\x0cPoolingUsage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,17 +40,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONVERSATION']._serialized_start=260
   _globals['_CONVERSATION']._serialized_end=314
   _globals['_POOLINGPARAMS']._serialized_start=317
-  _globals['_POOLINGPARAMS']._serialized_end=578
-  _globals['_EMBEDREQUEST']._serialized_start=581
-  _globals['_EMBEDREQUEST']._serialized_end=737
-  _globals['_EMBEDRESPONSE']._serialized_start=740
-  _globals['_EMBEDRESPONSE']._serialized_end=880
-  _globals['_EMBEDDING']._serialized_start=882
-  _globals['_EMBEDDING']._serialized_end=909
-  _globals['_SCOREREQUEST']._serialized_start=912
-  _globals['_SCOREREQUEST']._serialized_end=1152
-  _globals['_SCORERESPONSE']._serialized_start=1154
-  _globals['_SCORERESPONSE']._serialized_end=1266
-  _globals['_POOLINGUSAGE']._serialized_start=1268
-  _globals['_POOLINGUSAGE']._serialized_end=1328
+  _globals['_POOLINGPARAMS']._serialized_end=620
+  _globals['_EMBEDREQUEST']._serialized_start=623
+  _globals['_EMBEDREQUEST']._serialized_end=779
+  _globals['_EMBEDRESPONSE']._serialized_start=782
+  _globals['_EMBEDRESPONSE']._serialized_end=922
+  _globals['_EMBEDDING']._serialized_start=924
+  _globals['_EMBEDDING']._serialized_end=951
+  _globals['_SCOREREQUEST']._serialized_start=954
+  _globals['_SCOREREQUEST']._serialized_end=1194
+  _globals['_SCORERESPONSE']._serialized_start=1196
+  _globals['_SCORERESPONSE']._serialized_end=1308
+  _globals['_POOLINGUSAGE']._serialized_start=1310
+  _globals['_POOLINGUSAGE']._serialized_end=1370
 # @@protoc_insertion_point(module_scope)

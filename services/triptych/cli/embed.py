@@ -60,7 +60,7 @@ def embed(
         async with connect_async(needed.issubset, **connection) as (client, abilities, model_name):
             if not needed <= abilities:
                 raise click.ClickException(f"{model_name} does not embed {'pictures' if images else 'texts'}")
-            options = (model_name, dimensions, truncate)
+            options = (model_name, dimensions)
 
             async def embed_one(input: str | Path) -> Result:
                 if isinstance(input, str):

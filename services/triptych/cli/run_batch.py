@@ -42,17 +42,20 @@ def run_batch(
     if models:
         server, models = _make_private(server, models)
     base_url = base_url or f"http://{join_address(reachable_host(server.host), server.port)}"
+    if "://" not in base_url:
+        base_url = f"http://{base_url}"
     clients = HttpClients(base_url, server.api_key[0] if server.api_key else None)
+    model_names = [name for model in models for name in model.model_names]
+    model_names = model_names or uvloop.run(_list_models(clients, base_url))
     with ExitStack() as stack:
         lines = stack.enter_context(TextLines(input_file))
-        batch = stack.enter_context(BatchFile(lines, clients, server))
+        batch = stack.enter_context(BatchFile(lines, clients, server, model_names))
         results = stack.enter_context(ResultFile(output_file, (job.id for job in batch.jobs())))
         processes = stack.enter_context(running_services(server, models)) if models else []
 
         async def run() -> None:
             supervisor = asyncio.create_task(_restart_dead(processes))
             async with aclosing(clients):
-                await _require_server(clients, base_url)
                 await results.run(batch.jobs(), max_concurrency)
             supervisor.cancel()
 
@@ -71,10 +74,12 @@ def _make_private(server: Settings, models: list[Settings]) -> tuple[Settings, l
     return make_private(server), list(map(make_private, models))
 
 
-async def _require_server(clients: HttpClients, base_url: str) -> None:
+async def _list_models(clients: HttpClients, base_url: str) -> list[str]:
+    """Returns the names that a running server serves, or raises a click error."""
     try:
-        with clients.borrow() as client:
-            response = await client.get("/v1/models", timeout=_CONNECT_SECONDS)
+        async with aclosing(clients):
+            with clients.borrow() as client:
+                response = await client.get("/v1/models", timeout=_CONNECT_SECONDS)
     except (httpx.HTTPError, httpx.InvalidURL):
         raise click.ClickException(
             f"no server answers at {redact(base_url)}; give its --base-url, or a --model to start one"
@@ -84,6 +89,7 @@ async def _require_server(clients: HttpClients, base_url: str) -> None:
         raise click.ClickException(
             f"{redact(base_url)} answers /v1/models with {response.status_code}; {advice}"
         )
+    return [model["id"] for model in response.json()["data"]]
 
 
 async def _restart_dead(processes: Sequence[ServiceProcess]) -> None:

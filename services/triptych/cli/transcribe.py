@@ -170,9 +170,12 @@ def _transcribe_each(
                 for file, output in outputs.items()
                 if not output.exists()
             ]
-            return await JobRunner(len(outputs), len(outputs) - len(jobs), max_concurrency).run(
-                jobs, print_failure
-            )
+            return await JobRunner(
+                len(outputs),
+                len(outputs) - len(jobs),
+                max_concurrency,
+                "skipped, since a file of that name exists",
+            ).run(jobs, print_failure)
 
     if uvloop.run(run()):
         raise SystemExit(1)

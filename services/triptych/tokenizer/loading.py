@@ -4,8 +4,13 @@ import logging
 import pkgutil
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from tokenizers import Regex, Tokenizer, normalizers
+from tokenizers.models import Unigram
+from tokenizers.pre_tokenizers import Metaspace
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, TokenizersBackend
 
 from triptych.core.errors import StartupError
@@ -90,10 +95,36 @@ def _load_tokenizer(family: Family) -> Any:
 
             return TokenizersBackend(tokenizer_object=MistralConverter(str(tekken_file)).converted())
         if family.tokenizer_overrides.uses_tokenizer_as_saved:
+            if not (folder / "tokenizer.json").exists() and (folder / "spiece.model").exists():
+                return _convert_siglip_tokenizer(folder / "spiece.model")
             return TokenizersBackend.from_pretrained(folder, local_files_only=True)
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain exceptions.
         raise StartupError(f"cannot load the tokenizer of {family.checkpoint.name}: {error}") from None
+
+
+def _convert_siglip_tokenizer(path: Path) -> Any:
+    """Builds SigLIP's tokenizer from the SentencePiece file, which is all that transformers saves of it."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    pieces = [(piece.piece, piece.score) for piece in model.pieces]
+    tokenizer = Tokenizer(Unigram(pieces, model.trainer_spec.unk_id))
+    tokenizer.normalizer = normalizers.Sequence(
+        [
+            normalizers.Lowercase(),
+            normalizers.Precompiled(model.normalizer_spec.precompiled_charsmap),
+            normalizers.Replace(Regex(r"\s+"), " "),
+            normalizers.Strip(),
+        ]
+    )
+    tokenizer.pre_tokenizer = Metaspace()
+    tokenizer.post_processor = TemplateProcessing(
+        "$A </s>", special_tokens=[("</s>", model.trainer_spec.eos_id)]
+    )
+    return TokenizersBackend(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="</s>", unk_token="<unk>"
+    )
 
 
 def _load_chat_model(

@@ -51,7 +51,9 @@ class PoolingRequests:
     async def embed(self, request: EmbedRequest) -> tuple[Rows, PoolingUsage]:
         """Returns [num_inputs, dimensions] embeddings."""
         pooling = self._model.require_pooling("embed")
-        dimensions = request.dimensions if request.HasField("dimensions") else pooling.width
+        dimensions = min(pooling.spec.dimensions or pooling.width, pooling.width)
+        if request.HasField("dimensions"):
+            dimensions = request.dimensions
         if not 1 <= dimensions <= pooling.width:
             raise invalid("dimensions", f"must be from 1 to this model's {pooling.width}, not {dimensions}")
         inputs = {"inputs": request.inputs}
@@ -78,7 +80,9 @@ class PoolingRequests:
         items = await self._prepare(sources, self._items_to_score, request)
         rows, usage = await self._run(items, request.params)
         if pooling.spec.task == "embed":
-            return ScoreResponse(scores=cosines(rows, num_queries).tolist(), usage=usage)
+            return ScoreResponse(
+                scores=cosines(rows[:, : pooling.spec.dimensions], num_queries).tolist(), usage=usage
+            )
         has_sigmoid = _uses_activation(request.params, pooling.spec.has_sigmoid)
         return ScoreResponse(scores=relevance(rows, has_sigmoid), usage=usage)
 

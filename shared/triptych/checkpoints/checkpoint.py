@@ -21,7 +21,14 @@ Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 
 SAFE_WEIGHTS_NAME = "model.safetensors"
 SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "tekken.json")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "tekken.json",
+)
 _HEADER_LENGTH_BYTES = 8
 """Size of the integer that starts a safetensors file and gives the length of its JSON header."""
 _FINGERPRINT_SAMPLE_BYTES = 256

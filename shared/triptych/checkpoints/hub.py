@@ -21,7 +21,14 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CONFIG_AND_TOKENIZER_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+_CONFIG_AND_TOKENIZER_FILES = [
+    "*.json",
+    "*.jinja",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+]
 _OTHER_FOLDERS = "[!0-9]*/*"
 """Matches the files in any subfolder but the numbered ones of sentence-transformers, such as 1_Pooling."""
 _PROBE_TIMEOUT_SECONDS = 3

@@ -25,8 +25,8 @@ class HttpClients:
             self._idle.append(client)
 
     async def aclose(self) -> None:
-        for client in self._idle:
-            await client.aclose()
+        while self._idle:
+            await self._idle.pop().aclose()
 
     def _new_client(self) -> httpx.AsyncClient:
         # No proxy of the environment could reach this machine's loopback.

@@ -4,7 +4,7 @@ An embedder's recipe is in the files of sentence-transformers. A reranker is a c
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from triptych.checkpoints.checkpoint import Checkpoint
@@ -38,7 +38,12 @@ class PoolerSpec:
     """For a language model that reranks, its tokens for "no", if it has one, and for "yes"."""
     max_tokens: int | None = None
     """The longest input that the model is meant for, if that is not its whole context."""
-    text_prefix: str = ""
+    dimensions: int | None = None
+    """The number of an embedding's leading values that are kept by default."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """The texts that may go before an input, by name."""
+    default_prompt_name: str = ""
+    pools_prompt: bool = True
     lowercases: bool = False
     strips_punctuation: bool = False
     padded_length: int = 0
@@ -68,7 +73,9 @@ def read_pooler(checkpoint: Checkpoint, default: PoolerSpec) -> PoolerSpec:
         default,
         max_tokens=int(max_tokens) if max_tokens else None,
         lowercases=bool(transformer_config.get("do_lower_case")),
-        text_prefix=(model_config.get("prompts") or {}).get(model_config.get("default_prompt_name")) or "",
+        dimensions=model_config.get("truncate_dim"),
+        prompts=model_config.get("prompts") or {},
+        default_prompt_name=model_config.get("default_prompt_name") or "",
     )
     if "LogitScore" in modules or is_sequence_classifier(checkpoint):
         labels = _read_labels(checkpoint, modules.get("LogitScore"))
@@ -77,11 +84,13 @@ def read_pooler(checkpoint: Checkpoint, default: PoolerSpec) -> PoolerSpec:
         )
     if "Pooling" not in modules:
         return pooler
-    if pooler.text_prefix and not modules["Pooling"].get("include_prompt", True):
+    pools_prompt = bool(modules["Pooling"].get("include_prompt", True))
+    if pooler.prompts.get(pooler.default_prompt_name) and not pools_prompt:
         raise StartupError(
             f"{checkpoint.name} leaves its default prompt out of pooling, which is not supported"
         )
-    return replace(pooler, modes=_read_modes(modules["Pooling"]), normalize="Normalize" in modules)
+    modes = _read_modes(modules["Pooling"])
+    return replace(pooler, modes=modes, normalize="Normalize" in modules, pools_prompt=pools_prompt)
 
 
 def _read_modules(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.models import MINILM
+from support.models import E5, MINILM
 from support.processes import Command, eventually, free_port, has_exited, run_triptych
 
 
@@ -85,6 +85,8 @@ def test_run_batch_starts_its_own_server_which_ends_with_it(tmp_path):
     eventually(lambda: all(map(has_exited, services)))
     assert run_triptych(*arguments, cwd=tmp_path).returncode == 0
     assert [each["error"] for each in read_results(tmp_path / "out.jsonl")] == [None] * 500
+    with_another_model = run_triptych(*arguments[:5], "--model", E5, cwd=tmp_path)
+    assert "model has changed" in with_another_model.stderr
 
 
 @pytest.mark.slow

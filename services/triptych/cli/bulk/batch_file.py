@@ -61,8 +61,12 @@ class _Request:
 class BatchFile(ExitStack):
     """The requests of an input file, for the server that `clients` reach."""
 
-    def __init__(self, lines: TextLines, clients: HttpClients, settings: Settings) -> None:
+    def __init__(
+        self, lines: TextLines, clients: HttpClients, settings: Settings, model_names: list[str]
+    ) -> None:
+        """`model_names` are the server's, which decide the result of a request that names none."""
         super().__init__()
+        self._model_names = model_names
         self._lines = lines
         self._clients = clients
         self._fetcher = MediaFetcher(replace(settings, max_request_bytes=settings.max_audio_bytes))
@@ -74,7 +78,14 @@ class BatchFile(ExitStack):
         """Yields a job for each line, with the same ids every time."""
         for number, line in self._lines:
             request = self._read_request(number, line)
-            identity = number if request.problem else (request.custom_id, request.url, request.body)
+            identity: Any = number
+            if not request.problem:
+                identity = (
+                    request.custom_id,
+                    request.url,
+                    request.body,
+                    request.body.get("model") or self._model_names,
+                )
             yield Job(f"batch_req_{job_id(identity)}", functools.partial(self._run, request), len(line))
 
     def _read_request(self, number: int, line: str) -> _Request:

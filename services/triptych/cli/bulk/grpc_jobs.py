@@ -1,5 +1,6 @@
 """Makes jobs of calls to a model's gRPC port, for `triptych ask`, `embed` and `transcribe`."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import grpc
 
 from triptych.cli.bulk.jobs import Job, Result, TryLater, job_id
 
+_FIELD_PATH = re.compile(r"^(inputs|messages)\[\S*: ")
 _RETRY_INFO_TYPE = b"google.rpc.RetryInfo"
 
 
@@ -20,7 +22,7 @@ def grpc_job(id: str, subject: Result, call: Callable[[], Awaitable[Result]], nu
         try:
             return subject | await call() | {"error": None}
         except grpc.aio.AioRpcError as error:
-            message = error.details() or error.code().name
+            message = _in_command_terms(error.details() or error.code().name)
             if error.code() == grpc.StatusCode.UNAVAILABLE or _is_overload(error):
                 raise TryLater(message) from None
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -40,7 +42,12 @@ def file_job(path: Path, options: Any, call: Callable[[], Awaitable[Result]]) ->
     # The call reports a file that cannot be read.
     with suppress(OSError):
         size = path.stat().st_size
-    return grpc_job(job_id(str(path), size, options), {"file": str(path)}, call, size)
+    return grpc_job(job_id(str(path.absolute()), size, options), {"file": str(path)}, call, size)
+
+
+def _in_command_terms(message: str) -> str:
+    """Drops the path of a gRPC field, since each job has one input, and names the flag for a parameter."""
+    return _FIELD_PATH.sub("", message).replace("give truncate_prompt_tokens", "give --truncate")
 
 
 def _is_overload(error: grpc.aio.AioRpcError) -> bool:

@@ -50,7 +50,10 @@ def find_files(paths: Sequence[Path], kinds: Collection[MediaKind]) -> dict[Path
                 left_out.append(file)
     if left_out:
         names = ", ".join(map(printable, left_out[:_MAX_NAMES_SHOWN]))
-        click.echo(f"note: left out for their type: {len(left_out)} files, such as {names}", err=True)
+        click.echo(
+            f"note: left out, for their type or as links to folders: {names} ({len(left_out)} in all)",
+            err=True,
+        )
     if paths and not found:
         raise click.ClickException(f"{printable(paths[0])} has no file that this command and model take")
     return found

@@ -48,11 +48,14 @@ def job_id(*identity: Any) -> str:
 
 
 class JobRunner:
-    """One run of `num_jobs`, of which an earlier run has finished `num_done`."""
+    """One run of `num_jobs`, of which an earlier run has finished `num_done`, as `done_before` says."""
 
-    def __init__(self, num_jobs: int, num_done: int, max_concurrency: int) -> None:
+    def __init__(
+        self, num_jobs: int, num_done: int, max_concurrency: int, done_before: str = "in an earlier run"
+    ) -> None:
         self._num_jobs = num_jobs
         self._num_done_before = num_done
+        self._done_before = done_before
         self._num_done = num_done
         self._max_concurrency = max_concurrency
         self._num_failed = 0
@@ -104,7 +107,7 @@ class JobRunner:
             for unfinished in (reporter, *running):
                 unfinished.cancel()
             await asyncio.gather(*running, return_exceptions=True)
-        earlier = f", {self._num_done_before} of them in an earlier run" if self._num_done_before else ""
+        earlier = f", {self._num_done_before} of them {self._done_before}" if self._num_done_before else ""
         click.echo(f"{self._num_done - self._num_failed} done{earlier}; {self._num_failed} failed", err=True)
         return self._num_failed
 

@@ -78,12 +78,15 @@ class ResultFile(ExitStack):
     def _resume(self, path: Path) -> None:
         """Marks the jobs that the file has results of, and takes failures and a cut-off line out of it."""
         is_clean = True
-        for number, (_, job_id) in enumerate(_read_lines(path), start=1):
+        for number, (line, job_id) in enumerate(_read_lines(path), start=1):
             if not job_id:
                 is_clean = False
             elif not self._ids.execute("UPDATE jobs SET is_done = 1 WHERE id = ?", (job_id,)).rowcount:
+                result = json.loads(line)
+                subject = result.get("custom_id") or result.get("file") or result.get("text")
                 raise click.ClickException(
-                    f"line {number} of {path} answers a request that has changed or is gone; "
+                    f"line {number} of {path} answers {subject!r:.100}, whose input, options or model "
+                    "has changed or is gone; "
                     "delete that line or the file, or write to another file"
                 )
         if is_clean:
@@ -103,15 +106,13 @@ def _read_lines(path: Path) -> Iterator[tuple[bytes, str | None]]:
     """Yields each line of a result file with its id, or with None if it is blank, cut off or a failure."""
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
-            is_cut_off = not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])
-            if is_cut_off or not line.strip():
-                yield line, None
-                continue
             try:
                 result = json.loads(line)
-                job_id = None if result["error"] else str(result["id"])
-            except (ValueError, KeyError, TypeError):
-                raise click.ClickException(
-                    f"line {number} of {path} is not a result of this command, so the file is left as it is"
-                ) from None
+                job_id = None if result["error"] or not line.endswith(b"\n") else str(result["id"])
+            except (ValueError, KeyError, TypeError) as error:
+                is_cut_off = not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])
+                if line.strip() and not (is_cut_off and isinstance(error, ValueError)):
+                    problem = f"line {number} of {path} is not a result of this command"
+                    raise click.ClickException(f"{problem}, so the file is left as it is") from None
+                job_id = None
             yield line, job_id

@@ -66,6 +66,9 @@ def _wrap_inputs(value: Any) -> Any:
     inputs = value if isinstance(value, list) and not is_token_list else [value]
     if len(inputs) > MAX_POOLING_INPUTS:
         raise ValueError(f"there are more than the limit of {MAX_POOLING_INPUTS}")
+    for index, each in enumerate(inputs):
+        if not isinstance(each, str | list | dict):
+            raise ValueError(f"item {index} must be a string, a list of tokens or an object")
     forms: dict[type, str] = {str: "text", list: "tokens"}
     return [{forms[type(each)]: each} if type(each) in forms else each for each in inputs]
 
@@ -96,6 +99,7 @@ class PoolingParams(PromptOptions):
     )
     cache_salt: Text | None = None
     priority: Int64 | None = None
+    prompt_name: Text | None = None
     include_timings: bool | None = None
 
     def to_pooling_params(self) -> pooling_pb2.PoolingParams:
@@ -105,6 +109,7 @@ class PoolingParams(PromptOptions):
             use_activation=self.use_activation,
             cache_salt=self.cache_salt or "",
             priority=self.priority or 0,
+            prompt_name=self.prompt_name,
             chat=self.new_chat_options(),
         )
 

@@ -7,6 +7,7 @@ from triptych.core.errors import invalid, renaming_params
 from triptych.core.limits import MAX_POOLING_TOKENS
 from triptych.core.prompt import Pooling, Prompt, TokenizedText
 from triptych.core.sampling import SamplingParams, check_token_ids
+from triptych.models.pooling import PoolerSpec
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.chat.conversation import MediaPart
 from triptych.tokenizer.media.request_media import RequestMedia
@@ -48,6 +49,7 @@ class ItemBuilder:
         self._limit = limit
         self._media = media
         self._adds_special_tokens = params.add_special_tokens or not params.HasField("add_special_tokens")
+        self._prompt = _resolve_prompt(model.spec, params)
         self._num_tokens = 0
 
     def to_embed(self, input: PoolingInput, param: str) -> PoolingItem:
@@ -59,7 +61,7 @@ class ItemBuilder:
             return self._from_conversation(input, param)
         if any(part.HasField("image") for part in _parts(input)):
             return self._from_image(input, param)
-        text = self._text_tokenizer.tokenize(_text(input), param)
+        text = self._text_tokenizer.tokenize(_text(input), param, self._prompt)
         token_ids = self._text_tokenizer.single(text, param, self._limit, self._adds_special_tokens)
         return self._from_token_ids(token_ids, param)
 
@@ -76,13 +78,13 @@ class ItemBuilder:
         if self._model.prompt_builder:
             return self._rerank_by_template(queries, documents, instruction)
         query_tokens = [
-            self._text_tokenizer.tokenize(_text(query), f"queries[{index}]")
+            self._text_tokenizer.tokenize(_text(query), f"queries[{index}]", self._prompt)
             for index, query in enumerate(queries)
         ]
         items = []
         for index, document in enumerate(documents):
             param = f"documents[{index}]"
-            document_tokens = self._text_tokenizer.tokenize(_text(document), param, with_prompt=False)
+            document_tokens = self._text_tokenizer.tokenize(_text(document), param)
             pair = self._text_tokenizer.pair(
                 query_tokens[index % len(queries)], document_tokens, param, self._limit
             )
@@ -211,6 +213,20 @@ class ItemBuilder:
                 param, f"with it the request has more than the limit of {MAX_POOLING_TOKENS} tokens"
             )
         return PoolingItem(work, num_tokens)
+
+
+def _resolve_prompt(spec: PoolerSpec, params: PoolingParams) -> str:
+    """Returns the text that goes before each of a request's texts."""
+    if not params.HasField("prompt_name"):
+        return spec.prompts.get(spec.default_prompt_name) or ""
+    if params.prompt_name and params.prompt_name not in spec.prompts:
+        raise invalid("prompt_name", f"this model's prompts are: {', '.join(spec.prompts) or 'none'}")
+    prompt = spec.prompts.get(params.prompt_name) or ""
+    if prompt and (spec.system_prompt or not spec.pools_prompt):
+        raise invalid(
+            "prompt_name", "this model's prompts are not a prefix of the text, which is not supported"
+        )
+    return prompt
 
 
 def _common_cap(lengths: Sequence[int], total: int) -> int:

@@ -58,13 +58,13 @@ class TextTokenizer:
         (self.prefix, self.suffix), _ = vocabulary.frame(num_texts=1)
         self._pair_frame, self._has_token_types = vocabulary.frame(num_texts=2)
 
-    def tokenize(self, text: str, param: str, *, with_prompt: bool = True) -> TextTokens:
-        """Returns a text's tokens, with any default prompt. Of a very long text it reads only the start."""
+    def tokenize(self, text: str, param: str, prompt: str = "") -> TextTokens:
+        """Returns the tokens of a prompt and a text. Of a very long text it reads only the start."""
         raise_if_cancelled()
         min_tokens = self._context_length + _MARGIN_TOKENS
         num_chars = min_tokens * _TYPICAL_CHARS_PER_TOKEN
         while True:
-            start = (self._pooler.text_prefix if with_prompt else "") + text[:num_chars]
+            start = prompt + text[:num_chars]
             [token_ids] = self._vocabulary.encode_plain([self._normalize(start)])
             is_whole = len(text) <= num_chars
             if is_whole or len(token_ids) > min_tokens:
