@@ -193,3 +193,36 @@ def test_stage_can_have_a_volume_of_its_own():
     encoder = objects["Deployment", "triptych-smolvlm-encoder"]
     assert volume in encoder["spec"]["template"]["spec"]["volumes"]
     assert mount in container(encoder)["volumeMounts"]
+
+
+@pytest.mark.parametrize(
+    ("values", "threads"),
+    [
+        ({"decoder": {"resources": {"requests": {"cpu": "2500m"}}}}, "3"),
+        ({"decoder": {"resources": {"requests": {"cpu": 1}}}}, "2"),
+        ({"decoder": {"resources": {"limits": {"cpu": 8}}}}, None),
+        ({"settings": {"threads": 5}}, "5"),
+    ],
+)
+def test_a_pod_without_a_cpu_limit_has_the_threads_that_it_requests(values, threads):
+    [decoder] = [each for name, each in of_kind(render(values), "Deployment").items() if "decoder" in name]
+    assert environment(decoder).get("TRIPTYCH_THREADS") == threads
+
+
+def test_compiled_kernels_outlive_a_pod_where_there_is_a_claim():
+    def cache_volume(values):
+        [pod] = [each for name, each in of_kind(render(values), "Deployment").items() if "decoder" in name]
+        [name] = [each["name"] for each in container(pod)["volumeMounts"] if each["mountPath"] == "/cache"]
+        [volume] = [each for each in pod["spec"]["template"]["spec"]["volumes"] if each["name"] == name]
+        return volume.get("persistentVolumeClaim", {}).get("claimName")
+
+    assert cache_volume({}) is None
+    assert cache_volume({"modelCache": {"existingClaim": "models"}}) == "models"
+    assert cache_volume({"modelCache": {"existingClaim": "models", "readOnly": True}}) is None
+    assert cache_volume({"kernelCache": {"persistentVolumeClaim": {"claimName": "kernels"}}}) == "kernels"
+
+
+def test_the_dashboard_is_offered_to_grafana():
+    config_map = render({"grafanaDashboard": {"enabled": True}})["ConfigMap", "triptych-dashboard"]
+    assert config_map["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert json.loads(config_map["data"]["triptych.json"])["panels"]

@@ -46,6 +46,18 @@ def test_chat_workload_reports_json(pods, protocol, workload, num_images):
 
 
 @pytest.mark.slow
+def test_the_busy_shares_follow_the_load(tiny_idefics3):
+    with Serve(tiny_idefics3, "--served-model-name", "model") as server:
+        flags = ["--num-prompts", 6, "--json", "-", *target_flags(server, "rest")]
+        text, image = (json.loads(run_triptych("bench", load, *flags).stdout) for load in ("text", "image"))
+    assert text["busy_share"].keys() == {"gateway", "tokenizer", "encoder", "decoder"}
+    assert text["busy_share"]["encoder"] == text["encoders_per_decoder"] == 0
+    shares = image["busy_share"]
+    assert 0 < shares["encoder"] < 1
+    assert image["encoders_per_decoder"] == pytest.approx(shares["encoder"] / shares["decoder"])
+
+
+@pytest.mark.slow
 def test_speech_workload_prints_a_table_and_writes_json(tiny_whisper, tmp_path):
     wav_path = tmp_path / "a.wav"
     wav_path.write_bytes(audio_files.saved(audio_files.tone(440, 2)))

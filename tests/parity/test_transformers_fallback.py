@@ -177,7 +177,7 @@ def test_two_ranks_divide_heads_and_experts(text_folders, monkeypatch):
         ),
         ("t5", {}, "encoder-decoder"),
         ("vit", {}, "neither a causal language model"),
-        ("bert", {}, "mask is neither causal nor a sliding window"),
+        ("electra", {}, "mask is neither causal nor a sliding window"),
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "does not generate text"),
         ("qwen4", {}, "indexed_attention and linear_attention layers"),
         ("bloom", {}, "none of its layers attends through transformers' attention interface"),

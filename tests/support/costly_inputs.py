@@ -463,6 +463,33 @@ def _(endpoint, _):
     return _post(endpoint, {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1})
 
 
+# Embeddings and scores. The deployment's models have neither, so only the reading of a request is measured.
+
+
+@row("POST /v1/embeddings", "most-inputs", refusal="^400")
+def _(endpoint, _):
+    return _post(endpoint, {"input": ["a"] * _MOST_VALUES})
+
+
+@row("POST /score", "most-pairs", refusal="^400")
+@row("POST /v1/score", "v1-most-pairs", refusal="^400")
+def _(endpoint, _):
+    return _post(endpoint, {"text_1": "a", "text_2": ["a"] * _MOST_VALUES})
+
+
+@row("POST /rerank", "most-documents", refusal="^400")
+@row("POST /v1/rerank", "v1-most-documents", refusal="^400")
+@row("POST /v2/rerank", "v2-most-documents", refusal="^400")
+def _(endpoint, _):
+    return _post(endpoint, {"query": "a", "documents": [{"text": "a"}] * (_MOST_VALUES // 4)})
+
+
+@row("triptych.v1.InferenceService/Embed", "grpc-embed-fields", refusal="500,000 fields")
+@row("triptych.v1.InferenceService/Score", "grpc-score-fields", refusal="500,000 fields")
+def _(method, deployment):
+    return GrpcCall(method, [_unknown_fields(deployment.fill_bytes)])
+
+
 # Completions, and tokenizing.
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from support import families, quantizing
 from support.models import SMOLLM, edit_json, folder_of, save_tiny_llama
 from triptych.cli.main import main
-from triptych.core.sizes import GIB
+from triptych.core.sizes import GIB, parse_size
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +178,19 @@ def test_the_language_model_alone_plans_no_tower(check, aria, tiny_whisper):
     weights = r"decoder: .*?\((.*?) for weights"
     assert re.search(weights, report)[1] == re.search(weights, check(aria, passes=True))[1]
     assert "only transcribes speech" in check(tiny_whisper, "--language-model-only")
+
+
+def test_the_total_is_the_sum_of_the_processes(check, aria):
+    report = check(aria, "--memory", "64GiB", passes=True)
+    parts = re.findall(r"^  (?:gateway|tokenizer|encoder|decoder): ([\d.]+ \w+)", report, re.MULTILINE)
+    [total] = re.findall(r"total: (.*), of 64 GiB available", report)
+    assert len(parts) == 4
+    assert parse_size(total) == pytest.approx(sum(map(parse_size, parts)), rel=0.05)
+    assert "fit" in check(aria, "--memory", "1GiB")
+
+
+def test_a_plan_for_a_card_that_this_machine_lacks(check, aria):
+    assert re.search(
+        r"total on the L4: .*, of 22.5 GiB", check(aria, "--gpu", "l4", "--memory=64GiB", passes=True)
+    )
+    assert "24GiB, or one of" in check(aria, "--gpu", "voodoo")

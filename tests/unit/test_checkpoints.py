@@ -68,8 +68,8 @@ def test_shape_mismatch_names_the_tensor_and_both_shapes(folder):
         ("config.json", lambda data: data[:-5], "cannot read"),
         (
             "config.json",
-            lambda _: b'{"model_type": "bert"}',
-            "'bert', which cannot be served through transformers",
+            lambda _: b'{"model_type": "electra"}',
+            "'electra', which cannot be served through transformers",
         ),
         ("config.json", lambda _: b'{"model_type": "whisper"}', "lacks the field 'd_model'"),
     ],

@@ -177,7 +177,7 @@ def test_an_empty_key_is_never_accepted():
         ("decoder A --api-key hunter2", "No such option"),
         ("'--api-key hunter2' serve A", "No such option"),
         ("'serve A --api-key hunter2'", "has spaces"),
-        ("ask question --api-key k hunter2", "extra argument"),
+        ("ask question --api-key k hunter2", "does not exist"),
         ("ask question --api-key hunter2é", "printable ASCII"),
         ("transcribe --api-key k hunter2", "Invalid value"),
         ("bench --api-key k hunter2", "Invalid value"),

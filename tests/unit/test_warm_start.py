@@ -56,7 +56,8 @@ def test_warm_up_request_shares_no_key_with_a_real_one(request, cpu_kernels, mod
     tokenizer = Stages(request.getfixturevalue(model), cpu_kernels).tokenizer
     no_stage = SimpleNamespace(is_configured=False)
     pipeline = SimpleNamespace(encoders=no_stage, decoders=no_stage)
-    real = Readiness(tokenizer.served, tokenizer.input_processor, pipeline)._build_request(with_media=True)
+    readiness = Readiness(tokenizer.served, tokenizer.input_processor, pipeline, pooling=None)
+    real = readiness._build_request(with_media=True)
     cheap = _make_cheap(real)
     [item] = cheap.media
     [span] = cheap.prompt.spans

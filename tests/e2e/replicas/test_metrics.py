@@ -2,17 +2,16 @@
 
 import json
 import subprocess
-from pathlib import Path
 
-import httpx
 import pytest
 
-from support import image_files
+from support import image_files, prometheus
+from support.charts import CHART
 from support.chat_api import chat, image_part, user
-from support.processes import Command, eventually, free_port
+from support.processes import eventually
 from support.programs import require_program
 
-DASHBOARD = Path(__file__).parents[3] / "helm/grafana-dashboard.json"
+DASHBOARD = CHART / "files/grafana-dashboard.json"
 
 
 @pytest.fixture
@@ -21,22 +20,6 @@ def used_server(server):
     chat(server, messages=[user("Hello", image_part(image_files.noise(60)))])
     assert server.http.post("/v1/completions", json={"prompt": ""}).status_code == 400
     return server
-
-
-@pytest.fixture
-def prometheus_url(used_server, tmp_path):
-    """The URL of a real Prometheus that scrapes the server every second."""
-    scrape_config = {
-        "job_name": "triptych",
-        "scrape_interval": "1s",
-        "static_configs": [{"targets": [f"127.0.0.1:{used_server.port}"]}],
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape_config]}))
-    address = f"127.0.0.1:{free_port()}"
-    flags = f"--web.listen-address={address} --config.file=prometheus.yml --storage.tsdb.path=data"
-    with Command(*flags.split(), program=require_program("prometheus"), cwd=tmp_path) as prometheus:
-        prometheus.wait_for("ready to receive")
-        yield f"http://{address}"
 
 
 def test_token_counters(server):
@@ -64,13 +47,11 @@ def test_promtool_objects_only_to_the_colons_in_vllm_names(used_server):
 
 
 @pytest.mark.slow
-def test_prometheus_answers_every_query_of_the_dashboard(prometheus_url):
-    def run_query(query):
-        query = query.replace("$__rate_interval", "1m").replace("$model", ".*")
-        return httpx.get(f"{prometheus_url}/api/v1/query", params={"query": query}).json()["data"]["result"]
-
+def test_prometheus_answers_every_query_of_the_dashboard(used_server, tmp_path):
     panels = json.loads(DASHBOARD.read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     assert len(queries) > 12
-    for query in queries:
-        eventually(lambda query=query: run_query(query))
+    with prometheus.scraping(used_server, tmp_path) as run_query:
+        for query in queries:
+            filled = query.replace("$__rate_interval", "1m").replace("$model", ".*")
+            eventually(lambda filled=filled: run_query(filled))

@@ -6,7 +6,11 @@ from support import image_files
 from support.chat_api import chat, image_part, user
 from support.collector import attributes_of, traceparent
 
-PHASES = ["read image", "tokenize", "preprocess", "queue", "prefill", "decode", "chat model"]
+PHASES = [
+    *("read image", "tokenize", "preprocess", "chat model"),
+    *("encoder queue", "encode"),
+    *("wait for encoder", "queue", "prefill", "decode"),
+]
 
 
 def send_traced(server, trace_id, *, image_seed, n, max_tokens):

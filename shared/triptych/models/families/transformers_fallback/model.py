@@ -130,7 +130,10 @@ def model_class_of(config: Any) -> Any:
     for name in config.architectures or ():
         saved_class: Any = getattr(transformers, name, None)
         if hasattr(saved_class, "can_generate") and not saved_class.can_generate():
-            raise Unsupported(f"it was saved as a {name}, which does not generate text")
+            raise Unsupported(
+                f"it was saved as a {name}, which does not generate text, and the encoders that embed or "
+                "rerank here are BERT, RoBERTa, XLM-RoBERTa, CLIP and SigLIP"
+            )
     for mapping in (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
