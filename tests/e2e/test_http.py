@@ -24,7 +24,7 @@ def test_request_keeps_its_id_or_is_given_one(pods):
 def test_unknown_route_has_a_request_id_and_an_openai_error(pods):
     response = pods.http.get("/nowhere")
     assert response.headers["x-request-id"]
-    assert response.json()["error"]["message"] == "Not Found"
+    assert response.json()["error"]["message"].startswith("there is no route GET '/nowhere'")
 
 
 def test_upgrade_to_http2_is_ignored(pods):

@@ -7,11 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from support import qwen3_vl
+from support.plans import required_bytes
 from support.published import PUBLISHED
 from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import GIB
 from triptych.models.planning import placement
-from triptych.models.planning.memory_plan import host_plan, kv_cache_bytes, kv_cache_tokens
+from triptych.models.planning.memory_plan import kv_cache_bytes, kv_cache_tokens
 from triptych.models.registry import open_family
 
 
@@ -42,8 +43,7 @@ def test_the_largest_picture_and_a_question_fit(place, only_stage):
 @pytest.mark.parametrize(("spare_gib", "num_replicas", "cache_gib"), [(0, 1, 1), (2, 1, 2), (2, 2, 1.5)])
 def test_the_caches_take_half_of_the_spare_memory_at_most(place, spare_gib, num_replicas, cache_gib):
     family, stages = place(kv_cache_memory_bytes=GIB)
-    plans = {stage: sum(host_plan(stage, family, settings).values()) for stage, settings in stages.items()}
-    planned_bytes = sum(plans.values()) + (num_replicas - 1) * plans[DECODER]
+    planned_bytes = required_bytes(family, stages[DECODER], [*stages, *[DECODER] * (num_replicas - 1)])
     _, stages = place(memory=planned_bytes + spare_gib * GIB, decoder_replicas=num_replicas)
     assert stages[DECODER].kv_cache_memory_bytes == cache_gib * GIB
 

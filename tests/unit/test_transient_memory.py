@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import deepseek, families, gemma3
+from support.plans import required_bytes
 from triptych.cli.check import check
 from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.core.sizes import GIB, MIB
@@ -42,8 +43,7 @@ def test_a_peak_that_does_not_fit_is_a_warning_with_flags(qwen, monkeypatch, cap
     [stages] = placement.place(models)
     assert not caplog.records
 
-    # Exactly the stages' plans, which have always been enough to start.
-    planned_bytes = sum(sum(host_plan(stage, *models[0]).values()) for stage in stages)
+    planned_bytes = required_bytes(*models[0], stages)
     monkeypatch.setattr("triptych.models.planning.machine.usable_memory", lambda: planned_bytes)
     placement.place(models)
     [warning] = caplog.messages

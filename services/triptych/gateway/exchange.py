@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from opentelemetry import context, propagate
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych.core.settings import Settings
@@ -82,6 +84,9 @@ class ExchangeMiddleware:
         record = start_record(f"{method} {quote(scope['path'], errors='replace')}")
         exchange = Exchange(record, makes_several_calls=is_websocket)
         _current_exchange.set(exchange)
+        if traceparent := Headers(scope=scope).get("traceparent"):
+            # The caller's trace id belongs in the log even if no spans are exported.
+            context.attach(propagate.extract({"traceparent": traceparent}))
         status = ABANDONED_STATUS
         is_complete = is_websocket
 

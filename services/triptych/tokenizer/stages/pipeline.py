@@ -92,7 +92,7 @@ class Pipeline:
                     )
                 else:
                     outputs = self._read_outputs(call, responses, request)
-                async with aclosing(responses), aclosing(outputs):
+                async with aclosing(outputs):
                     async for output in outputs:
                         output_token_ids.extend(output.token_ids)
                         num_prompt_logprobs += len(output.prompt_logprobs)

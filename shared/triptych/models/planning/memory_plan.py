@@ -1,7 +1,9 @@
 """Estimates the memory that each stage will use, from a checkpoint's config and safetensors headers."""
 
+import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from triptych.core.kv_cache_spec import KV_CACHE_DTYPE_BYTES, KVCacheSpec, cdiv
 from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
@@ -25,6 +27,8 @@ Plan = dict[str, int]
 """Bytes of memory, by the purpose or flag that `triptych check` shows for them."""
 
 KV_CACHE = "--kv-cache-memory-bytes"
+MAPPED_FILES = "mapped files"
+"""Pages of libraries, which count as resident but which processes share. A start does not insist on them."""
 EMBEDDING_BYTES = 128 * MIB
 """A decoder's room for media embeddings. Beside a large KV cache there is up to eight times as much."""
 GPU_SLACK_BYTES = 512 * MIB
@@ -39,10 +43,18 @@ _MIN_GPU_CACHE_TOKENS = 4096
 _MAX_GPU_BLOCK_SIZE = 256
 _MAX_CPU_BLOCK_SIZE = 64
 _PROCESS_BYTES = 300 * MIB
-"""The memory of Python and the libraries in one process."""
+"""The memory of Python, torch and the kernels in an encoder or a decoder."""
+_TOKENIZER_PROCESS_BYTES = 140 * MIB
+_BYTES_PER_VOCABULARY_BYTE = 15
+"""What a loaded tokenizer takes for each byte of its file."""
+_BYTES_PER_UNIGRAM_TOKEN = 2200
+"""What a Unigram tokenizer takes for each token instead, since it builds a trie."""
+_ENCODER_MAPPED_BYTES = 100 * MIB
+_AUDIO_MAPPED_BYTES = 280 * MIB
+"""What torch and the speech detector add to a tokenizer."""
 _TRANSFORMERS_BYTES = 200 * MIB
 """What transformers' model code, and its dry runs, add to each process of a model that falls back."""
-_GATEWAY_PROCESS_BYTES = 150 * MIB
+_GATEWAY_PROCESS_BYTES = 80 * MIB
 _CUDA_PROCESS_BYTES = 1500 * MIB
 _SAMPLING_BYTES_PER_LOGIT = 56
 """The size of all the copies that sampling on a GPU makes of one logit."""
@@ -183,10 +195,27 @@ def host_plan(stage: str, family: Family, settings: Settings) -> Plan:
     if stage == ENCODER and has_cached_tower:
         plan["--encoder-cache-bytes"] = settings.encoder_cache_bytes
     num_processes = settings.tensor_parallel_size if stage == DECODER else 1
-    plan["processes"] = num_processes * (_CUDA_PROCESS_BYTES if settings.is_on_gpu else _PROCESS_BYTES)
+    if stage == TOKENIZER:
+        plan["processes"] = _TOKENIZER_PROCESS_BYTES
+        plan["the vocabulary"] = _vocabulary_bytes(family.checkpoint.folder, family.vocab_size)
+        plan[MAPPED_FILES] = _AUDIO_MAPPED_BYTES if "audio" in family.modalities else 0
+    elif settings.is_on_gpu:
+        plan["processes"] = num_processes * _CUDA_PROCESS_BYTES
+    else:
+        plan["processes"] = num_processes * _PROCESS_BYTES
+        plan[MAPPED_FILES] = _ENCODER_MAPPED_BYTES if stage == ENCODER else 0
     if family.is_fallback:
         plan["processes"] += num_processes * _TRANSFORMERS_BYTES
     return plan
+
+
+@functools.lru_cache(maxsize=64)
+def _vocabulary_bytes(folder: Path, vocab_size: int) -> int:
+    """The memory of a checkpoint's loaded tokenizer."""
+    for path in (folder / "tokenizer.json", folder / "tekken.json"):
+        if path.exists() and not re.search(rb'"type": ?"Unigram"', path.read_bytes()):
+            return _BYTES_PER_VOCABULARY_BYTE * path.stat().st_size
+    return _BYTES_PER_UNIGRAM_TOKEN * vocab_size
 
 
 def gpu_plan(stage: str, family: Family, settings: Settings) -> Plan:

@@ -15,6 +15,7 @@ from triptych.models.family import Family
 from triptych.models.planning.cache_growth import grow_default_caches
 from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
+    MAPPED_FILES,
     Plan,
     format_parts,
     gateway_plan,
@@ -96,6 +97,7 @@ class _Deployment:
                 required[purpose] += stage.num_replicas * num_bytes
         if planner is host_plan and not self.only_stage:
             required.update(gateway_plan())
+        del required[MAPPED_FILES]
         return required
 
     def transients(self) -> list[Transient]:
