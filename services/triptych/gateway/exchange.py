@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
-from opentelemetry import context, propagate
+from opentelemetry import context, propagate, trace
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -84,7 +84,8 @@ class ExchangeMiddleware:
         record = start_record(f"{method} {quote(scope['path'], errors='replace')}")
         exchange = Exchange(record, makes_several_calls=is_websocket)
         _current_exchange.set(exchange)
-        if traceparent := Headers(scope=scope).get("traceparent"):
+        traceparent = Headers(scope=scope).get("traceparent")
+        if traceparent and not trace.get_current_span().get_span_context().is_valid:
             # The caller's trace id belongs in the log even if no spans are exported.
             context.attach(propagate.extract({"traceparent": traceparent}))
         status = ABANDONED_STATUS

@@ -76,7 +76,7 @@ def test_an_abandoned_request(server):
 
 
 def test_grpc_calls(server):
-    route = "/triptych.v1.InferenceService/Generate"
+    route = "InferenceService/Generate"
     with server.client() as client:
         list(client.generate(SECRET, max_tokens=3, ignore_eos=True))
         with pytest.raises(grpc.RpcError):

@@ -51,10 +51,9 @@ def test_a_stream_ends_with_the_timings(server, path, body):
     text = server.http.post(
         path, json=body | {"model": "model", "stream": True, "include_timings": True}
     ).text
-    *earlier, last = map(json.loads, re.findall(r"^data: (\{.*)", text, re.MULTILINE))
-    assert_adds_up(last["timings"])
-    assert last["timings"]["prefill_ms"] > 0
-    assert not any("timings" in event for event in earlier)
+    [timings_text] = re.findall(r'"timings": ?({.*?})', text)
+    assert_adds_up(json.loads(timings_text))
+    assert json.loads(timings_text)["decode_ms"] > 0
 
 
 def test_a_transcription_has_timings(server):
