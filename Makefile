@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MODELS ?= HuggingFaceTB/SmolVLM-256M-Instruct openai/whisper-base
+MODELS ?= --config examples/serve.yaml
 BIN := .venv/bin
 SERVER := .venv/.server
 ENVIRONMENT := .venv/.installed

@@ -1,18 +1,25 @@
 """The asyncio client of the gRPC API."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence
+import copy
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from triptych.client import _messages, _pooling
-from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
-from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
+from triptych.client._connection import (
+    DEFAULT_ADDRESS,
+    CaFile,
+    api_key_metadata,
+    channel_credentials,
+    with_context,
+)
+from triptych.client._dicts import JsonObject
+from triptych.v1.content_pb2 import Audio, ChatOptions, Image
 from triptych.v1.inference_pb2 import (
     GenerateResponse,
     GetModelRequest,
     GetModelResponse,
-    RawPrompt,
     StructuredOutput,
 )
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
@@ -41,12 +48,21 @@ class AsyncClient:
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
+    def with_options(self, *, request_id: str = "", trace_context: Mapping[str, str] | None = None) -> Self:
+        """Returns a client on the same channel whose calls have this id, and continue this trace.
+
+        `trace_context` has W3C's `traceparent` and any `tracestate`, as OpenTelemetry's `inject` writes them.
+        """
+        client = copy.copy(self)
+        client._metadata = with_context(self._metadata, request_id, trace_context or {})
+        return client
+
     def generate(
         self,
-        prompt: str | Sequence[Message] | RawPrompt,
+        prompt: _messages.Prompt,
         *,
-        chat: ChatOptions | None = None,
-        structured_output: StructuredOutput | None = None,
+        chat: ChatOptions | JsonObject | None = None,
+        structured_output: StructuredOutput | JsonObject | None = None,
         cache_salt: str = "",
         timeout: float | None = None,
         **sampling: Unpack[_messages.Sampling],
@@ -96,9 +112,13 @@ class AsyncClient:
         return self._stream(self._inference.Transcribe, requests(), timeout)
 
     async def encode(
-        self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
+        self,
+        media: Image | Audio,
+        *,
+        mm_processor_kwargs: str | JsonObject = "",
+        timeout: float | None = None,
     ) -> _messages.Embeddings:
-        """Returns the embeddings of an image or of audio. `mm_processor_kwargs` is a JSON object as text."""
+        """Returns the embeddings of an image or of audio."""
         request = _messages.encode_request(media, mm_processor_kwargs)
         chunks = [chunk async for chunk in self._stream(self._inference.Encode, request, timeout)]
         return _messages.join_embeddings(chunks)
@@ -146,9 +166,9 @@ class AsyncClient:
 
     async def tokenize(
         self,
-        prompt: str | Sequence[Message] | RawPrompt,
+        prompt: _messages.Prompt,
         *,
-        chat: ChatOptions | None = None,
+        chat: ChatOptions | JsonObject | None = None,
         timeout: float | None = None,
     ) -> list[int]:
         """Returns the token ids of a conversation's prompt, or of a string with no chat template applied."""

@@ -1,6 +1,7 @@
-"""The default address, TLS credentials and API key metadata of `Client` and `AsyncClient`."""
+"""The default address, TLS credentials and call metadata of `Client` and `AsyncClient`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import grpc
@@ -27,3 +28,14 @@ def api_key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     if not (key.isascii() and key.isprintable()):
         raise ValueError("api_key must be printable ASCII")
     return (("authorization", f"Bearer {key}"),)
+
+
+def with_context(
+    metadata: tuple[tuple[str, str], ...], request_id: str, trace_context: Mapping[str, str]
+) -> tuple[tuple[str, str], ...]:
+    """Returns call metadata with a request id and a trace context in place of any that it has."""
+    added = {name.lower(): value for name, value in trace_context.items()} | {"x-request-id": request_id}
+    for name, value in added.items():
+        if not (value.isascii() and value.isprintable()):
+            raise ValueError(f"{name} must be printable ASCII")
+    return tuple((dict(metadata) | {name: value for name, value in added.items() if value}).items())

@@ -7,8 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from triptych.client._dicts import (
+    JsonObject,
+    json_text,
+    to_chat_options,
+    to_message,
+    to_part,
+    to_structured_output,
+)
 from triptych.v1 import content_pb2
-from triptych.v1.content_pb2 import Audio, ChatOptions, ContentPart, Document, Image, Message, Video
+from triptych.v1.content_pb2 import Audio, ChatOptions, Document, Image, Message, Video
 from triptych.v1.inference_pb2 import (
     EncodeRequest,
     EncodeResponse,
@@ -32,6 +40,8 @@ _TIMESTAMPS = {None: None, "segments": "TIMESTAMPS_SEGMENTS", "words": "TIMESTAM
 
 File = bytes | str | os.PathLike[str]
 """A file's bytes, its path, or a URL for the server to fetch. `transcribe` does not take a URL."""
+Prompt = str | Sequence[Message | JsonObject] | RawPrompt
+"""A text, a conversation of protos or of dicts in OpenAI's shape, or a prompt for no chat template."""
 
 
 class Sampling(TypedDict, total=False):
@@ -133,19 +143,7 @@ def audio(file: File) -> Audio:
 
 def message(role: str, *content: str | Image | Audio | Video | Document) -> Message:
     """Builds one message of a conversation from its role and its text, media and documents, in order."""
-    return Message(role=role, content=[_content_part(part) for part in content])
-
-
-def _content_part(content: str | Image | Audio | Video | Document) -> ContentPart:
-    if isinstance(content, str):
-        return ContentPart(text=content)
-    if isinstance(content, Audio):
-        return ContentPart(audio=content)
-    if isinstance(content, Video):
-        return ContentPart(video=content)
-    if isinstance(content, Document):
-        return ContentPart(file=content)
-    return ContentPart(image=content)
+    return Message(role=role, content=[to_part(part) for part in content])
 
 
 def _is_url(file: File) -> bool:
@@ -160,11 +158,11 @@ def _source_field(file: File) -> dict[str, Any]:
 
 
 def generate_request(
-    prompt: str | Sequence[Message] | RawPrompt,
+    prompt: Prompt,
     sampling: Sampling,
     *,
-    chat: ChatOptions | None,
-    structured_output: StructuredOutput | None,
+    chat: ChatOptions | JsonObject | None,
+    structured_output: StructuredOutput | JsonObject | None,
     cache_salt: str,
 ) -> GenerateRequest:
     """Builds the request of a `Generate` call. A string prompt becomes one user message."""
@@ -179,10 +177,10 @@ def generate_request(
         prompt = [message("user", prompt)]
     return GenerateRequest(
         prompt=prompt if isinstance(prompt, RawPrompt) else None,
-        messages=None if isinstance(prompt, RawPrompt) else prompt,
+        messages=None if isinstance(prompt, RawPrompt) else map(to_message, prompt),
         sampling=SamplingParams(**sampling_fields),
-        chat=chat,
-        structured_output=structured_output,
+        chat=to_chat_options(chat),
+        structured_output=to_structured_output(structured_output),
         cache_salt=cache_salt,
     )
 
@@ -225,22 +223,20 @@ def _transcription_config(options: Transcription) -> TranscriptionConfig:
     return TranscriptionConfig(**fields)
 
 
-def encode_request(media: Image | Audio, mm_processor_kwargs: str) -> EncodeRequest:
+def encode_request(media: Image | Audio, mm_processor_kwargs: str | JsonObject) -> EncodeRequest:
     """Builds the request of an `Encode` call."""
     if isinstance(media, Image):
-        return EncodeRequest(image=media, mm_processor_kwargs=mm_processor_kwargs)
-    return EncodeRequest(audio=media, mm_processor_kwargs=mm_processor_kwargs)
+        return EncodeRequest(image=media, mm_processor_kwargs=json_text(mm_processor_kwargs))
+    return EncodeRequest(audio=media, mm_processor_kwargs=json_text(mm_processor_kwargs))
 
 
-def tokenize_request(
-    prompt: str | Sequence[Message] | RawPrompt, chat: ChatOptions | None
-) -> TokenizeRequest:
+def tokenize_request(prompt: Prompt, chat: ChatOptions | JsonObject | None) -> TokenizeRequest:
     """Builds the request of a `Tokenize` call. A string prompt is raw text, not a user message."""
     if isinstance(prompt, str):
         prompt = RawPrompt(text=prompt)
     if isinstance(prompt, RawPrompt):
-        return TokenizeRequest(prompt=prompt, chat=chat)
-    return TokenizeRequest(messages=prompt, chat=chat)
+        return TokenizeRequest(prompt=prompt, chat=to_chat_options(chat))
+    return TokenizeRequest(messages=map(to_message, prompt), chat=to_chat_options(chat))
 
 
 def join_embeddings(chunks: Sequence[EncodeResponse]) -> Embeddings:

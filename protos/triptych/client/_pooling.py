@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from triptych.client._dicts import JsonObject, to_chat_options, to_message
 from triptych.client._messages import message
 from triptych.v1.content_pb2 import Audio, ChatOptions, Document, Image, Message, Video
 from triptych.v1.pooling_pb2 import (
@@ -14,7 +15,7 @@ from triptych.v1.pooling_pb2 import (
     ScoreRequest,
 )
 
-Input = str | Image | Audio | Video | Document | Message | PoolingInput
+Input = str | Image | Audio | Video | Document | Message | dict[str, Any] | PoolingInput
 """A text, an attachment, or one message with both. A `PoolingInput` may also hold tokens or messages."""
 
 
@@ -27,7 +28,7 @@ class Pooling(TypedDict, total=False):
     cache_salt: str | None
     priority: int | None
     prompt_name: str | None
-    chat: ChatOptions | None
+    chat: ChatOptions | JsonObject | None
 
 
 class RankedDocument(NamedTuple):
@@ -65,12 +66,14 @@ def rank(scores: Sequence[float], top_n: int | None) -> list[RankedDocument]:
 
 
 def _to_params(options: Pooling) -> PoolingParams:
-    fields: dict[str, Any] = dict(options)
+    fields: dict[str, Any] = {**options, "chat": to_chat_options(options.get("chat"))}
     return PoolingParams(**fields)
 
 
 def _to_protos(inputs: Input | Iterable[Input]) -> list[PoolingInput]:
-    return [_to_proto(each) for each in ([inputs] if isinstance(inputs, Input) else inputs)]
+    if isinstance(inputs, str | dict) or not isinstance(inputs, Iterable):
+        return [_to_proto(inputs)]
+    return [_to_proto(each) for each in inputs]
 
 
 def _to_proto(input: Input) -> PoolingInput:
@@ -78,5 +81,5 @@ def _to_proto(input: Input) -> PoolingInput:
         return input
     if isinstance(input, str):
         return PoolingInput(text=input)
-    only_message = input if isinstance(input, Message) else message("user", input)
+    only_message = to_message(input) if isinstance(input, Message | dict) else message("user", input)
     return PoolingInput(conversation=Conversation(messages=[only_message]))

@@ -1,19 +1,26 @@
 """The blocking client of the gRPC API."""
 
+import copy
 import itertools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from triptych.client import _messages, _pooling
-from triptych.client._connection import DEFAULT_ADDRESS, CaFile, api_key_metadata, channel_credentials
-from triptych.v1.content_pb2 import Audio, ChatOptions, Image, Message
+from triptych.client._connection import (
+    DEFAULT_ADDRESS,
+    CaFile,
+    api_key_metadata,
+    channel_credentials,
+    with_context,
+)
+from triptych.client._dicts import JsonObject
+from triptych.v1.content_pb2 import Audio, ChatOptions, Image
 from triptych.v1.inference_pb2 import (
     GenerateResponse,
     GetModelRequest,
     GetModelResponse,
-    RawPrompt,
     StructuredOutput,
 )
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
@@ -45,12 +52,21 @@ class Client:
         self._inference = InferenceServiceStub(self._channel)
         self._tokenizer = TokenizerServiceStub(self._channel)
 
+    def with_options(self, *, request_id: str = "", trace_context: Mapping[str, str] | None = None) -> Self:
+        """Returns a client on the same channel whose calls have this id, and continue this trace.
+
+        `trace_context` has W3C's `traceparent` and any `tracestate`, as OpenTelemetry's `inject` writes them.
+        """
+        client = copy.copy(self)
+        client._metadata = with_context(self._metadata, request_id, trace_context or {})
+        return client
+
     def generate(
         self,
-        prompt: str | Sequence[Message] | RawPrompt,
+        prompt: _messages.Prompt,
         *,
-        chat: ChatOptions | None = None,
-        structured_output: StructuredOutput | None = None,
+        chat: ChatOptions | JsonObject | None = None,
+        structured_output: StructuredOutput | JsonObject | None = None,
         cache_salt: str = "",
         timeout: float | None = None,
         **sampling: Unpack[_messages.Sampling],
@@ -101,9 +117,13 @@ class Client:
         yield from _stream(self._inference.Transcribe(requests, timeout=timeout, metadata=self._metadata))
 
     def encode(
-        self, media: Image | Audio, *, mm_processor_kwargs: str = "", timeout: float | None = None
+        self,
+        media: Image | Audio,
+        *,
+        mm_processor_kwargs: str | JsonObject = "",
+        timeout: float | None = None,
     ) -> _messages.Embeddings:
-        """Returns the embeddings of an image or of audio. `mm_processor_kwargs` is a JSON object as text."""
+        """Returns the embeddings of an image or of audio."""
         request = _messages.encode_request(media, mm_processor_kwargs)
         call = self._inference.Encode(request, timeout=timeout, metadata=self._metadata)
         return _messages.join_embeddings(list(_stream(call)))
@@ -151,9 +171,9 @@ class Client:
 
     def tokenize(
         self,
-        prompt: str | Sequence[Message] | RawPrompt,
+        prompt: _messages.Prompt,
         *,
-        chat: ChatOptions | None = None,
+        chat: ChatOptions | JsonObject | None = None,
         timeout: float | None = None,
     ) -> list[int]:
         """Returns the token ids of a conversation's prompt, or of a string with no chat template applied."""

@@ -877,6 +877,7 @@ class GetModelResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     STREAMS_AUDIO_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    GRPC_PORT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the model is served under."""
     max_model_len: _builtins.int
@@ -885,6 +886,8 @@ class GetModelResponse(_message.Message):
     """The Hub commit of the weights, or the fingerprint of a local folder."""
     streams_audio: _builtins.bool
     """Whether the model transcribes live audio as it arrives, rather than one utterance at a time."""
+    grpc_port: _builtins.int
+    """The TCP port of this API, at the server itself. A proxy in front of it may use another."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The other names that a request may use for the model."""
@@ -907,10 +910,11 @@ class GetModelResponse(_message.Message):
         revision: _builtins.str = ...,
         streams_audio: _builtins.bool = ...,
         tasks: _abc.Iterable[Global___Task.ValueType] | None = ...,
+        grpc_port: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision", "streams_audio", b"streams_audio", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "grpc_port", b"grpc_port", "max_model_len", b"max_model_len", "modalities", b"modalities", "name", b"name", "revision", b"revision", "streams_audio", b"streams_audio", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,41 +11,42 @@ from typing import Any, Literal
 
 import click
 
+from triptych.cli import terminal
 from triptych.cli.connection import (
     CONCURRENCY,
-    EXISTING_FILE,
-    EXISTING_PATH,
+    FILE_OR_STDIN,
+    PATH_OR_STDIN,
     connect,
     connect_async,
     connection_options,
 )
 
-_ABILITIES = {"image": "image", "video": "image", "audio": "audio", "file": "text"}
+_NEEDED_INPUTS = {"image": "image", "video": "image", "audio": "audio", "file": "text"}
 """What a model must take for each kind of attachment."""
 
 
 @click.command()
-@click.argument("question")
-@click.argument("paths", type=EXISTING_PATH, nargs=-1)
+@click.argument("question", required=True, default=lambda: "-")
+@click.argument("paths", type=PATH_OR_STDIN, nargs=-1)
 @click.option(
-    "--image", "images", type=EXISTING_FILE, multiple=True, help="A picture to ask about. May be repeated."
+    "--image", "images", type=FILE_OR_STDIN, multiple=True, help="A picture to ask about. May be repeated."
 )
 @click.option(
     "--audio",
     "recordings",
-    type=EXISTING_FILE,
+    type=FILE_OR_STDIN,
     multiple=True,
     help="A recording to ask about. May be repeated.",
 )
 @click.option(
-    "--video", "videos", type=EXISTING_FILE, multiple=True, help="A video to ask about. May be repeated."
+    "--video", "videos", type=FILE_OR_STDIN, multiple=True, help="A video to ask about. May be repeated."
 )
 @click.option("--num-frames", type=int, help="The frames to take from each video.  [default: by its length]")
 @click.option("--fps", type=float, help="The frames to take from each second of a video.")
 @click.option(
     "--file",
     "files",
-    type=EXISTING_FILE,
+    type=FILE_OR_STDIN,
     multiple=True,
     help="A PDF or a TIFF to ask about. May be repeated.",
 )
@@ -66,7 +67,7 @@ _ABILITIES = {"image": "image", "video": "image", "audio": "audio", "file": "tex
     "--output",
     "-o",
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
-    help="Write the answers about PATHS here as JSON Lines, and go on from what it holds.",
+    help="Write to this file, as JSON if it is a .json. Answers about PATHS are otherwise JSON Lines.",
 )
 @click.option("--max-concurrency", type=CONCURRENCY, default=16, show_default=True, help="PATHS at once.")
 @connection_options
@@ -92,6 +93,7 @@ def ask(
     """Ask a running server a question, and print the answer as it comes.
 
     With PATHS, which are files or folders, the question is asked about each file by itself.
+    A - stands for piped input: as the question, as a text after it, or as an attachment's file.
     """
     from triptych.client import audio, document, image, message, video
     from triptych.v1.content_pb2 import ChatOptions
@@ -101,17 +103,22 @@ def ask(
         raise click.UsageError("--num-frames and --fps need --video")
     if (pages or content != "auto") and not (files or paths):
         raise click.UsageError("--pages and --content need --file")
-    if output and not paths:
-        raise click.UsageError("--output needs files or folders after the question")
+    attached = {"image": images, "video": videos, "file": files, "audio": recordings}
+    attached_paths = [path for group in attached.values() for path in group]
+    question = _with_piped_text(question, paths, attached_paths)
+    paths = tuple(path for path in paths if path != terminal.STDIN)
 
-    readers: dict[str, Callable[[Path], Any]] = {
+    readers: dict[str, Callable[[Path | bytes], Any]] = {
         "image": functools.partial(image, detail=detail),
         "video": video,
         "file": functools.partial(document, pages=pages, content=content, detail=detail),
         "audio": audio,
     }
-    attached = {"image": images, "video": videos, "file": files, "audio": recordings}
-    parts = [readers[kind](path) for kind, group in attached.items() for path in group]
+    parts = [
+        readers[kind](terminal.read_stdin() if path == terminal.STDIN else path)
+        for kind, group in attached.items()
+        for path in group
+    ]
     chat = None
     if has_sampling:
         chat = ChatOptions(media_io_kwargs=json.dumps({"video": {"num_frames": num_frames, "fps": fps}}))
@@ -121,10 +128,18 @@ def ask(
         messages.append(message("user", *parts, *own_parts, question))
         return client.generate(messages, chat=chat, max_tokens=max_tokens, temperature=temperature)
 
-    needed = {"generate"} | {_ABILITIES[kind] for kind, group in attached.items() if group}
+    needed = {"generate"} | {_NEEDED_INPUTS[kind] for kind, group in attached.items() if group}
     if not paths:
+        output = None if output == terminal.STDIN else output
+        if output:
+            terminal.check_output_path(output, attached_paths)
         with connect(needed.issubset, **connection) as client:
-            _print_deltas(chunk.text for chunk in generate(client))
+            deltas = terminal.with_spinner(generate(client), has_media=bool(parts))
+            answer_fields = _join_answer(deltas if output else terminal.print_answer(deltas))
+        if output:
+            is_json = terminal.is_json_path(output)
+            text = terminal.to_json_text(answer_fields) if is_json else answer_fields["text"] + "\n"
+            terminal.write_output(output, text)
         return
 
     async def answer(client: Any, kind: str, path: Path) -> dict[str, Any]:
@@ -162,6 +177,7 @@ def _ask_about_each(
     from triptych.cli.bulk.grpc_jobs import file_job
     from triptych.cli.bulk.inputs import find_files, media_kind, printable
     from triptych.cli.bulk.jobs import Job, Result
+    from triptych.cli.bulk.json_array import json_lines_of
     from triptych.cli.bulk.result_file import ResultFile
 
     # A file that was named, and whose name tells nothing, is most likely a picture.
@@ -169,7 +185,7 @@ def _ask_about_each(
         path: media_kind(path) or "image" for path in find_files(paths, ("image", "video", "audio", "file"))
     }
     main_kind = statistics.mode(kinds.values())
-    wanted = needed | {_ABILITIES[main_kind]}
+    wanted = needed | {_NEEDED_INPUTS[main_kind]}
 
     def print_result(_: Job, result: Result) -> None:
         text = f"error: {result['error']['message']}" if result["error"] else result["text"]
@@ -185,19 +201,42 @@ def _ask_about_each(
                 file_job(path, [model_name, *options], functools.partial(answer, client, kind, path))
                 for path, kind in kinds.items()
             ]
-            with ResultFile(output, (job.id for job in jobs)) as results:
+            with (
+                json_lines_of(output) as lines_path,
+                ResultFile(lines_path, (job.id for job in jobs)) as results,
+            ):
                 return await results.run(jobs, max_concurrency, None if output else print_result)
 
     if uvloop.run(run()):
         raise SystemExit(1)
 
 
-def _print_deltas(deltas: Iterable[str]) -> None:
-    """Prints streamed text as it arrives, without its leading whitespace and with a final line break."""
-    has_printed = False
-    for delta in deltas:
-        if not has_printed:
-            delta = delta.lstrip()
-            has_printed = bool(delta)
-        click.echo(delta, nl=False)
-    click.echo()
+def _with_piped_text(question: str, paths: Sequence[Path], attached_paths: Sequence[Path]) -> str:
+    """Returns the question, which the piped text is or follows if a - says so."""
+    num_readers = (question == "-") + [*paths, *attached_paths].count(terminal.STDIN)
+    if num_readers > 1:
+        raise click.UsageError("piped input can stand for only one thing; give the question and one -")
+    if question == "-":
+        if sys.stdin.isatty():
+            raise click.UsageError("give a question, or pipe one in")
+        return terminal.read_stdin_text()
+    if terminal.STDIN in paths:
+        return f"{question}\n\n{terminal.read_stdin_text()}"
+    if not num_readers:
+        terminal.note_unread_pipe()
+    return question
+
+
+def _join_answer(deltas: Iterable[Any]) -> dict[str, Any]:
+    """Returns a whole answer as the JSON that `--output` writes."""
+    from triptych.v1.inference_pb2 import FinishReason
+
+    deltas = list(deltas)
+    last = deltas[-1]
+    return {
+        "text": "".join(delta.text for delta in deltas).strip(),
+        "reasoning": "".join(delta.reasoning for delta in deltas).strip(),
+        "finish_reason": FinishReason.Name(last.finish_reason).removeprefix("FINISH_REASON_").lower(),
+        "usage": {name: getattr(last.usage, name) for name in last.usage.DESCRIPTOR.fields_by_name},
+        "timings": {name: getattr(last.timings, name) for name in last.timings.DESCRIPTOR.fields_by_name},
+    }

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from triptych.cli.flags import flag, is_multi_valued
+from triptych.cli.flags import HELP_HEADINGS, flag, help_heading, is_multi_valued
 from triptych.core.errors import StartupError
 from triptych.core.redaction import REDACTED, redact
 from triptych.core.settings import DECLARATIONS
@@ -51,7 +51,17 @@ def parsed_arguments() -> list[FlagArguments]:
 
 
 class SettingsCommand(click.Command):
-    """A click command that also reads vLLM's forms `--flag a b c` and `--flag.key value`."""
+    """A click command that groups its flags, and reads vLLM's `--flag a b c` and `--flag.key value`."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {heading: [] for heading in HELP_HEADINGS}
+        for param in self.get_params(ctx):
+            if row := param.get_help_record(ctx):
+                groups[help_heading(str(param.name))].append(row)
+        for heading, rows in groups.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         arguments = _split(ctx, args)

@@ -1,26 +1,24 @@
-"""The connection flags and the gRPC client that `triptych ask`, `embed` and `transcribe` share."""
+"""The connection flags and the gRPC client that `triptych ask`, `chat`, `embed` and `transcribe` share."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from triptych.cli.flags import DEFAULTS, ENV_PREFIX
+from triptych.cli.flags import ENV_PREFIX
 
 if TYPE_CHECKING:
     from triptych.client import AsyncClient, Client
-    from triptych.v1.inference_pb2 import GetModelResponse
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 EXISTING_PATH = click.Path(exists=True, path_type=Path)
+FILE_OR_STDIN = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
+PATH_OR_STDIN = click.Path(exists=True, allow_dash=True, path_type=Path)
 CONCURRENCY = click.IntRange(1, 4096)
-_PROBE_SECONDS = 5
-_MAX_LOCAL_MODELS = 16
-"""Number of consecutive ports that are tried when no address is given."""
 
 
 def _parse_client_key(text: str) -> str:
@@ -46,9 +44,10 @@ _CONNECTION_OPTIONS = (
     click.option(
         "--address",
         envvar=f"{ENV_PREFIX}ADDRESS",
-        metavar="HOST:PORT",
-        help="A model's gRPC port. By default, the first suitable model of `triptych serve` on this machine.",
+        metavar="ADDRESS",
+        help="The server's http:// address, or a model's gRPC HOST:PORT. By default, `triptych serve` here.",
     ),
+    click.option("--model", "-m", metavar="NAME", help="By default, the first model that suits."),
 )
 
 
@@ -61,69 +60,25 @@ def connection_options(command: Command) -> Command:
 
 @contextmanager
 def connect(
-    is_suitable: Callable[[set[str]], bool], address: str | None, **client_kwargs: Any
+    is_suitable: Callable[[set[str]], bool], address: str | None, model: str | None, **client_kwargs: Any
 ) -> Iterator["Client"]:
-    """Opens a client, and turns gRPC errors in the block into one-line click errors.
-
-    Without an address, it uses the first local model whose `abilities` suit.
-    """
-    import grpc
-
+    """Opens a client of the named or else the first suitable model, and shortens gRPC errors to a line."""
+    from triptych.cli.discovery import find_model, one_line_errors
     from triptych.client import Client
 
-    address = address or _find_local_model(is_suitable, client_kwargs)
-    try:
-        with Client(address, **client_kwargs) as client:
-            yield client
-    except grpc.RpcError as error:
-        # An error that came from a server has trailing metadata, and a failure to connect has none.
-        if error.code() == grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata():
-            raise click.ClickException(
-                f"no server answers at {address}; is `triptych serve` running, and does it use TLS?"
-            ) from None
-        raise click.ClickException(error.details() or error.code().name) from None
+    target = find_model(is_suitable, address, model, client_kwargs)
+    with one_line_errors(target.address), Client(target.address, **target.client_kwargs) as client:
+        yield client
 
 
 @asynccontextmanager
 async def connect_async(
-    is_suitable: Callable[[set[str]], bool], address: str | None, **client_kwargs: Any
+    is_suitable: Callable[[set[str]], bool], address: str | None, model: str | None, **client_kwargs: Any
 ) -> AsyncIterator[tuple["AsyncClient", set[str], str]]:
-    """Like `connect`, for many calls at once. It also gives the model's `abilities` and its name."""
+    """Like `connect`, for many calls at once. It also gives the model's capabilities and its name."""
+    from triptych.cli.discovery import find_model
     from triptych.client import AsyncClient
 
-    address = address or _find_local_model(is_suitable, client_kwargs)
-    with connect(is_suitable, address, **client_kwargs) as probe:
-        model = probe.get_model(timeout=_PROBE_SECONDS)
-    async with AsyncClient(address, **client_kwargs) as client:
-        yield client, abilities(model), model.name
-
-
-def abilities(model: "GetModelResponse") -> set[str]:
-    """Returns the names of a model's modalities and tasks, such as {"text", "image", "generate"}."""
-    from triptych.v1.inference_pb2 import Modality, Task
-
-    names = [*map(Modality.Name, model.modalities), *map(Task.Name, model.tasks)]
-    found = {name.partition("_")[2].lower() for name in names}
-    if not model.tasks:
-        # An older server names no task.
-        found.add("generate" if "text" in found else "transcribe")
-    return found
-
-
-def _find_local_model(is_suitable: Callable[[set[str]], bool], client_kwargs: dict[str, Any]) -> str:
-    """Returns the address of the first suitable model of a local `triptych serve`.
-
-    The models have consecutive ports, so the search stops at the first port whose call fails.
-    """
-    import grpc
-
-    from triptych.client import Client
-
-    addresses = [f"{DEFAULTS.host}:{DEFAULTS.grpc_port + index}" for index in range(_MAX_LOCAL_MODELS)]
-    with suppress(grpc.RpcError):
-        for address in addresses:
-            with Client(address, **client_kwargs) as client:
-                if is_suitable(abilities(client.get_model(timeout=_PROBE_SECONDS))):
-                    return address
-    # No model is suitable. The request goes to the first port, whose error will tell the user why.
-    return addresses[0]
+    target = find_model(is_suitable, address, model, client_kwargs)
+    async with AsyncClient(target.address, **target.client_kwargs) as client:
+        yield client, target.capabilities, target.names[0]

@@ -1,6 +1,7 @@
 """`triptych embed`: has a running server embed texts and pictures, and writes JSON Lines."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,7 +24,7 @@ from triptych.cli.connection import CONCURRENCY, EXISTING_PATH, connect_async, c
     "--output",
     "-o",
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
-    help="Write to this file, and go on from what it holds.",
+    help="Write to this file, as one array if it is a .json, and go on from what it holds.",
 )
 @click.option("--dimensions", type=click.IntRange(1, 2**31 - 1), help="Keep only this many values of each.")
 @click.option(
@@ -47,18 +48,21 @@ def embed(
     from triptych.cli.bulk.grpc_jobs import file_job, grpc_job
     from triptych.cli.bulk.inputs import TextLines, check_line, find_files
     from triptych.cli.bulk.jobs import Job, Result, job_id
+    from triptych.cli.bulk.json_array import json_lines_of
     from triptych.cli.bulk.result_file import ResultFile
     from triptych.client import image
 
     if not (texts or images or input_file):
-        raise click.UsageError("give texts, --image or --input-file")
+        if sys.stdin.isatty():
+            raise click.UsageError("give texts, --image or --input-file, or pipe in a text on each line")
+        input_file = sys.stdin.buffer
     files = find_files(images, ["image"])
     needed = {"embed", "image"} if images else {"embed"}
 
     async def run(stack: ExitStack) -> int:
         lines = stack.enter_context(TextLines(input_file)) if input_file else ()
-        async with connect_async(needed.issubset, **connection) as (client, abilities, model_name):
-            if not needed <= abilities:
+        async with connect_async(needed.issubset, **connection) as (client, capabilities, model_name):
+            if not needed <= capabilities:
                 raise click.ClickException(f"{model_name} does not embed {'pictures' if images else 'texts'}")
             options = (model_name, dimensions)
 
@@ -81,7 +85,10 @@ def embed(
                 for path in files:
                     yield file_job(path, options, functools.partial(embed_one, path))
 
-            with ResultFile(output, (job.id for job in jobs())) as results:
+            with (
+                json_lines_of(output) as lines_path,
+                ResultFile(lines_path, (job.id for job in jobs())) as results,
+            ):
                 return await results.run(jobs(), max_concurrency)
 
     with ExitStack() as stack:

@@ -20,6 +20,20 @@ _ON_EVERY_COMMAND = ("media_io_kwargs", "reasoning_parser", "rope_scaling", "spe
 """The settings whose flags are in every service's public surface, though not all of them use one."""
 # A deployment that vLLM's variable protected must not come up without a key.
 _API_KEY_ENV_VARS = (f"{ENV_PREFIX}API_KEY", "VLLM_API_KEY")
+_COMMON_SETTINGS = (
+    *("host", "port", "api_key", "served_model_name", "revision"),
+    *("max_model_len", "kv_cache_memory_bytes", "quantization", "device", "threads"),
+)
+_HEADINGS = {group: str(group.__doc__).removesuffix(".") for group in Settings.__bases__}
+HELP_HEADINGS = ("Common options", *_HEADINGS.values())
+
+
+def help_heading(name: str) -> str:
+    """Returns the heading of an option in `--help`. One that is not a setting counts as common."""
+    for group, heading in _HEADINGS.items():
+        if name in group.__annotations__ and name not in _COMMON_SETTINGS:
+            return heading
+    return HELP_HEADINGS[0]
 
 
 def flag(name: str) -> str:

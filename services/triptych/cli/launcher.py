@@ -221,7 +221,8 @@ def _print_ready(server: Settings, processes: list[ServiceProcess]) -> None:
     grpc_addresses = ", ".join(
         f"{join_address(server.host, model.grpc_port)} ({model.model_names[0]})" for model in models
     )
-    print(f"Ready: OpenAI API at {url}, gRPC at {grpc_addresses}", flush=True)
+    page = f"; try it in a browser at {url.removesuffix('v1')}" if server.playground else ""
+    print(f"Ready: OpenAI API at {url}, gRPC at {grpc_addresses}{page}", flush=True)
 
 
 def _supervise(server: Settings, processes: list[ServiceProcess]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from triptych.cli import ask, bench, embed, transcribe
+from triptych.cli import ask, bench, chat, embed, transcribe
 from triptych.cli.ambiguity import check_keys, check_other_values
 from triptych.cli.command_line import RedactingGroup, SettingsCommand, parsed_arguments, where_the_model_goes
 from triptych.cli.config_file import SettingValues, read_config
@@ -180,5 +180,6 @@ main.add_command(_service_command(ENCODER, help="Run a model's encoder alone."))
 main.add_command(_service_command(DECODER, help="Run a model's decoder alone."))
 main.add_command(bench.bench)
 main.add_command(ask.ask)
+main.add_command(chat.chat)
 main.add_command(embed.embed)
 main.add_command(transcribe.transcribe)

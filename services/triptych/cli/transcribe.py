@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from triptych.cli.connection import CONCURRENCY, EXISTING_PATH, connect, connect_async, connection_options
+from triptych.cli import terminal
+from triptych.cli.connection import CONCURRENCY, PATH_OR_STDIN, connect, connect_async, connection_options
 from triptych.core import subtitles
 from triptych.core.errors import InvalidRequest
 
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
     from triptych.v1.transcription_pb2 import TranscribeResponse
 
 _SUBTITLE_FORMATS = ("srt", "vtt")
-_SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt"}
+_SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 _NEEDED = frozenset(["transcribe"])
 _SENTENCE_BREAK = re.compile(r"(?<=[.?!])( |$)")
 
 
 @click.command()
-@click.argument("file", type=EXISTING_PATH, nargs=-1, required=True)
+@click.argument("file", type=PATH_OR_STDIN, nargs=-1, required=True)
 @click.option("--language", help="The spoken language, such as en. By default it is detected.")
 @click.option("--prompt", default="", help="Text that guides spelling and style.")
 @click.option("--translate", is_flag=True, help="Write the text in English.")
@@ -35,9 +36,7 @@ _SENTENCE_BREAK = re.compile(r"(?<=[.?!])( |$)")
     type=click.Path(path_type=Path),
     help="Write to this file or, for many recordings, into this folder.",
 )
-@click.option(
-    "--format", type=click.Choice(["text", *_SUBTITLE_FORMATS]), help="By default, as the output's name says."
-)
+@click.option("--format", type=click.Choice(list(_SUFFIXES)), help="By default, as the output's name says.")
 @click.option(
     "--max-line-width",
     default=subtitles.CueLimits.max_line_width,
@@ -71,7 +70,7 @@ def transcribe(
     max_concurrency: int,
     **connection: Any,
 ) -> None:
-    """Have a running server write down a recording.
+    """Have a running server write down a recording, or with - one that is piped in.
 
     With several, or a folder, each gets a file of its own beside it. Files that exist already are kept.
     """
@@ -80,13 +79,15 @@ def transcribe(
     except InvalidRequest as error:
         raise click.UsageError("--" + str(error).replace("_", "-")) from None
     is_many = len(file) > 1 or file[0].is_dir() or bool(output and output.is_dir())
+    if is_many and terminal.STDIN in file:
+        raise click.UsageError("a piped recording must be the only one, and its --output must be a file")
     if not format:
         format = output.suffix[1:].lower() if output and not is_many else "text"
     options: Transcription = {
         "language": language,
         "prompt": prompt,
         "translate": translate,
-        "timestamps": "words" if format in _SUBTITLE_FORMATS else None,
+        "timestamps": "words" if format in (*_SUBTITLE_FORMATS, "json") else None,
     }
     if is_many:
         _transcribe_each(file, output, format, cue_limits, options, max_concurrency, connection)
@@ -104,26 +105,21 @@ def _transcribe_one(
 ) -> None:
     """Writes one transcript to `output`, or prints it as it comes."""
     if output:
-        _check_output_path(output, input_path=file)
+        terminal.check_output_path(output, [file])
+    source = terminal.read_stdin() if file == terminal.STDIN else file
     to_terminal = not output and sys.stdout.isatty()
     with connect(_NEEDED.issubset, **connection) as client:
         chunks = _with_progress_bar(
-            client.transcribe(file, **options), label=file.name, to_terminal=to_terminal
+            client.transcribe(source, **options), label=file.name, to_terminal=to_terminal
         )
-        if format in _SUBTITLE_FORMATS:
-            deltas = _format_subtitles(chunks, format, cue_limits)
-        else:
-            # A terminal shows only complete lines above the progress bar.
-            deltas = _format_text(chunks, one_sentence_per_line=to_terminal)
+        # A terminal shows only complete lines above the progress bar.
+        deltas = _format(chunks, format, cue_limits, one_sentence_per_line=to_terminal)
         if not output:
             for delta in deltas:
                 print(delta, end="", flush=not to_terminal)
             return
         transcript = "".join(deltas)
-    try:
-        output.write_text(transcript, encoding="utf-8")
-    except OSError as error:
-        raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
+    terminal.write_output(output, transcript)
 
 
 def _transcribe_each(
@@ -150,11 +146,7 @@ def _transcribe_each(
 
     async def transcribe_file(client: "AsyncClient", file: Path) -> Result:
         chunks = [chunk async for chunk in client.transcribe(file, **options)]
-        if format in _SUBTITLE_FORMATS:
-            deltas = _format_subtitles(chunks, format, cue_limits)
-        else:
-            deltas = _format_text(chunks, one_sentence_per_line=False)
-        _write_whole(outputs[file], "".join(deltas))
+        _write_whole(outputs[file], "".join(_format(chunks, format, cue_limits)))
         return {}
 
     def print_failure(_: Job, result: Result) -> None:
@@ -162,8 +154,8 @@ def _transcribe_each(
             print(printable(f"{result['file']}: error: {result['error']['message']}"), file=sys.stderr)
 
     async def run() -> int:
-        async with connect_async(_NEEDED.issubset, **connection) as (client, abilities, model_name):
-            if "transcribe" not in abilities:
+        async with connect_async(_NEEDED.issubset, **connection) as (client, capabilities, model_name):
+            if "transcribe" not in capabilities:
                 raise click.ClickException(f"{model_name} does not transcribe speech")
             jobs = [
                 grpc_job(str(file), {"file": str(file)}, functools.partial(transcribe_file, client, file))
@@ -204,12 +196,6 @@ def _write_whole(path: Path, text: str) -> None:
     partial_path.replace(path)
 
 
-def _check_output_path(output: Path, input_path: Path) -> None:
-    """Rejects an output path that lies in a missing folder or would overwrite the audio."""
-    if not output.parent.is_dir() or (output.exists() and output.samefile(input_path)):
-        raise click.BadParameter("it must be another file, in a folder that exists", param_hint="--output")
-
-
 def _with_progress_bar(
     chunks: Iterable["TranscribeResponse"], *, label: str, to_terminal: bool
 ) -> Iterator["TranscribeResponse"]:
@@ -233,6 +219,38 @@ def _with_progress_bar(
             total_seconds = chunk.expected_seconds or chunk.summary.duration_seconds or None
             progress.update(task_id, total=total_seconds, completed=chunk.position_seconds)
             yield chunk
+
+
+def _format(
+    chunks: Iterable["TranscribeResponse"],
+    format: Any,
+    limits: subtitles.CueLimits,
+    *,
+    one_sentence_per_line: bool = False,
+) -> Iterator[str]:
+    """Yields the pieces of a transcript in a format. An unknown one is text."""
+    if format in _SUBTITLE_FORMATS:
+        return _format_subtitles(chunks, format, limits)
+    if format == "json":
+        return _format_json(chunks)
+    return _format_text(chunks, one_sentence_per_line=one_sentence_per_line)
+
+
+def _format_json(chunks: Iterable["TranscribeResponse"]) -> Iterator[str]:
+    """Yields one object with the text, and its segments and words with their times in seconds."""
+
+    def timed(span: Any) -> dict[str, Any]:
+        return {"text": span.text.strip(), "start": span.start_seconds, "end": span.end_seconds}
+
+    chunks = list(chunks)
+    segments = [segment for chunk in chunks for segment in chunk.segments]
+    transcript = {
+        "text": "".join(chunk.text for chunk in chunks),
+        "language": chunks[-1].summary.language_name,
+        "duration": chunks[-1].summary.duration_seconds,
+        "segments": [timed(segment) | {"words": list(map(timed, segment.words))} for segment in segments],
+    }
+    yield terminal.to_json_text(transcript)
 
 
 def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_line: bool) -> Iterator[str]:

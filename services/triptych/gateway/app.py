@@ -28,12 +28,14 @@ from triptych.gateway.middleware import (
     RequestIdMiddleware,
     ResponseCountMiddleware,
 )
+from triptych.gateway.playground import routes as playground
 from triptych.gateway.pooling import embeddings, scoring
 from triptych.gateway.remote_models import RemoteModel, RemoteModels
 from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
 from triptych.gateway.speech.realtime import serve_realtime
 from triptych.gateway.unknown_fields import IGNORED_PARAMETERS_HEADER, UnknownFieldsMiddleware
+from triptych.rpc.capabilities import input_names, task_names
 from triptych.telemetry.metrics import publish_busy_seconds, publish_requests
 
 _TELEMETRY: Any = {
@@ -43,6 +45,8 @@ _TELEMETRY: Any = {
     "exclude": lambda scope: scope.get("method") != "POST",
 }
 """The settings of FastAPI's OpenTelemetry support: one span for each POST request, and nothing else."""
+_PUBLIC_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
+"""The paths that need no API key."""
 _FORM_LIMITS: Any = {"max_fields": MAX_FORM_FIELDS, "max_files": MAX_FORM_FIELDS}
 
 
@@ -59,7 +63,12 @@ def build_app(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     if not settings.strict_parameters:
         app.add_middleware(UnknownFieldsMiddleware)
     app.add_middleware(AdmissionMiddleware, admission=admission, settings=settings)
-    app.add_middleware(AuthenticationMiddleware, keys=ApiKeys(settings.api_key), root_path=settings.root_path)
+    app.add_middleware(
+        AuthenticationMiddleware,
+        keys=ApiKeys(settings.api_key),
+        public_paths=_PUBLIC_PATHS + (playground.PATHS if settings.playground else ()),
+        root_path=settings.root_path,
+    )
     app.add_middleware(ExchangeMiddleware, settings=settings)
     if settings.allowed_origins:
         app.add_middleware(
@@ -112,6 +121,8 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     for router in routers:
         app.include_router(router, dependencies=dependencies)
     _add_probe_routes(app, models, scraper)
+    if settings.playground:
+        playground.add_playground(app)
 
     @app.get("/ping")
     @app.post("/ping")
@@ -157,7 +168,11 @@ def _build_info_router(models: RemoteModels) -> APIRouter:
             "object": "model",
             "created": start_time,
             "owned_by": "triptych",
+            "root": model.name,
             "max_model_len": model.info.max_model_len,
+            "inputs": input_names(model.info),
+            "tasks": task_names(model.info),
+            "grpc_port": model.info.grpc_port,
         }
 
     @router.get("/v1/models")

@@ -5,6 +5,7 @@ requests and bytes, and cancels it if the client disconnects. `json_body` then p
 """
 
 import asyncio
+from collections.abc import Sequence
 
 from prometheus_client import Counter
 from starlette.datastructures import Headers
@@ -27,8 +28,6 @@ from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
 from triptych.gateway.serving import sse_error_event
 
-_PUBLIC_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
-"""The paths that need no API key."""
 _API_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 """The prefix of the WebSocket subprotocol that carries an API key, since browsers cannot set its headers."""
 _BODY_IDLE_SECONDS = 60
@@ -81,10 +80,10 @@ class ResponseCountMiddleware:
 class AuthenticationMiddleware:
     """Answers 401 to a request without a valid API key, on every path but the public ones."""
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys, root_path: str) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys, public_paths: Sequence[str], root_path: str) -> None:
         self._app = app
         self._keys = keys
-        self._public_paths = {*_PUBLIC_PATHS, *(root_path + path for path in _PUBLIC_PATHS)}
+        self._public_paths = {*public_paths, *(root_path + path for path in public_paths)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in self._public_paths:

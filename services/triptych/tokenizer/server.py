@@ -32,7 +32,7 @@ async def run_server(settings: Settings, model: ServedModel) -> None:
     readiness = Readiness(model, input_processor, pipeline, pooling)
 
     StageServicer(server, TOKENIZER, model.revision, settings, dict).add_to_server()
-    inference_servicer = InferenceServicer(model, input_processor, pipeline, pooling)
+    inference_servicer = InferenceServicer(model, input_processor, pipeline, pooling, settings.grpc_port)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference_servicer, server.grpc)
     tokenizer_servicer = TokenizerServicer(model, input_processor)
     tokenizer_pb2_grpc.add_TokenizerServiceServicer_to_server(tokenizer_servicer, server.grpc)

@@ -53,7 +53,9 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         input_processor: InputProcessor,
         pipeline: Pipeline,
         pooling: PoolingRequests,
+        grpc_port: int,
     ) -> None:
+        self._grpc_port = grpc_port
         self._model = model
         self._input_processor = input_processor
         self._pipeline = pipeline
@@ -149,6 +151,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             revision=model.revision,
             streams_audio=bool(model.transcriber and model.transcriber.is_streaming),
             tasks=_tasks(model),
+            grpc_port=self._grpc_port,
         )
 
 

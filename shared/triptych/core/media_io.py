@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.core.limits import MAX_SAMPLED_FRAMES
-from triptych.core.setting_parsers import json_object
+from triptych.core.settings.parsers import json_object
 
 NO_LIMIT = -1
 """The `num_frames` that asks for as many as fit, and the `fps` that asks for the model's own."""

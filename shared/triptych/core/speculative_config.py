@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from triptych.core.setting_parsers import json_object
+from triptych.core.settings.parsers import json_object
 
 _NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _DEFAULT_NGRAM_SIZE = 5
