@@ -91,6 +91,8 @@ def test_serve_works_when_installed_from_a_wheel(checkout, tiny_idefics3, tmp_pa
     program = environment / "bin/triptych"
     with Serve(tiny_idefics3, "--served-model-name", "model", program=program, cwd=tmp_path) as server:
         completion = chat(server, messages=[user(image_part(image_files.plain("red")))], max_tokens=3)
+        assert "playground/main.js" in server.http.get("/").text
+        assert server.http.get("/playground/main.js").is_success
     assert completion.usage.completion_tokens == 3
 
 

@@ -564,6 +564,7 @@ def _(endpoint, deployment):
 # Routes that take no input, called many times at once.
 
 for _name, _endpoint in {
+    "pages": "GET /",
     "health": "GET /health",
     "ping": "GET /ping",
     "post-ping": "POST /ping",
@@ -575,6 +576,11 @@ for _name, _endpoint in {
     "openapi": "GET /openapi.json",
 }.items():
     row(_endpoint, f"many-{_name}", copies=16)(lambda endpoint, _: HttpCall(endpoint))
+
+
+@row("GET /playground/{name}", "many-page-files", copies=16)
+def _(*_):
+    return HttpCall("GET /playground/speech.mp3")
 
 
 @row("GET /v1/models/{model}", "long-model-name", refusal="not served", copies=16)

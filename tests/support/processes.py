@@ -94,11 +94,13 @@ def grpc_health(address, service=""):
     return HealthCheckResponse.ServingStatus.Name(response.status)
 
 
-def run_triptych(*arguments, env=None, cwd=None):
+def run_triptych(*arguments, env=None, cwd=None, stdin=None):
     """Runs the `triptych` command to its end, and returns the completed process with its output as text."""
     command = [TRIPTYCH, *map(str, arguments)]
     variables = os.environ | (env or {})
-    return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        command, env=variables, cwd=cwd, stdin=stdin, capture_output=True, text=True, check=False
+    )
 
 
 class Command(contextlib.AbstractContextManager):

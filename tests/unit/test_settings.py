@@ -5,9 +5,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from support.recommended_commands import RECOMMENDED_FLAGS
 from triptych.cli.flags import flag, to_arguments
+from triptych.cli.main import main
 from triptych.cli.vllm_flags import VLLM_FLAGS
 from triptych.core.settings import DECLARATIONS, Settings
 from triptych.core.sizes import GIB, parse_size
@@ -187,3 +189,11 @@ def test_the_commands_that_makers_recommend_are_accepted(parse, flags):
 def test_media_limits_in_vllms_older_form(parse):
     [settings] = parse("serve", "a", "--limit-mm-per-prompt", "image=4,audio=1")
     assert settings.limit_mm_per_prompt == {"image": 4, "audio": 1}
+
+
+def test_help_groups_every_flag_with_the_common_ones_first():
+    text = CliRunner().invoke(main, ["serve", "--help"]).output
+    common, _, others = text.partition("The checkpoint and its names:")
+    assert "--max-model-len N" in common
+    assert "--rope-theta" in others.partition("Devices, dtypes and kernels:")[0]
+    assert all(f" {flag(name)} " in text for name, each in DECLARATIONS.items() if "serve" in each.commands)

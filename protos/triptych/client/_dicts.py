@@ -42,7 +42,7 @@ def to_message(message: Message | JsonObject) -> Message:
 def to_part(part: Any) -> ContentPart:
     """Converts a text, an attachment or one of OpenAI's content parts."""
     for part_type, name in _PART_FIELDS.items():
-        if isinstance(part, part_type):
+        if issubclass(type(part), part_type):
             return ContentPart(**{name: part})
     if not isinstance(part, Mapping):
         raise TypeError(f"a part of a message must be a string, a dict or an attachment, not {type(part)}")
@@ -50,22 +50,22 @@ def to_part(part: Any) -> ContentPart:
 
 
 def _part_fields(part: JsonObject) -> JsonObject:
-    kind = part.get("type")
-    match kind, part.get(str(kind)):
-        case "text", str(text):
-            return {"text": text}
-        case "image_url" | "audio_url" | "video_url", str(url):
-            return {kind.removesuffix("_url"): {"url": url}}
-        case "image_url" | "audio_url" | "video_url", {"url": url, **options}:
-            return {kind.removesuffix("_url"): {"url": url, **_detail_field(options)}}
+    kind = str(part.get("type"))
+    value: Any = part.get(kind)
+    match kind, value:
+        case "text", str():
+            return {"text": value}
+        case "image_url" | "audio_url" | "video_url", str():
+            return {kind.removesuffix("_url"): {"url": value}}
+        case "image_url" | "audio_url" | "video_url", {"url": url}:
+            return {kind.removesuffix("_url"): {"url": url, **_detail_field(value)}}
         case "input_audio", {"data": data}:
             return {"audio": {"url": f"data:;base64,{data}"}}
-        case "file", {"file_data": url, **options}:
-            detail = _detail_field(options)
-            options.pop("detail", None)
-            content = options.pop("content", "auto").replace("auto", "unspecified")
+        case "file", {"file_data": url}:
+            content = value.get("content", "auto").replace("auto", "unspecified")
+            fields = {"url": url, "filename": value.get("filename"), "pages": value.get("pages")}
             return {
-                "file": {"url": url, "content": f"DOCUMENT_CONTENT_{content.upper()}", **options, **detail}
+                "file": {**fields, "content": f"DOCUMENT_CONTENT_{content.upper()}", **_detail_field(value)}
             }
     raise ValueError(
         f"a part of the type {kind!r} is unknown or lacks its field; "

@@ -70,9 +70,9 @@ def transcribe(
     max_concurrency: int,
     **connection: Any,
 ) -> None:
-    """Have a running server write down a recording, or with - one that is piped in.
+    """Have a running server write down a recording.
 
-    With several, or a folder, each gets a file of its own beside it. Files that exist already are kept.
+    A - is one that is piped in. With several, or a folder, each gets a file of its own beside it. Files that exist already are kept.
     """
     try:
         cue_limits = subtitles.CueLimits(max_line_width, max_line_count, max_cue_seconds)

@@ -84,7 +84,7 @@ def repeating_progress() -> Iterator[None]:
         if record.name != __name__:
             last_time = time.monotonic()
             if record.levelno == logging.INFO:
-                last_message = record.getMessage().partition(",")[0]
+                last_message = re.split("[,:] ", record.getMessage())[0]
         return True
 
     def repeat() -> None:

@@ -78,10 +78,10 @@ def test_an_abandoned_request(server):
 def test_grpc_calls(server):
     route = "InferenceService/Generate"
     with server.client() as client:
-        list(client.generate(SECRET, max_tokens=3, ignore_eos=True))
+        list(client.with_options(request_id="grpc").generate(SECRET, max_tokens=3, ignore_eos=True))
         with pytest.raises(grpc.RpcError):
             list(client.generate(SECRET, temperature=-1))
-    assert only_line(server, route=route, status="OK")["output_tokens"] == 3
+    assert only_line(server, request_id="grpc", route=route, status="OK")["output_tokens"] == 3
     assert "temperature" in only_line(server, route=route, status="INVALID_ARGUMENT")["error"]
 
 
@@ -96,3 +96,12 @@ def test_an_unknown_route_is_named_with_those_that_exist(server):
     message = server.http.post("/v1/chat").json()["error"]["message"]
     assert "POST /v1/chat" in message
     assert "/v1/audio/transcriptions" in message
+
+
+def test_the_python_client_sends_an_id_and_a_trace_context(server):
+    with server.client() as client:
+        traced = client.with_options(request_id="mine", trace_context=traceparent("cd" * 16))
+        deltas = traced.generate([{"role": "user", "content": "Hi"}], structured_output={"choice": ["yes"]})
+        assert "".join(delta.text for delta in deltas) == "yes"
+        client.tokenize("Hi")
+    assert only_line(server, request_id="mine")["trace_id"] == "cd" * 16

@@ -34,3 +34,20 @@ def test_models(server):
 
 def test_version(server):
     assert server.http.get("/version").json() == {"version": version("triptych")}
+
+
+def test_models_list_their_inputs_and_tasks(server):
+    vision, speech = server.openai.models.list()
+    assert (vision.inputs, vision.tasks) == (["text", "image", "video", "file"], ["generate"])
+    assert (speech.inputs, speech.tasks, speech.grpc_port) == (
+        ["audio"],
+        ["transcribe"],
+        server.grpc_port + 1,
+    )
+
+
+def test_the_page_is_served_under_a_strict_policy(server):
+    response = server.http.get("/")
+    assert "<title>Triptych</title>" in response.text
+    assert response.headers["content-security-policy"].startswith("default-src 'none'")
+    assert server.http.get("/playground/..%2Froutes.py").status_code == 404

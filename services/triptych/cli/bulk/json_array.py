@@ -29,7 +29,7 @@ def json_lines_of(output: Path | None) -> Iterator[Path | None]:
             if is_unpacked and lines_path.stat().st_size == num_bytes:
                 # `output` holds all of it, and is the file that the user knows.
                 lines_path.unlink()
-                error.message = error.message.replace(lines_path.name, output.name)
+                raise click.ClickException(error.message.replace(lines_path.name, output.name)) from None
             raise
         _pack(lines_path, partial_path)
         partial_path.replace(output)

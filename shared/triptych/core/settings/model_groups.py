@@ -61,6 +61,41 @@ class CheckpointSettings:
         stages=STAGES,
         help="The model's name in APIs and metrics; further names are aliases.",
     )
+    hf_overrides: Mapping[str, Any] = model_setting(
+        default={},
+        parse=parsers.json_object,
+        metavar="JSON",
+        stages=STAGES,
+        help="Overrides fields of config.json.",
+    )
+    rope_scaling: Mapping[str, Any] = model_setting(
+        default={},
+        parse=parsers.json_object,
+        metavar="JSON",
+        stages=STAGES,
+        help='Scales RoPE for a longer context, as in {"rope_type": "yarn", "factor": 4}.',
+    )
+    rope_theta: float | None = model_setting(
+        default=None,
+        parse=parsers.rope_theta,
+        metavar="NUMBER",
+        stages=STAGES,
+        help="Overrides the base of the language model's RoPE.",
+    )
+    model_impl: str = model_setting(
+        default="auto",
+        parse=parsers.OneOf("auto", "native", "vllm", "transformers"),
+        metavar="NAME",
+        stages=STAGES,
+        help="native (or vllm), transformers, or auto, which is native where the model type has a family.",
+    )
+    runner: str = model_setting(
+        default="auto",
+        parse=parsers.OneOf("auto", "generate", "pooling"),
+        metavar="NAME",
+        stages=(GATEWAY, *STAGES),
+        help="generate, pooling (to embed or rerank), or auto, which follows the checkpoint's files.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,41 +159,6 @@ class DeviceSettings:
             "int8 and int4 multiply in integers on a CPU, which is faster; int4 loses far more than int8. "
             "fp8 only saves memory. Other values must agree with the checkpoint."
         ),
-    )
-    hf_overrides: Mapping[str, Any] = model_setting(
-        default={},
-        parse=parsers.json_object,
-        metavar="JSON",
-        stages=STAGES,
-        help="Overrides fields of config.json.",
-    )
-    rope_scaling: Mapping[str, Any] = model_setting(
-        default={},
-        parse=parsers.json_object,
-        metavar="JSON",
-        stages=STAGES,
-        help='Scales RoPE for a longer context, as in {"rope_type": "yarn", "factor": 4}.',
-    )
-    rope_theta: float | None = model_setting(
-        default=None,
-        parse=parsers.rope_theta,
-        metavar="NUMBER",
-        stages=STAGES,
-        help="Overrides the base of the language model's RoPE.",
-    )
-    model_impl: str = model_setting(
-        default="auto",
-        parse=parsers.OneOf("auto", "native", "vllm", "transformers"),
-        metavar="NAME",
-        stages=STAGES,
-        help="native (or vllm), transformers, or auto, which is native where the model type has a family.",
-    )
-    runner: str = model_setting(
-        default="auto",
-        parse=parsers.OneOf("auto", "generate", "pooling"),
-        metavar="NAME",
-        stages=(GATEWAY, *STAGES),
-        help="generate, pooling (to embed or rerank), or auto, which follows the checkpoint's files.",
     )
     kernels: str = model_setting(
         default="auto",

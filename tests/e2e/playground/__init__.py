@@ -1,0 +1,1 @@
+"""The page at `/` in headless Chromium, against what `make serve` serves."""
