@@ -28,7 +28,7 @@ def test_the_key_reasoning_and_a_lost_connection(open_page, tmp_path):
         say(page, "Think.")
         expect(page.locator(".timings")).to_be_visible()
         expect(page.locator(".reasoning p")).to_be_hidden()
-        page.get_by_text("Reasoning").click()
+        page.get_by_text("Reasoning", exact=True).click()
         expect(page.locator(".reasoning p")).to_have_text(scripted_model.ENDLESS_THOUGHT * 3)
         assert "Hmm" in run_snippet(page, "curl", tmp_path, TRIPTYCH_API_KEY=KEY)
         assert KEY not in page.locator("#snippet-code").input_value()
