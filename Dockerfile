@@ -33,6 +33,8 @@ USER root
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 USER 10001
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/cache/triton
+# GKE mounts the driver here without telling ldconfig. The loader and Triton's linker both read this variable.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=cuda-build /opt/triptych /opt/triptych
 
 FROM runtime AS cpu

@@ -5,7 +5,8 @@ SERVER := .venv/.server
 ENVIRONMENT := .venv/.installed
 CLIENTS := .venv/clients/.installed
 STUBS_OUT ?= protos
-ON_GPU := TEST_ON_GPU=1 PYTHONPATH=protos:shared:services:tests $(or $(GPU_PYTHON),$(BIN)/python)
+GPU_REPORT ?= gpu-report.md
+ON_GPU := TEST_ON_GPU=1 HF_HUB_OFFLINE=1 PYTHONPATH=protos:shared:services:tests:$(PYTHONPATH) $(or $(GPU_PYTHON),$(BIN)/python)
 
 .PHONY: serve test test-all test-gpu lint format stubs check-stubs record-surface
 
@@ -22,9 +23,7 @@ test-all: $(ENVIRONMENT) $(CLIENTS)
 
 # GPU_PYTHON may be any interpreter that has torch, Triton, transformers and pytest.
 test-gpu: $(if $(GPU_PYTHON),,$(ENVIRONMENT))
-	@$(ON_GPU) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(ON_GPU) -m pytest --confcutdir tests/gpu -m gpu -rs tests/gpu $(FLAGS)
-	$(ON_GPU) benchmarks/gpu_decoding.py
+	$(ON_GPU) benchmarks/gpu_report.py $(GPU_REPORT) $(FLAGS)
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check

@@ -226,3 +226,9 @@ def test_the_dashboard_is_offered_to_grafana():
     config_map = render({"grafanaDashboard": {"enabled": True}})["ConfigMap", "triptych-dashboard"]
     assert config_map["metadata"]["labels"]["grafana_dashboard"] == "1"
     assert json.loads(config_map["data"]["triptych.json"])["panels"]
+
+
+def test_a_pod_that_asks_for_a_gpu_insists_on_it():
+    deployments = of_kind(render(example_values("gpu")), "Deployment")
+    on_gpu = {name for name, each in deployments.items() if "--device=cuda" in container(each)["args"]}
+    assert on_gpu == {"triptych-vision-encoder", "triptych-vision-decoder", "triptych-speech-pod"}

@@ -1,6 +1,6 @@
 """These tests run twice: on a fake GPU with Triton's interpreter, and under `make test-gpu` on a real one.
 
-They need no network, and of the libraries only torch, Triton and transformers.
+They need no network and, but for those of the servers, only torch, Triton and transformers.
 """
 
 import sys
@@ -12,6 +12,27 @@ from support.triton_mode import IS_REAL_GPU
 
 # Triton's interpreter has no bfloat16.
 DTYPES = ["float32", "float16", "bfloat16"] if IS_REAL_GPU else ["float32", "float16"]
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Saves a checkpoint of `gpu_models` at first use, or skips the test if transformers lacks it."""
+    from support.gpu_models import SAVERS
+
+    class Folders(dict):
+        def __missing__(self, name):
+            try:
+                # Checkpoints are saved on the host, even if a fake GPU is active.
+                with torch.random.fork_rng(devices=[]), torch._C.DisableTorchFunction():
+                    torch.manual_seed(0)
+                    self[name] = SAVERS[name](tmp_path_factory.mktemp(name))
+            except (AttributeError, ImportError) as error:
+                if "transformers" not in str(error):
+                    raise
+                pytest.skip(f"{name}: {error}")
+            return self[name]
+
+    return Folders()
 
 
 @pytest.fixture

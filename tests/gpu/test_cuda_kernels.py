@@ -1,6 +1,8 @@
 """The GPU back end against the reference one, which computes in float32."""
 
 import logging
+import sys
+import types
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from support.kernel_inputs import (
     sliding_window_ranges,
 )
 from triptych.core.kv_cache_spec import KVCacheSpec
+from triptych.kernels.cuda import gemm, triton_attention
 from triptych.kernels.cuda.backend import CudaKernels
 from triptych.kernels.interface import Activation, Norm
 from triptych.kernels.quantization import cast_to_fp8
@@ -73,6 +76,54 @@ def test_linear_writes_only_within_its_output(gpu, dtype, weight_format, activat
         out = buffer[1:20, 8 : 8 + layer.out_features]
         kernels.linear(copy_to(kernels, x)[:, :131], layer, out, add=add)
         return buffer
+
+    assert_matches_reference(dtype, compute)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "num_tokens", "activation"),
+    [
+        ("awq", 1, Activation.SWIGLU),
+        slow("nf4", 19, Activation.NONE),
+        *(slow(weight_format, 2, Activation.NONE) for weight_format in QUANTIZED_FORMATS),
+    ],
+)
+def test_split_k(gpu, dtype, weight_format, num_tokens, activation):
+    """K has 14 blocks, the last of them partial, in three splits."""
+    assert gemm.choose_num_splits(num_tiles=4, in_features=841) == 3
+    x = torch.randn(num_tokens, 841)
+    initial = torch.randn(num_tokens, 40)
+    weight = random_weight(weight_format, 40, 841)
+    bias = torch.randn(40)
+
+    def compute(kernels):
+        layer = kernels.pack(weight, bias, activation)
+        out = copy_to(kernels, initial)
+        kernels.linear(copy_to(kernels, x), layer, out[:, : layer.out_features], add=num_tokens > 1)
+        return out
+
+    assert_matches_reference(dtype, compute)
+
+
+def test_few_rows_and_long_contexts_have_programs_for_every_multiprocessor():
+    # A 7B model's output projection, and one stream with four KV heads.
+    assert 112 * gemm.choose_num_splits(num_tiles=112, in_features=3584) >= 2 * 132
+    assert 4 * triton_attention.choose_num_splits(4, max_kv_len=32768, is_decode=True) >= 132
+    assert triton_attention.choose_num_splits(1024, max_kv_len=131072, is_decode=True) > 1
+    assert triton_attention.choose_num_splits(1024, max_kv_len=131072, is_decode=False) == 1
+
+
+def test_project_heads(gpu, dtype):
+    x = torch.randn(5, 3 * 16 + 7)
+    weights = torch.randn(3, 24, 16) / 4
+    appended = torch.randn(5, 3, 8)
+
+    def compute(kernels):
+        layers = kernels.group_experts([kernels.pack(weight) for weight in weights])
+        out = kernels.allocate_activations(5, 3 * 32).unflatten(1, (3, 32))
+        heads = copy_to(kernels, x)[:, 7:].unflatten(1, (3, 16))
+        kernels.project_heads(heads, layers, out, copy_to(kernels, appended))
+        return out
 
     assert_matches_reference(dtype, compute)
 
@@ -173,6 +224,7 @@ def test_write_kv_cache_rounds_to_fp8_as_torch_does_and_skips_padding(gpu):
         slow(RAGGED, 2, 2, 16, {"is_causal": False}),
         (RAGGED, 2, 1, 16, {"sliding_window": 20}),
         slow(DECODE, 20, 1, 64, {}),
+        slow([(1, 8300), (3, 40)], 1, 1, 16, {}),
         (DECODE, 4, 2, 16, {"sliding_window": 300}),
     ],
 )
@@ -242,3 +294,11 @@ def test_the_choice_of_attention_is_logged_with_its_reason(attention, dtype, spe
         message = "Triton, since flash-attn is not installed"
     assert message in caplog.text
     assert kernels.block_size == (16 if "Triton" in message else 256)
+
+
+@pytest.mark.parametrize(
+    ("version", "block_size"), [("2.8.3.post1", 256), ("2.8.3+cu12", 256), ("2.8.4", 16)]
+)
+def test_only_the_known_flash_attn_is_used(gpu, monkeypatch, version, block_size):
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(__version__=version))
+    assert CudaKernels(torch.float16).block_size == block_size

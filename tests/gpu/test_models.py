@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import quantizing, qwen3_5
+from support import fake_flash_attn, quantizing, qwen3_5
 from support.engines import Request, run_requests
-from support.gpu_models import SAVERS
+from support.gpu_models import TEXT
 from support.models import edit_json
 from triptych.core.errors import StartupError
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
@@ -16,6 +16,7 @@ from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.sizes import GIB, MIB
 from triptych.decoder.loading import load_engine
+from triptych.decoder.scheduling.request import OutputKind, PromptOutput
 from triptych.models.registry import open_family
 
 pytestmark = [
@@ -26,13 +27,10 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: save(tmp_path_factory.mktemp(name)) for name, save in SAVERS.items()}
-
-
 def engine_for(folder, device, **changes):
     limits = {"max_num_batched_tokens": 24, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**20}
+    # A longer context has more graphs, which the interpreter is slow to capture.
+    limits["max_model_len"] = 128
     choices = {"device": device, "dtype": "float32", "kernels": "auto" if device == "cuda" else "reference"}
     settings = Settings(str(folder), gpu_memory_utilization=0.5, **limits | choices | changes)
     return load_engine(open_family(settings), settings)
@@ -127,6 +125,46 @@ def test_a_padded_graph_gives_the_ordinary_steps_result(gpu, folders):
     )
     assert actual[3].cached_tokens == 16
     assert not gpu or gpu.replays > replays
+
+
+def test_a_sequence_moves_to_a_wider_graph_as_it_grows(attention, gpu, folders, monkeypatch):
+    limits = {"max_model_len": 4096, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**22}
+    limits["max_num_seqs"] = 2
+    requests = [Request(Prompt(tuple(torch.randint(288, (511,)).tolist())), SamplingParams(3, logprobs=1))]
+    expected = run_requests(engine_for(folders["qwen3"], "cpu", **limits), requests)
+    engine = engine_for(folders["qwen3"], "cuda", dtype="float16", **limits)
+    fake_flash_attn.launch_sizes.clear()
+    assert_same_answers(run_requests(engine, requests), expected, 0.02)
+    if gpu and attention == "flash":
+        # Each is (sequences, the longest query, blocks). In the only layer, just the last token attends.
+        assert fake_flash_attn.launch_sizes == [(1, 1, 2), (1, 1, 2), (1, 1, 8)]
+
+
+def test_speculation_and_prompt_logprobs(gpu, folders):
+    few_tokens = dict.fromkeys(range(10, 12), 30.0)
+    requests = [
+        Request(Prompt((10, 11, 10, 10, 11, 11) * 2), SamplingParams(6, logit_bias=few_tokens, logprobs=1))
+    ]
+    scored = PromptOutput(OutputKind.SCORE, range(3))
+    requests.append(Request(Prompt((5, 6, 7, 8)), SamplingParams(1, logprobs=1), (), scored))
+    speculation = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    engine = engine_for(folders["qwen3"], "cuda", speculative_config=speculation, enforce_eager=bool(gpu))
+    actual = run_requests(engine, requests)
+    expected = run_requests(engine_for(folders["qwen3"], "cpu"), requests)
+    assert_same_answers(actual, expected)
+    assert engine.scheduler.speculator.stats.num_accepted_tokens
+    assert actual[1].prompt_logprobs == pytest.approx(expected[1].prompt_logprobs, abs=1e-3)
+
+
+def test_pooling_in_the_decoder(gpu, folders):
+    pooled = PromptOutput(OutputKind.POOL, range(29, 30))
+    requests = [Request(Prompt(tuple(range(30))), SamplingParams(0), (), pooled)]
+    [actual], [expected] = (
+        run_requests(engine_for(folders["qwen3"], device, runner="pooling"), requests)
+        for device in ("cuda", "cpu")
+    )
+    assert len(expected.prompt_output) == TEXT["hidden_size"]
+    assert actual.prompt_output == pytest.approx(expected.prompt_output, abs=1e-4)
 
 
 def test_recurrent_states_survive_padded_graphs_and_are_saved_and_restored(gpu, tmp_path):

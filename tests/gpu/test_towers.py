@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support import qwen3_asr
-from support.gpu_models import SAVERS
 from support.models import randomize
 from triptych.core.errors import StartupError
+from triptych.core.prompt import TokenizedText
 from triptych.core.settings import Settings
 from triptych.encoder.loading import load_towers
 from triptych.kernels.cuda.backend import CudaKernels
@@ -17,11 +17,6 @@ from triptych.models.towers.interface import TowerStreamState, run_to_completion
 
 # Padding rows compute on whatever their memory holds.
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: save(tmp_path_factory.mktemp(name)) for name, save in SAVERS.items()}
 
 
 def assert_as_exact_as_torch(attention, compute):
@@ -124,3 +119,21 @@ def test_an_encoder_starts_without_room_for_its_largest_image_but_not_without_it
         StartupError, match=r"encoder does not fit.*too much\); raise --gpu-memory-utilization"
     ):
         load_towers(open_family(settings), settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "bert_reranker", "clip", "siglip"])
+def test_a_pooling_models_towers_match_the_reference(attention, folders, name):
+    family = open_family(Settings(str(folders[name])))
+    texts = [TokenizedText(token_ids=ids) for ids in ((1, 5, 2), (1, *range(3, 20), 2))]
+
+    def encode(kernels):
+        towers = {kind: family.load_tower(spec, kernels, 64) for kind, spec in family.towers_by_input.items()}
+        outputs = run_to_completion(towers["text"].encode(towers["text"].make_items(texts)))
+        if "image" in towers:
+            [input_name] = towers["image"].input_specs
+            pixels = torch.linspace(-1, 1, 3 * 32 * 32).view(1, 3, 32, 32)
+            outputs += run_to_completion(towers["image"].encode([{input_name: pixels}]))
+        return torch.cat([output.cpu() for output in outputs])
+
+    assert_as_exact_as_torch(attention, encode)

@@ -36,6 +36,10 @@ def launch_every_variant(kernels):
     ):
         layer = kernels.pack(random_weight(weight_format, 256, 1280), torch.zeros(256), activation)
         kernels.linear(x[:num_tokens], layer, x[:num_tokens, : layer.out_features], add=num_tokens > 1)
+    # These are too short for split-K.
+    for num_tokens in (1, 70):
+        layer = kernels.pack(random_weight("awq", 256, 256), torch.zeros(256), Activation.SWIGLU)
+        kernels.linear(x[:num_tokens, :256], layer, x[:num_tokens, :128])
     expert = kernels.pack(torch.zeros(256, 1280), None, Activation.SWIGLU)
     kernels.grouped_linear(x, kernels.group_experts([expert, expert]), zeros[:2], x[:, :128])
     reordered = kernels.pack(random_weight("int4-ordered", 128, 1280), None, Activation.SILU_AND_MUL)
@@ -50,8 +54,10 @@ def launch_every_variant(kernels):
         (1, 8, 2, 128, {"cache_dtype": "fp8"}),
         (1, 16, 1, 576, {"latent_size": 512}),
     ):
-        sequence = random_sequence(query_len, 600, num_heads, num_kv_heads, head_size)
-        run_attention(kernels, [sequence], num_kv_heads, head_size, **options)
+        # Only the longer one is split.
+        for kv_len in (100, 600):
+            sequence = random_sequence(query_len, kv_len, num_heads, num_kv_heads, head_size)
+            run_attention(kernels, [sequence], num_kv_heads, head_size, **options)
 
 
 def names_of_launched_kernels():

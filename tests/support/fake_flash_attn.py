@@ -11,6 +11,8 @@ import torch
 from torch.nn import functional
 
 SOURCE = Path(sys.prefix) / "flash-attn"
+launch_sizes = []
+"""For each call, the sizes from which flash-attn plans its launch."""
 _extension = types.ModuleType("flash_attn_2_cuda")
 
 
@@ -79,6 +81,7 @@ def varlen_fwd(
     *_,
 ):
     _check_arguments(q, k, v, block_table, len(cu_seqlens_q) - 1, cu_seqlens_q, cu_seqlens_k)
+    launch_sizes.append((len(block_table), max_seqlen_q, block_table.shape[1]))
     query_lens = cu_seqlens_q.diff().tolist()
     kv_lens = cu_seqlens_k.diff().tolist()
     assert dropout_p == 0
@@ -115,6 +118,7 @@ def fwd_kvcache(
     *_,
 ):
     _check_arguments(q, k, v, block_table, len(q), cache_seqlens)
+    launch_sizes.append((len(block_table), 1, block_table.shape[1]))
     outputs = [
         _sequence_attention(queries, k, v, blocks, kv_len, scale, causal, window_left, window_right)
         for queries, blocks, kv_len in zip(q, block_table, cache_seqlens.tolist(), strict=True)

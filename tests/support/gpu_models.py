@@ -2,11 +2,12 @@
 
 import transformers
 
-from support import deepseek, families, gemma3, gemma4, glm_ocr, qwen3_5, qwen3_vl
+from support import deepseek, fallback, families, gemma3, gemma4, glm_ocr, qwen3_5, qwen3_vl
 from support.models import TINY_TEXT, save_random
 
 TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = TINY_TEXT | {"vocab_size": 288, "num_hidden_layers": 1}
+ENCODER_TEXT = TOWER | {"vocab_size": 288, "max_position_embeddings": 32}
 GEMMA4_TEXT = {"num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -27,7 +28,26 @@ def save_whisper(folder):
     return save("Whisper", folder, d_model=32, vocab_size=288, max_source_positions=40, **halves, **tokens)
 
 
+def save_encoder(folder, class_name, config_class, **fields):
+    save_random(getattr(transformers, class_name), config_class(**fields), folder)
+    return folder
+
+
+def save_dual_encoder(folder, name):
+    text = ENCODER_TEXT | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    vision = TOWER | {"image_size": 32, "patch_size": 8}
+    config_class = getattr(transformers, f"{name}Config")
+    return save_encoder(folder, f"{name}Model", config_class, text_config=text, vision_config=vision)
+
+
 SAVERS = {
+    "bert": lambda folder: save_encoder(folder, "BertModel", transformers.BertConfig, **ENCODER_TEXT),
+    "bert_reranker": lambda folder: save_encoder(
+        folder, "BertForSequenceClassification", transformers.BertConfig, **ENCODER_TEXT, num_labels=1
+    ),
+    "clip": lambda folder: save_dual_encoder(folder, "CLIP"),
+    "siglip": lambda folder: save_dual_encoder(folder, "Siglip"),
+    "llava": fallback.save_llava,
     "qwen2_5": lambda folder: families.save_qwen(folder, "2_5"),
     "qwen3_vl": lambda folder: qwen3_vl.save(folder, num_hidden_layers=2),
     "qwen3_5_moe": lambda folder: qwen3_5.save(

@@ -1,5 +1,7 @@
 """The assignment of devices and GPU memory to stages, on fake GPUs."""
 
+import re
+
 import pytest
 
 from support import families
@@ -100,7 +102,17 @@ def test_driver_without_a_usable_gpu_finds_no_devices(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     gpus, problem = devices.find_devices.__wrapped__()
     assert gpus == []
-    assert problem in ("this torch was built without CUDA", "torch finds no GPU")
+    assert re.match("this torch was built without CUDA|torch .* says: ", problem)
+
+
+def test_torchs_own_reason_is_shown(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old\n(found version 12040).")
+
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.init", init)
+    with pytest.raises(SystemExit, match=r"CUDA 13.0, says: .* too old \(found version 12040"):
+        devices._query_devices()
 
 
 def test_max_pixels_lowers_the_encoders_planned_activations(tmp_path):

@@ -59,6 +59,10 @@ spec:
             - --host=0.0.0.0
             - {{ ternary "--health-port=8001" "--metrics-port=9090" $hasHttp }}
             - --drain-timeout={{ int $.Values.drainTimeout }}
+            {{- if and $computes $v.gpus (ne (toString .settings.device) "cpu") }}
+            {{- /* With `auto`, a pod whose GPU is unusable would serve on its CPU. */}}
+            - --device=cuda
+            {{- end }}
             {{- range $v.extraArgs }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}

@@ -72,7 +72,8 @@ def transcribe(
 ) -> None:
     """Have a running server write down a recording.
 
-    A - is one that is piped in. With several, or a folder, each gets a file of its own beside it. Files that exist already are kept.
+    A - is one that is piped in. With several, or a folder, each gets a file of its own beside it.
+    Files that exist already are kept.
     """
     try:
         cue_limits = subtitles.CueLimits(max_line_width, max_line_count, max_cue_seconds)

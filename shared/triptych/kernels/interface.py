@@ -238,6 +238,14 @@ class Kernels(Protocol):
         `layers` come from `group_experts`, and `counts` add up to the number of rows.
         """
 
+    def project_heads(
+        self, x: Tensor, layers: Sequence[Linear], out: Tensor, appended: Tensor | None = None
+    ) -> None:
+        """Applies `layers[i]` to head i of `x`, and writes the result, then head i of `appended`, to `out`'s.
+
+        The tensors are [num_tokens, num_heads, width]. `layers` are plain, and come from `group_experts`.
+        """
+
     def select_experts(self, router_logits: Tensor, routing: Routing, out: ExpertAssignment) -> None:
         """Fills `out` with the experts that [num_tokens, num_experts] logits choose, and their weights."""
 

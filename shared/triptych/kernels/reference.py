@@ -20,6 +20,7 @@ from triptych.kernels.integer_rounding import (
     round_weight,
 )
 from triptych.kernels.interface import Activation, AttentionMetadata, Kernels, LayerKVCache, Linear, Norm
+from triptych.kernels.per_head import project_each_head
 from triptych.kernels.quantization import FP8, Weight, cast_to_fp8, concat_weights
 from triptych.kernels.split_linear import SplitLinear
 
@@ -144,6 +145,11 @@ class ReferenceKernels(TorchElementwise, TorchExperts):
             case Activation.GELU_TANH_AND_MUL:
                 y = functional.gelu(y, approximate="tanh") * out
         out.copy_(out + y if add else y)
+
+    def project_heads(
+        self, x: Tensor, layers: Sequence[Linear], out: Tensor, appended: Tensor | None = None
+    ) -> None:
+        project_each_head(self, x, layers, out, appended)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         loop_over_experts(self, x, layers, counts, out)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triptych.decoder.execution.input_batch import InputBatch
+from triptych.decoder.execution.input_batch import InputBatch, StepBounds
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest
 from triptych.decoder.scheduling.request import OutputKind
@@ -16,6 +16,8 @@ from triptych.models.layers.kv_cache import KVCache
 from triptych.models.layers.language_model import LanguageModel
 
 _MAX_CAPTURED_SHAPES = 64
+_GRAPH_SEQ_LENS = (512, 2048, 8192, 32768)
+"""The lengths below the context's that have graphs. flash-attn splits a block table's width, used or not."""
 
 
 @dataclass(frozen=True)
@@ -47,34 +49,52 @@ class ForwardRunner:
         self._logits = kernels.allocate_activations(max_logits, model.vocab_size)
         self._capture_once = functools.lru_cache(_MAX_CAPTURED_SHAPES)(self._capture)
 
-        self._cuda_graphs: dict[int, CapturedForward] = {}
+        self._is_on_gpu = kernels.device.type == "cuda"
+        self._cuda_graphs: dict[StepBounds, CapturedForward] = {}
         graph_sizes = kernels.graph_batch_sizes if model.spec.supports_cuda_graphs else ()
-        batch_sizes = {min(size, config.max_num_seqs) for size in graph_sizes}
+        self._graph_batch_sizes = sorted({min(size, config.max_num_seqs) for size in graph_sizes})
+        self._graph_seq_lens = [length for length in _GRAPH_SEQ_LENS if length < config.max_request_len]
+        self._graph_seq_lens.append(config.max_model_len)
         # The largest is captured first, so that the others fit into its memory.
-        for size in sorted(batch_sizes, reverse=True):
+        for size in reversed(self._graph_batch_sizes):
             self.input_batch.copy_to_gpu(size)
-            self._cuda_graphs[size] = self._capture(size, size, is_decode=True, as_graph=True)
+            for seq_len in reversed(self._graph_seq_lens):
+                bounds = StepBounds(num_seqs=size, max_query_len=1, max_seq_len=seq_len)
+                self._cuda_graphs[bounds] = self._capture(size, size, True, bounds, as_graph=True)
 
     def prepare(self, chunks: Sequence[ScheduledRequest]) -> CapturedForward:
         """Loads a step into the buffers, and returns the forward pass for its shape."""
         batch = self.input_batch
         batch.fill(chunks)
         is_decode = batch.num_tokens == batch.num_seqs == batch.num_logits
-        graph_sizes = [size for size in self._cuda_graphs if size >= batch.num_tokens]
-        if is_decode and graph_sizes:
-            batch.copy_to_gpu(min(graph_sizes))
-            return self._cuda_graphs[min(graph_sizes)]
+        # The CPU kernels read the sizes from the buffers, so one captured pass serves all lengths.
+        bounds = StepBounds.of(chunks) if self._is_on_gpu else None
+        if is_decode and bounds and (graph_bounds := self._smallest_graph(bounds)):
+            batch.copy_to_gpu(graph_bounds.num_seqs)
+            return self._cuda_graphs[graph_bounds]
         batch.copy_to_gpu(batch.num_tokens)
         has_prompt_outputs = any(kind is not OutputKind.SAMPLE for chunk in chunks for kind in chunk.outputs)
         return self._capture_once(
-            batch.num_tokens, batch.num_logits, is_decode, batch.has_bidirectional_spans, has_prompt_outputs
+            batch.num_tokens,
+            batch.num_logits,
+            is_decode,
+            bounds,
+            batch.has_bidirectional_spans,
+            has_prompt_outputs,
         )
+
+    def _smallest_graph(self, step: StepBounds) -> StepBounds | None:
+        """Returns the key of the smallest CUDA graph that holds a decode step, if any does."""
+        sizes = [size for size in self._graph_batch_sizes if size >= step.num_seqs]
+        seq_lens = [length for length in self._graph_seq_lens if length >= step.max_seq_len]
+        return StepBounds(sizes[0], 1, seq_lens[0]) if sizes and seq_lens else None
 
     def _capture(
         self,
         num_tokens: int,
         num_logits: int,
         is_decode: bool,
+        bounds: StepBounds | None,
         has_bidirectional_spans: bool = False,
         has_prompt_outputs: bool = False,
         as_graph: bool = False,
@@ -98,7 +118,8 @@ class ForwardRunner:
             state_blocks=self.kv_cache.state_blocks,
             slot_mappings=[group.slot_mapping(num_tokens) for group in batch.groups],
             attn_metadata=[
-                group.attn_metadata(seq_indices, is_decode, has_bidirectional_spans) for group in batch.groups
+                group.attn_metadata(seq_indices, is_decode, has_bidirectional_spans, bounds)
+                for group in batch.groups
             ],
             output_indices=None if is_decode or has_prompt_outputs else logits_indices,
         )

@@ -1,6 +1,7 @@
 """The persistent buffers that describe a step's tokens to the model."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from triptych.core.kv_cache_spec import (
     KVCacheGroup,
     RecurrentStateGroup,
     SlidingWindowGroup,
+    cdiv,
 )
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.kv_cache_manager import BlockTable
@@ -24,6 +26,22 @@ _TOKEN_IDS, _POSITIONS, _SEQ_INDICES, _LOGITS_INDICES = range(4)
 _SLOT_MAPPING, _KV_LENS, _KV_STARTS = range(3)
 
 _PADDING_SLOT = -1
+
+
+class StepBounds(NamedTuple):
+    """Upper bounds on a step's sizes. A GPU's attention plans its launches from them, so tight ones pay."""
+
+    num_seqs: int
+    max_query_len: int
+    max_seq_len: int
+
+    @classmethod
+    def of(cls, chunks: Sequence[ScheduledRequest]) -> "StepBounds":
+        return cls(
+            num_seqs=len(chunks),
+            max_query_len=max(len(chunk.token_ids) for chunk in chunks),
+            max_seq_len=max(chunk.end for chunk in chunks),
+        )
 
 
 class InputBatch:
@@ -155,19 +173,26 @@ class GroupInputs:
         return self._buffer.gpu[_SLOT_MAPPING, :num_tokens]
 
     def attn_metadata(
-        self, seq_indices: Tensor, is_decode: bool, has_bidirectional_spans: bool
+        self, seq_indices: Tensor, is_decode: bool, has_bidirectional_spans: bool, bounds: StepBounds | None
     ) -> AttentionMetadata:
         """Returns metadata that views the buffers. `is_decode` says that each request has one token."""
         num_tokens = len(seq_indices)
         is_self_attention = not self._num_encoder_tokens
         has_kv_starts = has_bidirectional_spans and is_self_attention and not self._is_recurrent
+        block_tables = self._block_tables.gpu
+        max_query_len = 1 if is_decode else 0
+        if bounds:
+            block_tables = block_tables[: bounds.num_seqs]
+            max_query_len = bounds.max_query_len
+        if bounds and is_self_attention and not self._is_recurrent:
+            block_tables = block_tables[:, : cdiv(bounds.max_seq_len, self._block_size)]
         return AttentionMetadata(
             seq_indices=seq_indices,
             kv_lens=self._buffer.gpu[_KV_LENS, :num_tokens],
-            block_tables=self._block_tables.gpu,
+            block_tables=block_tables,
             sliding_window=self._sliding_window,
             is_causal=is_self_attention,
-            max_query_len=1 if is_decode else 0,
+            max_query_len=max_query_len,
             kv_starts=self._buffer.gpu[_KV_STARTS, :num_tokens] if has_kv_starts else None,
         )
 

@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 
 import torch
 from torch import distributed
@@ -70,6 +69,8 @@ class WorkerGroup:
         """Called on another thread with the cause, when a worker has ended."""
         self._pipes: dict[int, Connection] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        # NCCL's monitor polls this file while the group lives. Having no name, it is never left behind.
+        self._rendezvous_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._first_error = ""
         self._has_failed = threading.Event()
         for rank in range(1, self.tp_group.size):
@@ -88,10 +89,9 @@ class WorkerGroup:
         for rank in self._pipes:
             if error := self._receive_error(rank):
                 raise WorkerGroupError(error)
-        with tempfile.TemporaryDirectory(prefix="triptych-") as folder:
-            rendezvous_file = str(Path(folder, "ranks"))
-            self.broadcast(rendezvous_file)
-            init_process_group(self.tp_group, rendezvous_file, device)
+        rendezvous_file = f"/proc/{os.getpid()}/fd/{self._rendezvous_file.fileno()}"
+        self.broadcast(rendezvous_file)
+        init_process_group(self.tp_group, rendezvous_file, device)
         for rank in self._pipes:
             threading.Thread(target=self._monitor, args=[rank], name="rank", daemon=True).start()
 

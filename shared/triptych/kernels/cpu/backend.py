@@ -40,6 +40,7 @@ from triptych.kernels.interface import (
     PagedState,
     Routing,
 )
+from triptych.kernels.per_head import project_each_head
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
 from triptych.kernels.split_linear import SplitLinear
@@ -191,6 +192,11 @@ class CpuKernels:
             keep_alive=(x, layer, out),
             scratch_floats=gemm.scratch_floats(layer.in_features, mc),
         )
+
+    def project_heads(
+        self, x: Tensor, layers: Sequence[Linear], out: Tensor, appended: Tensor | None = None
+    ) -> None:
+        project_each_head(self, x, layers, out, appended)
 
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         if not isinstance(layers, gemm_tasks.PackedExperts):

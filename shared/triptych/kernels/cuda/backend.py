@@ -108,6 +108,14 @@ class CudaKernels(TorchElementwise, TorchExperts):
     def grouped_linear(self, x: Tensor, layers: Sequence[Linear], counts: Tensor, out: Tensor) -> None:
         gemm.grouped_linear(x, cast(CudaExperts, layers), counts, out)
 
+    def project_heads(
+        self, x: Tensor, layers: Sequence[Linear], out: Tensor, appended: Tensor | None = None
+    ) -> None:
+        width = layers[0].out_features
+        gemm.project_heads(x, cast(CudaExperts, layers), out[:, :, :width])
+        if appended is not None:
+            out[:, :, width:].copy_(appended)
+
     def norm(self, x: Tensor, layer: Norm, out: Tensor, *, add: bool = False) -> None:
         per_token.norm(x, layer, out, add=add)
 

@@ -11,7 +11,7 @@ from triptych.core.sizes import MIB
 
 CONTEXT_BYTES = 768 * MIB
 """The GPU memory allowed to each process for what torch cannot see: the CUDA context, kernels and NCCL."""
-NO_DRIVER = "there is no NVIDIA driver"
+NO_DRIVER = "there is no NVIDIA driver (libcuda.so.1 is not on the library path)"
 _MIN_COMPUTE_CAPABILITY = (8, 0)
 
 
@@ -45,8 +45,14 @@ def _query_devices() -> list[tuple[str, int, int]]:
 
     if not torch.version.cuda:
         sys.exit("this torch was built without CUDA")
-    if not torch.cuda.is_available():
-        sys.exit("torch finds no GPU")
+    try:
+        # Unlike `is_available`, this raises the reason.
+        torch.cuda.init()
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())
+        sys.exit(f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, says: {reason}")
+    if problem := _triton_problem():
+        sys.exit(problem)
     devices = []
     for index in range(torch.cuda.device_count()):
         try:
@@ -61,6 +67,18 @@ def _query_devices() -> list[tuple[str, int, int]]:
             # The GPUs before this one can still be used.
             break
     return devices
+
+
+def _triton_problem() -> str:
+    """Returns why Triton cannot build its launchers, which would otherwise show only after loading, or ""."""
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        return f"Triton cannot start (it needs a C compiler and Python's headers): {reason}"
+    return ""
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from triptych.kernels.interface import LayerKVCache
 BLOCK_SIZE = 256
 """The smallest KV cache block, in tokens, that flash-attn accepts."""
 _MAX_HEAD_SIZE = 256
+_VERSION = "2.8.3"
+"""The one release that is used. 2.8.4 waits on the host in paged decoding, which a CUDA graph cannot."""
 
 
 class FlashAttention:
@@ -32,6 +34,10 @@ class FlashAttention:
             else:
                 # A build for another version of torch fails in this way.
                 self._unavailable_reason = f"flash-attn does not load: {error}"
+            return
+        version = self._library.__version__
+        if version.partition("+")[0].split(".")[:3] != _VERSION.split("."):
+            self._unavailable_reason = f"flash-attn is {version}, not {_VERSION}"
 
     def unsupported_reason(self, spec: KVCacheSpec | None) -> str:
         """Returns why flash-attn cannot be used, with the cache `spec` if given, or "" if it can."""
@@ -79,7 +85,7 @@ class FlashAttention:
                 v_cache,
                 cu_seqlens_q=varlen.cu_seqlens_q,
                 cu_seqlens_k=varlen.cu_seqlens_k,
-                max_seqlen_q=int(attn_metadata.max_query_len or len(q)),
+                max_seqlen_q=min(int(attn_metadata.max_query_len or len(q)), len(q)),
                 max_seqlen_k=varlen.block_table.shape[1] * BLOCK_SIZE,
                 causal=attn_metadata.is_causal,
                 block_table=varlen.block_table,

@@ -1,7 +1,8 @@
 """Linear layers on a GPU: cuBLAS for plain weights, and a Triton GEMM for quantized weights and experts.
 
 Both end in one epilogue, which applies the bias, the activation and the residual. M counts tokens, K input
-features and N the weight's rows, of which a gated layer has two for each output.
+features and N the weight's rows, of which a gated layer has two for each output. A quantized GEMM with too
+few tiles to fill the GPU divides K among programs (split-K), and the epilogue's own kernel adds their sums.
 """
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from triptych.kernels.cuda.experts import CudaExperts
 from triptych.kernels.cuda.packing import CudaLinear
 from triptych.kernels.cuda.triton_utils import (
+    PROGRAMS_TO_FILL_GPU,
     Pointer,
     Scalar,
     find_tile,
@@ -35,6 +37,8 @@ _INT8 = tl.constexpr(int(CodeType.INT8))
 _FP8 = tl.constexpr(int(CodeType.FP8))
 _SMALL_BLOCK_M = 16
 _BLOCK_K = 64
+_MIN_K_BLOCKS_PER_SPLIT = 4
+_MAX_K_SPLITS = 16
 _EPILOGUE_BLOCK_M = 8
 _EPILOGUE_BLOCK_N = 256
 
@@ -89,9 +93,10 @@ def _epilogue(
     tl.store(out_row_ptrs + out_columns, y, mask=mask)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "num_splits"])
 def _epilogue_kernel(
     acc_ptr: Pointer,
+    num_splits: Scalar,
     out_ptr: Pointer,
     out_stride: Scalar,
     bias_ptr: Pointer,
@@ -102,11 +107,14 @@ def _epilogue_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Runs the epilogue over the [M, N] result of a cuBLAS GEMM."""
+    """Runs the epilogue over the sum of a GEMM's [num_splits, M, N] results."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     row_mask = rows < M
-    acc = tl.load(acc_ptr + rows * N + columns, mask=row_mask & (columns < N), other=0.0).to(tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for split in range(num_splits):
+        split_ptrs = acc_ptr + (split * M + rows) * N + columns
+        acc += tl.load(split_ptrs, mask=row_mask & (columns < N), other=0.0).to(tl.float32)
     _epilogue(
         acc,
         out_row_ptrs=out_ptr + rows * out_stride,
@@ -179,6 +187,7 @@ def _gemm_kernel(
     x_stride: Scalar,
     out_ptr: Pointer,
     out_stride: Scalar,
+    split_out_ptr: Pointer,
     weight_ptr: Pointer,
     scales_ptr: Pointer,
     offsets_ptr: Pointer,
@@ -204,6 +213,7 @@ def _gemm_kernel(
     """Computes one [BLOCK_M, BLOCK_N] tile of a linear layer.
 
     With `tokens_per_expert_ptr`, the GEMM is grouped, and the weight is an `ExpertStack` of [N, K] slots.
+    With `split_out_ptr`, `program_id(2)` selects a part of K, whose sums go there without the epilogue.
     """
     if tokens_per_expert_ptr is None:
         slot = 0
@@ -220,7 +230,14 @@ def _gemm_kernel(
         ns = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
         weight_rows = slot * N + ns
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for k_start in range(0, K, BLOCK_K):
+        num_k_blocks: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+        first_block = 0
+        end_block = num_k_blocks
+        if split_out_ptr is not None:
+            first_block = tl.program_id(2) * num_k_blocks // tl.num_programs(2)
+            end_block = (tl.program_id(2) + 1) * num_k_blocks // tl.num_programs(2)
+        for k_block in range(first_block, end_block):
+            k_start = k_block * BLOCK_K
             ks = k_start + tl.arange(0, BLOCK_K)[None, :]
             x = tl.load(x_ptr + rows * x_stride + ks, mask=row_mask & (ks < K), other=0.0)
             weight = _load_weight_tile(
@@ -240,18 +257,23 @@ def _gemm_kernel(
                 BLOCK_K=BLOCK_K,
             )
             acc = tl.dot(x, tl.trans(weight.to(x.dtype)), acc, input_precision="ieee")
-        _epilogue(
-            acc,
-            out_row_ptrs=out_ptr + rows * out_stride,
-            row_mask=row_mask,
-            bias_ptr=bias_ptr,
-            bias_offset=slot * N,
-            N=N,
-            ACTIVATION=ACTIVATION,
-            ADD=ADD,
-            BLOCK_M=BLOCK_M,
-            BLOCK_N=BLOCK_N,
-        )
+        if split_out_ptr is not None:
+            columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+            split_ptrs = split_out_ptr + (tl.program_id(2) * M + rows) * N + columns
+            tl.store(split_ptrs, acc, mask=row_mask & (columns < N))
+        else:
+            _epilogue(
+                acc,
+                out_row_ptrs=out_ptr + rows * out_stride,
+                row_mask=row_mask,
+                bias_ptr=bias_ptr,
+                bias_offset=slot * N,
+                N=N,
+                ACTIVATION=ACTIVATION,
+                ADD=ADD,
+                BLOCK_M=BLOCK_M,
+                BLOCK_N=BLOCK_N,
+            )
 
 
 def linear(x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
@@ -266,6 +288,14 @@ def grouped_linear(x: Tensor, experts: CudaExperts, tokens_per_expert: Tensor, o
     """Implements `Kernels.grouped_linear`. Most checkpoints' experts are one stack."""
     for stack in experts.stacks:
         _triton_gemm(x, stack.first, out[:, stack.columns], tokens_per_expert, stack.slots)
+
+
+def project_heads(x: Tensor, heads: CudaExperts, out: Tensor) -> None:
+    """Multiplies [num_tokens, num_heads, K] by each head's plain weight, in one batched cuBLAS GEMM."""
+    [stack] = heads.stacks
+    n, k = stack.first.weight.shape
+    weights = stack.first.weight.as_strided((len(heads), n, k), (n * k, k, 1))
+    out.copy_(torch.bmm(x.transpose(0, 1), weights.transpose(1, 2)).transpose(0, 1))
 
 
 def _triton_gemm(
@@ -297,11 +327,17 @@ def _triton_gemm(
     has_scale_per_weight = layer.group_indices is not None or (
         layer.code_type and layer.group_size % _BLOCK_K != 0 and layer.group_size < layer.in_features
     )
-    _gemm_kernel[num_row_tiles, triton.cdiv(n, block_n)](
+    num_column_tiles = triton.cdiv(n, block_n)
+    num_splits = 1
+    if tokens_per_expert is None:
+        num_splits = choose_num_splits(num_row_tiles * num_column_tiles, layer.in_features)
+    split_out = x.new_empty(num_splits, m, n, dtype=torch.float32) if num_splits > 1 else None
+    _gemm_kernel[num_row_tiles, num_column_tiles, num_splits](
         x_ptr=x,
         x_stride=x.stride(0),
         out_ptr=out,
         out_stride=out.stride(0),
+        split_out_ptr=split_out,
         weight_ptr=layer.weight,
         scales_ptr=layer.scales,
         offsets_ptr=layer.offsets,
@@ -326,26 +362,39 @@ def _triton_gemm(
         num_warps=num_warps,
         num_stages=1 if has_scale_per_weight else 3,
     )
+    if split_out is not None:
+        _run_epilogue(split_out, layer, out, add=add)
+
+
+def choose_num_splits(num_tiles: int, in_features: int) -> int:
+    """Returns the number of programs among which each of `num_tiles` divides K."""
+    splits_by_length = in_features // (_MIN_K_BLOCKS_PER_SPLIT * _BLOCK_K)
+    return max(min(PROGRAMS_TO_FILL_GPU // max(num_tiles, 1), splits_by_length, _MAX_K_SPLITS), 1)
+
+
+def _run_epilogue(acc: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
+    """Launches `_epilogue_kernel` on [num_splits, M, N] sums."""
+    num_splits, m, n = acc.shape
+    _epilogue_kernel[triton.cdiv(m, _EPILOGUE_BLOCK_M), triton.cdiv(n, _EPILOGUE_BLOCK_N)](
+        acc_ptr=acc,
+        num_splits=num_splits,
+        out_ptr=out,
+        out_stride=out.stride(0),
+        bias_ptr=layer.bias,
+        M=m,
+        N=n,
+        ACTIVATION=int(layer.activation),
+        ADD=add,
+        BLOCK_M=_EPILOGUE_BLOCK_M,
+        BLOCK_N=_EPILOGUE_BLOCK_N,
+    )
 
 
 def _cublas_gemm(x: Tensor, layer: CudaLinear, out: Tensor, *, add: bool) -> None:
     """Runs a plain layer through cuBLAS, followed by `_epilogue_kernel` for what cuBLAS cannot fuse."""
     weight = layer.weight.T
     if layer.activation != Activation.NONE or (add and layer.bias is not None):
-        acc = x @ weight
-        m, n = acc.shape
-        _epilogue_kernel[triton.cdiv(m, _EPILOGUE_BLOCK_M), triton.cdiv(n, _EPILOGUE_BLOCK_N)](
-            acc_ptr=acc,
-            out_ptr=out,
-            out_stride=out.stride(0),
-            bias_ptr=layer.bias,
-            M=m,
-            N=n,
-            ACTIVATION=int(layer.activation),
-            ADD=add,
-            BLOCK_M=_EPILOGUE_BLOCK_M,
-            BLOCK_N=_EPILOGUE_BLOCK_N,
-        )
+        _run_epilogue((x @ weight)[None], layer, out, add=add)
     elif add:
         out.addmm_(x, weight)
     elif layer.bias is None:

@@ -1,8 +1,9 @@
 """Paged attention in Triton, with FlashAttention's online softmax.
 
 In prefill, a Triton program takes one head and a tile of one sequence's tokens. In decode and with MLA, it
-takes one token and many heads. When decode would launch too few programs to fill the GPU, the KV positions
-are split among several programs (split-KV, as in Flash-Decoding), and a second kernel merges their outputs.
+takes one token and many heads. When a batch has too few programs to fill the GPU, or a decoded sequence is
+long, the KV positions are split among several programs (split-KV, as in Flash-Decoding), and a second kernel
+merges their outputs.
 """
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from triptych.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from triptych.kernels.cuda.triton_utils import (
+    PROGRAMS_TO_FILL_GPU,
     Pointer,
     Scalar,
     find_tile,
@@ -24,9 +26,11 @@ from triptych.kernels.interface import LayerKVCache
 
 BLOCK_SIZE = 16
 """The size of a KV cache block, in tokens, when flash-attn is not used. The kernel reads any size."""
-_PROGRAMS_TO_FILL_GPU = 256
-_MAX_KV_SPLITS = 16
-_MIN_POSITIONS_PER_SPLIT = 256
+_MAX_KV_SPLITS = 64
+_MIN_POSITIONS_PER_SPLIT = 128
+_MAX_DECODE_POSITIONS_PER_SPLIT = 16384
+"""Even in a batch that fills the GPU, one long sequence would otherwise finish far behind the others."""
+_MERGE_BLOCK_DV = 64
 _NO_SLIDING_WINDOW = 2**30
 _KEY_TILE_BYTES = 8192
 """The size of a tile of keys, with which every variant fits the smallest GPUs' 99 KiB of shared memory."""
@@ -183,7 +187,7 @@ def _merge_splits_kernel(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     splits = tl.arange(0, BLOCK_SPLITS)
-    dims = tl.arange(0, BLOCK_DV)
+    dims = tl.program_id(2) * BLOCK_DV + tl.arange(0, BLOCK_DV)
     split_mask = splits < num_splits
     dim_mask = dims < V_HEAD_DIM
     head_index = token * tl.num_programs(1) + head
@@ -193,6 +197,14 @@ def _merge_splits_kernel(
     outputs = tl.load(split_ptrs[:, None] + dims, mask=split_mask[:, None] & dim_mask, other=0.0)
     merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
     tl.store(out_ptr + token * out_stride + head * V_HEAD_DIM + dims, merged, mask=dim_mask)
+
+
+def choose_num_splits(num_programs: int, max_kv_len: int, *, is_decode: bool) -> int:
+    """Returns the number of programs among which each of `num_programs` divides its KV positions."""
+    wanted = PROGRAMS_TO_FILL_GPU // num_programs
+    if is_decode:
+        wanted = max(wanted, max_kv_len // _MAX_DECODE_POSITIONS_PER_SPLIT)
+    return max(min(wanted, _MAX_KV_SPLITS, max_kv_len // _MIN_POSITIONS_PER_SPLIT), 1)
 
 
 def attention(
@@ -227,11 +239,8 @@ def attention(
         num_token_tiles = max_num_tiles(num_tokens, num_seqs, block_q)
     num_head_tiles = num_kv_heads * triton.cdiv(num_queries_per_kv, block_h)
 
-    num_splits = 1
-    if is_decode:
-        splits_to_fill_gpu = _PROGRAMS_TO_FILL_GPU // (num_tokens * num_head_tiles)
-        splits_by_length = block_tables.shape[1] * block_size // _MIN_POSITIONS_PER_SPLIT
-        num_splits = max(min(_MAX_KV_SPLITS, splits_to_fill_gpu, splits_by_length), 1)
+    max_kv_len = block_tables.shape[1] * block_size
+    num_splits = choose_num_splits(num_token_tiles * num_head_tiles, max_kv_len, is_decode=is_decode)
     split_out = None
     if num_splits > 1:
         split_out = queries.new_empty(num_tokens, num_heads, num_splits, v_head_dim + 1, dtype=torch.float32)
@@ -269,12 +278,12 @@ def attention(
         num_stages=1 if spec.latent_size else 2,
     )
     if split_out is not None:
-        _merge_splits_kernel[num_tokens, num_heads](
+        _merge_splits_kernel[num_tokens, num_heads, triton.cdiv(v_head_dim, _MERGE_BLOCK_DV)](
             split_out_ptr=split_out,
             num_splits=num_splits,
             out_ptr=out,
             out_stride=out.stride(0),
             V_HEAD_DIM=v_head_dim,
             BLOCK_SPLITS=_MAX_KV_SPLITS,
-            BLOCK_DV=block_dv,
+            BLOCK_DV=_MERGE_BLOCK_DV,
         )

@@ -8,6 +8,8 @@ import triton.language as tl
 # Triton reads the annotations `int` and `float` as fixed types, and would stop specializing on the value.
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
+PROGRAMS_TO_FILL_GPU = 512
+"""About four for each of an H100's 132 multiprocessors. It has not been tuned."""
 _MIN_PADDED_SEGMENTS = 256
 
 

@@ -177,8 +177,10 @@ class MLAttention:
             "kv_b_proj", spec.num_heads * (nope_dim + spec.v_head_dim), rank, "column"
         )
         head_weights = kv_b_weight.float().chunk(self._num_heads)
-        self._to_latent = [loader.unquantized.pack([weight[:nope_dim].T]) for weight in head_weights]
-        self._from_latent = [loader.unquantized.pack([weight[nope_dim:]]) for weight in head_weights]
+        to_latent = [loader.unquantized.pack([weight[:nope_dim].T]) for weight in head_weights]
+        from_latent = [loader.unquantized.pack([weight[nope_dim:]]) for weight in head_weights]
+        self._to_latent = loader.kernels.group_experts(to_latent)
+        self._from_latent = loader.kernels.group_experts(from_latent)
         self.o_proj = loader.linear({"o_proj": hidden_size}, spec.num_heads * spec.v_head_dim, parallel="row")
 
     def forward(self, x: Tensor, batch: ForwardBatch, workspace: Workspace, out: Tensor, add: bool) -> None:
@@ -202,13 +204,9 @@ class MLAttention:
         kernels.write_kv_cache(key, None, batch.slot_mappings[self._cache.group], kv_cache)
 
         queries = workspace.get("latent_queries", num_tokens, num_heads * key_size)
-        all_tokens = torch.arange(num_tokens, device=x.device)
-        nope_heads = q_nope.chunk(num_heads, dim=1)
-        rope_heads = q_rope.chunk(num_heads, dim=1)
-        for head, query in enumerate(queries.chunk(num_heads, dim=1)):
-            kernels.linear(nope_heads[head], self._to_latent[head], query[:, :rank])
-            # A copy that a captured pass can replay.
-            kernels.index_select(rope_heads[head], all_tokens, query[:, rank:])
+        kernels.project_heads(
+            self._by_head(q_nope), self._to_latent, self._by_head(queries), self._by_head(q_rope)
+        )
 
         latent_output = workspace.get("latent_output", num_tokens, num_heads * rank)
         scale = spec.score_factor * (spec.qk_nope_head_dim + spec.qk_rope_head_dim) ** -0.5
@@ -216,10 +214,11 @@ class MLAttention:
         kernels.attention(queries, kv_cache, attn_metadata, latent_output, scale=scale)
 
         attn_output = workspace.get("attn_output", num_tokens, num_heads * spec.v_head_dim)
-        output_heads = attn_output.chunk(num_heads, dim=1)
-        for head, latent in enumerate(latent_output.chunk(num_heads, dim=1)):
-            kernels.linear(latent, self._from_latent[head], output_heads[head])
+        kernels.project_heads(self._by_head(latent_output), self._from_latent, self._by_head(attn_output))
         kernels.linear(attn_output, self.o_proj, out, add=add)
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (int(self._num_heads), -1))
 
 
 class CrossAttention:
