@@ -12,8 +12,8 @@ from triptych.client import message
 from triptych.core.errors import TooLarge
 from triptych.core.limits import MAX_MESSAGE_PARTS
 from triptych.core.settings import Settings
+from triptych.gateway.generation import Generation
 from triptych.gateway.remote_models import RemoteModels
-from triptych.gateway.serving import Generation
 from triptych.v1.inference_pb2 import GenerateRequest
 
 LOGPROBS = {"n": 2, "max_tokens": 80, "temperature": 1, "seed": 1, "logprobs": True, "top_logprobs": 20}
@@ -32,7 +32,7 @@ def test_answer_written_in_pieces_has_the_logprobs_of_the_stream(pods):
 
 
 async def test_answer_too_large_to_hold_is_ended_with_advice_to_stream(pods, monkeypatch):
-    monkeypatch.setattr("triptych.gateway.serving.MAX_RESPONSE_BYTES", 10_000)
+    monkeypatch.setattr("triptych.gateway.generation.MAX_RESPONSE_BYTES", 10_000)
     models = RemoteModels(Settings(tokenizer_address=(pods.address,)))
     watch = asyncio.create_task(models.replicas.watch())
     await models.wait_for_tokenizers(30)

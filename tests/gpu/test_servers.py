@@ -1,6 +1,6 @@
 """`triptych serve` on a device gives the answers of the reference kernels, through HTTP.
 
-The case for a CPU keeps the test itself working. The package need not be installed, but its dependencies must.
+The case for a CPU keeps the test itself working. Only the dependencies need to be installed.
 """
 
 import base64

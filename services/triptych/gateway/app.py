@@ -19,6 +19,7 @@ from triptych.gateway import chat, completions, tokenization
 from triptych.gateway.dialects import messages, responses
 from triptych.gateway.errors import ERROR_RESPONSES, add_error_handlers
 from triptych.gateway.exchange import SERVER_TIMING_HEADER, ExchangeMiddleware
+from triptych.gateway.generation import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.keepalive import KeepaliveMiddleware
 from triptych.gateway.metrics import MetricsScraper
 from triptych.gateway.middleware import (
@@ -31,7 +32,6 @@ from triptych.gateway.middleware import (
 from triptych.gateway.playground import routes as playground
 from triptych.gateway.pooling import embeddings, scoring
 from triptych.gateway.remote_models import RemoteModel, RemoteModels
-from triptych.gateway.serving import UNENFORCED_KEYWORDS_HEADER
 from triptych.gateway.speech import transcriptions
 from triptych.gateway.speech.realtime import serve_realtime
 from triptych.gateway.unknown_fields import IGNORED_PARAMETERS_HEADER, UnknownFieldsMiddleware

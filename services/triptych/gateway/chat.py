@@ -14,7 +14,9 @@ from pydantic import BeforeValidator
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
 from triptych.gateway.chat_options import PromptOptions, new_tool, write_tools
+from triptych.gateway.choices import create_response
 from triptych.gateway.content_parts import Part
+from triptych.gateway.generation import Generation
 from triptych.gateway.generation_params import GenerationParams
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.prompt_logprobs import format_prompt_logprobs
@@ -30,7 +32,6 @@ from triptych.gateway.protocol import (
     to_json_text,
 )
 from triptych.gateway.remote_models import get_remote_models
-from triptych.gateway.serving import Generation, create_response
 from triptych.v1 import content_pb2
 from triptych.v1.content_pb2 import ChatOptions
 from triptych.v1.inference_pb2 import (

@@ -10,7 +10,9 @@ from pydantic import BeforeValidator
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_CHOICES, MAX_JSON_FIELD_LENGTH
 from triptych.core.sampling import check_sampling_entries
+from triptych.gateway.choices import create_response
 from triptych.gateway.exchange import current_exchange
+from triptych.gateway.generation import Generation
 from triptych.gateway.generation_params import GenerationParams, MaxTokens
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.prompt_logprobs import format_prompt_logprobs
@@ -22,7 +24,6 @@ from triptych.gateway.protocol import (
     at_most,
 )
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
-from triptych.gateway.serving import Generation, create_response
 from triptych.gateway.tokenization import DetokenizeRequest, detokenize
 from triptych.v1.inference_pb2 import GenerateRequest, GenerateResponse, RawPrompt, TokenLogprobs
 

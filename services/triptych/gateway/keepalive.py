@@ -7,7 +7,7 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triptych.gateway.exchange import current_exchange
-from triptych.gateway.serving import SSE_HEADERS, sse_error_event
+from triptych.gateway.sse import SSE_HEADERS, sse_error_event
 
 _HEADERS = [(name.lower().encode(), value.encode()) for name, value in SSE_HEADERS.items()]
 _COMMENT = b": keep-alive\n\n"

@@ -26,7 +26,7 @@ from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.gateway.errors import BodyReadError, error_body, error_response
-from triptych.gateway.serving import sse_error_event
+from triptych.gateway.sse import sse_error_event
 
 _API_KEY_SUBPROTOCOL = "openai-insecure-api-key."
 """The prefix of the WebSocket subprotocol that carries an API key, since browsers cannot set its headers."""

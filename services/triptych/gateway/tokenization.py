@@ -5,12 +5,12 @@ from typing import ClassVar
 from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import invalid, renaming_params
+from triptych.gateway.calls import call_unary
 from triptych.gateway.chat import ChatParams, Messages
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import FailFastList, Int32, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
-from triptych.gateway.serving import call_unary
 from triptych.v1 import tokenizer_pb2
 from triptych.v1.inference_pb2 import RawPrompt
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub

@@ -44,7 +44,9 @@ def test_text_stays_text_and_each_snippet_repeats_the_request(page, tmp_path):
     completion = json.loads(run_snippet(page, "curl", tmp_path))
     assert json.loads(completion["choices"][0]["message"]["content"]) == forced
     assert json.loads(run_snippet(page, "Python", tmp_path)) == forced
-    assert f'"prompt_tokens": {completion["usage"]["prompt_tokens"]}' in run_snippet(page, "grpcurl", tmp_path)
+    assert f'"prompt_tokens": {completion["usage"]["prompt_tokens"]}' in run_snippet(
+        page, "grpcurl", tmp_path
+    )
     assert [path.name for path in tmp_path.iterdir()] == [HOSTILE_NAME]
 
 

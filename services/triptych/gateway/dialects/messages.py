@@ -9,15 +9,17 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import RequestError, renaming_params
 from triptych.core.request_ids import request_id
+from triptych.gateway.calls import call_unary
 from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.messages_request import MessagesRequest
 from triptych.gateway.errors import MESSAGES_PATH, error_body
 from triptych.gateway.exchange import timings_field
+from triptych.gateway.generation import Generation
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import get_remote_models
-from triptych.gateway.serving import Generation, call_unary, named_sse_event, sse_response
+from triptych.gateway.sse import named_sse_event, sse_response
 from triptych.v1 import inference_pb2
 from triptych.v1.inference_pb2 import GenerateResponse
 from triptych.v1.tokenizer_pb2 import TokenizeRequest

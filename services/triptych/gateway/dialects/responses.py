@@ -13,11 +13,12 @@ from triptych.core.request_ids import request_id
 from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.responses_request import ResponsesRequest
 from triptych.gateway.exchange import timings_field
+from triptych.gateway.generation import Generation
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import get_remote_models
-from triptych.gateway.serving import Generation, named_sse_event, sse_response
+from triptych.gateway.sse import named_sse_event, sse_response
 from triptych.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_REPETITION, GenerateResponse
 
 router = APIRouter(route_class=BoundedJsonRoute)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import invalid
 from triptych.core.request_ids import request_id
+from triptych.gateway.calls import call_for_all
 from triptych.gateway.chat import Messages
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
@@ -21,7 +22,6 @@ from triptych.gateway.pooling.inputs import (
 )
 from triptych.gateway.protocol import Int32, JsonObject
 from triptych.gateway.remote_models import get_remote_models
-from triptych.gateway.serving import call_for_all
 from triptych.v1.inference_pb2 import TASK_EMBED
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.pooling_pb2 import Embedding, EmbedRequest

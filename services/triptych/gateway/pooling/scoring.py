@@ -8,6 +8,7 @@ from pydantic import Field
 
 from triptych.core.errors import invalid
 from triptych.core.request_ids import request_id
+from triptych.gateway.calls import call_unary
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.pooling.inputs import (
@@ -20,7 +21,6 @@ from triptych.gateway.pooling.inputs import (
 )
 from triptych.gateway.protocol import Int32, JsonObject, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
-from triptych.gateway.serving import call_unary
 from triptych.v1 import pooling_pb2
 from triptych.v1.inference_pb2 import TASK_SCORE
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub

@@ -12,9 +12,9 @@ from fastapi import WebSocket
 
 from triptych.core.errors import invalid
 from triptych.core.sizes import KIB
+from triptych.gateway.calls import call_with_failover
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import RemoteModel
-from triptych.gateway.serving import call_with_failover
 from triptych.rpc.channels import CallOptions, send
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.transcription_pb2 import TranscribeRequest, TranscribeResponse, TranscriptionConfig

@@ -11,12 +11,13 @@ from pydantic import Field
 
 from triptych.core import subtitles
 from triptych.core.errors import RequestError, invalid, renaming_params
+from triptych.gateway.calls import call_with_failover
 from triptych.gateway.errors import error_body
 from triptych.gateway.exchange import current_exchange, timings_field
 from triptych.gateway.protocol import Int64, JsonObject, OpenAIBaseModel, Text
 from triptych.gateway.remote_models import RemoteModel, get_remote_models
-from triptych.gateway.serving import SSE_DONE, call_with_failover, sse_event, sse_response
 from triptych.gateway.speech.connection import start_transcribe
+from triptych.gateway.sse import SSE_DONE, sse_event, sse_response
 from triptych.rpc.channels import send
 from triptych.rpc.tensors import CHUNK_BYTES
 from triptych.v1 import transcription_pb2
