@@ -136,8 +136,8 @@ def test_a_sequence_moves_to_a_wider_graph_as_it_grows(attention, gpu, folders, 
     fake_flash_attn.launch_sizes.clear()
     assert_same_answers(run_requests(engine, requests), expected, 0.02)
     if gpu and attention == "flash":
-        # Each is (sequences, the longest query, blocks). In the only layer, just the last token attends.
-        assert fake_flash_attn.launch_sizes == [(1, 1, 2), (1, 1, 2), (1, 1, 8)]
+        # Each is (sequences, the longest query, blocks). The context has 16 blocks.
+        assert fake_flash_attn.launch_sizes == [(1, 511, 2), (1, 1, 2), (1, 1, 8)]
 
 
 def test_speculation_and_prompt_logprobs(gpu, folders):

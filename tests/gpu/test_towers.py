@@ -129,7 +129,7 @@ def test_a_pooling_models_towers_match_the_reference(attention, folders, name):
 
     def encode(kernels):
         towers = {kind: family.load_tower(spec, kernels, 64) for kind, spec in family.towers_by_input.items()}
-        outputs = run_to_completion(towers["text"].encode(towers["text"].make_items(texts)))
+        outputs = run_to_completion(towers["text"].encode(list(towers["text"].make_items(texts))))
         if "image" in towers:
             [input_name] = towers["image"].input_specs
             pixels = torch.linspace(-1, 1, 3 * 32 * 32).view(1, 3, 32, 32)

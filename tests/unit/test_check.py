@@ -183,9 +183,9 @@ def test_the_language_model_alone_plans_no_tower(check, aria, tiny_whisper):
 def test_the_total_is_the_sum_of_the_processes(check, aria):
     report = check(aria, "--memory", "64GiB", passes=True)
     parts = re.findall(r"^  (?:gateway|tokenizer|encoder|decoder): ([\d.]+ \w+)", report, re.MULTILINE)
-    [total] = re.findall(r"total: (.*), of 64 GiB available", report)
+    [totals] = re.findall(r"total: (.*), of 64 GiB available, besides (.*) of mapped files", report)
     assert len(parts) == 4
-    assert parse_size(total) == pytest.approx(sum(map(parse_size, parts)), rel=0.05)
+    assert sum(map(parse_size, totals)) == pytest.approx(sum(map(parse_size, parts)), rel=0.05)
     assert "fit" in check(aria, "--memory", "1GiB")
 
 

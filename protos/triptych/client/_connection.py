@@ -1,12 +1,15 @@
 """The default address, TLS credentials and call metadata of `Client` and `AsyncClient`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import grpc
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_REQUEST_ID = re.compile(r"[\w.:/+=@;-]{0,128}", re.ASCII)
+"""A server replaces any other id."""
 
 CaFile = str | os.PathLike[str] | None
 """The path of a PEM file with the certificates to trust, or None."""
@@ -34,6 +37,8 @@ def with_context(
     metadata: tuple[tuple[str, str], ...], request_id: str, trace_context: Mapping[str, str]
 ) -> tuple[tuple[str, str], ...]:
     """Returns call metadata with a request id and a trace context in place of any that it has."""
+    if not _REQUEST_ID.fullmatch(request_id):
+        raise ValueError("request_id must be up to 128 letters, digits and any of _.:/+=@;-")
     added = {name.lower(): value for name, value in trace_context.items()} | {"x-request-id": request_id}
     for name, value in added.items():
         if not (value.isascii() and value.isprintable()):

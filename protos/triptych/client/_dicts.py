@@ -30,6 +30,10 @@ def to_message(message: Message | JsonObject) -> Message:
     """Converts a message in the shape of OpenAI's. Its parts may also be strings, or come from `image`."""
     if isinstance(message, Message):
         return message
+    if not isinstance(message, Mapping):
+        raise TypeError(
+            f"a conversation must be a list of messages or dicts, and this one has a {type(message)}"
+        )
     fields = {name: value for name, value in message.items() if value is not None}
     content = fields.get("content", ())
     fields["content"] = [

@@ -233,10 +233,13 @@ def _join_answer(deltas: Iterable[Any]) -> dict[str, Any]:
 
     deltas = list(deltas)
     last = deltas[-1]
+    timings = {name: getattr(last.timings, name) for name in last.timings.DESCRIPTOR.fields_by_name}
+    seconds = {name: value for name, value in timings.items() if isinstance(value, float)}
+    counts = {name: value for name, value in timings.items() if name not in seconds}
     return {
         "text": "".join(delta.text for delta in deltas).strip(),
         "reasoning": "".join(delta.reasoning for delta in deltas).strip(),
         "finish_reason": FinishReason.Name(last.finish_reason).removeprefix("FINISH_REASON_").lower(),
         "usage": {name: getattr(last.usage, name) for name in last.usage.DESCRIPTOR.fields_by_name},
-        "timings": {name: getattr(last.timings, name) for name in last.timings.DESCRIPTOR.fields_by_name},
+        "timings": {f"{name}_ms": round(1000 * value, 2) for name, value in seconds.items()} | counts,
     }

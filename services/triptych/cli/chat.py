@@ -143,6 +143,8 @@ class _Conversation:
     next_turn: _Turn = field(default_factory=_Turn)
     failed_turn: _Turn | None = None
     """The last message, if it got no answer. It is not in `turns`, where it would fail every later one."""
+    earlier_conversations: list[list[dict[str, Any]]] = field(default_factory=list)
+    """The messages of those that /new has ended, for `--output`."""
 
     def handle(self, line: str) -> None:
         """Runs a command, or answers a message."""
@@ -159,8 +161,14 @@ class _Conversation:
         elif command == "/retry":
             if not (self.failed_turn or self.turns):
                 raise click.ClickException("there is no message to answer again")
-            self._answer(self.failed_turn or self.turns.pop())
+            if self.failed_turn:
+                self._answer(self.failed_turn, self.turns)
+            else:
+                *earlier_turns, last = self.turns
+                self._answer(_Turn(last.question, last.attachments), earlier_turns)
         elif command == "/new":
+            if self.turns:
+                self.earlier_conversations.append(self._saved_messages())
             self.turns.clear()
             self.next_turn = _Turn()
             self.failed_turn = None
@@ -169,7 +177,8 @@ class _Conversation:
         elif line:
             turn = _Turn(line.removeprefix("/"), self.next_turn.attachments)
             self.next_turn = _Turn()
-            self._answer(turn)
+            self.failed_turn = turn
+            self._answer(turn, self.turns)
 
     def attach(self, paths: Sequence[Path]) -> None:
         """Adds files to the next message: all of them or, after an error, none."""
@@ -179,7 +188,11 @@ class _Conversation:
             click.echo(f"Attached to the next message: {names}", err=True)
 
     def to_json(self) -> dict[str, Any]:
-        """Returns the model's name and the messages, with the paths of their files."""
+        saved = {"model": self.target.names[0], "messages": self._saved_messages()}
+        return saved | {"earlier_conversations": self.earlier_conversations}
+
+    def _saved_messages(self) -> list[dict[str, Any]]:
+        """Returns the messages, with the paths of their files."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         for turn in self.turns:
             files = [str(path) for path, _ in turn.attachments]
@@ -187,7 +200,7 @@ class _Conversation:
             messages.append(
                 {"role": "assistant", "content": turn.answer.strip(), "reasoning": turn.reasoning}
             )
-        return {"model": self.target.names[0], "messages": messages}
+        return messages
 
     def _read(self, path: Path) -> Any:
         from triptych.client import audio, document, image, video
@@ -202,9 +215,9 @@ class _Conversation:
         except OSError as error:
             raise click.ClickException(f"cannot read {printable(path)}: {error.strerror}") from None
 
-    def _messages(self, last_turn: _Turn) -> list[dict[str, Any]]:
+    def _messages(self, turns: list[_Turn]) -> list[dict[str, Any]]:
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
-        for turn in [*self.turns, last_turn]:
+        for turn in turns:
             parts = [part for _, part in turn.attachments]
             messages.append({"role": "user", "content": [*parts, turn.question]})
             messages.append(
@@ -212,14 +225,13 @@ class _Conversation:
             )
         return messages[:-1]
 
-    def _answer(self, turn: _Turn) -> None:
+    def _answer(self, turn: _Turn, earlier_turns: list[_Turn]) -> None:
         """Prints and keeps the answer, or as much of it as comes before Ctrl-C."""
         from triptych.cli.discovery import one_line_errors
 
         turn.answer = ""
         turn.reasoning = ""
-        self.failed_turn = turn
-        stream = self.client.generate(self._messages(turn), **self.sampling)
+        stream = self.client.generate(self._messages([*earlier_turns, turn]), **self.sampling)
         try:
             with one_line_errors(self.target.address), closing(stream):
                 for delta in terminal.print_answer(
@@ -233,5 +245,5 @@ class _Conversation:
             click.echo("\nStopped.", err=True)
             if not turn.answer:
                 return
-        self.turns.append(turn)
+        self.turns = [*earlier_turns, turn]
         self.failed_turn = None

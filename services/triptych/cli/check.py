@@ -1,5 +1,6 @@
 """`triptych check`: reports what starting a server would find, from configs and safetensors headers."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import click
@@ -14,6 +15,7 @@ from triptych.models.planning.inspection import inspect
 from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
     KV_CACHE,
+    MAPPED_FILES,
     Plan,
     format_parts,
     gateway_plan,
@@ -38,13 +40,14 @@ def check(models: list[Settings], machine: Machine = THIS_MACHINE) -> None:
     opened = [(open_family(settings, weights=False), settings) for settings in models]
     for family, settings in opened:
         _check_tensors(family, settings)
-    host_bytes = sum(gateway_plan().values())
+    host_total = Counter(gateway_plan())
     gpu_bytes = 0
     for (family, settings), settings_by_stage in zip(opened, place(opened, machine=machine), strict=True):
         click.echo(f"The plan for {settings.model}:")
         for stage, stage_settings in settings_by_stage.items():
             num_replicas = replicas(family, settings)[stage]
-            host_bytes += num_replicas * sum(host_plan(stage, family, stage_settings).values())
+            for purpose, num_bytes in host_plan(stage, family, stage_settings).items():
+                host_total[purpose] += num_replicas * num_bytes
             gpu_bytes += num_replicas * sum(_filled_gpu_plan(stage, family, stage_settings, machine).values())
             for line in _describe_stage(stage, family, stage_settings, machine):
                 click.echo(f"  {line}")
@@ -54,7 +57,11 @@ def check(models: list[Settings], machine: Machine = THIS_MACHINE) -> None:
     click.echo("For all models:")
     for line in _describe_process(GATEWAY, gateway_plan(), gateway_transients(models[0])):
         click.echo(f"  {line}")
-    click.echo(f"  total: {format_size(host_bytes)}, of {format_size(machine.available_bytes())} available")
+    mapped_bytes = host_total.pop(MAPPED_FILES, 0)
+    total = (
+        f"  total: {format_size(host_total.total())}, of {format_size(machine.available_bytes())} available"
+    )
+    click.echo(f"{total}, besides {format_size(mapped_bytes)} of {MAPPED_FILES}" if mapped_bytes else total)
     if gpu_bytes:
         [gpu, *_], _ = machine.find_devices()
         click.echo(

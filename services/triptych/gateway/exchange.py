@@ -49,7 +49,9 @@ class Exchange:
         """Returns the time so far of each phase. "gateway" is what the tokenizer's leave of the "total"."""
         total = time.monotonic() - self.record.timeline.start_time
         phases = {name: getattr(self.timings, name) for name in _PHASE_NAMES}
-        return phases | {"gateway": max(total - self.timings.total, 0), "total": total}
+        # A tokenizer's refusal carries no timings, so its time cannot be told from the gateway's.
+        gateway = 0 if self.has_tokenizer_error else max(total - self.timings.total, 0)
+        return phases | {"gateway": gateway, "total": total}
 
 
 _current_exchange: ContextVar[Exchange] = ContextVar("exchange")

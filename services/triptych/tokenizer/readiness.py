@@ -56,8 +56,6 @@ class Readiness:
 
     async def watch(self) -> None:
         """Warms up, and probes the replicas forever. Raises StartupError if they are up but cannot answer."""
-        if self._pools:
-            logger.info("waiting for the %s", " and the ".join(pool.stage for pool in self._pools))
         for pool in self._pools:
             pool.register_metrics()
         probes = [pool.replicas.watch() for pool in self._pools]
@@ -71,6 +69,8 @@ class Readiness:
     async def _warm_up(self) -> None:
         """Waits for the other stages, and retries the warm-up request until it succeeds."""
         with repeating_progress():
+            if self._pools:
+                logger.info("waiting for the %s", " and the ".join(pool.stage for pool in self._pools))
             while not self._is_warm:
                 await asyncio.sleep(_POLL_SECONDS)
                 self._is_warm = self._has_replicas() and await self._try_warm_up()

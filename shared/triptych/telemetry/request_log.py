@@ -81,6 +81,9 @@ def log_request(record: RequestRecord, status: int | str, seconds: dict[str, flo
         **record.encoder_counts(),
         **{f"{name}_ms": round(1000 * value, 1) for name, value in seconds.items()},
     }
+    if record.error and not seconds["prefill"]:
+        # Items that were still waiting are neither hits nor misses.
+        del fields["encoder_cache_hits"]
     logger.info("request", extra={"fields": {name: value for name, value in fields.items() if value}})
 
 

@@ -66,6 +66,14 @@ def test_a_refused_request(server, name, path, fields, status, cause):
     assert cause in line["error"]
 
 
+def test_a_picture_that_was_never_encoded_is_no_cache_hit(server, stalled):
+    body = greedy_request(messages=[user(image_part(image_files.noise(2)))])
+    with stalled("encoder"):
+        server.http.post(CHAT, json=body, headers={"x-request-id": "late"})
+    line = only_line(server, request_id="late")
+    assert (line["status"], line["encoder_items"], line.get("encoder_cache_hits")) == (429, 1, None)
+
+
 def test_an_abandoned_request(server):
     body = greedy_request(stream=True, max_tokens=3000, ignore_eos=True)
     with server.http.stream("POST", CHAT, json=body, headers={"x-request-id": "left"}) as response:

@@ -61,6 +61,7 @@ def test_a_request_that_cannot_start_is_refused_in_time(server):
     assert whole.status_code == 429
     assert "--max-queue-time" in whole.json()["error"]["message"]
     assert int(whole.headers["retry-after"]) > 0
+    assert whole.headers["server-timing"].startswith("total;")
     # The keep-alives have begun the response, so its refusal is an event.
     assert streamed.text.startswith(": keep-alive\n\n: keep-alive\n\n")
     assert "--max-queue-time" in json.loads(re.search("data: (.*)", streamed.text)[1])["error"]["message"]

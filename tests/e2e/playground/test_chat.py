@@ -67,7 +67,7 @@ def test_a_dropped_video_and_a_pasted_pdf_reach_the_model(page):
 def test_a_refusal_gives_the_message_back(page):
     send_file(page, "drop", "broken.png", "image/png", b"no picture")
     say(page, "My long question")
-    expect(page.locator("#chat-notice")).to_contain_text("The server refused this request")
+    expect(page.locator("#chat-notice")).to_contain_text("The server refused this requestbroken.png: ")
     expect(page.get_by_label("Message")).to_have_value("My long question")
     click(page, "Remove broken.png")
     page.get_by_label("JSON schema").fill("{")
@@ -86,6 +86,10 @@ def test_stop_frees_the_server_and_retry_answers_again(page, server):
     server.assert_left_clean()
     page.get_by_label("JSON schema").fill('{"const": 7}')
     click(page, "Retry")
+    assert answer(page, 0) == "7"
+    page.get_by_label("JSON schema").fill("{")
+    click(page, "Retry")
+    expect(page.locator("#chat-notice")).to_contain_text("is not JSON")
     assert answer(page, 0) == "7"
 
 

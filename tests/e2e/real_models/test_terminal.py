@@ -28,11 +28,19 @@ def run(server, tmp_path):
 def test_a_conversation_remembers_its_picture_and_outlives_a_bad_one(run, question, tmp_path):
     (tmp_path / "red one.png").write_bytes(question.png)
     (tmp_path / "bad.png").write_bytes(b"no picture")
-    lines = ["/attach bad.png", "Hi", '/attach "red one.png"', question.prompt, "What color is it?", "/retry"]
+    lines = [
+        "/attach bad.png",
+        "Hi",
+        '/attach "red one.png"',
+        question.prompt,
+        "What color is it?",
+        "/retry",
+        "/new",
+    ]
     result = run("\r\n".join(lines).encode(), "chat", "--detail=low", "--max-tokens=20", "-o", "chat.json")
     assert result.returncode == 1
     assert result.stderr.count("Error") == 1
-    first, answer, _, last = json.loads((tmp_path / "chat.json").read_text())["messages"]
+    [[first, answer, _, last]] = json.loads((tmp_path / "chat.json").read_text())["earlier_conversations"]
     assert first["files"] == ["red one.png"]
     assert answer["content"] == question.answer.strip()
     assert "red" in last["content"].lower()

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
@@ -131,7 +132,9 @@ def _cache_dir() -> Path:
     # Numba notices edits only to the entry point's own file, so the hash covers all the others.
     package = Path(__file__).parent
     sources = [*sorted(package.glob("*.py")), *(package.with_name(name) for name in _SOURCES_OF_CONSTANTS)]
-    digest = hashlib.sha256(FEATURES.encode() + b"".join(path.read_bytes() for path in sources))
+    # Numba also compiles again for another path or version, which an empty folder lets us announce.
+    installation = f"{FEATURES} {package} {numba.__version__} {sys.version}"
+    digest = hashlib.sha256(os.fsencode(installation) + b"".join(path.read_bytes() for path in sources))
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     return root / "triptych" / "kernels" / f"{CPU_NAME}-{digest.hexdigest()[:16]}"
 

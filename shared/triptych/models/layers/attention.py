@@ -218,7 +218,7 @@ class MLAttention:
         kernels.linear(attn_output, self.o_proj, out, add=add)
 
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (int(self._num_heads), -1))
+        return x.view(len(x), int(self._num_heads), -1)
 
 
 class CrossAttention:

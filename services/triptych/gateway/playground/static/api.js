@@ -10,9 +10,10 @@ export const urlOf = (route) => new URL(route, new URL("..", import.meta.url));
 
 /** A refusal or a failure. Its `status` is 0 if the connection was lost. */
 export class ApiError extends Error {
-  constructor(status, message) {
+  constructor(status, message, param = "") {
     super(message);
     this.status = status;
+    this.param = param;
   }
 }
 
@@ -37,7 +38,7 @@ export async function request(route, body, signal) {
   if (response.status === 401) serverEvents.dispatchEvent(new Event("unauthorized"));
   // A proxy's error is not JSON.
   const refusal = await response.json().catch(() => null);
-  throw new ApiError(response.status, refusal?.error?.message ?? `the status was ${response.status}`);
+  throw new ApiError(response.status, refusal?.error?.message ?? `the status was ${response.status}`, refusal?.error?.param ?? "");
 }
 
 export async function requestJson(route, body, signal) {

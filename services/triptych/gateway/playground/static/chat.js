@@ -150,10 +150,22 @@ function restoreDraft() {
   setAttachedFiles([...files, ...attachedFiles]);
 }
 
+/** Makes a refusal of an attachment begin with the file's name, in place of its path in the request. */
+function namingFile(error, call) {
+  const [, messageIndex, partIndex] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  const part = call?.body.messages[messageIndex]?.content[partIndex];
+  const file = part?.[part.type]?.url ?? part?.file?.file_data;
+  if (file) error.message = error.message.replace(/^(messages\S*: )?/, () => `${file.name}: `);
+  return error;
+}
+
 async function answerLastTurn() {
   if (streaming) return;
-  const turn = Object.assign(turns.at(-1), { answer: "", reasoning: "" });
+  const turn = turns.at(-1);
   const reply = turn.node.lastChild;
+  const previous = { answer: turn.answer, reasoning: turn.reasoning };
+  const previousNodes = [...reply.children];
+  Object.assign(turn, { answer: "", reasoning: "" });
   const retry = () => {
     message.focus();
     answerLastTurn();
@@ -169,9 +181,12 @@ async function answerLastTurn() {
   } catch (error) {
     if (!turns.includes(turn)) return;
     const isStopped = error.name === "AbortError";
-    if (!isStopped) showNotice(errorNotice(error, REFUSAL_ADVICE));
+    if (!isStopped) showNotice(errorNotice(namingFile(error, call), REFUSAL_ADVICE));
     if (turn.answer || turn.reasoning) {
       updateLog(() => reply.append(actionsRow(isStopped ? "Stopped" : "Interrupted", call, retryButton)));
+    } else if (previousNodes.length) {
+      Object.assign(turn, previous);
+      reply.replaceChildren(...previousNodes);
     } else {
       restoreDraft();
     }
@@ -200,11 +215,13 @@ byId("composer").onsubmit = (event) => {
   send();
 };
 message.onkeydown = (event) => {
-  if (event.key === "Escape") streaming?.abort();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   send();
 };
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !byId("chat").hidden && !byId("snippet").open) streaming?.abort();
+});
 byId("stop").onclick = () => streaming?.abort();
 byId("new-chat").onclick = () => {
   turns = [];

@@ -126,7 +126,8 @@ async function transcribe(file) {
     transcript.replaceChildren();
     showWords(result);
     const summary = `${formatMs(result.timings.total_ms)} for ${formatMs(1000 * result.duration)} of audio`;
-    footer.replaceChildren(timingsBar(result.timings), actionsRow(summary, call, button("Retry", () => transcribe(file))));
+    const buttons = [button("Retry", () => transcribe(file)), button("Save the recording", () => download(file, file.name))];
+    footer.replaceChildren(timingsBar(result.timings), actionsRow(summary, call, ...buttons));
     for (const format of SUBTITLE_FORMATS) {
       Object.assign(byId(`download-${format}`), { hidden: false, onclick: () => downloadSubtitles(file, settings, format) });
     }
