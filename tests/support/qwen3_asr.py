@@ -9,7 +9,6 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from support.audio_files import RATE
 from support.families import edit_names
 from support.models import randomize
 
@@ -49,6 +48,8 @@ _AUTHORS_NAMES = (
     (r"^model\.language_model", "model"),
     (r"^", "thinker."),
 )
+
+RATE = 16_000
 
 
 def converted_config(text_sizes, audio_sizes, theta=1e6):
