@@ -74,11 +74,11 @@ def main(sizes: dict[str, int], tokens: int = 256, dtype: str = "bfloat16", prob
     speed = bandwidth(probe_bytes)
     with tempfile.TemporaryDirectory() as folder:
         step_bytes, theirs = save_and_time(folder, sizes, tokens, getattr(torch, dtype))
+        print(f"{torch.cuda.get_device_name()}: {speed / 1e9:.0f} GB/s, and {step_bytes / 1e9:.2f} GB a step")
         gc.collect()
         torch.cuda.empty_cache()
         ours = time_ours(folder, tokens, dtype)
         limit = speed / step_bytes
-    print(f"{torch.cuda.get_device_name()}: {speed / 1e9:.0f} GB/s, and {step_bytes / 1e9:.2f} GB a step")
     print(f"tokens a second: the limit {limit:.1f}, Triptych {ours:.1f}, transformers {theirs:.1f}")
     verdict = "met" if ours >= TARGET * limit else "missed"
     print(f"{ours / limit:.0%} of the limit; the target of {TARGET:.0%} is {verdict}")

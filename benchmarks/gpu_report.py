@@ -23,8 +23,8 @@ def run_section(title, arguments, seconds, report):
     """Runs Python with these arguments, adds its output to the report, and returns whether it succeeded."""
     print(f"{title}, for at most {seconds} s", flush=True)
     start = time.monotonic()
-    # `timeout` ends the whole process group, servers and workers too.
-    command = ["timeout", "--kill-after=5", str(seconds), sys.executable, "-u", *arguments]
+    # `timeout` ends the whole process group, servers and workers too. On SIGINT pytest prints its summary.
+    command = ["timeout", "--signal=INT", "--kill-after=10", str(seconds), sys.executable, "-u", *arguments]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     outcome = {0: "passed", 124: "ran out of time"}.get(result.returncode, "failed")
     section = f"\n## {title}: {outcome}, in {time.monotonic() - start:.0f} s\n\n```\n{result.stdout}```\n"
@@ -39,7 +39,7 @@ def main(report, pytest_flags):
     report.write_text(
         f"# {torch.cuda.get_device_name()}\n\n{', '.join(versions)}, CUDA {torch.version.cuda}\n"
     )
-    tests = ["-m", "pytest", "--confcutdir=tests/gpu", "-m", "gpu", "-rfEs", "--tb=short", "tests/gpu"]
+    tests = ["-m", "pytest", "--confcutdir=tests/gpu", "-m", "gpu", "-v", "-rfEs", "--tb=short", "tests/gpu"]
     if importlib.util.find_spec("xdist"):
         # Most of the time goes to compiling kernels, on the host.
         tests.append(f"--numprocesses={min(len(os.sched_getaffinity(0)), MAX_WORKERS)}")

@@ -25,7 +25,7 @@ workload:
   replicas: 1
   resources: {}
   gpus: 0
-  # Overrides the top-level image, such as {tag: 0.1.0-cuda}.
+  # Overrides the top-level image, such as {tag: 0.2.0-cuda}.
   image: {}
   extraArgs: []
   extraEnv: []

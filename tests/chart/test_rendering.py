@@ -6,6 +6,7 @@ import re
 import pytest
 
 from support.charts import CHART, container, example_values, helm, of_kind, render
+from support.costly_inputs import ROWS
 from triptych.cli.flags import flag
 from triptych.core.settings import DECLARATIONS
 
@@ -232,3 +233,12 @@ def test_a_pod_that_asks_for_a_gpu_insists_on_it():
     deployments = of_kind(render(example_values("gpu")), "Deployment")
     on_gpu = {name for name, each in deployments.items() if "--device=cuda" in container(each)["args"]}
     assert on_gpu == {"triptych-vision-encoder", "triptych-vision-decoder", "triptych-speech-pod"}
+    by_limit = of_kind(render({"decoder": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}), "Deployment")
+    assert sum("--device=cuda" in container(each)["args"] for each in by_limit.values()) == 1
+
+
+def test_the_ingress_reaches_every_route_that_takes_a_body():
+    [ingress] = of_kind(render({"ingress": {"enabled": True}}), "Ingress").values()
+    prefixes = tuple(each["path"] for each in ingress["spec"]["rules"][0]["http"]["paths"])
+    paths = [row.endpoint.removeprefix("POST ") for row in ROWS if row.endpoint.startswith("POST ")]
+    assert {path for path in paths if not path.startswith(prefixes)} == {"/ping"}

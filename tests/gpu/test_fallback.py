@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import core_model_loading
 
 from support import fallback
 from support.engines import Request, run_requests
@@ -14,7 +15,13 @@ from triptych.kernels.reference import ReferenceKernels
 from triptych.models.registry import open_family
 from triptych.models.towers.interface import run_to_completion
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not hasattr(core_model_loading, "apply_converters"),
+        reason="the fallback needs apply_converters, which this transformers lacks",
+    ),
+]
 
 SAVERS = {
     "mrope": fallback.save_paddleocr_vl,

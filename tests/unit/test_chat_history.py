@@ -10,7 +10,8 @@ from support import templates
 from support.tokenizing import InProcessTokenizer
 from triptych.core.errors import InvalidRequest
 from triptych.core.settings import Settings
-from triptych.gateway.chat import ChatFormatter, ChatRequest
+from triptych.gateway.chat import ChatFormatter
+from triptych.gateway.chat_request import ChatRequest
 from triptych.models.registry import open_family
 from triptych.tokenizer.parsers.tool_parser import ToolCallRules, make_tool_parser
 from triptych.v1.inference_pb2 import GenerateResponse

@@ -9,7 +9,7 @@ import pytest
 from triptych.core.settings import Settings
 from triptych.telemetry import logs
 from triptych.telemetry.timeline import Timeline
-from triptych.tokenizer import load
+from triptych.tokenizer import request_stats
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ def test_a_silent_start_repeats_what_it_is_doing(caplog, monkeypatch):
 
 
 async def test_statistics_are_logged_only_under_load(caplog, monkeypatch):
-    monkeypatch.setattr(load, "_STATS_SECONDS", 0.01)
+    monkeypatch.setattr(request_stats, "_STATS_SECONDS", 0.01)
     caplog.set_level(logging.INFO)
-    state = load.Load()
+    state = request_stats.Load()
     task = asyncio.create_task(state.log_stats(lambda: [{"used_blocks": 1, "blocks": 4}]))
     await asyncio.sleep(0.05)
     assert not caplog.records

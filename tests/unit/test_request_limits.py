@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from triptych.core import limits
 from triptych.core.admission import Admission, holding_chunk, record_bytes
 from triptych.core.errors import InvalidRequest, Overloaded
-from triptych.gateway.chat import ChatRequest
+from triptych.gateway.chat_request import ChatRequest
 from triptych.gateway.completions import CompletionRequest
 from triptych.rpc.message_limits import check_message
 from triptych.v1.inference_pb2 import GenerateRequest

@@ -4,7 +4,7 @@ models:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
     encoder: &gpu
       gpus: 1
-      image: {tag: 0.1.0-cuda}
+      image: {tag: 0.2.0-cuda}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       autoscaling: {enabled: true}

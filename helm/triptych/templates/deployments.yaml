@@ -59,7 +59,7 @@ spec:
             - --host=0.0.0.0
             - {{ ternary "--health-port=8001" "--metrics-port=9090" $hasHttp }}
             - --drain-timeout={{ int $.Values.drainTimeout }}
-            {{- if and $computes $v.gpus (ne (toString .settings.device) "cpu") }}
+            {{- if and $computes (or $v.gpus (dig "limits" $.Values.gpuResource 0 $v.resources)) (ne (toString .settings.device) "cpu") }}
             {{- /* With `auto`, a pod whose GPU is unusable would serve on its CPU. */}}
             - --device=cuda
             {{- end }}

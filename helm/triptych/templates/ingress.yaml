@@ -19,8 +19,8 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          {{- /* Every route is exposed except /metrics, because that one needs no API key. */}}
-          {{- range list "/v1" "/tokenize" "/detokenize" "/health" "/version" }}
+          {{- /* Not /metrics, which needs no API key, nor the playground, which would take the root of a shared host. */}}
+          {{- range list "/v1" "/v2/rerank" "/rerank" "/score" "/tokenize" "/detokenize" "/health" "/version" }}
           - path: {{ . }}
             pathType: Prefix
             backend:

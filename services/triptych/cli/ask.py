@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import click
 
-from triptych.cli import terminal
+from triptych.cli import output_files, terminal
 from triptych.cli.connection import (
     CONCURRENCY,
     FILE_OR_STDIN,
@@ -132,14 +132,14 @@ def ask(
     if not paths:
         output = None if output == terminal.STDIN else output
         if output:
-            terminal.check_output_path(output, attached_paths)
+            output_files.check_output_path(output, attached_paths)
         with connect(needed.issubset, **connection) as client:
             deltas = terminal.with_spinner(generate(client), has_media=bool(parts))
             answer_fields = _join_answer(deltas if output else terminal.print_answer(deltas))
         if output:
-            is_json = terminal.is_json_path(output)
-            text = terminal.to_json_text(answer_fields) if is_json else answer_fields["text"] + "\n"
-            terminal.write_output(output, text)
+            is_json = output_files.is_json_path(output)
+            text = output_files.to_json_text(answer_fields) if is_json else answer_fields["text"] + "\n"
+            output_files.write_output(output, text)
         return
 
     async def answer(client: Any, kind: str, path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from triptych.cli import terminal
+from triptych.cli import output_files, terminal
 from triptych.cli.bulk.inputs import MediaKind, check_line, media_kind, printable
 from triptych.cli.connection import EXISTING_FILE, connection_options
 
@@ -61,7 +61,7 @@ def chat(
     from triptych.client import Client
 
     if output:
-        terminal.check_output_path(output, files)
+        output_files.check_output_path(output, files)
     needed = {"generate", *map(_kind_of, files)}
     target = find_model(needed.issubset, address, model, client_kwargs)
     if "generate" not in target.capabilities:
@@ -82,7 +82,7 @@ def chat(
                 has_failed = True
                 error.show()
             if output:
-                terminal.write_output(output, terminal.to_json_text(conversation.to_json()))
+                output_files.write_output(output, output_files.to_json_text(conversation.to_json()))
     if has_failed and not sys.stdin.isatty():
         raise SystemExit(1)
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -99,25 +99,3 @@ def print_answer(deltas: Iterable["GenerateResponse"]) -> Iterator["GenerateResp
 def _as_text(text: str) -> str:
     """Escapes the characters with which a text could command the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
-
-
-def is_json_path(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() == ".json"
-
-
-def to_json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=2) + "\n"
-
-
-def check_output_path(output: Path, inputs: Iterable[Path]) -> None:
-    """Rejects an output path that lies in a missing folder or would overwrite an input."""
-    is_input = output.exists() and any(output.samefile(path) for path in inputs if path != STDIN)
-    if is_input or not output.parent.is_dir():
-        raise click.BadParameter("it must be another file, in a folder that exists", param_hint="--output")
-
-
-def write_output(output: Path, text: str) -> None:
-    try:
-        output.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise click.ClickException(f"cannot write {output}: {error.strerror}") from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from triptych.cli import terminal
+from triptych.cli import output_files, terminal
 from triptych.cli.connection import CONCURRENCY, PATH_OR_STDIN, connect, connect_async, connection_options
 from triptych.core import subtitles
 from triptych.core.errors import InvalidRequest
@@ -106,7 +106,7 @@ def _transcribe_one(
 ) -> None:
     """Writes one transcript to `output`, or prints it as it comes."""
     if output:
-        terminal.check_output_path(output, [file])
+        output_files.check_output_path(output, [file])
     source = terminal.read_stdin() if file == terminal.STDIN else file
     to_terminal = not output and sys.stdout.isatty()
     with connect(_NEEDED.issubset, **connection) as client:
@@ -120,7 +120,7 @@ def _transcribe_one(
                 print(delta, end="", flush=not to_terminal)
             return
         transcript = "".join(deltas)
-    terminal.write_output(output, transcript)
+    output_files.write_output(output, transcript)
 
 
 def _transcribe_each(
@@ -251,7 +251,7 @@ def _format_json(chunks: Iterable["TranscribeResponse"]) -> Iterator[str]:
         "duration": chunks[-1].summary.duration_seconds,
         "segments": [timed(segment) | {"words": list(map(timed, segment.words))} for segment in segments],
     }
-    yield terminal.to_json_text(transcript)
+    yield output_files.to_json_text(transcript)
 
 
 def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_line: bool) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Builds an engine: loads the language model, sizes its KV cache, and runs a first step."""
 
 import logging
+import os
 from dataclasses import replace
 
 import torch
@@ -61,6 +62,8 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     tp_group = workers.tp_group if workers else None
     model = family.load_language_model(kernels, family.max_step_tokens(settings), tp_group)
     if workers:
+        if settings.is_on_gpu:
+            workers.on_failure = _exit_at_once
         workers.connect(kernels.device)
 
     config = make_scheduler_config(model, settings, _num_kv_blocks(model, settings, budget, workers))
@@ -75,6 +78,12 @@ def load_engine(family: Family, settings: Settings) -> Engine:
         _profile_run(engine.model_runner, model, config)
     _warm_up(engine, model)
     return engine
+
+
+def _exit_at_once(cause: str) -> None:
+    """Ends a start in which a worker has died. NCCL would keep this rank waiting for it for ten minutes."""
+    logger.error("%s", cause)
+    os._exit(1)
 
 
 def make_scheduler_config(model: LanguageModel, settings: Settings, num_blocks: int) -> SchedulerConfig:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from triptych.core.errors import invalid
+from triptych.core.limits import MAX_INT32
 from triptych.gateway.protocol import (
-    MAX_INT32,
     FailFastList,
     Int32,
     JsonField,

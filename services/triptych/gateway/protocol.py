@@ -20,14 +20,12 @@ from pydantic import (
 
 from triptych.core.errors import invalid
 from triptych.core.json_text import min_json_length
-from triptych.core.limits import MAX_JSON_FIELD_LENGTH, MAX_OBJECT_FIELDS, MAX_TEXT_BYTES
+from triptych.core.limits import MAX_INT32, MAX_JSON_FIELD_LENGTH, MAX_OBJECT_FIELDS, MAX_TEXT_BYTES
 from triptych.core.sizes import format_size
 from triptych.gateway.errors import from_pydantic_error
 from triptych.gateway.unknown_fields import ignore_or_refuse
 
 T = TypeVar("T")
-
-MAX_INT32 = 2**31 - 1
 
 
 @dataclass

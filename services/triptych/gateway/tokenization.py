@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import invalid, renaming_params
 from triptych.gateway.calls import call_unary
-from triptych.gateway.chat import ChatParams, Messages
+from triptych.gateway.chat_request import ChatParams, Messages
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import FailFastList, Int32, OpenAIBaseModel, Text

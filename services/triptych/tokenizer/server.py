@@ -6,9 +6,9 @@ from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
 from triptych.rpc.server import Server
 from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.input_processor import InputProcessor
-from triptych.tokenizer.load import load
 from triptych.tokenizer.pooling_requests import PoolingRequests
 from triptych.tokenizer.readiness import Readiness
+from triptych.tokenizer.request_stats import load
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.servicer import InferenceServicer, TokenizerServicer
 from triptych.tokenizer.stages.pipeline import Pipeline

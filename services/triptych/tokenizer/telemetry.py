@@ -12,7 +12,7 @@ from triptych.core.request_ids import request_id
 from triptych.telemetry.metrics import LATENCY_BUCKETS
 from triptych.telemetry.request_log import current_record
 from triptych.telemetry.traces import span
-from triptych.tokenizer.load import load
+from triptych.tokenizer.request_stats import load
 from triptych.v1.inference_pb2 import FinishReason, GenerateResponse, SamplingParams, Usage
 from triptych.v1.pooling_pb2 import PoolingUsage
 from triptych.v1.timings_pb2 import Timings

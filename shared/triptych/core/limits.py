@@ -89,3 +89,7 @@ def audio_preprocess_bytes(num_samples: int) -> int:
     """Returns the most memory that decoding and preprocessing a prompt's audio file may take."""
     # A decoder's blocks, and then the copies of the samples and of their complex spectrogram.
     return 64 * MIB + 48 * num_samples
+
+
+MAX_INT32 = 2**31 - 1
+"""The largest value of a gRPC option, and of most counts in the protos."""

@@ -20,7 +20,7 @@ _MIN_CUE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 1.5
 """No cue stays on screen through a longer pause."""
 _SHORT_PAUSE_SECONDS = 0.3
-_SENTENCE_END = re.compile(r"[.?!\u2026\u3002\uff1f\uff01\u061f\u0964]\W*$")
+SENTENCE_END = re.compile(r"[.?!\u2026\u3002\uff1f\uff01\u061f\u0964]\W*$")
 _CLAUSE_END = re.compile(r"[,;:\u2014\u3001\uff0c\uff1b\uff1a\u060c]\W*$")
 
 # The costs by which one division of a text is preferred to another. Ending at a sentence's end is free.
@@ -139,7 +139,7 @@ def _cheapest_division(
 def _break_cost(words: Sequence[_Word], index: int) -> float:
     """Returns the cost of ending a line or a cue after `words[index]`."""
     word = words[index]
-    if index + 1 == len(words) or _SENTENCE_END.search(word.text):
+    if index + 1 == len(words) or SENTENCE_END.search(word.text):
         return 0
     if _CLAUSE_END.search(word.text):
         return _CLAUSE_BREAK_COST

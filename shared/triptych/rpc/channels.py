@@ -11,6 +11,7 @@ from typing import Any, TypedDict, TypeVar
 import grpc
 from opentelemetry import propagate
 
+from triptych.core.limits import MAX_INT32
 from triptych.core.request_ids import REQUEST_ID_HEADER, request_id
 from triptych.core.settings import Settings
 from triptych.core.sizes import MIB
@@ -20,8 +21,7 @@ Call = TypeVar("Call", bound=grpc.aio.Call)
 
 PROBE_SECONDS = 1.0
 """The interval between the health probes of a replica, and between keepalive pings to it."""
-_MAX_RESPONSE_BYTES = 128 * MIB
-_MAX_INT32 = 2**31 - 1
+_MAX_RECEIVED_MESSAGE_BYTES = 128 * MIB
 
 current_deadline: ContextVar[float | None] = ContextVar("current_deadline", default=None)
 """The deadline of the call that is being served, in seconds on the monotonic clock, or None."""
@@ -40,7 +40,7 @@ def open_channel(address: str, settings: Settings, tls_server_name: str = "") ->
     `tls_server_name` is the name that the peer's certificate must have, if that is not the address's host.
     """
     options: list[tuple[str, int | str]] = [
-        ("grpc.max_receive_message_length", _MAX_RESPONSE_BYTES),
+        ("grpc.max_receive_message_length", _MAX_RECEIVED_MESSAGE_BYTES),
         # The services share a network, so no proxy is between them.
         ("grpc.enable_http_proxy", 0),
         # A service that restarts should be used again at once. Trying a Unix socket costs nothing.
@@ -61,7 +61,7 @@ def keepalive_options(*, interval: float, timeout: float) -> list[tuple[str, int
 
     A peer that is frozen or cut off closes no connection, so only an unanswered ping ends its calls.
     """
-    timeout_ms = min(round(1000 * timeout), _MAX_INT32)
+    timeout_ms = min(round(1000 * timeout), MAX_INT32)
     return [
         ("grpc.keepalive_time_ms", round(1000 * interval)),
         ("grpc.keepalive_timeout_ms", timeout_ms),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from triptych.cli.terminal import is_json_path
+from triptych.cli.output_files import is_json_path
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The parameters that both dialects take under the names that they have in chat."""
+"""The parameters that Responses and Messages take under the names that they have in chat."""
 
 from typing import Any, ClassVar
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from triptych.core.errors import invalid
 from triptych.core.request_ids import request_id
 from triptych.gateway.calls import call_for_all
-from triptych.gateway.chat import Messages
+from triptych.gateway.chat_request import Messages
 from triptych.gateway.json_body import BoundedJsonRoute, run_by_size
 from triptych.gateway.json_response import json_response
 from triptych.gateway.pooling.inputs import (

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import suppress
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -17,6 +17,7 @@ import soundfile
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
 from triptych.core.sizes import MIB
+from triptych.tokenizer.media.containers import open_container
 from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
@@ -275,15 +276,8 @@ class _FFmpegDecoder:
         is_mp4 = file.read(8)[4:] == b"ftyp"
         file.seek(0)
         try:
-            self._container: Any = av.open(
-                file,
-                "r",
-                container_options={"format_whitelist": _FFMPEG_FORMATS, "protocol_whitelist": "none"},
-                # Opening a video would otherwise decode its first pictures, however large.
-                options={"max_pixels": "1"},
-                metadata_errors="ignore",
-                io_open=_refuse_to_open,
-            )
+            # Opening a video would otherwise decode its first pictures, however large.
+            self._container = open_container(file, _FFMPEG_FORMATS, {"max_pixels": "1"})
         except (av.FFmpegError, OSError, ValueError):
             hint = "WAV, MP3, M4A and so on"
             if is_mp4:
@@ -335,7 +329,3 @@ class _FFmpegDecoder:
                     raise invalid(self._param, f"a packet of sound is larger than {_MAX_PACKET_BYTES} bytes")
                 with suppress(av.FFmpegError):
                     yield from (frame for frame in packet.decode() if frame.rate and frame.samples)
-
-
-def _refuse_to_open(*_: Any) -> NoReturn:
-    raise PermissionError("a recording may not name another file")

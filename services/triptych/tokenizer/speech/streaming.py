@@ -10,6 +10,7 @@ from triptych.core.prompt import MediaSpan, Prompt, SpanUse
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.streams import chain_concurrently
+from triptych.core.subtitles import SENTENCE_END
 from triptych.models.languages import LANGUAGES, language_code
 from triptych.models.processing import MediaItem
 from triptych.models.speech import StreamProcessor
@@ -19,7 +20,6 @@ from triptych.tokenizer.request import ProcessedRequest
 from triptych.tokenizer.speech.cutting import AudioSegment, cut_segments
 from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest
 from triptych.tokenizer.speech.transcript import (
-    SENTENCE_END,
     DecodingStats,
     Phrase,
     TimedText,

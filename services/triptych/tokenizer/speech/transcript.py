@@ -10,7 +10,6 @@ from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.vocabulary import Vocabulary
 from triptych.v1.transcription_pb2 import Segment, Word
 
-SENTENCE_END = re.compile(r"[.?!\u3002\uff1f\uff01]\W*$")
 UNSPACED_SCRIPT = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 """Matches the scripts that put no spaces between words: Thai to Burmese, Khmer, kana and Han."""
 _SPACED_PUNCTUATION = ("!", "?", ":", ";", "»")

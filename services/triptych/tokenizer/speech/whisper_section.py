@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from triptych.core.subtitles import SENTENCE_END
 from triptych.internal.v1.decoder_pb2 import GenerateResponse
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.request import ProcessedRequest
@@ -14,7 +15,6 @@ from triptych.tokenizer.speech.language import LanguageGuess
 from triptych.tokenizer.speech.sections import Section
 from triptych.tokenizer.speech.transcriber import TranscriptionRequest
 from triptych.tokenizer.speech.transcript import (
-    SENTENCE_END,
     DecodingStats,
     Phrase,
     TimedText,

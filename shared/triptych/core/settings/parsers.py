@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from triptych.core.limits import MAX_INT32
 from triptych.core.sizes import GIB, KIB, parse_size
 
-_MAX_INT32 = 2**31 - 1
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _VARIABLE_REFERENCE = re.compile(
     r"""
@@ -56,11 +56,11 @@ def _int_in_range(text: str, minimum: int, maximum: int) -> int:
 
 
 def positive_int(text: str) -> int:
-    return _int_in_range(text, minimum=1, maximum=_MAX_INT32)
+    return _int_in_range(text, minimum=1, maximum=MAX_INT32)
 
 
 def non_negative_int(text: str) -> int:
-    return _int_in_range(text, minimum=0, maximum=_MAX_INT32)
+    return _int_in_range(text, minimum=0, maximum=MAX_INT32)
 
 
 def num_tokens(text: str) -> int:

@@ -34,7 +34,7 @@ def find_devices() -> tuple[list[Device], str]:
     result = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
     if result.returncode:
         last_error_line = result.stderr.strip().rpartition("\n")[2]
-        return [], last_error_line
+        return [], last_error_line or f"the check for GPUs ended with the status {result.returncode}"
     devices = json.loads(result.stdout.splitlines()[-1])
     return [Device(name, free, total) for name, free, total in devices], ""
 

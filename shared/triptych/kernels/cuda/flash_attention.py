@@ -35,7 +35,7 @@ class FlashAttention:
                 # A build for another version of torch fails in this way.
                 self._unavailable_reason = f"flash-attn does not load: {error}"
             return
-        version = self._library.__version__
+        version = getattr(self._library, "__version__", "of no version")
         if version.partition("+")[0].split(".")[:3] != _VERSION.split("."):
             self._unavailable_reason = f"flash-attn is {version}, not {_VERSION}"
 

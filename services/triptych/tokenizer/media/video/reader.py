@@ -11,12 +11,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NoReturn
+from typing import Any
 
 import av
 from av.stream import Discard, Disposition
 
 from triptych.core.limits import MAX_VIDEO_FRAMES, MAX_VIDEO_PIXELS, MAX_VIDEO_SECONDS
+from triptych.tokenizer.media.containers import open_container
 from triptych.tokenizer.media.video.pixels import FrameConverter, read_geometry
 from triptych.tokenizer.media.video.track import Track
 from triptych.tokenizer.media.workers import MediaError
@@ -127,19 +128,9 @@ def decode(data: bytes, track: Track, indices: Sequence[int]) -> Iterator[tuple[
             yield image.size, image.tobytes()
 
 
-def _refuse_to_open(*_: Any) -> NoReturn:
-    raise PermissionError("a video may not name another file")
-
-
 def _open(data: bytes) -> Any:
     try:
-        return av.open(
-            io.BytesIO(data),
-            "r",
-            container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
-            metadata_errors="ignore",
-            io_open=_refuse_to_open,
-        )
+        return open_container(io.BytesIO(data), _FORMATS)
     except (av.FFmpegError, OSError, ValueError):
         if data[4:8] == b"ftyp":
             raise MediaError(f"{_DAMAGED}: its index is missing, as when an MP4 is cut short") from None
