@@ -32,6 +32,7 @@ def test_the_header_names_a_nested_field_once_and_stays_short(pods):
         ]
 
     assert header(messages=[user("Hi") | {"time": 1}] * 3) == "messages[0].time"
+    assert header(**{"a": 1, "": 1}) == 'a, ""'
     many = header(**{f"{index}{'世' * 500}": 1 for index in range(200)})
     assert len(many) < 2500
     assert many.endswith(", +more")

@@ -100,6 +100,7 @@ class Simulation:
         )
         self.has_parents = rng.random() < 0.6
         self.abort_rate = 0.03
+        self.priorities = [0, 0, 0, -1, 1]
         self.scheduler = Scheduler(self.config)
         self.kv_cache = {}
         self.prompts = {}
@@ -124,6 +125,8 @@ class Simulation:
     def run_under_load(self, max_requests):
         """Keeps 12 requests in the scheduler until the first 12 have ended. Returns whether they have."""
         self.abort_rate = 0
+        # More urgent requests may starve the others, by design.
+        self.priorities = [0]
         for request_id in range(max_requests):
             self.add_request(request_id)
             while len(self.scheduler.requests) == 12:
@@ -139,7 +142,7 @@ class Simulation:
             earlier_id = self.rng.choice(list(self.prompts))
             next_turn = (*self.token_ids[earlier_id], *prompt.token_ids[:3])
             prompt = replace(self.prompts[earlier_id], token_ids=next_turn[:40])
-        priority = self.rng.choice([0, 0, 0, -1, 1]) if self.has_parents else 0
+        priority = self.rng.choice(self.priorities) if self.has_parents else 0
         params = SamplingParams(self.rng.randint(1, 20), stop_token_ids={EOS_TOKEN_ID}, priority=priority)
         parent_id = self.rng.choice(["", "", "a", "a", "b"]) if self.has_parents else ""
         try:

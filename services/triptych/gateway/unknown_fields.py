@@ -66,4 +66,5 @@ def _header(paths: list[str]) -> tuple[bytes, bytes]:
 
 
 def _printable(path: str) -> str:
-    return quote(path, safe="[]", errors="replace")[:_MAX_REPORTED_LENGTH]
+    # An empty name would end the header in a space, which HTTP forbids.
+    return quote(path, safe="[]", errors="replace")[:_MAX_REPORTED_LENGTH] or '""'

@@ -109,7 +109,7 @@ def _convert_siglip_tokenizer(path: Path) -> Any:
 
     model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
-    tokenizer = Tokenizer(Unigram(pieces, model.trainer_spec.unk_id))
+    tokenizer = Tokenizer(Unigram(pieces, model.trainer_spec.unk_id, model.trainer_spec.byte_fallback))
     tokenizer.normalizer = normalizers.Sequence(
         [
             normalizers.Lowercase(),
