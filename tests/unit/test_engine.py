@@ -103,7 +103,10 @@ async def test_embeddings_of_the_wrong_length_fail_before_they_join_a_batch(stag
         for index, request in enumerate((bad, good))
     ]
     for collector, span_embeddings in zip(collectors, embeddings, strict=True):
-        assert (await collector.get()).spans_to_fetch == [0]
+        # The request's state may be reported first.
+        while not (spans_to_fetch := (await collector.get()).spans_to_fetch):
+            pass
+        assert spans_to_fetch == [0]
         loop.add_embeddings(collector.request_id, 0, span_embeddings)
     with pytest.raises(InternalError, match=r"takes \[36, 48\] embeddings, but got \[35, 48\]"):
         await drain(collectors[0])

@@ -66,6 +66,7 @@ def test_a_refused_request(server, name, path, fields, status, cause):
     assert cause in line["error"]
 
 
+@pytest.mark.slow
 def test_a_picture_that_was_never_encoded_is_no_cache_hit(server, stalled):
     body = greedy_request(messages=[user(image_part(image_files.noise(2)))])
     with stalled("encoder"):

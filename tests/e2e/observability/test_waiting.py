@@ -15,6 +15,8 @@ from support.chat_api import greedy_request, image_part, unread_request, user
 from support.processes import eventually
 from support.programs import require_program
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 WAITING = "vllm:num_requests_waiting"
 RUNNING = "vllm:num_requests_running"
@@ -81,7 +83,6 @@ def test_an_early_refusal_of_a_stream_has_its_status(server):
     assert server.http.post(CHAT, json=body).status_code == 400
 
 
-@pytest.mark.slow
 def test_the_charts_queries_see_overload_in_prometheus(server, tmp_path):
     rules = render({"prometheusRule": {"enabled": True}})["PrometheusRule", "triptych"]["spec"]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
