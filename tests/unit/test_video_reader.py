@@ -151,7 +151,10 @@ def test_hdr_white_is_shown_bright(transfer, signal):
         context.color_trc, context.color_primaries, context.colorspace = transfer, 9, 9
         frame.color_trc, frame.color_primaries, frame.colorspace = transfer, 9, 9
 
-    _, _, [image] = show(encode([frame], "mov", "libx265", pix_fmt="yuv420p10le", prepare=tag), 1)
+    # With B-frames allowed, a lone frame from x265 is now and then refused by the muxer.
+    options = {"x265-params": "bframes=0:log-level=none"}
+    data = encode([frame], "mov", "libx265", pix_fmt="yuv420p10le", options=options, prepare=tag)
+    _, _, [image] = show(data, 1)
     assert min(upper_left(image)) > 255 * signal + 8
 
 
