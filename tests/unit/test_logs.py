@@ -43,7 +43,7 @@ def test_a_silent_start_repeats_what_it_is_doing(caplog, monkeypatch):
 async def test_statistics_are_logged_only_under_load(caplog, monkeypatch):
     monkeypatch.setattr(request_stats, "_STATS_SECONDS", 0.01)
     caplog.set_level(logging.INFO)
-    state = request_stats.Load()
+    state = request_stats.RequestStats()
     task = asyncio.create_task(state.log_stats(lambda: [{"used_blocks": 1, "blocks": 4}]))
     await asyncio.sleep(0.05)
     assert not caplog.records

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import click
 
 from triptych.cli import output_files, terminal
+from triptych.cli.attachments import attachment_kind, detail_option, read_attachment
 from triptych.cli.connection import (
     CONCURRENCY,
     FILE_OR_STDIN,
@@ -57,9 +58,7 @@ _NEEDED_INPUTS = {"image": "image", "video": "image", "audio": "audio", "file": 
     default="auto",
     help="What the model is given of each page. auto is both, if it takes pictures.",
 )
-@click.option(
-    "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
-)
+@detail_option
 @click.option("--system", help="An instruction that comes before the question.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in the answer.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="Higher is more random.")
@@ -95,7 +94,7 @@ def ask(
     With PATHS, which are files or folders, the question is asked about each file by itself.
     A - stands for piped input: as the question, as a text after it, or as an attachment's file.
     """
-    from triptych.client import audio, document, image, message, video
+    from triptych.client import message
     from triptych.v1.content_pb2 import ChatOptions
 
     has_sampling = num_frames is not None or fps is not None
@@ -108,14 +107,9 @@ def ask(
     question = _with_piped_text(question, paths, attached_paths)
     paths = tuple(path for path in paths if path != terminal.STDIN)
 
-    readers: dict[str, Callable[[Path | bytes], Any]] = {
-        "image": functools.partial(image, detail=detail),
-        "video": video,
-        "file": functools.partial(document, pages=pages, content=content, detail=detail),
-        "audio": audio,
-    }
+    read = functools.partial(read_attachment, detail=detail, pages=pages, content=content)
     parts = [
-        readers[kind](terminal.read_stdin() if path == terminal.STDIN else path)
+        read(kind, terminal.read_stdin() if path == terminal.STDIN else path)
         for kind, group in attached.items()
         for path in group
     ]
@@ -143,7 +137,7 @@ def ask(
         return
 
     async def answer(client: Any, kind: str, path: Path) -> dict[str, Any]:
-        async with aclosing(generate(client, readers[kind](path))) as chunks:
+        async with aclosing(generate(client, read(kind, path))) as chunks:
             texts = [chunk.text async for chunk in chunks]
         return {"text": "".join(texts).strip()}
 
@@ -175,15 +169,12 @@ def _ask_about_each(
     import uvloop
 
     from triptych.cli.bulk.grpc_jobs import file_job
-    from triptych.cli.bulk.inputs import find_files, media_kind, printable
+    from triptych.cli.bulk.inputs import find_files, printable
     from triptych.cli.bulk.jobs import Job, Result
     from triptych.cli.bulk.json_array import json_lines_of
     from triptych.cli.bulk.result_file import ResultFile
 
-    # A file that was named, and whose name tells nothing, is most likely a picture.
-    kinds = {
-        path: media_kind(path) or "image" for path in find_files(paths, ("image", "video", "audio", "file"))
-    }
+    kinds = {path: attachment_kind(path) for path in find_files(paths, ("image", "video", "audio", "file"))}
     main_kind = statistics.mode(kinds.values())
     wanted = needed | {_NEEDED_INPUTS[main_kind]}
 

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from triptych.cli import output_files, terminal
-from triptych.cli.bulk.inputs import MediaKind, check_line, media_kind, printable
+from triptych.cli.attachments import attachment_kind, detail_option, read_attachment
+from triptych.cli.bulk.inputs import check_line, printable
 from triptych.cli.connection import EXISTING_FILE, connection_options
 
 if TYPE_CHECKING:
@@ -29,9 +30,7 @@ _NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings", "file":
 
 @click.command()
 @click.argument("files", type=EXISTING_FILE, nargs=-1)
-@click.option(
-    "--detail", type=click.Choice(["auto", "low"]), default="auto", help="low is the smallest encoding."
-)
+@detail_option
 @click.option("--system", help="An instruction that comes before the conversation.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in an answer.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="Higher is more random.")
@@ -62,7 +61,7 @@ def chat(
 
     if output:
         output_files.check_output_path(output, files)
-    needed = {"generate", *map(_kind_of, files)}
+    needed = {"generate", *map(attachment_kind, files)}
     target = find_model(needed.issubset, address, model, client_kwargs)
     if "generate" not in target.capabilities:
         raise click.ClickException(f"{target.names[0]} does not hold conversations")
@@ -85,11 +84,6 @@ def chat(
                 output_files.write_output(output, output_files.to_json_text(conversation.to_json()))
     if has_failed and not sys.stdin.isatty():
         raise SystemExit(1)
-
-
-def _kind_of(path: Path) -> MediaKind:
-    # A file whose name tells nothing is most likely a picture.
-    return media_kind(path) or "image"
 
 
 def _read_lines() -> Iterator[str]:
@@ -128,6 +122,16 @@ class _Turn:
     """Each file's path and its proto."""
     answer: str = ""
     reasoning: str = ""
+
+    def sent_question(self) -> dict[str, Any]:
+        """Returns the user's message with its attachments, for the server."""
+        parts = [part for _, part in self.attachments]
+        return {"role": "user", "content": [*parts, self.question]}
+
+    def saved_question(self) -> dict[str, Any]:
+        """Returns the user's message with the paths of its attachments, for `--output`."""
+        files = [str(path) for path, _ in self.attachments]
+        return {"role": "user", "content": self.question, "files": files}
 
 
 @dataclass
@@ -192,38 +196,26 @@ class _Conversation:
         return saved | {"earlier_conversations": self.earlier_conversations}
 
     def _saved_messages(self) -> list[dict[str, Any]]:
-        """Returns the messages, with the paths of their files."""
-        messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
-        for turn in self.turns:
-            files = [str(path) for path, _ in turn.attachments]
-            messages.append({"role": "user", "content": turn.question, "files": files})
-            messages.append(
-                {"role": "assistant", "content": turn.answer.strip(), "reasoning": turn.reasoning}
-            )
-        return messages
+        return self._messages(self.turns, _Turn.saved_question)
 
     def _read(self, path: Path) -> Any:
-        from triptych.client import audio, document, image, video
-
-        kind = _kind_of(path)
+        kind = attachment_kind(path)
         if kind not in self.target.capabilities:
             raise click.ClickException(f"{self.target.names[0]} does not take {_NOUNS[kind]}")
         try:
-            if kind in ("video", "audio"):
-                return video(path) if kind == "video" else audio(path)
-            return document(path, detail=self.detail) if kind == "file" else image(path, detail=self.detail)
+            return read_attachment(kind, path, detail=self.detail)
         except OSError as error:
             raise click.ClickException(f"cannot read {printable(path)}: {error.strerror}") from None
 
-    def _messages(self, turns: list[_Turn]) -> list[dict[str, Any]]:
+    def _messages(
+        self, turns: list[_Turn], user_message: Callable[[_Turn], dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Returns any system message, and each turn's question and answer."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         for turn in turns:
-            parts = [part for _, part in turn.attachments]
-            messages.append({"role": "user", "content": [*parts, turn.question]})
-            messages.append(
-                {"role": "assistant", "content": turn.answer.strip(), "reasoning": turn.reasoning}
-            )
-        return messages[:-1]
+            answer = {"role": "assistant", "content": turn.answer.strip(), "reasoning": turn.reasoning}
+            messages += [user_message(turn), answer]
+        return messages
 
     def _answer(self, turn: _Turn, earlier_turns: list[_Turn]) -> None:
         """Prints and keeps the answer, or as much of it as comes before Ctrl-C."""
@@ -231,7 +223,8 @@ class _Conversation:
 
         turn.answer = ""
         turn.reasoning = ""
-        stream = self.client.generate(self._messages([*earlier_turns, turn]), **self.sampling)
+        *messages, _empty_answer = self._messages([*earlier_turns, turn], _Turn.sent_question)
+        stream = self.client.generate(messages, **self.sampling)
         try:
             with one_line_errors(self.target.address), closing(stream):
                 for delta in terminal.print_answer(

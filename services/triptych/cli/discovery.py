@@ -63,10 +63,10 @@ def one_line_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise click.ClickException(describe_error(error, address)) from None
+        raise click.ClickException(_describe_error(error, address)) from None
 
 
-def describe_error(error: grpc.RpcError, address: str) -> str:
+def _describe_error(error: grpc.RpcError, address: str) -> str:
     # An error that came from a server has trailing metadata, and a failure to connect has none.
     if error.code() == grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata():
         return (

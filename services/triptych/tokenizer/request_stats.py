@@ -14,7 +14,7 @@ _STATS_SECONDS = 10
 
 
 @dataclass
-class Load:
+class RequestStats:
     """What this process's requests are doing. The event loop changes it, and any thread may read it."""
 
     is_live_by_timeline: dict[Timeline, bool] = field(default_factory=dict)
@@ -65,4 +65,4 @@ class Load:
             logger.info("stats", extra={"fields": fields})
 
 
-load = Load()
+request_stats = RequestStats()

@@ -8,7 +8,7 @@ from triptych.rpc.stage import StageServicer
 from triptych.tokenizer.input_processor import InputProcessor
 from triptych.tokenizer.pooling_requests import PoolingRequests
 from triptych.tokenizer.readiness import Readiness
-from triptych.tokenizer.request_stats import load
+from triptych.tokenizer.request_stats import request_stats
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.servicer import InferenceServicer, TokenizerServicer
 from triptych.tokenizer.stages.pipeline import Pipeline
@@ -42,10 +42,12 @@ async def run_server(settings: Settings, model: ServedModel) -> None:
         asyncio.create_task(server.run(descriptors, readiness.is_ready)),
         asyncio.create_task(readiness.watch()),
     ]
-    load.publish_metrics()
+    request_stats.publish_metrics()
     if not settings.disable_log_stats:
         decoders = pipeline.decoders.replicas
         tasks.append(
-            asyncio.create_task(load.log_stats(lambda: [each.status.counters for each in decoders.usable()]))
+            asyncio.create_task(
+                request_stats.log_stats(lambda: [each.status.counters for each in decoders.usable()])
+            )
         )
     await next(asyncio.as_completed(tasks))

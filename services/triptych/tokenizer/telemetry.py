@@ -12,7 +12,7 @@ from triptych.core.request_ids import request_id
 from triptych.telemetry.metrics import LATENCY_BUCKETS
 from triptych.telemetry.request_log import current_record
 from triptych.telemetry.traces import span
-from triptych.tokenizer.request_stats import load
+from triptych.tokenizer.request_stats import request_stats
 from triptych.v1.inference_pb2 import FinishReason, GenerateResponse, SamplingParams, Usage
 from triptych.v1.pooling_pb2 import PoolingUsage
 from triptych.v1.timings_pb2 import Timings
@@ -159,8 +159,8 @@ class RequestTelemetry:
         self._usage.completion_tokens += num_output_tokens
         _PROMPT_TOKENS.inc(num_prompt_tokens)
         _GENERATION_TOKENS.inc(num_output_tokens)
-        load.num_prompt_tokens += num_prompt_tokens
-        load.num_output_tokens += num_output_tokens
+        request_stats.num_prompt_tokens += num_prompt_tokens
+        request_stats.num_output_tokens += num_output_tokens
 
 
 @contextmanager
@@ -185,7 +185,7 @@ def track_request(operation: str, model: str, *, records_latency: bool = True) -
         timeline = current_record().timeline
         if not records_latency:
             timeline.limit_queue_time(None)
-        load.is_live_by_timeline[timeline] = not records_latency
+        request_stats.is_live_by_timeline[timeline] = not records_latency
         try:
             yield telemetry
             error_type = ""
@@ -193,5 +193,5 @@ def track_request(operation: str, model: str, *, records_latency: bool = True) -
             error_type = type(error).__name__
             raise
         finally:
-            del load.is_live_by_timeline[timeline]
+            del request_stats.is_live_by_timeline[timeline]
             telemetry.finish(error_type)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.core.kv_cache_spec import cdiv
 from triptych.kernels.interface import AttentionMetadata
+from triptych.kernels.transfer import to_device
 from triptych.models.layers.forward_batch import ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.layers.transformer import TransformerLayer
@@ -74,21 +75,21 @@ class PackedTransformer:
         seq_indices = np.arange(len(lengths)).repeat(seq_lens)
         positions = positions_in_sequences(lengths)
 
-        def to_device(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(self._kernels.device)
+        def upload(array: np.ndarray) -> Tensor:
+            return to_device(torch.from_numpy(array), self._kernels.device)
 
         attn_metadata = AttentionMetadata(
-            seq_indices=to_device(seq_indices),
-            kv_lens=to_device(positions + 1 if self._is_causal else seq_lens[seq_indices]),
-            block_tables=to_device(first_blocks[:, None] + block_offsets),
+            seq_indices=upload(seq_indices),
+            kv_lens=upload(positions + 1 if self._is_causal else seq_lens[seq_indices]),
+            block_tables=upload(first_blocks[:, None] + block_offsets),
             is_causal=self._is_causal,
             max_query_len=max(lengths),
         )
         batch = ForwardBatch(
-            positions=to_device(positions),
+            positions=upload(positions),
             rope_tables=[],
             kv_caches=self._kv_caches,
-            slot_mappings=[to_device(first_blocks[seq_indices] * block_size + positions)],
+            slot_mappings=[upload(first_blocks[seq_indices] * block_size + positions)],
             attn_metadata=[attn_metadata],
         )
         return batch.prepared(self._kernels)
