@@ -7,8 +7,7 @@ import pytest
 
 from support.charts import CHART, container, example_values, helm, of_kind, render
 from support.costly_inputs import ROWS
-from triptych.cli.flags import flag
-from triptych.core.settings import DECLARATIONS
+from triptych.core.settings import DECLARATIONS, flag
 
 SETTINGS_THAT_THE_CHART_SETS = {
     "api_key",

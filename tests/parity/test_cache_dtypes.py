@@ -10,7 +10,7 @@ from triptych.core.settings import Settings
 from triptych.kernels import selection
 from triptych.kernels.cpu.backend import CpuKernels
 from triptych.models.kv_cache_layout import KVCacheDtypes
-from triptych.models.planning.memory_plan import kv_bytes_per_token
+from triptych.models.planning.kv_cache_memory import kv_bytes_per_token
 from triptych.models.registry import open_family
 
 

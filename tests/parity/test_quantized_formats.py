@@ -15,10 +15,11 @@ from support.in_process import Stages
 from support.models import edit_json, save_tiny_llama
 from support.published_quantization import PUBLISHED_QUANTIZATION
 from triptych.checkpoints.checkpoint import Checkpoint
+from triptych.checkpoints.dry_run import DryRunReader
 from triptych.checkpoints.linear_weights import read_weight
 from triptych.checkpoints.quantization_config import load_time_quantization
 from triptych.checkpoints.shard import Shard
-from triptych.checkpoints.weights import DryRunReader, WeightReader
+from triptych.checkpoints.weights import WeightReader
 from triptych.cli.main import main
 from triptych.client import image, message
 from triptych.core.errors import StartupError

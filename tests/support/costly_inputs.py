@@ -451,7 +451,7 @@ def _(endpoint, deployment):
     return _post(endpoint, body, [_base64_bitmap(deployment.fill_bytes)])
 
 
-@row(RESPONSES, "responses-too-many-items", refusal="items and parts")
+@row(RESPONSES, "responses-too-many-items", refusal="more than the limit of 32768")
 def _(endpoint, _):
     return _post(endpoint, {"input": [{}] * (_MOST_VALUES // 4)})
 

@@ -100,7 +100,7 @@ async def test_a_busy_server_is_tried_again_and_one_that_stays_away_stops_the_ru
 
     results = []
     await JobRunner(1, 0, 1).run([Job("a", run)], lambda _, result: results.append(result))
-    monkeypatch.setattr(jobs, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(jobs, "_RETRY_TIMEOUT_SECONDS", 0.01)
     with pytest.raises(click.ClickException, match="gone; run the same command again"):
         await JobRunner(1, 0, 1).run([Job("b", run)], lambda _, result: results.append(result))
     assert results == [{"error": None}]

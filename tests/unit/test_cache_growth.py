@@ -12,7 +12,7 @@ from support.published import PUBLISHED
 from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import GIB
 from triptych.models.planning import placement
-from triptych.models.planning.memory_plan import kv_cache_bytes, kv_cache_tokens
+from triptych.models.planning.kv_cache_memory import kv_cache_bytes, kv_cache_tokens
 from triptych.models.registry import open_family
 
 

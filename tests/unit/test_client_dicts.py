@@ -3,7 +3,7 @@
 import pytest
 
 from support.chat_api import audio_part, file_part, image_part, video_part
-from triptych.client import _dicts, image, message
+from triptych.client import AsyncClient, _dicts, image, message
 from triptych.gateway.content_parts import Part
 from triptych.v1.content_pb2 import TOOL_CHOICE_REQUIRED, ChatOptions, ContentPart, Message
 from triptych.v1.inference_pb2 import StructuredOutput
@@ -52,3 +52,10 @@ def test_options_and_schemas():
     assert _dicts.to_structured_output({"choice": ["a"]}) == StructuredOutput(choice={"texts": ["a"]})
     with pytest.raises(ValueError, match="json_schema"):
         _dicts.to_structured_output({"type": "object"})
+
+
+@pytest.mark.parametrize("samples", [b"\0\0", [b"\0\0"]])
+async def test_live_audio_that_is_not_an_async_iterable_is_refused_before_the_call(samples):
+    async with AsyncClient("127.0.0.1:1") as client:
+        with pytest.raises(TypeError, match="async iterable"):
+            client.transcribe_live(samples)

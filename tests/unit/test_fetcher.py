@@ -11,7 +11,8 @@ import pytest
 
 from triptych.core.errors import InvalidRequest, TooLarge
 from triptych.core.settings import Settings
-from triptych.tokenizer.media.fetcher import AddressPolicy, MediaFetcher
+from triptych.tokenizer.media.address_policy import AddressPolicy
+from triptych.tokenizer.media.fetcher import MediaFetcher
 from triptych.v1.content_pb2 import Image
 
 DNS = {"good.test": ["127.0.0.1"], "inner.test": ["127.0.0.2"], "mixed.test": ["127.0.0.1", "127.0.0.2"]}

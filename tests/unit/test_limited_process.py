@@ -6,7 +6,8 @@ import os
 import psutil
 import pytest
 
-from triptych.core.limited_process import LimitedProcessPool, LimitExceeded, WorkQueue
+from triptych.core.limited_process import LimitedProcessPool, LimitExceeded
+from triptych.core.work_queue import WorkQueue
 
 WORKER = """
 import os

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from triptych.tokenizer.media import workers
-from triptych.tokenizer.media.rasters import BoundedCache
 from triptych.tokenizer.media.workers import Limits, WorkerFailure, run_job
 
 
@@ -27,12 +26,3 @@ def test_a_job_that_goes_wrong_is_refused_and_leaves_no_process(monkeypatch, job
     with pytest.raises(WorkerFailure, match=f"the video .*{problem}"):
         list(run_job(f"support.jobs:{job}", (), Limits("video", cpu_seconds=1, num_bytes=2**27)))
     assert psutil.Process().children() == children
-
-
-def test_the_cache_drops_what_was_used_least_recently():
-    cache = BoundedCache(25_000)
-    cache.put("a", 1, 10_000)
-    cache.put("b", 2, 10_000)
-    cache.get("a")
-    cache.put("c", 3, 10_000)
-    assert [cache.get(key) for key in "abc"] == [1, None, 3]

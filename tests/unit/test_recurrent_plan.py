@@ -10,7 +10,7 @@ from triptych.core.settings import Settings
 from triptych.core.sizes import GIB
 from triptych.decoder import loading
 from triptych.models.layers.kv_cache import block_bytes
-from triptych.models.planning.memory_plan import kv_cache_bytes, max_block_size
+from triptych.models.planning.kv_cache_memory import kv_cache_bytes, max_block_size
 from triptych.models.registry import open_family
 
 

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from support.recommended_commands import RECOMMENDED_FLAGS
-from triptych.cli.flags import flag, to_arguments
+from triptych.cli.flags import to_arguments
 from triptych.cli.main import main
 from triptych.cli.vllm_flags import VLLM_FLAGS
-from triptych.core.settings import DECLARATIONS, Settings
+from triptych.core.settings import DECLARATIONS, Settings, flag
 from triptych.core.sizes import GIB, parse_size
 
 DOCS = Path(__file__).parents[2] / "docs"

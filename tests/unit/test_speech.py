@@ -10,11 +10,12 @@ from support.audio_files import RATE, tone, warble
 from triptych.core.settings import Settings
 from triptych.core.streams import SharedConcurrencyLimit, chain_concurrently
 from triptych.models.registry import open_family
-from triptych.tokenizer.speech.cutting import cut_segments, cut_windows
-from triptych.tokenizer.speech.live import UtteranceEnd, UtteranceSplitter, UtteranceStart
+from triptych.tokenizer.speech.cutting import cut_windows
+from triptych.tokenizer.speech.segments import cut_segments
 from triptych.tokenizer.speech.transcript import DecodingStats, Phrase, TimedText
+from triptych.tokenizer.speech.utterances import UtteranceEnd, UtteranceSplitter, UtteranceStart
 from triptych.tokenizer.speech.voice_activity import is_stationary
-from triptych.tokenizer.speech.whisper import merge_overlap
+from triptych.tokenizer.speech.whisper_overlap import merge_overlap
 from triptych.v1.transcription_pb2 import PauseDetection
 
 

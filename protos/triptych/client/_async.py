@@ -16,12 +16,7 @@ from triptych.client._connection import (
 )
 from triptych.client._dicts import JsonObject
 from triptych.v1.content_pb2 import Audio, ChatOptions, Image
-from triptych.v1.inference_pb2 import (
-    GenerateResponse,
-    GetModelRequest,
-    GetModelResponse,
-    StructuredOutput,
-)
+from triptych.v1.inference_pb2 import GenerateResponse, GetModelRequest, GetModelResponse, StructuredOutput
 from triptych.v1.inference_pb2_grpc import InferenceServiceStub
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest
 from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
@@ -103,6 +98,10 @@ class AsyncClient:
         config = _messages.live_config_request(
             options, sample_rate=sample_rate, pause_detection=pause_detection
         )
+
+        # Inside the generator, gRPC would report this mistake as a cancelled call.
+        if not isinstance(samples, AsyncIterable):
+            raise TypeError(f"samples must be an async iterable of pieces of audio, not {type(samples)}")
 
         async def requests() -> AsyncGenerator[TranscribeRequest]:
             yield config

@@ -12,9 +12,8 @@ import click
 
 from triptych.checkpoints.hub import is_cached, is_on_hub
 from triptych.cli.command_line import API_KEY_FLAG, FlagArguments
-from triptych.cli.flags import flag
 from triptych.core.errors import StartupError
-from triptych.core.settings import Settings
+from triptych.core.settings import Settings, flag
 
 _OWNER_AND_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")

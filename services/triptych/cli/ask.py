@@ -21,6 +21,7 @@ from triptych.cli.connection import (
     connect_async,
     connection_options,
 )
+from triptych.core.limits import MAX_INT32
 
 _NEEDED_INPUTS = {"image": "image", "video": "image", "audio": "audio", "file": "text"}
 """What a model must take for each kind of attachment."""
@@ -60,7 +61,7 @@ _NEEDED_INPUTS = {"image": "image", "video": "image", "audio": "audio", "file": 
 )
 @detail_option
 @click.option("--system", help="An instruction that comes before the question.")
-@click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in the answer.")
+@click.option("--max-tokens", type=click.IntRange(1, MAX_INT32), help="The most tokens in the answer.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="Higher is more random.")
 @click.option(
     "--output",

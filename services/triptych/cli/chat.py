@@ -14,6 +14,7 @@ from triptych.cli import output_files, terminal
 from triptych.cli.attachments import attachment_kind, detail_option, read_attachment
 from triptych.cli.bulk.inputs import check_line, printable
 from triptych.cli.connection import EXISTING_FILE, connection_options
+from triptych.core.limits import MAX_INT32
 
 if TYPE_CHECKING:
     from triptych.cli.discovery import Target
@@ -32,7 +33,7 @@ _NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings", "file":
 @click.argument("files", type=EXISTING_FILE, nargs=-1)
 @detail_option
 @click.option("--system", help="An instruction that comes before the conversation.")
-@click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in an answer.")
+@click.option("--max-tokens", type=click.IntRange(1, MAX_INT32), help="The most tokens in an answer.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="Higher is more random.")
 @click.option(
     "--output",

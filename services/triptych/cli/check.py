@@ -12,6 +12,13 @@ from triptych.core.settings import DECODER, ENCODER, GATEWAY, Settings
 from triptych.core.sizes import MIB, format_size
 from triptych.models.family import Family
 from triptych.models.planning.inspection import inspect
+from triptych.models.planning.kv_cache_memory import (
+    kv_bytes_per_request,
+    kv_cache_bytes,
+    kv_cache_tokens,
+    max_running_requests,
+    recurrent_state_bytes,
+)
 from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
     KV_CACHE,
@@ -21,11 +28,6 @@ from triptych.models.planning.memory_plan import (
     gateway_plan,
     gpu_plan,
     host_plan,
-    kv_bytes_per_request,
-    kv_cache_bytes,
-    kv_cache_tokens,
-    max_running_requests,
-    recurrent_state_bytes,
     replicas,
 )
 from triptych.models.planning.placement import place

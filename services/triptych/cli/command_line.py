@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from triptych.cli.flags import HELP_HEADINGS, flag, help_heading, is_multi_valued
+from triptych.cli.flags import HELP_HEADINGS, help_heading, is_multi_valued
 from triptych.core.errors import StartupError
 from triptych.core.redaction import REDACTED, redact
-from triptych.core.settings import DECLARATIONS
+from triptych.core.settings import DECLARATIONS, flag
 
 API_KEY_FLAG = flag("api_key")
 

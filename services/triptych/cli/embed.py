@@ -10,6 +10,7 @@ from typing import IO, Any
 import click
 
 from triptych.cli.connection import CONCURRENCY, EXISTING_PATH, connect_async, connection_options
+from triptych.core.limits import MAX_INT32
 
 
 @click.command()
@@ -26,7 +27,7 @@ from triptych.cli.connection import CONCURRENCY, EXISTING_PATH, connect_async, c
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
     help="Write to this file, as one array if it is a .json, and go on from what it holds.",
 )
-@click.option("--dimensions", type=click.IntRange(1, 2**31 - 1), help="Keep only this many values of each.")
+@click.option("--dimensions", type=click.IntRange(1, MAX_INT32), help="Keep only this many values of each.")
 @click.option(
     "--truncate", is_flag=True, help="Cut a text that is too long for the model, rather than fail it."
 )

@@ -9,7 +9,7 @@ import click
 
 from triptych.cli.vllm_flags import VLLM_FLAGS, ignore_or_reject
 from triptych.core.errors import StartupError
-from triptych.core.settings import DECLARATIONS, SECRETS, Settings
+from triptych.core.settings import DECLARATIONS, SECRETS, Settings, flag
 from triptych.core.sizes import format_size, parse_size
 
 DEFAULTS = Settings()
@@ -34,11 +34,6 @@ def help_heading(name: str) -> str:
         if name in group.__annotations__ and name not in _COMMON_SETTINGS:
             return heading
     return HELP_HEADINGS[0]
-
-
-def flag(name: str) -> str:
-    """Returns a setting's flag: `max_num_seqs` gives `--max-num-seqs`."""
-    return "--" + name.replace("_", "-")
 
 
 def is_multi_valued(name: str) -> bool:

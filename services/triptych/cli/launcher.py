@@ -14,11 +14,10 @@ from dataclasses import replace
 from typing import NoReturn
 
 from triptych.checkpoints.hub import fetch_weights, missing_weight_files
-from triptych.cli.flags import flag
 from triptych.cli.service_process import ServiceProcess, drain, stop_all
 from triptych.core.errors import StartupError
 from triptych.core.ports import join_address, listen, reachable_host
-from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings
+from triptych.core.settings import DECODER, ENCODER, GATEWAY, TOKENIZER, Settings, flag
 from triptych.core.tls import Certificate
 from triptych.models.family import Family
 from triptych.models.planning.memory_plan import replicas

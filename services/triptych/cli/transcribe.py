@@ -1,7 +1,6 @@
 """`triptych transcribe`: sends recordings to a running server, and writes the text or subtitles."""
 
 import functools
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import click
 
 from triptych.cli import output_files, terminal
 from triptych.cli.connection import CONCURRENCY, PATH_OR_STDIN, connect, connect_async, connection_options
+from triptych.cli.transcript_formats import SUBTITLE_FORMATS, format_transcript
 from triptych.core import subtitles
 from triptych.core.errors import InvalidRequest
 
@@ -19,10 +19,8 @@ if TYPE_CHECKING:
     from triptych.client import AsyncClient, Transcription
     from triptych.v1.transcription_pb2 import TranscribeResponse
 
-_SUBTITLE_FORMATS = ("srt", "vtt")
 _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 _NEEDED = frozenset(["transcribe"])
-_SENTENCE_BREAK = re.compile(r"(?<=[.?!])( |$)")
 
 
 @click.command()
@@ -88,7 +86,7 @@ def transcribe(
         "language": language,
         "prompt": prompt,
         "translate": translate,
-        "timestamps": "words" if format in (*_SUBTITLE_FORMATS, "json") else None,
+        "timestamps": "words" if format in (*SUBTITLE_FORMATS, "json") else None,
     }
     if is_many:
         _transcribe_each(file, output, format, cue_limits, options, max_concurrency, connection)
@@ -114,7 +112,7 @@ def _transcribe_one(
             client.transcribe(source, **options), label=file.name, to_terminal=to_terminal
         )
         # A terminal shows only complete lines above the progress bar.
-        deltas = _format(chunks, format, cue_limits, one_sentence_per_line=to_terminal)
+        deltas = format_transcript(chunks, format, cue_limits, one_sentence_per_line=to_terminal)
         if not output:
             for delta in deltas:
                 print(delta, end="", flush=not to_terminal)
@@ -147,7 +145,7 @@ def _transcribe_each(
 
     async def transcribe_file(client: "AsyncClient", file: Path) -> Result:
         chunks = [chunk async for chunk in client.transcribe(file, **options)]
-        _write_whole(outputs[file], "".join(_format(chunks, format, cue_limits)))
+        _write_whole(outputs[file], "".join(format_transcript(chunks, format, cue_limits)))
         return {}
 
     def print_failure(_: Job, result: Result) -> None:
@@ -220,53 +218,3 @@ def _with_progress_bar(
             total_seconds = chunk.expected_seconds or chunk.summary.duration_seconds or None
             progress.update(task_id, total=total_seconds, completed=chunk.position_seconds)
             yield chunk
-
-
-def _format(
-    chunks: Iterable["TranscribeResponse"],
-    format: Any,
-    limits: subtitles.CueLimits,
-    *,
-    one_sentence_per_line: bool = False,
-) -> Iterator[str]:
-    """Yields the pieces of a transcript in a format. An unknown one is text."""
-    if format in _SUBTITLE_FORMATS:
-        return _format_subtitles(chunks, format, limits)
-    if format == "json":
-        return _format_json(chunks)
-    return _format_text(chunks, one_sentence_per_line=one_sentence_per_line)
-
-
-def _format_json(chunks: Iterable["TranscribeResponse"]) -> Iterator[str]:
-    """Yields one object with the text, and its segments and words with their times in seconds."""
-
-    def timed(span: Any) -> dict[str, Any]:
-        return {"text": span.text.strip(), "start": span.start_seconds, "end": span.end_seconds}
-
-    chunks = list(chunks)
-    segments = [segment for chunk in chunks for segment in chunk.segments]
-    transcript = {
-        "text": "".join(chunk.text for chunk in chunks),
-        "language": chunks[-1].summary.language_name,
-        "duration": chunks[-1].summary.duration_seconds,
-        "segments": [timed(segment) | {"words": list(map(timed, segment.words))} for segment in segments],
-    }
-    yield output_files.to_json_text(transcript)
-
-
-def _format_text(chunks: Iterable["TranscribeResponse"], *, one_sentence_per_line: bool) -> Iterator[str]:
-    """Yields the transcript as plain text, followed by a line break."""
-    for chunk in chunks:
-        yield _SENTENCE_BREAK.sub("\n", chunk.text) if one_sentence_per_line else chunk.text
-    yield "\n"
-
-
-def _format_subtitles(
-    chunks: Iterable["TranscribeResponse"], format: subtitles.Format, limits: subtitles.CueLimits
-) -> Iterator[str]:
-    """Yields a subtitle file's heading, and then the cues of each segment."""
-    yield subtitles.format_header(format)
-    writer = subtitles.CueWriter(format, limits)
-    for chunk in chunks:
-        for segment in chunk.segments:
-            yield writer.format_segment(segment.words)

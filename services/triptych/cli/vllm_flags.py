@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import click
 
 from triptych.core.errors import StartupError
+from triptych.core.settings import flag
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ VLLM_FLAGS = {
 def ignore_or_reject(name: str, value: str) -> None:
     """Prints a note that one of `VLLM_FLAGS` is ignored, or raises `StartupError` if its value matters."""
     vllm_flag = VLLM_FLAGS[name]
-    spelling = "--" + name.replace("_", "-")
+    spelling = flag(name)
     ignored_values = vllm_flag.ignored_values
     if ignored_values is None or value.strip().lower() in ignored_values:
         click.echo(f"note: {spelling} is ignored: {vllm_flag.reason}", err=True)

@@ -4,12 +4,7 @@ import logging
 import os
 from dataclasses import replace
 
-import torch
-
 from triptych.core.errors import StartupError
-from triptych.core.kv_cache_spec import KVCacheGroup, RecurrentStateGroup, cdiv
-from triptych.core.prompt import MediaSpan, Prompt, SpanUse
-from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import format_size
@@ -18,29 +13,20 @@ from triptych.decoder.engine import Engine
 from triptych.decoder.execution.model_runner import ModelRunner
 from triptych.decoder.execution.worker_group import WorkerGroup
 from triptych.decoder.scheduling.config import SchedulerConfig
-from triptych.decoder.scheduling.kv_cache_manager import BlockTable
-from triptych.decoder.scheduling.output import ScheduledRequest
-from triptych.decoder.scheduling.request import EngineRequest, OutputKind
+from triptych.decoder.warm_up import profile_run, warm_up
 from triptych.kernels.cuda.memory_budget import GpuMemoryBudget, reporting_out_of_memory
 from triptych.kernels.selection import load_kernels
 from triptych.models.family import Family
 from triptych.models.layers import kv_cache
 from triptych.models.layers.language_model import LanguageModel
-from triptych.models.planning.memory_plan import (
-    GPU_SLACK_BYTES,
-    default_cpu_cache_bytes,
-    max_embedding_tokens,
-)
+from triptych.models.planning.kv_cache_memory import default_cpu_cache_bytes
+from triptych.models.planning.memory_plan import GPU_SLACK_BYTES, max_embedding_tokens
 from triptych.models.planning.speculation import speculation_note, why_no_drafts
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_REQUEST_ID = -1
 _GPU_STEP_OVERHEAD_TOKENS = 64
 """An estimate. A GPU does far more arithmetic than a CPU in the time that it takes to read a weight."""
-_COSTLIEST_SAMPLING = SamplingParams(
-    max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=20, no_speech_token_id=0
-)
 
 
 @reporting_out_of_memory("decoder")
@@ -75,8 +61,8 @@ def load_engine(family: Family, settings: Settings) -> Engine:
     engine = Engine(model, config, SharedCores.from_settings(settings), workers)
     if budget:
         # torch keeps the memory of this peak, so another process cannot take it later.
-        _profile_run(engine.model_runner, model, config)
-    _warm_up(engine, model)
+        profile_run(engine.model_runner, model, config)
+    warm_up(engine, model)
     return engine
 
 
@@ -129,7 +115,7 @@ def _num_kv_blocks(
 
     profile_config = make_scheduler_config(model, settings, limits.num_blocks_needed(limits.max_step_tokens))
     budget.reset_peak()
-    _profile_run(ModelRunner(model, profile_config, workers), model, profile_config)
+    profile_run(ModelRunner(model, profile_config, workers), model, profile_config)
     free_bytes = budget.headroom + profile_config.num_blocks * block_bytes - GPU_SLACK_BYTES
     budget.reset_peak()
     needed_bytes = given_bytes or min_bytes
@@ -140,47 +126,3 @@ def _num_kv_blocks(
             "raise --gpu-memory-utilization, or lower --max-model-len or --max-num-seqs"
         )
     return (given_bytes or free_bytes) // block_bytes
-
-
-def _shortest_prompt(model: LanguageModel) -> Prompt:
-    """Returns a prompt of one token, with the span that a model with cross-attention requires."""
-    if num_encoder_tokens := model.spec.num_encoder_tokens:
-        return Prompt((0,), (MediaSpan("warm-up", 0, num_encoder_tokens, SpanUse.CROSS_ATTEND),))
-    return Prompt((0,))
-
-
-def _profile_run(runner: ModelRunner, model: LanguageModel, config: SchedulerConfig) -> None:
-    """Runs the step that takes the most memory: the most tokens and requests, with the costliest sampling."""
-    tokens_per_request, num_longer = divmod(config.max_step_tokens, config.max_num_seqs)
-    chunks = []
-    for request_id in range(config.max_num_seqs):
-        runner.add_request(EngineRequest(request_id, _shortest_prompt(model), _COSTLIEST_SAMPLING))
-        num_tokens = min(tokens_per_request + (request_id < num_longer), config.max_request_len - 1)
-        block_tables = tuple(_profile_table(group, num_tokens, config) for group in config.kv_cache_groups)
-        outputs = {OutputKind.SAMPLE: range(num_tokens - 1, num_tokens)}
-        chunks.append(ScheduledRequest(request_id, 0, [0] * num_tokens, block_tables, outputs))
-    runner.execute_model(chunks)
-    for chunk in chunks:
-        runner.remove_request(chunk.request_id)
-
-
-def _profile_table(group: KVCacheGroup, num_tokens: int, config: SchedulerConfig) -> BlockTable:
-    """Returns a block table that all requests of a profile run share, since nobody reads the results."""
-    if isinstance(group, RecurrentStateGroup):
-        # Not block 0, since a state that is read as keys need not be finite.
-        return BlockTable(list(range(1, group.num_blocks + 1)))
-    return BlockTable([0] * cdiv(group.max_tokens_held(num_tokens, num_tokens), config.block_size))
-
-
-def _warm_up(engine: Engine, model: LanguageModel) -> None:
-    """Generates one token, so that a model that cannot run fails at startup."""
-    prompt = _shortest_prompt(model)
-    engine.add_request(EngineRequest(_WARM_UP_REQUEST_ID, prompt, SamplingParams(max_tokens=1)))
-    if prompt.spans:
-        # This step only asks for the embeddings.
-        engine.scheduler.schedule()
-        embeddings = torch.zeros(prompt.spans[0].num_embeds, model.spec.media_width)
-        engine.add_embeddings(_WARM_UP_REQUEST_ID, 0, embeddings)
-    errors = engine.execute(engine.scheduler.schedule()).errors
-    if errors:
-        raise StartupError(f"the decoder's warm-up failed: {errors[_WARM_UP_REQUEST_ID]}")

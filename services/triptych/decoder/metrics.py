@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from opentelemetry import trace
 from prometheus_client import Counter, Histogram
 
 from triptych.decoder.scheduling.scheduler import Scheduler
@@ -16,7 +15,7 @@ from triptych.internal.v1.decoder_pb2 import (
 )
 from triptych.telemetry import metrics
 from triptych.telemetry.metrics import RUNNING_HELP, WAITING_HELP
-from triptych.telemetry.traces import tracer
+from triptych.telemetry.traces import record_span
 
 _MAX_PHASES = 64
 """Bounds the spans of a request that is preempted again and again."""
@@ -79,12 +78,10 @@ class RequestTimeline:
 
     def record_trace(self) -> None:
         """Gives the current trace span a child for each phase."""
-        if not trace.get_current_span().is_recording():
-            return
         phases = self._phases.copy()
         end_times = [start_ns for _, start_ns in phases[1:]] + [time.time_ns()]
         for (name, start_ns), end_ns in zip(phases, end_times, strict=True):
-            tracer.start_span(name, start_time=start_ns).end(end_ns)
+            record_span(name, start_ns, end_ns)
 
     def _start_phase(self, phase: str) -> None:
         del self._phases[_MAX_PHASES:]

@@ -14,10 +14,10 @@ Everything here runs on the event loop's thread.
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
+from triptych.core.lru_cache import LRUCache
 from triptych.core.raw_tensor import RawTensor
 from triptych.core.request_ids import request_id
 from triptych.encoder.disk_cache import DiskCache
@@ -51,12 +51,9 @@ class EncoderCache:
     def __init__(
         self, max_bytes: int, input_budget: InputBudget, disk_cache: DiskCache | None = None
     ) -> None:
-        self._max_bytes = max_bytes
         self._input_budget = input_budget
         self._disk_cache = disk_cache
-        # Ordered from the least to the most recently used, each with the bytes that it counts for.
-        self._embeddings: OrderedDict[str, tuple[RawTensor, int]] = OrderedDict()
-        self._num_bytes = 0
+        self._embeddings: LRUCache[RawTensor] = LRUCache(max_bytes)
         self._in_flight: dict[str, _InFlightItem] = {}
         self._num_memory_hits = 0
         self._num_disk_hits = 0
@@ -96,11 +93,10 @@ class EncoderCache:
 
     def get(self, key: str) -> RawTensor | None:
         """Returns an item's embeddings if they are in memory."""
-        if key not in self._embeddings:
-            return None
-        self._num_memory_hits += 1
-        self._embeddings.move_to_end(key)
-        return self._embeddings[key][0]
+        embeddings = self._embeddings.get(key)
+        if embeddings is not None:
+            self._num_memory_hits += 1
+        return embeddings
 
     def is_in_flight(self, key: str) -> bool:
         return key in self._in_flight
@@ -108,12 +104,12 @@ class EncoderCache:
     def put_text(self, key: str, result: RawTensor) -> None:
         """Records the miss of a text, and stores its result in memory. A file for each would be too many."""
         self._num_misses += 1
-        self._store_in_memory(key, result, _TEXT_ENTRY_BYTES)
+        self._embeddings.put(key, result, len(result.data) + _TEXT_ENTRY_BYTES)
 
     def counters(self) -> dict[str, int]:
         """The cache's status counters. A request that shares another's computation counts as a miss."""
         return {
-            "cache_bytes": self._num_bytes,
+            "cache_bytes": self._embeddings.size,
             "cache_hits": self._num_memory_hits,
             "disk_hits": self._num_disk_hits,
             "misses": self._num_misses,
@@ -126,7 +122,7 @@ class EncoderCache:
             return None
         embeddings = await self._disk_cache.get(key)
         if embeddings is not None:
-            self._store_in_memory(key, embeddings)
+            self._embeddings.put(key, embeddings, len(embeddings.data))
         return embeddings
 
     async def _start_encoding(
@@ -153,18 +149,7 @@ class EncoderCache:
     ) -> RawTensor:
         """Encodes an item, and stores its embeddings in memory and on disk. A failure stores nothing."""
         embeddings = await encode(inputs, finish_time)
-        self._store_in_memory(key, embeddings)
+        self._embeddings.put(key, embeddings, len(embeddings.data))
         if self._disk_cache is not None:
             self._disk_cache.put(key, embeddings)
         return embeddings
-
-    def _store_in_memory(self, key: str, embeddings: RawTensor, overhead_bytes: int = 0) -> None:
-        """Adds embeddings to the LRU cache, and evicts the least recently used until all fit in it."""
-        num_bytes = len(embeddings.data) + overhead_bytes
-        if num_bytes > self._max_bytes or key in self._embeddings:
-            return
-        self._embeddings[key] = (embeddings, num_bytes)
-        self._num_bytes += num_bytes
-        while self._num_bytes > self._max_bytes:
-            _, (_, num_evicted_bytes) = self._embeddings.popitem(last=False)
-            self._num_bytes -= num_evicted_bytes

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from opentelemetry import trace
 from prometheus_client import Histogram
 
 from triptych.telemetry.metrics import LATENCY_BUCKETS
-from triptych.telemetry.traces import tracer
+from triptych.telemetry.traces import record_span
 
 _QUEUE_TIME = Histogram(
     "triptych_encoder_queue_time_seconds",
@@ -51,14 +50,9 @@ class ItemTimeline:
             if self.start_time.done():
                 start_ns = max(self.start_time.result(), arrival_ns)
                 _QUEUE_TIME.observe((start_ns - arrival_ns) / 1e9)
-                _record_span("encoder queue", arrival_ns, start_ns)
-                _record_span("encode", start_ns, end_ns)
+                record_span("encoder queue", arrival_ns, start_ns)
+                record_span("encode", start_ns, end_ns)
                 if is_finished:
                     _COMPUTE_TIME.observe((end_ns - start_ns) / 1e9)
             elif not is_finished:
-                _record_span("encoder queue", arrival_ns, end_ns)
-
-
-def _record_span(name: str, start_ns: int, end_ns: int) -> None:
-    if trace.get_current_span().is_recording():
-        tracer.start_span(name, start_time=start_ns).end(end_ns)
+                record_span("encoder queue", arrival_ns, end_ns)

@@ -1,6 +1,7 @@
 """Builds the FastAPI apps from the routes and the middleware, and holds the routes that only report state."""
 
 import time
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -121,15 +122,11 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
     for router in routers:
         app.include_router(router, dependencies=dependencies)
     _add_probe_routes(app, models, scraper)
+    for method in ("GET", "POST"):
+        # This is SageMaker's name for /health.
+        app.add_api_route("/ping", _health_route(models), methods=[method], name="ping")
     if settings.playground:
         playground.add_playground(app)
-
-    @app.get("/ping")
-    @app.post("/ping")
-    async def ping() -> dict[str, str]:
-        """Answers as /health does, under the name that SageMaker uses."""
-        models.require_ready()
-        return {"status": "ready"}
 
     @app.websocket("/v1/realtime")
     async def realtime(websocket: WebSocket) -> None:
@@ -150,11 +147,16 @@ def _add_probe_routes(app: FastAPI, models: RemoteModels, scraper: MetricsScrape
     """Adds /metrics and /health to `app`."""
     app.add_api_route("/metrics", scraper.scrape, name="metrics", response_class=PlainTextResponse)
 
-    @app.get("/health")
+    app.add_api_route("/health", _health_route(models))
+
+
+def _health_route(models: RemoteModels) -> Callable[[], Awaitable[dict[str, str]]]:
     async def health() -> dict[str, str]:
         """Returns 200 if every model can take requests, and 503 with the reason otherwise."""
         models.require_ready()
         return {"status": "ready"}
+
+    return health
 
 
 def _build_info_router(models: RemoteModels) -> APIRouter:

@@ -9,7 +9,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
+from triptych.core.limits import MAX_MESSAGES, MAX_TOOLS
 from triptych.gateway.chat_options import PromptOptions, new_tool, write_tools
 from triptych.gateway.content_parts import Part
 from triptych.gateway.generation_params import GenerationParams
@@ -21,13 +21,12 @@ from triptych.gateway.protocol import (
     Text,
     at_most,
     check_json_length,
+    check_num_parts,
     to_json_text,
 )
 from triptych.v1 import content_pb2
 from triptych.v1.content_pb2 import ChatOptions
-from triptych.v1.inference_pb2 import (
-    GenerateRequest,
-)
+from triptych.v1.inference_pb2 import GenerateRequest
 
 
 def _non_object_to_text(arguments: Any) -> Any:
@@ -117,22 +116,8 @@ class Message(OpenAIBaseModel):
             message.content.add(text=self.refusal)
 
 
-def _check_num_parts(messages: Any) -> Any:
-    """Refuses messages that have too many content parts and tool calls, before any is validated."""
-    if not isinstance(messages, list):
-        return messages
-    num_parts = 0
-    for message in messages:
-        if isinstance(message, dict):
-            members = (message.get("content"), message.get("tool_calls"))
-            num_parts += sum(len(member) for member in members if isinstance(member, list))
-    if num_parts > MAX_MESSAGE_PARTS:
-        raise ValueError(f"they have more than the limit of {MAX_MESSAGE_PARTS} parts and tool calls")
-    return messages
-
-
 # Of several `BeforeValidator`s, the last runs first.
-Messages = Annotated[FailFastList[Message], BeforeValidator(_check_num_parts), at_most(MAX_MESSAGES)]
+Messages = Annotated[FailFastList[Message], BeforeValidator(check_num_parts), at_most(MAX_MESSAGES)]
 
 
 class Function(OpenAIBaseModel):

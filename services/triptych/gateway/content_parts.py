@@ -17,13 +17,21 @@ _DOCUMENT_CONTENTS = {
 }
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+def to_image_detail(detail: Detail | None) -> content_pb2.ImageDetail.ValueType:
+    """Returns the gRPC value of an image's or a document's `detail`. Only "low" changes anything."""
+    return content_pb2.IMAGE_DETAIL_LOW if detail == "low" else content_pb2.IMAGE_DETAIL_UNSPECIFIED
+
+
 class MediaUrl(OpenAIBaseModel):
     """The http, https or data URL of a media file. `detail: low` encodes an image most cheaply."""
 
     ignored_params = ("format",)
 
     url: MediaText
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    detail: Detail | None = None
 
 
 class InputAudio(OpenAIBaseModel):
@@ -42,7 +50,7 @@ class File(OpenAIBaseModel):
     filename: Text | None = None
     pages: Text | None = None
     content: Literal["auto", "text", "images"] | None = None
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    detail: Detail | None = None
 
     def refuse_unsupported(self, path: str = "") -> None:
         if self.file_data is None:
@@ -57,8 +65,7 @@ class File(OpenAIBaseModel):
         document.pages = self.pages or ""
         if self.content in _DOCUMENT_CONTENTS:
             document.content = _DOCUMENT_CONTENTS[self.content]
-        if self.detail == "low":
-            document.detail = content_pb2.IMAGE_DETAIL_LOW
+        document.detail = to_image_detail(self.detail)
 
 
 def _wrap_url(url: Any) -> Any:
@@ -101,8 +108,7 @@ class Part(OpenAIBaseModel):
         """Fills in an empty gRPC content part. Media stays a URL."""
         if self.image_url:
             part.image.url = self.image_url.url
-            if self.image_url.detail == "low":
-                part.image.detail = content_pb2.IMAGE_DETAIL_LOW
+            part.image.detail = to_image_detail(self.image_url.detail)
         elif self.audio_url:
             part.audio.url = self.audio_url.url
         elif self.video_url:

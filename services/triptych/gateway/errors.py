@@ -132,7 +132,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unexpected_error(request: Request, error: Exception) -> JSONResponse:
-        message = f"an unexpected {type(error).__name__}; the server's log has more"
+        message = errors.unexpected(error).message
         return JSONResponse(_make_body(500, message, request.scope["path"]), status_code=500)
 
 

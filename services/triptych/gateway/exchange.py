@@ -11,6 +11,7 @@ from opentelemetry import context, propagate, trace
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from triptych.core.errors import unexpected
 from triptych.core.settings import Settings
 from triptych.telemetry.request_log import (
     ABANDONED_STATUS,
@@ -19,10 +20,11 @@ from triptych.telemetry.request_log import (
     log_request,
     start_record,
 )
+from triptych.telemetry.timeline import Phase
 from triptych.v1.timings_pb2 import Timings
 
 SERVER_TIMING_HEADER = "server-timing"
-_PHASE_NAMES = ("fetch", "preprocess", "encoder_queue", "encode", "queue", "prefill", "decode")
+_PHASE_NAMES = [field.name for field in Timings.DESCRIPTOR.fields if field.name.upper() in Phase.__members__]
 _POLLED_PATHS = ("/health", "/ping", "/metrics")
 
 
@@ -112,7 +114,7 @@ class ExchangeMiddleware:
         except Exception as error:
             status = 500
             is_complete = True
-            record.error = f"an unexpected {type(error).__name__}"
+            record.error = unexpected(error).message
             raise
         finally:
             has_own_error = bool(record.error) and not exchange.has_tokenizer_error

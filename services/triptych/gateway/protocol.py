@@ -20,12 +20,21 @@ from pydantic import (
 
 from triptych.core.errors import invalid
 from triptych.core.json_text import min_json_length
-from triptych.core.limits import MAX_INT32, MAX_JSON_FIELD_LENGTH, MAX_OBJECT_FIELDS, MAX_TEXT_BYTES
+from triptych.core.limits import (
+    MAX_INT32,
+    MAX_JSON_FIELD_LENGTH,
+    MAX_MESSAGE_PARTS,
+    MAX_OBJECT_FIELDS,
+    MAX_TEXT_BYTES,
+)
 from triptych.core.sizes import format_size
 from triptych.gateway.errors import from_pydantic_error
 from triptych.gateway.unknown_fields import ignore_or_refuse
 
 T = TypeVar("T")
+
+_PART_LISTS = ("content", "tool_calls", "output", "summary")
+"""The fields in which a message or a part of any dialect holds further parts."""
 
 
 @dataclass
@@ -74,6 +83,21 @@ def _check_json_field(value: dict[str, Any], info: ValidationInfo) -> dict[str, 
 
 def _clamp_to_int32(value: Any) -> Any:
     return min(value, MAX_INT32) if isinstance(value, int | float) else value
+
+
+def check_num_parts(messages: Any) -> Any:
+    """Refuses messages that hold too many parts and tool calls at any depth, before any is validated."""
+    lists = [messages] if isinstance(messages, list) else []
+    num_parts = 0
+    while lists:
+        objects = (element for element in lists.pop() if isinstance(element, dict))
+        for element in objects:
+            nested = [element[name] for name in _PART_LISTS if isinstance(element.get(name), list)]
+            num_parts += sum(map(len, nested))
+            if num_parts > MAX_MESSAGE_PARTS:
+                raise ValueError(f"they have more than the limit of {MAX_MESSAGE_PARTS} parts and tool calls")
+            lists += nested
+    return messages
 
 
 def at_most(limit: int) -> BeforeValidator:

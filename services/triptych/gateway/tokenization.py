@@ -1,6 +1,6 @@
 """POST /tokenize and /detokenize, with the same bodies as vLLM's."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -55,6 +55,13 @@ class DetokenizeRequest(OpenAIBaseModel):
     tokens: FailFastList[Int32]
 
 
+async def tokenize(model: RemoteModel, request: tokenizer_pb2.TokenizeRequest) -> Any:
+    """Makes a `Tokenize` call, and returns its response."""
+    return await call_unary(
+        model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(request, **options)
+    )
+
+
 async def detokenize(model: RemoteModel, request: DetokenizeRequest, param: str) -> str:
     """Returns the text of the request's tokens. An error about a token names the HTTP parameter `param`."""
     request.refuse_unsupported()
@@ -72,9 +79,7 @@ async def create_tokens(request: TokenizeRequest, raw_request: Request) -> Respo
     model = get_remote_models(raw_request).find(request.model)
     proto = await run_by_size(request.to_proto)
     request.messages = None
-    response = await call_unary(
-        model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(proto, **options)
-    )
+    response = await tokenize(model, proto)
     body = {
         "count": len(response.token_ids),
         "max_model_len": model.info.max_model_len,

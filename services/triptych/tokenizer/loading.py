@@ -19,7 +19,7 @@ from triptych.core.settings import Settings
 from triptych.models.family import Family
 from triptych.models.pooling import PoolerSpec
 from triptych.models.processing import MediaProcessor
-from triptych.models.speech import ClipProcessor, StreamProcessor, WindowProcessor
+from triptych.models.speech import AudioClipProcessor, StreamProcessor, WindowProcessor
 from triptych.models.video import FrameCaptions
 from triptych.tokenizer.chat.conversation import SCORE_ROLES
 from triptych.tokenizer.chat.defaults import SamplingDefaults, load_generation_config
@@ -62,7 +62,7 @@ def load_served_model(family: Family, settings: Settings) -> ServedModel:
         transcriber = WhisperTranscriber(audio_processor, vocabulary, keys, context_length, settings)
     else:
         chat = _load_chat_model(family, settings, tokenizer, vocabulary, processors)
-        if isinstance(audio_processor, ClipProcessor):
+        if isinstance(audio_processor, AudioClipProcessor):
             from triptych.tokenizer.speech.clips import ClipTranscriber
 
             keys = MediaKeys(family.fingerprint, settings.requested_dtype, audio_processor.settings)
@@ -222,7 +222,7 @@ def _load_prompt_builder(
             tokenizer,
             source=source or family.tokenizer_overrides.chat_template,
             placeholder_tokens={modality: each.placeholder_token for modality, each in processors.items()},
-            only_transcribes=isinstance(processors.get("audio"), ClipProcessor),
+            only_transcribes=isinstance(processors.get("audio"), AudioClipProcessor),
         )
 
     def is_special(token: str) -> bool:

@@ -18,6 +18,7 @@ from triptych.tokenizer.pooling.text_tokenizer import LengthLimit
 from triptych.tokenizer.served_model import ServedModel
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.thread_pools import run_text_by_size
+from triptych.tokenizer.truncation import check_truncation
 from triptych.v1.pooling_pb2 import (
     Embedding,
     EmbedRequest,
@@ -61,9 +62,9 @@ class PoolingRequests:
         items = await self._prepare(sources, self._items_to_embed, inputs, request.params)
         vectors, usage = await self._run(items, request.params)
         vectors = vectors[:, :dimensions]
-        return normalize(vectors) if _uses_activation(
-            request.params, pooling.spec.normalize
-        ) else vectors, usage
+        if _uses_activation(request.params, pooling.spec.normalize):
+            vectors = normalize(vectors)
+        return vectors, usage
 
     async def score(self, request: ScoreRequest) -> ScoreResponse:
         """Returns a reranker's scores, or an embedder's cosines."""
@@ -182,10 +183,6 @@ def _resolve_limit(params: PoolingParams, context_length: int) -> LengthLimit:
     if not params.HasField("truncate_prompt_tokens"):
         return LengthLimit(context_length, truncates=False)
     num_tokens = params.truncate_prompt_tokens
-    if num_tokens < 1 and num_tokens != -1:
-        raise invalid(
-            "truncate_prompt_tokens", f"must be at least 1, or -1 to fit the context, not {num_tokens}"
-        )
-    return LengthLimit(
-        context_length if num_tokens == -1 else min(num_tokens, context_length), truncates=True
-    )
+    check_truncation(num_tokens)
+    max_tokens = context_length if num_tokens == -1 else min(num_tokens, context_length)
+    return LengthLimit(max_tokens, truncates=True)

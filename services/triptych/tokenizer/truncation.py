@@ -10,17 +10,22 @@ from triptych.v1.inference_pb2 import SamplingParams
 _PARAM = "truncate_prompt_tokens"
 
 
+def check_truncation(num_tokens: int) -> None:
+    """Refuses a value of `truncate_prompt_tokens` that is out of range."""
+    if num_tokens < 1 and num_tokens != -1:
+        raise invalid(_PARAM, f"must be at least 1, or -1 to fit the context, not {num_tokens}")
+
+
 def resolve_truncation(params: SamplingParams, context_length: int) -> int | None:
     """Returns the most prompt tokens that a request keeps, or None if it asks for no truncation."""
     if not params.HasField("truncate_prompt_tokens"):
         return None
     num_tokens = params.truncate_prompt_tokens
+    check_truncation(num_tokens)
     if num_tokens == -1:
         # A `max_tokens` that fills the context is only a ceiling, and reserves nothing.
         num_reserved = params.max_tokens if 0 < params.max_tokens < context_length else 1
         return context_length - num_reserved
-    if num_tokens < 1:
-        raise invalid(_PARAM, f"must be at least 1, or -1 to fit the context, not {num_tokens}")
     return min(num_tokens, context_length - 1)
 
 

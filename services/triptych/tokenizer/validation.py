@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from triptych.core.errors import invalid
+from triptych.core.errors import invalid, prompt_too_long
 from triptych.core.limits import (
     MAX_BAD_WORD_LENGTH,
     MAX_BAD_WORDS,
@@ -148,11 +148,7 @@ def check_text_length(
     context_length = model.context_length
     limit = max(2 * context_length, min_limit)
     if model.vocabulary.has_more_tokens("\n".join(texts), limit):
-        raise invalid(
-            param,
-            f"the prompt has more than {limit} tokens, and the model's maximum context length is "
-            f"{context_length} tokens, for the prompt and the answer together",
-        )
+        raise prompt_too_long(param, f"more than {limit}", context_length)
 
 
 def _message_texts(messages: Sequence[Message]) -> Iterator[str]:

@@ -11,7 +11,7 @@ import re
 import secrets
 import threading
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -116,7 +116,7 @@ class Vocabulary:
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes texts in which special tokens are ordinary text, and adds no tokens to them."""
-        with _LONG_TEXT_LOCK if sum(map(len, texts)) > _LONG_TEXT_LENGTH else nullcontext():
+        with _lock_if_long(sum(map(len, texts))):
             encodings = self._aliased_tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         original_ids = self._original_token_ids
         return [[original_ids.get(token_id, token_id) for token_id in each.ids] for each in encodings]
@@ -124,14 +124,14 @@ class Vocabulary:
     def first_tokens(self, text: str, max_tokens: int) -> str:
         """Returns the start of a plain text that has `max_tokens`, or all of a shorter one."""
         start = text[: min(max_tokens * self.max_token_length, MAX_TOKENIZE_LENGTH)]
-        with _LONG_TEXT_LOCK if len(start) > _LONG_TEXT_LENGTH else nullcontext():
+        with _lock_if_long(len(start)):
             [encoding] = self._aliased_tokenizer.encode_batch([start], add_special_tokens=False)
         if len(encoding) <= max_tokens:
             return start
         cut, _ = encoding.offsets[max_tokens]
         return start[:cut]
 
-    def frame(self, num_texts: int) -> tuple[list[list[int]], bool]:
+    def added_token_runs(self, num_texts: int) -> tuple[list[list[int]], bool]:
         """Returns the tokens that the tokenizer adds before, between and after one text or a pair.
 
         Also returns whether the last text and the tokens after it have the token type 1.
@@ -154,7 +154,7 @@ class Vocabulary:
 
     def count_tokens(self, text: str) -> int:
         """Returns the number of tokens in a plain text. Use `has_more_tokens` first if it may be long."""
-        with _LONG_TEXT_LOCK if len(text) > _LONG_TEXT_LENGTH else nullcontext():
+        with _lock_if_long(len(text)):
             [encoding] = self._aliased_tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return len(encoding)
 
@@ -214,13 +214,17 @@ class Vocabulary:
         return token_id in self._special_token_ids
 
 
+def _lock_if_long(num_chars: int) -> AbstractContextManager[Any]:
+    return _LONG_TEXT_LOCK if num_chars > _LONG_TEXT_LENGTH else nullcontext()
+
+
 def _random_digits() -> str:
     """Returns a string that nobody can guess, made of digits so that a template's filters leave it alone."""
     return f"{secrets.randbits(96):029}"
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    with span("tokenize"), _LONG_TEXT_LOCK if len(text) > _LONG_TEXT_LENGTH else nullcontext():
+    with span("tokenize"), _lock_if_long(len(text)):
         # Only the batch call releases the GIL.
         [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

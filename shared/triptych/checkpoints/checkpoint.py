@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,14 +11,18 @@ from typing import Any, TypeVar
 from triptych.checkpoints.config import ConfigSection, apply_overrides
 from triptych.checkpoints.quantizer_files import auto_gptq_file_name, find_quantization_config
 from triptych.checkpoints.rope_overrides import overridden_rope_fields, override_config
+from triptych.checkpoints.safetensors_header import (
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+    StoredTensor,
+    read_header,
+)
 from triptych.core.errors import StartupError
 
 T = TypeVar("T")
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 """A regex and its replacement, as `re.sub` takes them."""
 
-SAFE_WEIGHTS_NAME = "model.safetensors"
-SAFE_WEIGHTS_INDEX_NAME = "model.safetensors.index.json"
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "vocab.json",
@@ -29,31 +31,8 @@ _TOKENIZER_FILES = (
     "spiece.model",
     "tekken.json",
 )
-_HEADER_LENGTH_BYTES = 8
-"""Size of the integer that starts a safetensors file and gives the length of its JSON header."""
 _FINGERPRINT_SAMPLE_BYTES = 256
 """Bytes from the middle of each tensor that go into a local folder's fingerprint."""
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """One tensor's entry in a safetensors header."""
-
-    file: Path
-    name: str
-    """The tensor's name in the file, before `Checkpoint.rename` applies."""
-    dtype: str
-    """The safetensors name of the dtype, such as "BF16"."""
-    shape: tuple[int, ...]
-    offset: int
-    """Offset of the tensor's data from the start of the file, in bytes."""
-    nbytes: int
-    """Size of the tensor's data, in bytes."""
-
-    @property
-    def numel(self) -> int:
-        """The number of elements in the tensor."""
-        return math.prod(self.shape)
 
 
 class Checkpoint:
@@ -232,7 +211,7 @@ class Checkpoint:
                 tensors |= self.fetch_remote_header(filename)
                 continue
             try:
-                tensors |= _read_header(path)
+                tensors |= read_header(path)
             except StartupError as error:
                 problems.append(str(error))
         if problems:
@@ -280,49 +259,3 @@ def hub_name(folder: Path) -> str | None:
     if folder.parent.name != "snapshots" or not repo_folder.startswith("models--"):
         return None
     return repo_folder.removeprefix("models--").replace("--", "/")
-
-
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    """Reads a safetensors file's header, and raises `StartupError` if the file is missing or damaged."""
-    try:
-        file_size = path.stat().st_size
-        tensors = _parse_header(path, file_size)
-    except FileNotFoundError:
-        message = f"{path} is missing"
-        if path.name == SAFE_WEIGHTS_NAME:
-            message += f", and so is {SAFE_WEIGHTS_INDEX_NAME}; weights must be safetensors"
-        raise StartupError(message) from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"cannot read {path} as safetensors: {error}") from None
-
-    expected_size = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
-    if file_size < expected_size:
-        raise StartupError(f"{path} is cut short: it has {file_size:,} of {expected_size:,} bytes")
-    if tensors and file_size > expected_size:
-        raise StartupError(
-            f"{path} is damaged: it has {file_size:,} bytes, where its header says {expected_size:,}"
-        )
-    return tensors
-
-
-def _parse_header(path: Path, file_size: int) -> dict[str, StoredTensor]:
-    """Parses a header by hand, since the safetensors library gives neither offsets nor the expected size."""
-    with path.open("rb") as file:
-        header_length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
-        if header_length > file_size:
-            raise ValueError("it is cut short, or only a Git LFS pointer")
-        header = json.loads(file.read(header_length))
-    header.pop("__metadata__", None)
-    data_start = _HEADER_LENGTH_BYTES + header_length
-    tensors = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(
-            file=path,
-            name=name,
-            dtype=entry["dtype"],
-            shape=tuple(entry["shape"]),
-            offset=data_start + start,
-            nbytes=end - start,
-        )
-    return tensors

@@ -13,9 +13,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
-from triptych.checkpoints.checkpoint import Checkpoint, StoredTensor, hub_name
+from triptych.checkpoints.checkpoint import Checkpoint, hub_name
+from triptych.checkpoints.hub_errors import describe_cause, explain_error
+from triptych.checkpoints.safetensors_header import StoredTensor
 from triptych.core.errors import StartupError
-from triptych.core.redaction import REDACTED, redact
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ def _find_snapshot(model: str, revision: str | None, cache_dir: str | None) -> P
             return _fall_back_to(cached, model, error)
         subject = "its config.json" if is_cached(model, cache_dir) else "it"
         at_revision = f" at the revision {revision}" if revision else ""
-        raise StartupError(f"cannot load {model}{at_revision}: {_explain(error, subject)}") from None
+        raise StartupError(f"cannot load {model}{at_revision}: {explain_error(error, subject)}") from None
 
 
 def _cached_snapshot(model: str, revision: str | None, cache_dir: str | None) -> Path | None:
@@ -139,7 +140,7 @@ def _fall_back_to(snapshot: Path, model: str, error: Exception) -> Path:
     """Logs why a cached snapshot is used and what it lacks, and returns it."""
     uncached = _uncached_files(snapshot)
     lacking = f", which lacks {', '.join(uncached)}" if uncached else ""
-    logger.warning("using the cached copy of %s%s (%s)", model, lacking, _cause(error))
+    logger.warning("using the cached copy of %s%s (%s)", model, lacking, describe_cause(error))
     return snapshot
 
 
@@ -233,46 +234,7 @@ def _fetch(call: Callable[[], T], repo_id: str, filename: str) -> T:
     try:
         return with_retries(call, f"fetching {filename} of {repo_id}")
     except Exception as error:  # The client also lets its HTTP library's errors through.
-        raise StartupError(f"cannot load {repo_id}: {_explain(error, filename)}") from None
-
-
-def _explain(error: Exception, subject: str) -> str:
-    """Says what went wrong in the hub client, and what to do. `subject` is what was being fetched."""
-    from huggingface_hub import errors
-
-    from triptych.checkpoints.hub_retries import transient_cause
-
-    if isinstance(error, errors.HFValidationError):
-        return "it is neither a folder nor a hub name such as owner/model"
-    if isinstance(error, errors.GatedRepoError):
-        return "it is gated; accept its terms on the hub and set HF_TOKEN"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "there is no such revision"
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "no such folder or hub model; check the name, or set HF_TOKEN if it is private"
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return "its weights are not on the hub in the safetensors format"
-    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled) or transient_cause(
-        error
-    ):
-        advice = "check the name and the network"
-        return f"{subject} is not cached, and the hub did not give it; {advice} ({_cause(error)})"
-    return f"the download failed ({_cause(error)})"
-
-
-def _cause(error: Exception) -> str:
-    """Returns the cause of an error of the hub client on one line, without the token or any password."""
-    from huggingface_hub import constants, get_token
-
-    if constants.is_offline_mode():
-        return "HF_HUB_OFFLINE is set"
-    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    text = str(cause) or type(cause).__name__
-    # An HTTP library quotes a header that it cannot send.
-    text = re.sub(r"Bearer .*", f"Bearer {REDACTED}", text)
-    if token := get_token():
-        text = text.replace(token, REDACTED)
-    return redact(" ".join(text.split()))
+        raise StartupError(f"cannot load {repo_id}: {explain_error(error, filename)}") from None
 
 
 def _route_library_logs() -> None:

@@ -79,6 +79,20 @@ def invalid(param: str, problem: str) -> InvalidRequest:
     return InvalidRequest(f"{param}: {problem}", param)
 
 
+def unexpected(error: BaseException) -> InternalError:
+    """Builds the error that a client gets for a bug. It omits the message, which may quote a request."""
+    return InternalError(f"an unexpected {type(error).__name__}; the server's log has more")
+
+
+def prompt_too_long(param: str, num_tokens: str, context_length: int) -> InvalidRequest:
+    """Builds the refusal of a prompt of `num_tokens`, such as "at least 9000", that does not fit."""
+    return invalid(
+        param,
+        f"the prompt has {num_tokens} tokens, and the model's maximum context length is "
+        f"{context_length} tokens, for the prompt and the answer together",
+    )
+
+
 def drop_tracebacks(error: BaseException | None) -> None:
     """Frees the frames that a handled error and its causes hold.
 

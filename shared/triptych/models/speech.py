@@ -1,6 +1,6 @@
 """The contracts between the tokenizer service and the processors of transcription models.
 
-Such a model cross-attends to a window of audio, hears a stream, or is prompted with a clip.
+Such a model cross-attends to a window of audio, reads a stream, or is prompted with a clip.
 """
 
 from collections.abc import Mapping, Sequence
@@ -95,7 +95,7 @@ class AnswerHeader:
 
 
 @runtime_checkable
-class ClipProcessor(AudioProcessor, Protocol):
+class AudioClipProcessor(AudioProcessor, Protocol):
     """The processor of a language model that transcribes the audio in its prompt, as Qwen3-ASR does.
 
     The model also takes conversations, of which its template may keep only the audio and the system's text.

@@ -19,12 +19,12 @@ from triptych.core.admission import Admission, charge_bytes, holding_chunk
 from triptych.core.api_keys import ApiKeys
 from triptych.core.errors import (
     HTTP_STATUSES,
-    InternalError,
     InvalidRequest,
     Overloaded,
     RequestError,
     TooLarge,
     drop_tracebacks,
+    unexpected,
 )
 from triptych.core.limits import LARGE_REQUEST_BYTES
 from triptych.core.request_ids import REQUEST_ID_HEADER, adopt_request_id
@@ -150,11 +150,7 @@ def _logging_request(method: str, metadata: dict[str, Any], settings: Settings) 
     except grpc.aio.InternalError:
         raise
     except Exception as error:
-        cause = (
-            error
-            if isinstance(error, RequestError)
-            else InternalError(f"an unexpected {type(error).__name__}")
-        )
+        cause = error if isinstance(error, RequestError) else unexpected(error)
         record.error = cause.message
         statuses = (HTTP_STATUSES[type(cause)], code_name(cause))
         del cause
@@ -256,7 +252,7 @@ def _request_context(
             if isinstance(error, RequestError):
                 raise
             logger.exception("%s failed for the request %s", method, request_id)
-            raise InternalError(f"an unexpected {type(error).__name__}; the server's log has more") from None
+            raise unexpected(error) from None
 
 
 async def _discard_requests(context: Any) -> None:

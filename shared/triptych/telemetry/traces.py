@@ -23,6 +23,12 @@ def span(name: str) -> AbstractContextManager[trace.Span]:
     return tracer.start_as_current_span(name, record_exception=False, set_status_on_exception=False)
 
 
+def record_span(name: str, start_ns: int, end_ns: int) -> None:
+    """Adds a span that has already ended to the current trace, if that is being recorded."""
+    if trace.get_current_span().is_recording():
+        tracer.start_span(name, start_time=start_ns).end(end_ns)
+
+
 @contextmanager
 def tracing(service: str, endpoint: str | None) -> Iterator[None]:
     """Exports spans during the block to `endpoint`, or to where the standard OTEL variables say."""

@@ -21,7 +21,7 @@ Result = dict[str, Any]
 
 _MAX_BYTES_IN_FLIGHT = 256 * MIB
 """The size of the inputs of all running jobs, besides one job of any size."""
-_PATIENCE_SECONDS = 120
+_RETRY_TIMEOUT_SECONDS = 120
 """How long a server may be busy or gone, with no job finishing, before the run stops."""
 _FIRST_RETRY_SECONDS = 0.25
 _MAX_RETRY_SECONDS = 4
@@ -120,7 +120,7 @@ class JobRunner:
             except TryLater as error:
                 now = time.monotonic()
                 first_failure_time = first_failure_time or now
-                if now - max(first_failure_time, self._last_result_time) > _PATIENCE_SECONDS:
+                if now - max(first_failure_time, self._last_result_time) > _RETRY_TIMEOUT_SECONDS:
                     raise click.ClickException(f"{error}; run the same command again to go on") from None
             await asyncio.sleep(delay)
             delay = min(2 * delay, _MAX_RETRY_SECONDS)

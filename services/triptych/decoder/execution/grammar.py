@@ -9,7 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from triptych.core.errors import invalid
-from triptych.core.limited_process import NUM_QUICK_SLOTS, LimitedProcessPool, LimitExceeded, WorkQueue
+from triptych.core.limited_process import NUM_QUICK_SLOTS, LimitedProcessPool, LimitExceeded
+from triptych.core.work_queue import WorkQueue
 from triptych.models.family import Family
 
 _PRECHECK_MODULE = f"{__package__}.grammar_precheck"

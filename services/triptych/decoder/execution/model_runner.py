@@ -11,12 +11,13 @@ from torch import Tensor
 from triptych.core.errors import InternalError, RequestError, invalid
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import Logprobs, check_token_ids
-from triptych.decoder.execution.embeddings import MediaEmbeddings, check_spans, mrope_positions
+from triptych.decoder.execution.embeddings import MediaEmbeddings
 from triptych.decoder.execution.forward_runner import CapturedForward, ForwardRunner
 from triptych.decoder.execution.gpu_sampler import sample_on_gpu
 from triptych.decoder.execution.logits_processors import SamplingContext
 from triptych.decoder.execution.prompt_outputs import PromptOutputCollector, make_collector
 from triptych.decoder.execution.sampler import SampledToken, SamplingState, sample_on_cpu
+from triptych.decoder.execution.spans import check_spans, mrope_positions
 from triptych.decoder.execution.worker_group import WorkerGroup
 from triptych.decoder.scheduling.config import SchedulerConfig
 from triptych.decoder.scheduling.output import ScheduledRequest

@@ -117,7 +117,7 @@ class _Aligner(PromptOutputCollector):
     def _compute(self, hidden_states: Tensor, batch_slice: slice, positions: range) -> Tensor:
         return self._model.alignment_queries(batch_slice).transpose(0, 1)
 
-    def _reduce(self, values: Tensor) -> Sequence[float]:
+    def _reduce(self, values: Tensor) -> Sequence[int]:
         alignment = self._prompt.alignment
         assert alignment
         queries = values.transpose(0, 1).contiguous().numpy()

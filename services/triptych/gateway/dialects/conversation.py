@@ -7,7 +7,6 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from pydantic import BeforeValidator
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_MESSAGE_PARTS
 from triptych.v1.content_pb2 import ContentPart, Message, ToolCall
 
 
@@ -65,19 +64,3 @@ def text_as_list(part_type: str, input_type: Any) -> BeforeValidator:
         return [{"type": part_type, "text": content}] if isinstance(content, str) else content
 
     return BeforeValidator(wrap, json_schema_input_type=input_type)
-
-
-def check_num_parts(elements: Any) -> Any:
-    """Refuses a list that holds too many parts at any depth, before any is validated."""
-    lists = [elements]
-    num_parts = 0
-    while lists:
-        current = lists.pop()
-        if not isinstance(current, list):
-            continue
-        num_parts += len(current)
-        if num_parts > MAX_MESSAGE_PARTS:
-            raise ValueError(f"there are more than the limit of {MAX_MESSAGE_PARTS} items and parts")
-        objects = (element for element in current if isinstance(element, dict))
-        lists += [element.get(name) for element in objects for name in ("content", "output", "summary")]
-    return elements

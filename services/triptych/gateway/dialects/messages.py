@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 
 from triptych.core.errors import RequestError, renaming_params
 from triptych.core.request_ids import request_id
-from triptych.gateway.calls import call_unary
 from triptych.gateway.dialects.blocks import Block, BlockEvent, Blocks, EventType
 from triptych.gateway.dialects.messages_request import MessagesRequest
 from triptych.gateway.errors import MESSAGES_PATH, error_body
@@ -20,10 +19,10 @@ from triptych.gateway.json_response import json_response
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import get_remote_models
 from triptych.gateway.sse import named_sse_event, sse_response
+from triptych.gateway.tokenization import tokenize
 from triptych.v1 import inference_pb2
 from triptych.v1.inference_pb2 import GenerateResponse
 from triptych.v1.tokenizer_pb2 import TokenizeRequest
-from triptych.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 
 router = APIRouter(route_class=BoundedJsonRoute)
 
@@ -160,7 +159,5 @@ async def count_message_tokens(request: MessagesRequest, raw_request: Request) -
 
     proto, param_names = await run_by_size(translate)
     with renaming_params(param_names):
-        response = await call_unary(
-            model, lambda channel, options: TokenizerServiceStub(channel).Tokenize(proto, **options)
-        )
+        response = await tokenize(model, proto)
     return {"input_tokens": len(response.token_ids)}

@@ -5,15 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_TOOLS
+from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_TOOLS
 from triptych.gateway.chat_options import Effort, new_tool, write_tools
-from triptych.gateway.dialects.conversation import (
-    ConversationWriter,
-    check_num_parts,
-    check_type,
-    require,
-    text_as_list,
-)
+from triptych.gateway.content_parts import Detail, to_image_detail
+from triptych.gateway.dialects.conversation import ConversationWriter, check_type, require, text_as_list
 from triptych.gateway.dialects.options import DialectRequest
 from triptych.gateway.protocol import (
     FailFastList,
@@ -23,6 +18,7 @@ from triptych.gateway.protocol import (
     Text,
     TokenLimit,
     at_most,
+    check_num_parts,
     to_json_text,
 )
 from triptych.v1 import content_pb2
@@ -53,7 +49,7 @@ class ResponsePart(OpenAIBaseModel):
     file_url: MediaText | None = None
     file_id: Text | None = None
     filename: Text | None = None
-    detail: Literal["auto", "low", "high", "original"] | None = None
+    detail: Detail | None = None
 
     def refuse_unsupported(self, path: str = "") -> None:
         check_type(self.type, (*_TEXT_TYPES, "refusal", "input_image", "input_file"), path)
@@ -64,9 +60,7 @@ class ResponsePart(OpenAIBaseModel):
         super().refuse_unsupported(path)
 
     def write_to(self, part: ContentPart, path: str) -> None:
-        detail = (
-            content_pb2.IMAGE_DETAIL_LOW if self.detail == "low" else content_pb2.IMAGE_DETAIL_UNSPECIFIED
-        )
+        detail = to_image_detail(self.detail)
         if self.type == "input_image":
             part.image.url = require(self.image_url, f"{path}.image_url")
             part.image.detail = detail
@@ -223,6 +217,7 @@ class ResponsesRequest(DialectRequest):
     input: Annotated[
         FailFastList[ResponseItem],
         BeforeValidator(_wrap_input, json_schema_input_type=str | list[ResponseItem]),
+        at_most(MAX_MESSAGE_PARTS),
     ]
     instructions: Text | None = None
     include: Annotated[FailFastList[Text], at_most(32)] | None = None

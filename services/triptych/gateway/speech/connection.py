@@ -1,4 +1,4 @@
-"""A realtime client's WebSocket and its live `Transcribe` call, which both dialects of events use."""
+"""A realtime client's WebSocket and its live `Transcribe` call, which OpenAI's and vLLM's events both use."""
 
 import asyncio
 import binascii

@@ -1,4 +1,4 @@
-"""The WebSocket /v1/realtime, which reads a client's events and hands them to OpenAI's or vLLM's dialect."""
+"""The WebSocket /v1/realtime, which reads a client's events and hands them to OpenAI's or vLLM's handler."""
 
 import asyncio
 import time
@@ -15,8 +15,8 @@ from triptych.gateway.json_body import run_by_size
 from triptych.gateway.protocol import JsonObject
 from triptych.gateway.remote_models import RemoteModels
 from triptych.gateway.speech.connection import RealtimeConnection
-from triptych.gateway.speech.openai_dialect import OpenAIDialect
-from triptych.gateway.speech.vllm_dialect import VllmDialect, is_vllm_event
+from triptych.gateway.speech.openai_events import OpenAIEventHandler
+from triptych.gateway.speech.vllm_events import VllmEventHandler, is_vllm_event
 
 _COPIES_OF_EVENT = 2
 """An event's audio is held as base64 and as samples until the tokenizer has taken it."""
@@ -51,7 +51,7 @@ async def _raise_on_disconnect(websocket: WebSocket) -> None:
 
 
 class _EventDispatcher:
-    """Passes each client event to a dialect. The first event that is accepted fixes which dialect that is."""
+    """Passes each client event to OpenAI's or vLLM's handler. The first event that is accepted decides."""
 
     def __init__(
         self, websocket: WebSocket, connection: RealtimeConnection, models: RemoteModels, max_json_depth: int
@@ -61,13 +61,13 @@ class _EventDispatcher:
         self._models = models
         self._max_json_depth = max_json_depth
         self._model_name = websocket.query_params.get("model")
-        self._openai_dialect = OpenAIDialect(connection, models, self._model_name)
-        self._dialect: OpenAIDialect | VllmDialect = self._openai_dialect
+        self._openai_handler = OpenAIEventHandler(connection, models, self._model_name)
+        self._handler: OpenAIEventHandler | VllmEventHandler = self._openai_handler
 
     async def run(self) -> None:
         """Handles events until the client disconnects. A bad event gets an error, and the session goes on."""
         await self._send_session_created()
-        is_dialect_fixed = False
+        is_handler_fixed = False
         while True:
             event: JsonObject = {}
             try:
@@ -75,30 +75,30 @@ class _EventDispatcher:
                 with holding_chunk(_COPIES_OF_EVENT * len(text)):
                     event = await self._parse_event(text)
                     del text
-                    if not is_dialect_fixed:
-                        self._choose_dialect(event)
-                    await self._dialect.handle_event(event)
-                is_dialect_fixed = True
+                    if not is_handler_fixed:
+                        self._choose_handler(event)
+                    await self._handler.handle_event(event)
+                is_handler_fixed = True
             except RequestError as error:
                 await self.send_error(error, event)
 
     async def send_error(self, error: RequestError, client_event: JsonObject) -> None:
-        """Sends the current dialect's error event. `client_event` is the event that caused it, or empty."""
-        await self._connection.send_event(self._dialect.error_event(error, client_event))
+        """Sends the current handler's error event. `client_event` is the event that caused it, or empty."""
+        await self._connection.send_event(self._handler.error_event(error, client_event))
 
     async def _send_session_created(self) -> None:
-        """Sends the first event, which has the fields of both dialects because neither is chosen yet."""
-        event = self._openai_dialect.session_event("session.created")
+        """Sends the first event, which has the fields of both protocols because neither is chosen yet."""
+        event = self._openai_handler.session_event("session.created")
         event["id"] = event["session"]["id"]
         event["created"] = int(time.time())
         await self._connection.send_event(event)
 
-    def _choose_dialect(self, event: JsonObject) -> None:
-        """Switches to the dialect that `event` belongs to. An event that both have changes nothing."""
+    def _choose_handler(self, event: JsonObject) -> None:
+        """Switches to the handler that `event` belongs to. An event that both have changes nothing."""
         if is_vllm_event(event):
-            self._dialect = VllmDialect(self._connection, self._models, self._model_name)
+            self._handler = VllmEventHandler(self._connection, self._models, self._model_name)
         elif "session" in event:
-            self._dialect = self._openai_dialect
+            self._handler = self._openai_handler
 
     async def _receive_text(self) -> str:
         """Returns the client's next message, or raises `WebSocketDisconnect`."""

@@ -30,7 +30,7 @@ MODALITY_NOUNS = {"image": "pictures", "video": "videos", "audio": "recordings",
 
 @dataclass(frozen=True)
 class MediaPart:
-    """A content part that holds an attachment. `Expansion` replaces those of videos and documents."""
+    """A content part that holds an attachment. Those of videos and documents are expanded later."""
 
     modality: Modality
     param: str

@@ -35,16 +35,16 @@ class DocumentParts:
         content = part.source.content
         if content == DOCUMENT_CONTENT_IMAGES and not mm_processor.shows_pages:
             raise invalid(part.param, 'its content cannot be "images", since this model is given no pictures')
-        self.has_pictures = mm_processor.shows_pages and content != DOCUMENT_CONTENT_TEXT
+        self.has_images = mm_processor.shows_pages and content != DOCUMENT_CONTENT_TEXT
         self.is_low_detail = part.is_low_detail
-        if not self.has_pictures:
+        if not self.has_images:
             self._refuse_scans(allows_some=content == DOCUMENT_CONTENT_TEXT)
 
     def min_page_tokens(self) -> Iterator[int]:
         """Yields the least tokens that each page takes."""
         for page, num_tokens in zip(self.file.pages, self.file.text_tokens, strict=True):
-            if self.has_pictures:
-                part = self._picture(page)
+            if self.has_images:
+                part = self._image_part(page)
                 # Some processors make an image smaller if the prompt has many.
                 layout = self._mm_processor.layout(part, part.attachment, self._overrides, MAX_DOCUMENT_PAGES)
                 num_tokens += sum(item.num_tokens for item in layout.items)
@@ -53,18 +53,18 @@ class DocumentParts:
     def parts(self, num_pages: int) -> list[Part]:
         """Returns the parts of the first `num_pages` of the chosen pages, with their texts escaped."""
         pages = self.file.pages[:num_pages]
-        self.file.wanted = [page.index for page in pages if self.has_pictures]
+        self.file.selected = [page.index for page in pages if self.has_images]
         parts: list[Part] = [f"Document: {self._filename}\n" if self._filename else "Document:\n"]
         for page in pages:
             parts.append(f"\nPage {page.index + 1} of {self.file.num_pages}:\n")
-            if self.has_pictures:
-                parts += [self._picture(page), f"\n{page.text}\n" if page.text else "\n"]
+            if self.has_images:
+                parts += [self._image_part(page), f"\n{page.text}\n" if page.text else "\n"]
             else:
                 parts.append(f"{page.text or '(no text)'}\n")
         joined = join_texts([*parts, "\n"])
         return [self._vocabulary.escape(part) if isinstance(part, str) else part for part in joined]
 
-    def _picture(self, page: Page) -> MediaPart:
+    def _image_part(self, page: Page) -> MediaPart:
         raster = Raster(self.file, page.index, page.size, self._mm_processor.keys["image"])
         return replace(self._part, attachment=raster)
 

@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from triptych.core.errors import InvalidRequest, invalid
+from triptych.core.errors import invalid, prompt_too_long
 from triptych.core.json_text import read_json_object
 from triptych.core.limits import MIN_PROMPT_TOKEN_LIMIT
 from triptych.core.prompt import MediaSpan, Modality, Prompt
-from triptych.models.processing import (
-    MediaItem,
-    MediaLayout,
-)
+from triptych.models.processing import MediaItem, MediaLayout
+from triptych.tokenizer.chat.attachment_expander import AttachmentExpander
 from triptych.tokenizer.chat.conversation import Conversation, parse_messages
-from triptych.tokenizer.chat.expansion import Expansion
 from triptych.tokenizer.chat.multimodal import MultiModalProcessor
 from triptych.tokenizer.chat.template import ChatTemplate, TemplateOptions
 from triptych.tokenizer.media.request_media import RequestMedia
@@ -60,7 +57,7 @@ class PromptBuilder:
         video_options = self.mm_processor.parse_video_options(options)
         conversation = parse_messages(messages, self.vocabulary, self.max_json_depth, paths)
         template_options = self._template_options(options)
-        is_checked_here = media is None
+        owns_media = media is None
         request_media = media or self.new_request_media()
 
         def render(expanded: Conversation) -> tuple[Prompt, tuple[MediaItem, ...]]:
@@ -70,7 +67,7 @@ class PromptBuilder:
             layouts = self.mm_processor.layouts(parts, overrides, request_media)
             return self.tokenize(text, [part.modality for part in parts], layouts)
 
-        expansion = Expansion(
+        expander = AttachmentExpander(
             conversation,
             request_media,
             mm_processor=self.mm_processor,
@@ -80,9 +77,9 @@ class PromptBuilder:
             video_options=video_options,
             context_length=self.context_length,
         )
-        result = expansion.fit(render)
-        while is_checked_here and request_media.check_here():
-            result = expansion.fit(render)
+        result = expander.fit(render)
+        while owns_media and request_media.check_blocking():
+            result = expander.fit(render)
         return result
 
     def new_request_media(self) -> RequestMedia:
@@ -108,26 +105,19 @@ class PromptBuilder:
     def check_num_tokens(self, param: str, num_tokens: int) -> None:
         """Refuses a prompt that leaves no room in the context for an output token."""
         if num_tokens >= self._token_limit:
-            raise self._too_long_error(param, str(num_tokens))
+            raise prompt_too_long(param, str(num_tokens), self.context_length)
 
     def check_num_chars(self, param: str, num_chars: int) -> None:
         """Refuses a text that cannot fit the context however it is tokenized, before the cost of trying."""
         min_tokens = num_chars // self.vocabulary.max_token_length
         if min_tokens >= self._token_limit:
-            raise self._too_long_error(param, f"at least {min_tokens}")
+            raise prompt_too_long(param, f"at least {min_tokens}", self.context_length)
 
     @property
     def _token_limit(self) -> int:
         if self.allows_overflow:
             return max(2 * self.context_length, MIN_PROMPT_TOKEN_LIMIT)
         return self.context_length
-
-    def _too_long_error(self, param: str, num_tokens: str) -> InvalidRequest:
-        return invalid(
-            param,
-            f"the prompt has {num_tokens} tokens, and the model's maximum context length is "
-            f"{self.context_length} tokens, for the prompt and the answer together",
-        )
 
     def _expand_placeholders(
         self, text: str, modalities: Sequence[Modality], layouts: Sequence[MediaLayout]

@@ -51,7 +51,7 @@ class VideoParts:
         while not self._is_exact and self.num_frames > 1 and self.num_tokens > self._max_tokens:
             self._set_num_frames(max(self.num_frames * self._max_tokens // self.num_tokens, 1))
 
-    def thin_out(self) -> bool:
+    def halve_frames(self) -> bool:
         """Halves the number of frames, unless it is fixed or 1. Returns whether it did."""
         if self._is_exact or self.num_frames == 1:
             return False

@@ -4,20 +4,18 @@ libsndfile reads what it can. FFmpeg reads the rest, and is given the file's byt
 """
 
 import math
-import os
 import time
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
-import av
 import numpy as np
 import soundfile
 
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
-from triptych.core.sizes import MIB
-from triptych.tokenizer.media.containers import open_container
+from triptych.tokenizer.media.audio_concatenation import FileSlice, split_concatenated
+from triptych.tokenizer.media.audio_ffmpeg import Block, FFmpegDecoder
 from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
@@ -34,7 +32,6 @@ _BASE_CPU_SECONDS = 5.0
 _CPU_SECONDS_PER_AUDIO_SECOND = 0.15
 _MAX_VALUES = 1 << 32
 """The most samples in a file, over all channels: three hours of eight channels at 48 kHz."""
-_MAX_PACKET_BYTES = 32 * MIB
 _MAX_VALUES_PER_READ = 1 << 21
 """The most values, over all channels, to take from libsndfile at once."""
 _SAMPLE_RATES = range(1000, 768_001)
@@ -43,25 +40,6 @@ _UNKNOWN_LENGTH = 2**40
 """A sample count from libsndfile that is this large means that the header gives none."""
 _CONCATENABLE_SIGNATURES = (b"OggS", b"ID3", b"\xff")
 """Ogg and MP3. libsndfile stops silently where such files were joined, or at its guess of an MP3's length."""
-
-_FFMPEG_FORMATS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dts,eac3,flac,flv,matroska,mlp,mov,mp3,mpeg,mpegts,mxf,nut,ogg,rm,"
-    "truehd,tta,w64,wav,wv"
-)
-"""The containers that FFmpeg may open. None of them names other files, as a playlist does."""
-_FORMATS_WITH_UNRELIABLE_TIMESTAMPS = ("mpeg", "mpegts")
-# A jump in a track's timestamps is filled with silence if its length is between these two.
-_MIN_GAP_SECONDS = 0.2
-_MAX_GAP_SECONDS = 3600
-
-_ID3_HEADER_BYTES = 10
-_OGG_HEADER_BYTES = 27
-_OGG_MAX_LACING_VALUES = 255
-_OGG_BEGINS_STREAM_FLAG = 2
-_MAX_CONCATENATED_FILES = 10_000
-
-_Block = tuple[Samples, int] | None
-"""[num_samples, num_channels] and their rate in Hz, or None after work that has given no samples."""
 
 
 class AudioReader:
@@ -155,15 +133,15 @@ class AudioReader:
         elif not yielded_seconds:
             raise invalid(self._param, "the recording has no samples that can be read")
 
-    def _decode_file(self, file: IO[bytes]) -> Iterator[_Block]:
+    def _decode_file(self, file: IO[bytes]) -> Iterator[Block]:
         """Yields the blocks of each of the files that were joined into this one, and then closes it."""
         with file:
-            file_slices = yield from _split_concatenated(file)
+            file_slices = yield from split_concatenated(file)
             for file_slice in file_slices:
                 yield from self._decode(file_slice)
                 yield None
 
-    def _decode(self, file: "_FileSlice") -> Iterator[_Block]:
+    def _decode(self, file: "FileSlice") -> Iterator[Block]:
         """Yields the blocks of one file. FFmpeg resumes wherever libsndfile gives up."""
         num_already_read = 0
         is_concatenable = file.read(4).startswith(_CONCATENABLE_SIGNATURES)
@@ -179,7 +157,7 @@ class AudioReader:
                     yield samples, sound.samplerate
                 if num_already_read:
                     return
-        decoder = _FFmpegDecoder(file, self._param)
+        decoder = FFmpegDecoder(file, self._param)
         self.expected_seconds = decoder.expected_seconds
         num_to_skip = num_already_read
         for block in decoder.decode():
@@ -201,131 +179,3 @@ class AudioReader:
         if num_values > _MAX_VALUES:
             problem = f"the recording has more than {_MAX_VALUES} samples over all its channels"
             raise invalid(self._param, f"{problem}; send it at a lower rate or with fewer channels")
-
-
-class _FileSlice:
-    """A byte range of a file, as a read-only file. It has no name, so decoders go by its contents."""
-
-    def __init__(self, file: IO[bytes], start: int, end: int) -> None:
-        self._file = file
-        self._start = start
-        self._size = end - start
-        self._position = 0
-
-    def read(self, size: int) -> bytes:
-        self._file.seek(self._start + self._position)
-        num_bytes = max(min(size, self._size - self._position), 0)
-        data = self._file.read(num_bytes)
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = min(max(origins[whence] + offset, 0), 2 * self._size)
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-
-def _split_concatenated(file: IO[bytes]) -> Generator[None, None, list[_FileSlice]]:
-    """Splits Ogg files that were joined, and skips an ID3 tag that was put before another container.
-
-    It yields after each Ogg page, of which there can be millions, and returns the slices.
-    """
-    size = file.seek(0, os.SEEK_END)
-    starts = [_container_start(file, size)]
-    position = 0
-    previous_begins_stream = True
-    while True:
-        page = _FileSlice(file, position, size).read(_OGG_HEADER_BYTES + _OGG_MAX_LACING_VALUES)
-        if not page.startswith(b"OggS") or len(page) <= _OGG_HEADER_BYTES:
-            break
-        # A file opens with the first page of each of its streams.
-        begins_stream = bool(page[5] & _OGG_BEGINS_STREAM_FLAG)
-        if begins_stream and not previous_begins_stream and len(starts) < _MAX_CONCATENATED_FILES:
-            starts.append(position)
-        previous_begins_stream = begins_stream
-        # The header ends with the number of lacing values, which add up to the length of the page's body.
-        num_lacing_values = page[_OGG_HEADER_BYTES - 1]
-        body_bytes = sum(page[_OGG_HEADER_BYTES : _OGG_HEADER_BYTES + num_lacing_values])
-        position += _OGG_HEADER_BYTES + num_lacing_values + body_bytes
-        yield None
-    ends = [*starts[1:], size]
-    return [_FileSlice(file, start, end) for start, end in zip(starts, ends, strict=True)]
-
-
-def _container_start(file: IO[bytes], size: int) -> int:
-    """Returns the offset after an ID3 tag that precedes a WAV, AIFF or Ogg file, or else 0."""
-    header = _FileSlice(file, 0, size).read(_ID3_HEADER_BYTES)
-    if not header.startswith(b"ID3"):
-        return 0
-    # The header's last four bytes give the tag's length, seven bits in each.
-    tag_bytes = sum(byte << 7 * index for index, byte in enumerate(reversed(header[6:])))
-    tag_end = _ID3_HEADER_BYTES + tag_bytes
-    signature = _FileSlice(file, tag_end, size).read(4)
-    return tag_end if signature in (b"RIFF", b"FORM", b"OggS") else 0
-
-
-class _FFmpegDecoder:
-    """Decodes the best audio track of a container through PyAV."""
-
-    def __init__(self, file: _FileSlice, param: str) -> None:
-        self._param = param
-        file.seek(0)
-        is_mp4 = file.read(8)[4:] == b"ftyp"
-        file.seek(0)
-        try:
-            # Opening a video would otherwise decode its first pictures, however large.
-            self._container = open_container(file, _FFMPEG_FORMATS, {"max_pixels": "1"})
-        except (av.FFmpegError, OSError, ValueError):
-            hint = "WAV, MP3, M4A and so on"
-            if is_mp4:
-                hint = "its index is missing, as when an MP4 is cut short"
-            raise invalid(param, f"cannot read this as a recording ({hint})") from None
-        self._stream = self._container.streams.best("audio")
-        if not self._stream or not self._stream.codec_context:
-            raise invalid(param, "the file has no sound track that can be read")
-        self.expected_seconds: float = max(self._container.duration or 0, 0) / av.time_base
-        """The container's duration, which is often only a guess from the bit rate."""
-
-    def decode(self) -> Iterator[_Block]:
-        """Yields the track's blocks, with silence for a late start or a dropout."""
-        fills_gaps = self._container.format.name not in _FORMATS_WITH_UNRELIABLE_TIMESTAMPS
-        expected_time = (self._container.start_time or 0) / av.time_base
-        to_float = av.AudioResampler()
-        previous_format = None
-        for frame in self._decode_frames():
-            if frame is None:
-                yield None
-                continue
-            gap_seconds = (frame.time or expected_time) - expected_time
-            if fills_gaps and _MIN_GAP_SECONDS < gap_seconds < _MAX_GAP_SECONDS:
-                for num_remaining in range(round(gap_seconds * frame.rate), 0, -frame.rate):
-                    yield np.zeros((min(num_remaining, frame.rate), 1), np.float32), frame.rate
-                expected_time += gap_seconds
-            expected_time += frame.samples / frame.rate
-
-            frame_format = (frame.format.name, frame.layout.name, frame.rate)
-            if frame_format != previous_format:
-                to_float = av.AudioResampler("flt")
-                previous_format = frame_format
-            with suppress(av.FFmpegError):
-                for converted in to_float.resample(frame):
-                    interleaved = np.asarray(converted.to_ndarray(), np.float32)
-                    yield interleaved.reshape(converted.samples, -1), frame.rate
-
-    def _decode_frames(self) -> Iterator[Any]:
-        """Yields the track's non-empty frames, and None before each packet of any track.
-
-        It skips damaged packets, and stops where demuxing fails.
-        """
-        with self._container, suppress(av.FFmpegError, OSError, IndexError):
-            for packet in self._container.demux():
-                yield None
-                if packet.stream is not self._stream:
-                    continue
-                if packet.size > _MAX_PACKET_BYTES:
-                    raise invalid(self._param, f"a packet of sound is larger than {_MAX_PACKET_BYTES} bytes")
-                with suppress(av.FFmpegError):
-                    yield from (frame for frame in packet.decode() if frame.rate and frame.samples)

@@ -5,10 +5,8 @@ The hash is remembered under the file's own, so a file that comes again is not p
 """
 
 import hashlib
-import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +16,7 @@ from prometheus_client import Counter, Histogram
 
 from triptych.core.errors import invalid
 from triptych.core.limits import PARSED_MEDIA_CACHE_BYTES, RASTER_CACHE_BYTES
+from triptych.core.lru_cache import LRUCache
 from triptych.models.processing import ImageAttachment, MediaItem, MediaLayout, ProcessorOptions
 from triptych.telemetry.metrics import LATENCY_BUCKETS
 from triptych.telemetry.traces import span
@@ -40,40 +39,13 @@ _WORKER_FAILURES = Counter(
 )
 
 
-class BoundedCache:
-    """A thread-safe cache that drops its least recently used entries to stay within `max_bytes`."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self._num_free_bytes = max_bytes
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> Any:
-        """Returns a key's value, or None."""
-        with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
-
-    def put(self, key: Hashable, value: Any, num_bytes: int = 0) -> None:
-        with self._lock:
-            if key in self._entries:
-                return
-            self._entries[key] = (value, num_bytes + _ENTRY_BYTES)
-            self._num_free_bytes -= num_bytes + _ENTRY_BYTES
-            while self._num_free_bytes < 0:
-                _, (_, num_freed_bytes) = self._entries.popitem(last=False)
-                self._num_free_bytes += num_freed_bytes
-
-
 class RasterCaches:
     """What a tokenizer remembers of videos and documents."""
 
     def __init__(self) -> None:
-        self.parsed = BoundedCache(PARSED_MEDIA_CACHE_BYTES)
+        self.parsed: LRUCache[Any] = LRUCache(PARSED_MEDIA_CACHE_BYTES, _ENTRY_BYTES)
         """By a file's hash: its track or its pages' texts, and the hash of each raster that has been made."""
-        self.pixels = BoundedCache(RASTER_CACHE_BYTES)
+        self.pixels: LRUCache[bytes] = LRUCache(RASTER_CACHE_BYTES, _ENTRY_BYTES)
         """By their hash, the pixels that were made last, which an encoder is about to ask for."""
 
 
@@ -100,7 +72,7 @@ class RasterFile(ABC):
         self.param = param
         self.caches = caches
         self.file_hash = hashlib.sha256(data).digest()
-        self.wanted: Sequence[int] = ()
+        self.selected: Sequence[int] = ()
         """The rasters in the prompt that was built last, by index."""
         self._pixel_hashes: dict[int, bytes] = {}
 
@@ -122,8 +94,8 @@ class RasterFile(ABC):
             self._pixel_hashes[index] = known
         return self._pixel_hashes.get(index, b"")
 
-    def hash_wanted(self) -> bool:
-        """Makes each wanted raster whose hash is unknown. Returns whether there was any."""
+    def hash_selected(self) -> bool:
+        """Makes each selected raster whose hash is unknown. Returns whether there was any."""
         indices = self._unhashed()
         if indices:
             for _ in self.make_rasters(indices):
@@ -131,11 +103,13 @@ class RasterFile(ABC):
         return bool(indices)
 
     async def check(self) -> bool:
-        """Runs `hash_wanted` as a job of the media pool, if there is anything to do."""
+        """Runs `hash_selected` as a job of the media pool, if there is anything to do."""
         if not (indices := self._unhashed()):
             return False
         job = self.raster_job(indices)
-        return await run_in_media_pool(self.hash_wanted, seconds=job.seconds, num_bytes=job.limits.num_bytes)
+        return await run_in_media_pool(
+            self.hash_selected, seconds=job.seconds, num_bytes=job.limits.num_bytes
+        )
 
     def make_rasters(self, indices: Sequence[int]) -> Generator[bytes]:
         """Yields some rasters' pixels, and caches them and their hashes."""
@@ -167,11 +141,11 @@ class RasterFile(ABC):
             raise invalid(self.param, str(error)) from None
 
     def _unhashed(self) -> list[int]:
-        return sorted({index for index in self.wanted if not self.pixel_hash(index)})
+        return sorted({index for index in self.selected if not self.pixel_hash(index)})
 
 
 class Raster(ImageAttachment):
-    """One frame or page. Until `RasterFile.hash_wanted` has run, its cache key is only a stand-in."""
+    """One frame or page. Until `RasterFile.hash_selected` has run, its cache key is only a stand-in."""
 
     def __init__(self, file: RasterFile, index: int, size: tuple[int, int], keys: MediaKeys) -> None:
         self.file = file
@@ -209,5 +183,4 @@ class Raster(ImageAttachment):
         return replace(layout, items=tuple(map(self.with_costs, layout.items)))
 
     def _cached_pixels(self) -> bytes | None:
-        pixels: bytes | None = self.file.caches.pixels.get(self.file.pixel_hash(self.index))
-        return pixels
+        return self.file.caches.pixels.get(self.file.pixel_hash(self.index))

@@ -47,12 +47,12 @@ class RequestMedia:
             has_changed |= await file.check()
         return has_changed
 
-    def check_here(self) -> bool:
+    def check_blocking(self) -> bool:
         """Does what `check` does, on the current thread."""
         images = self.images.open({}).values() if self.images and not self._are_images_checked else ()
         self._are_images_checked = True
         changes = [image.check() for image in images]
-        changes += [file.hash_wanted() for file in self.raster_files.values()]
+        changes += [file.hash_selected() for file in self.raster_files.values()]
         return any(changes)
 
     def _document_file(self, source: Document, param: str) -> DocumentFile:

@@ -1,6 +1,5 @@
 """Runs a request's items on the encoders and decoders, and makes embeddings or scores of their results."""
 
-import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from triptych.core.errors import InternalError
 from triptych.core.prompt import TokenizedText
+from triptych.core.streams import task_group
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.pooling.items import PoolingItem
 from triptych.tokenizer.request import ProcessedRequest
@@ -45,13 +45,10 @@ class PoolingRun:
             for call in pending:
                 await call()
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in calls[1:_MAX_CONCURRENT_CALLS]:
-                    tasks.create_task(work())
-                await work()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as tasks:
+            for _ in calls[1:_MAX_CONCURRENT_CALLS]:
+                tasks.create_task(work())
+            await work()
         rows = np.stack([self._rows.pop(index) for index in range(len(self._items))])
         if not np.isfinite(rows).all():
             raise InternalError("the model's result is not finite; a wider --dtype may help")

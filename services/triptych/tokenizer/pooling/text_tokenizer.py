@@ -55,8 +55,8 @@ class TextTokenizer:
         self._pooler = pooler
         self._context_length = context_length
         self._pad_token_id = pad_token_id
-        (self.prefix, self.suffix), _ = vocabulary.frame(num_texts=1)
-        self._pair_frame, self._has_token_types = vocabulary.frame(num_texts=2)
+        (self.prefix, self.suffix), _ = vocabulary.added_token_runs(num_texts=1)
+        self._pair_token_runs, self._has_token_types = vocabulary.added_token_runs(num_texts=2)
 
     def tokenize(self, text: str, param: str, prompt: str = "") -> TextTokens:
         """Returns the tokens of a prompt and a text. Of a very long text it reads only the start."""
@@ -90,7 +90,7 @@ class TextTokenizer:
 
     def pair(self, query: TextTokens, document: TextTokens, param: str, limit: LengthLimit) -> TokenizedText:
         """Returns a cross-encoder's input. As in transformers, truncation shortens the longer text first."""
-        prefix, middle, suffix = self._pair_frame
+        prefix, middle, suffix = self._pair_token_runs
         num_added = len(prefix) + len(middle) + len(suffix)
         room = limit.max_tokens - num_added
         query_length = len(query.token_ids)

@@ -11,7 +11,7 @@ from triptych.core.settings import Settings
 from triptych.core.streams import chain_concurrently
 from triptych.models.languages import language_code
 from triptych.models.processing import AudioAttachment, MediaItem, MediaLayout, ProcessorOptions
-from triptych.models.speech import AnswerHeader, ClipProcessor
+from triptych.models.speech import AnswerHeader, AudioClipProcessor
 from triptych.tokenizer.chat.prompt_builder import PromptBuilder
 from triptych.tokenizer.media.keys import MediaKeys
 from triptych.tokenizer.media.samples import Samples
@@ -85,7 +85,7 @@ class ClipTranscriber(Transcriber):
 
     def __init__(
         self,
-        processor: ClipProcessor,
+        processor: AudioClipProcessor,
         prompt_builder: PromptBuilder,
         keys: MediaKeys,
         stop_token_ids: frozenset[int],

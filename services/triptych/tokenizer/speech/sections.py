@@ -1,7 +1,7 @@
-"""Divides a window into sections that Whisper hears apart: speech, and long stretches of other sound.
+"""Divides a window into sections that Whisper decodes separately: speech, and long stretches of other sound.
 
-The speech detector only says where to cut. It misses some singing and whispering, so Whisper hears the other
-sound too, and has the last word on whether it is speech.
+The speech detector only says where to cut. It misses some singing and whispering, so Whisper decodes the
+other sound too, and decides whether it is speech.
 """
 
 import itertools
@@ -12,12 +12,7 @@ from numpy.typing import NDArray
 
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.speech.speech_detector import SpeechDetector
-from triptych.tokenizer.speech.voice_activity import (
-    FRAME_SECONDS,
-    TimeRange,
-    VoiceActivity,
-    is_stationary,
-)
+from triptych.tokenizer.speech.voice_activity import FRAME_SECONDS, TimeRange, VoiceActivity, is_stationary
 
 _MIN_OTHER_SOUND_SECONDS = 2.5
 """A shorter stretch without speech stays with the speech around it."""
@@ -149,8 +144,8 @@ def find_sections(samples: Samples, sample_rate: int, detector: SpeechDetector) 
     if len(cuts) == 2:
         return [whole]
     ranges = [(start, end) for start, end in itertools.pairwise(sorted(cuts)) if start not in skipped_starts]
-    is_other_sound_heard = len(ranges) > 1
-    return [whole.part(*each, is_cut_from_other_sound=is_other_sound_heard) for each in ranges]
+    has_other_sound = len(ranges) > 1
+    return [whole.part(*each, is_cut_from_other_sound=has_other_sound) for each in ranges]
 
 
 def _stretches_without_speech(section: Section) -> Sequence[TimeRange]:

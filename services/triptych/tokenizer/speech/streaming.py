@@ -17,7 +17,7 @@ from triptych.models.speech import StreamProcessor
 from triptych.tokenizer.detokenizer import IncrementalDetokenizer
 from triptych.tokenizer.media.samples import Samples
 from triptych.tokenizer.request import ProcessedRequest
-from triptych.tokenizer.speech.cutting import AudioSegment, cut_segments
+from triptych.tokenizer.speech.segments import AudioSegment, cut_segments
 from triptych.tokenizer.speech.transcriber import Transcriber, TranscriptionRequest
 from triptych.tokenizer.speech.transcript import (
     DecodingStats,
@@ -89,7 +89,7 @@ class StreamingTranscriber(Transcriber):
         return self._segment_request(request, segment)
 
     def clip_item(self, samples: Samples) -> MediaItem:
-        raise invalid("model", "its encoder hears streams, so it has no embeddings to give or cache")
+        raise invalid("model", "its encoder takes only streams, so it has no embeddings to give or cache")
 
     async def _transcribe_chunks(
         self,

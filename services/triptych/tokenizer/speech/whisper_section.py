@@ -5,7 +5,6 @@ import math
 import re
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from statistics import fmean
 
 from triptych.core.subtitles import SENTENCE_END
 from triptych.internal.v1.decoder_pb2 import GenerateResponse
@@ -23,41 +22,40 @@ from triptych.tokenizer.speech.transcript import (
     normalize,
     split_words,
 )
-from triptych.tokenizer.speech.voice_activity import TimeRange, VoiceActivity
+from triptych.tokenizer.speech.voice_activity import TimeRange
 from triptych.tokenizer.speech.whisper_model import WhisperModel
+from triptych.tokenizer.speech.whisper_result import (
+    NO_SPEECH_THRESHOLD,
+    SHORT_TEXT_LOGPROB_THRESHOLD,
+    DecodingResult,
+)
+from triptych.tokenizer.speech.whisper_timing import (
+    MIN_MISSED_SECONDS,
+    SEEK_MARGIN_SECONDS,
+    adjust_word_times,
+    find_missed_speech,
+    next_seek,
+    time_of_token,
+)
 from triptych.tokenizer.stages.pipeline import Pipeline
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
-# The thresholds and temperatures of Whisper's authors.
-_COMPRESSION_RATIO_THRESHOLD = 2.4
-_LOGPROB_THRESHOLD = -1.0
-_NO_SPEECH_THRESHOLD = 0.6
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+"""The temperatures of Whisper's authors."""
 
 # The detector errs most in the first seconds of music. So little speech needs the model's agreement.
 _MIN_CLEAR_SPEECH_SECONDS = 2.5
 _CLEAR_NO_SPEECH_THRESHOLD = 0.25
 # Over music Whisper writes a few unlikely words or a loop, while a song gets a steady flow of likely ones.
 _MIN_TOKENS_PER_LOUD_SECOND = 0.5
-_SHORT_TEXT_TOKENS = 8
-_SHORT_TEXT_LOGPROB_THRESHOLD = -0.7
-_FLUENT_LOGPROB_THRESHOLD = -0.7
-"""A run of `_SHORT_TEXT_TOKENS` tokens with a lower mean may be in the wrong language."""
-
 _MAX_UNTIMED_SECONDS = 12
 _MIN_TOKENS_PER_SPEECH_SECOND = 2.8
 """With fewer, a decoding without timestamps may have left speech out."""
 _MAX_LEADING_SILENCE_SECONDS = 1.0
 """Whisper's first timestamp must be early, so a longer silence at a window's start is skipped."""
-_SEEK_MARGIN_SECONDS = 0.2
-"""The silence that is kept before the sound at which decoding starts."""
-_MIN_MISSED_SECONDS = 1.0
-"""If this much sound follows the last timestamp, the rest of the window is decoded again."""
 _MAX_MISTIMED_LETTERS = 20
 _ATTENTION_LEAD_SECONDS = 0.08
 """How early cross-attention reaches a word's sound: the median for whisper-base on synthetic speech."""
-_MAX_WORD_EXTENSION_SECONDS = 0.6
-_SHORT_WORD_SECONDS = 0.25
 _PUNCTUATION = re.compile("[.,!?;:]+")
 
 
@@ -74,46 +72,6 @@ class WindowContext:
     """Whether the window overlaps another. The two are merged by their words' times."""
 
 
-@dataclass(frozen=True)
-class _DecodingResult:
-    """The output of decoding an item at one temperature."""
-
-    token_ids: list[int]
-    """The text and timestamp tokens, without the special tokens."""
-    text_logprobs: list[float]
-    """The log-probability of each text token."""
-    stats: DecodingStats
-
-    def find_unlikely_run(self) -> int | None:
-        """Returns the middle index of the least likely run of text tokens, or None if all are likely."""
-        logprobs = self.text_logprobs
-        starts = range(max(len(logprobs) - _SHORT_TEXT_TOKENS, 0) + 1)
-        total, start = min((sum(logprobs[start : start + _SHORT_TEXT_TOKENS]), start) for start in starts)
-        if total / _SHORT_TEXT_TOKENS > _FLUENT_LOGPROB_THRESHOLD:
-            return None
-        return start + min(_SHORT_TEXT_TOKENS, len(logprobs)) // 2
-
-    @property
-    def is_convincing(self) -> bool:
-        """Whether the model's own evidence is enough to take the text for speech."""
-        if not self.text_logprobs or self.is_repetitive or self.stats.no_speech_prob > _NO_SPEECH_THRESHOLD:
-            return False
-        is_short = len(self.text_logprobs) < _SHORT_TEXT_TOKENS
-        return fmean(self.text_logprobs) > (_SHORT_TEXT_LOGPROB_THRESHOLD if is_short else _LOGPROB_THRESHOLD)
-
-    @property
-    def is_repetitive(self) -> bool:
-        return self.stats.compression_ratio > _COMPRESSION_RATIO_THRESHOLD
-
-    @property
-    def is_unlikely(self) -> bool:
-        return self.stats.avg_logprob < _LOGPROB_THRESHOLD
-
-    @property
-    def is_silence(self) -> bool:
-        return self.is_unlikely and self.stats.no_speech_prob > _NO_SPEECH_THRESHOLD
-
-
 class SectionTranscription:
     """The work of transcribing one section. `is_whole_audio` says that the audio has no other.
 
@@ -128,7 +86,7 @@ class SectionTranscription:
         """The language of `phrases`."""
         self.phrases: list[Phrase] = []
         """The result of the last `run`, timed from the start of the audio."""
-        self.doubtful_time: float | None = None
+        self.uncertain_time: float | None = None
         """Where in the section the last `run` was unsure of its text or passed speech over, if anywhere."""
         self._context = context
         self._model = context.model
@@ -146,7 +104,7 @@ class SectionTranscription:
         )
         self._first_seek = 0.0
         if self._activity.start > _MAX_LEADING_SILENCE_SECONDS:
-            self._first_seek = self._activity.start - _SEEK_MARGIN_SECONDS
+            self._first_seek = self._activity.start - SEEK_MARGIN_SECONDS
 
     async def guess_language(self) -> LanguageGuess:
         """Asks the model for the section's language, and sets `guess`."""
@@ -164,7 +122,7 @@ class SectionTranscription:
     async def run(self, language: str) -> None:
         """Transcribes the section as speech in `language`, and sets `phrases`."""
         self.language = language
-        self.doubtful_time = None
+        self.uncertain_time = None
         self._request = replace(self._request, language=language)
         phrases = await self._transcribe_untimed() if self._may_go_untimed else None
         self.phrases = await self._transcribe_timed() if phrases is None else phrases
@@ -184,11 +142,11 @@ class SectionTranscription:
         if result.is_repetitive or result.is_unlikely or len(result.text_logprobs) < min_tokens:
             return None
         texts = self._split_at_timestamps(result.token_ids, seek, end)
-        self.doubtful_time = _time_of_token(texts, result.find_unlikely_run())
+        self.uncertain_time = time_of_token(texts, result.find_unlikely_run())
         if not texts or not self._request.timestamps:
             return [Phrase([text], result.stats) for text in texts]
         words = all_words(await self._to_aligned_phrases(texts, result.stats, item, seek, end))
-        _adjust_word_times(words, self._activity)
+        adjust_word_times(words, self._activity)
         phrases = [Phrase(words[:1], result.stats)]
         for previous, word in itertools.pairwise(words):
             # The period of an abbreviation has no pause after it.
@@ -209,10 +167,10 @@ class SectionTranscription:
             if not self._repeats(new_phrases, phrases, tried[-1]):
                 phrases += new_phrases
             covered += times
-            seek = _next_seek(seek, times[-1].end, self._activity) if times else None
+            seek = next_seek(seek, times[-1].end, self._activity) if times else None
 
-        for start, end in _find_missed_speech(self.section, covered):
-            if any(abs(start - other.start) + abs(end - other.end) < _MIN_MISSED_SECONDS for other in tried):
+        for start, end in find_missed_speech(self.section, covered):
+            if any(abs(start - other.start) + abs(end - other.end) < MIN_MISSED_SECONDS for other in tried):
                 continue
             tried.append(TimeRange(start, end))
             new_phrases, _ = await self._transcribe_range(start, end)
@@ -225,12 +183,12 @@ class SectionTranscription:
             for word in words:
                 word.start, word.end = self._activity.trim(word.start, word.end, is_word=False)
         elif words:
-            _adjust_word_times(words, self._activity)
+            adjust_word_times(words, self._activity)
         return phrases
 
     def _repeats(self, new_phrases: list[Phrase], phrases: list[Phrase], stretch: TimeRange) -> bool:
         """Returns whether a stretch has only a word or two, which were written already but timed wrongly."""
-        is_short = self._activity.speech_seconds(*stretch) < 2 * _MIN_MISSED_SECONDS
+        is_short = self._activity.speech_seconds(*stretch) < 2 * MIN_MISSED_SECONDS
         is_few_words = len(_letters(new_phrases)) < _MAX_MISTIMED_LETTERS
         return is_short and is_few_words and _letters(new_phrases) in _letters(phrases)
 
@@ -242,9 +200,9 @@ class SectionTranscription:
             return [], []
         texts = self._split_at_timestamps(result.token_ids, seek, end)
         if seek == self._first_seek and end == self.section.seconds:
-            self.doubtful_time = _time_of_token(texts, result.find_unlikely_run())
+            self.uncertain_time = time_of_token(texts, result.find_unlikely_run())
         else:
-            self.doubtful_time = _time_of_token(texts, len(result.text_logprobs) // 2)
+            self.uncertain_time = time_of_token(texts, len(result.text_logprobs) // 2)
         texts = [text for text in texts if text.start < self._activity.end]
         times = [TimeRange(text.start, text.end) for text in texts]
         if texts and self._with_word_times:
@@ -256,7 +214,7 @@ class SectionTranscription:
             lambda: self._model.window_item(self.section.leveled_samples(seek, end))
         )
 
-    async def _decode_with_fallback(self, item: MediaItem, seek: float, end: float) -> _DecodingResult | None:
+    async def _decode_with_fallback(self, item: MediaItem, seek: float, end: float) -> DecodingResult | None:
         """Decodes at rising temperatures while the text is repetitive or unlikely. None means no speech."""
         request = self._request
         temperatures = [request.temperature]
@@ -273,7 +231,7 @@ class SectionTranscription:
             results.append(result)
         return max(results, key=lambda result: (not result.is_repetitive, result.stats.avg_logprob))
 
-    def _is_speech(self, result: _DecodingResult, seek: float, end: float) -> bool:
+    def _is_speech(self, result: DecodingResult, seek: float, end: float) -> bool:
         """Weighs the model's evidence against the detector's. Either is enough if it is strong."""
         if not any(run.start < end and run.end > seek for run in self.section.speech_runs):
             min_tokens = _MIN_TOKENS_PER_LOUD_SECOND * self._activity.loud_seconds(seek, end)
@@ -281,8 +239,8 @@ class SectionTranscription:
         is_short = self._activity.speech_seconds(seek, end) < _MIN_CLEAR_SPEECH_SECONDS
         was_passed_over = seek > self._first_seek
         if is_short and (was_passed_over or self.section.is_cut_from_other_sound):
-            is_likely = result.stats.avg_logprob > _SHORT_TEXT_LOGPROB_THRESHOLD
-            threshold = _NO_SPEECH_THRESHOLD if is_likely else _CLEAR_NO_SPEECH_THRESHOLD
+            is_likely = result.stats.avg_logprob > SHORT_TEXT_LOGPROB_THRESHOLD
+            threshold = NO_SPEECH_THRESHOLD if is_likely else _CLEAR_NO_SPEECH_THRESHOLD
             return result.is_convincing or result.stats.no_speech_prob < threshold
         return not result.is_silence
 
@@ -296,7 +254,7 @@ class SectionTranscription:
 
     async def _decode(
         self, request: TranscriptionRequest, item: MediaItem, seek: float, *, with_timestamps: bool
-    ) -> _DecodingResult:
+    ) -> DecodingResult:
         """Decodes an item once, drops the special tokens from the output, and measures its quality."""
         output = await self._generate(
             self._model.decoding_request(request, item, with_timestamps=with_timestamps)
@@ -315,7 +273,7 @@ class SectionTranscription:
             language=self.language,
         )
         is_text = [token_id < eos_token_id for token_id in output.token_ids]
-        return _DecodingResult(token_ids, list(itertools.compress(logprobs, is_text)), stats)
+        return DecodingResult(token_ids, list(itertools.compress(logprobs, is_text)), stats)
 
     def _split_at_timestamps(self, token_ids: list[int], seek: float, end: float) -> list[TimedText]:
         """Returns the texts between timestamp tokens. One with no timestamp after it lasts until `end`."""
@@ -374,69 +332,5 @@ class SectionTranscription:
         return len(tokens)
 
 
-def _time_of_token(texts: list[TimedText], index: int | None) -> float | None:
-    """Estimates when the token with an index in some consecutive texts is spoken. None gives None."""
-    if index is None:
-        return None
-    for text in texts:
-        if index < len(text.token_ids):
-            return text.start + (text.end - text.start) * (index + 0.5) / len(text.token_ids)
-        index -= len(text.token_ids)
-    return None
-
-
-def _next_seek(seek: float, decoded_until: float, activity: VoiceActivity) -> float | None:
-    """Returns where to decode again if the model stopped before the speech did, or None if it is done."""
-    onset = activity.end_of_nearest_pause(decoded_until, max_distance=_MIN_MISSED_SECONDS)
-    next_seek = decoded_until if onset is None else onset - _SEEK_MARGIN_SECONDS
-    if next_seek < seek + _MIN_MISSED_SECONDS:
-        return None
-    if activity.loud_seconds(max(next_seek, decoded_until), activity.end) < _MIN_MISSED_SECONDS:
-        return None
-    return next_seek
-
-
-def _find_missed_speech(section: Section, covered: list[TimeRange]) -> list[TimeRange]:
-    """Returns the stretches of detected speech, with margins, that lie outside the phrases' timestamps."""
-
-    def is_missed(run: TimeRange) -> bool:
-        seconds = run.end - run.start
-        overlaps = [min(run.end, other.end) - max(run.start, other.start) for other in covered]
-        if seconds < _MIN_MISSED_SECONDS:
-            # Timestamps are rough, so a short run must be well away from them.
-            return all(overlap < -_MIN_MISSED_SECONDS for overlap in overlaps)
-        return sum(max(overlap, 0) for overlap in overlaps) < seconds / 4
-
-    missed = []
-    for is_group_missed, group in itertools.groupby(section.speech_runs, is_missed):
-        runs = list(group)
-        if is_group_missed:
-            start = max(runs[0].start - _SEEK_MARGIN_SECONDS, 0)
-            missed.append(TimeRange(start, min(runs[-1].end + _SEEK_MARGIN_SECONDS, section.seconds)))
-    return missed
-
-
 def _letters(phrases: list[Phrase]) -> str:
     return "".join(normalize(word.text) for word in all_words(phrases))
-
-
-def _adjust_word_times(words: list[TimedText], activity: VoiceActivity) -> None:
-    """Corrects the words' times around pauses, where cross-attention says least."""
-    for word in words:
-        word.start, word.end = activity.trim(word.start, word.end, is_word=True)
-
-    for previous, word, following in zip(words, words[1:], words[2:], strict=False):
-        begins_sentence = not previous.text[-1:].isalnum() and word.text[-1:].isalnum()
-        duration = word.end - word.start
-        if begins_sentence and duration < _SHORT_WORD_SECONDS < following.start - word.end:
-            # The word has been aligned before the pause that it follows, so it moves to after the pause.
-            duration = min(duration, (following.end - following.start) / 2)
-            word.start = following.start
-            word.end = word.start + duration
-            following.start = word.end
-
-    next_starts = [word.start for word in words[1:]] + [activity.end]
-    for word, next_start in zip(words, next_starts, strict=True):
-        # Attention moves on before a word's sound has ended.
-        pause_start = activity.start_of_next_pause(word.end)
-        word.end = max(word.end, min(pause_start, next_start, word.end + _MAX_WORD_EXTENSION_SECONDS))

@@ -50,7 +50,7 @@ async def _transcribe_each_language(
 
     if len(ranges) == 1 or not guess.is_mixed:
         await whole.run(guess.best)
-        time = whole.doubtful_time
+        time = whole.uncertain_time
         if len(ranges) == 1 or time is None:
             return [whole]
         if not is_other_language(await guess_part(max(part for part in ranges if part.start <= time))):

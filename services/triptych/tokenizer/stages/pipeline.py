@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from triptych.core.errors import Unavailable, renaming_params
 from triptych.core.prompt import TokenizedText
 from triptych.core.raw_tensor import RawTensor
-from triptych.core.streams import merge
+from triptych.core.streams import merge, task_group
 from triptych.internal.v1 import encoder_pb2
 from triptych.internal.v1.decoder_pb2 import (
     REQUEST_STATE_QUEUED,
@@ -197,12 +197,9 @@ class Pipeline:
                         chunk = SpanChunk(index=span_index, chunk=response.embeddings)
                         await send(decoder_call, GenerateRequest(span=chunk))
 
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for span_index, item in items.items():
-                    tasks.create_task(relay(span_index, item))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as tasks:
+            for span_index, item in items.items():
+                tasks.create_task(relay(span_index, item))
 
     async def _read_streaming_outputs(
         self,

@@ -2,10 +2,10 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+from triptych.core.lru_cache import LRUCache
 from triptych.core.prompt import Prompt
 
 _MIN_PREFIX_TOKENS = 64
@@ -41,8 +41,7 @@ class PrefixAwareRouter:
     """Sends a prompt to the decoder that last got its longest prefix, unless that decoder is much busier."""
 
     def __init__(self) -> None:
-        # In order from the least recently used.
-        self._address_by_prefix: OrderedDict[bytes, str] = OrderedDict()
+        self._address_by_prefix: LRUCache[str] = LRUCache(_MAX_REMEMBERED_PREFIXES, entry_size=1)
 
     def choose(self, replicas: Sequence[ReplicaT], prompt: Prompt) -> ReplicaT:
         """Returns the replica for `prompt`, and remembers it for the prompt's prefixes."""
@@ -56,10 +55,7 @@ class PrefixAwareRouter:
         if chosen.load > _LOAD_RATIO * least_loaded.load + _LOAD_SLACK:
             chosen = least_loaded
         for prefix_hash in prefix_hashes:
-            self._address_by_prefix[prefix_hash] = chosen.address
-            self._address_by_prefix.move_to_end(prefix_hash)
-        while len(self._address_by_prefix) > _MAX_REMEMBERED_PREFIXES:
-            self._address_by_prefix.popitem(last=False)
+            self._address_by_prefix.put(prefix_hash, chosen.address)
         return chosen
 
     def _preferred_replica(self, replicas: Sequence[ReplicaT], prefix_hashes: list[bytes]) -> ReplicaT:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from triptych.core.settings.declaration import DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Declaration
+from triptych.core.settings.declaration import DECODER, ENCODER, GATEWAY, SERVE, TOKENIZER, Declaration, flag
 from triptych.core.settings.model_groups import (
     DEFAULT_MEDIA_LIMIT,
     DEFAULT_REQUEST_PIXELS,
@@ -35,6 +35,7 @@ __all__ = [
     "SERVE",
     "TOKENIZER",
     "Settings",
+    "flag",
 ]
 
 SECRETS = ("api_key", "media_proxy", "otlp_traces_endpoint")

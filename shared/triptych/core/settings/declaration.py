@@ -50,3 +50,8 @@ def model_setting(
     commands = (*stages, SERVE)
     declaration = Declaration(help=help, parse=parse, metavar=metavar, commands=commands, per_model=True)
     return field(default_factory=lambda: default, metadata={"declaration": declaration})
+
+
+def flag(name: str) -> str:
+    """Returns a setting's flag: `max_num_seqs` gives `--max-num-seqs`."""
+    return "--" + name.replace("_", "-")

@@ -3,12 +3,10 @@
 import math
 
 from triptych.kernels.cpu.jit import inlined
-from triptych.kernels.cpu.vectors import Vector, fma, maximum, minimum, power_of_two, splat
+from triptych.kernels.cpu.vectors import EXPONENT_MAGIC, Vector, fma, maximum, minimum, power_of_two, splat
 
 _EXP_LIMIT = 60.0
 """The bound on exp's argument. Results beyond it vanish in the kernels' sums, and denormals are slow."""
-_ROUNDING_MAGIC = 1.5 * 2**23 + 127
-"""Adding 1.5 * 2**23 rounds a float to an integer, left in its lowest bits. 127 is the exponent's bias."""
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = math.log2(math.e)
@@ -20,8 +18,8 @@ _QUICK_GELU_SLOPE = 1.702
 def exp(x: Vector) -> Vector:
     """Returns e ** x as 2 ** n * e ** remainder. `x` is clamped, so the result is never exactly zero."""
     x = minimum(splat(_EXP_LIMIT), maximum(splat(-_EXP_LIMIT), x))
-    biased_n = fma(x, splat(_LOG2_E), splat(_ROUNDING_MAGIC))
-    n = biased_n - splat(_ROUNDING_MAGIC)
+    biased_n = fma(x, splat(_LOG2_E), splat(EXPONENT_MAGIC))
+    n = biased_n - splat(EXPONENT_MAGIC)
     remainder = fma(n, splat(-_LN2_HIGH), x)
     remainder = fma(n, splat(-_LN2_LOW), remainder)
     series = splat(1 / 5040)

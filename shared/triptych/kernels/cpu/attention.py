@@ -13,6 +13,7 @@ from triptych.kernels.cpu.jit import (
     IntPtr,
     advance,
     as_bytes,
+    as_ints,
     ceil_div,
     float_ptr,
     inlined,
@@ -22,15 +23,8 @@ from triptych.kernels.cpu.jit import (
     standalone,
 )
 from triptych.kernels.cpu.kv_cache import BLOCK_SIZE, ELEMENT_SIZES, INT16, PAIRED_ROWS, integer_scale
-from triptych.kernels.cpu.paged_gemm import (
-    A_COLUMNS,
-    A_STRIDE,
-    BUFFER_FLOATS,
-    MAX_TILE_COLUMNS,
-    as_ints,
-    blocks_in_flight,
-    paged_gemm,
-)
+from triptych.kernels.cpu.paged_gemm import BUFFER_FLOATS, blocks_in_flight, paged_gemm
+from triptych.kernels.cpu.paged_microkernel import A_COLUMNS, A_STRIDE, MAX_TILE_COLUMNS
 from triptych.kernels.cpu.softmax import (
     MAX_INTEGER_WEIGHT,
     STATE_FLOATS,

@@ -1,6 +1,5 @@
-"""The kernel interface on a CPU. Compiled kernels trust their operands, so their shapes are checked here."""
+"""The kernel interface on a CPU, which turns each call into commands for the thread pool."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +25,7 @@ from triptych.kernels.cpu import (
 from triptych.kernels.cpu.command_buffer import CommandBuffer, Operation
 from triptych.kernels.cpu.kv_cache import BLOCK_SIZE
 from triptych.kernels.cpu.memory import Arena, GrowingBuffer, padded_stride, reserve
+from triptych.kernels.cpu.operands import array_ptr, matrix_ptr, paged_state_operands, scalar
 from triptych.kernels.cpu.target import CPU_NAME, LANES, MULTIPLIES_BFLOAT16
 from triptych.kernels.cpu.thread_pool import ThreadPool
 from triptych.kernels.integer_rounding import GROUP_SIZE
@@ -44,49 +44,6 @@ from triptych.kernels.per_head import project_each_head
 from triptych.kernels.quantization import Weight
 from triptych.kernels.reference import loop_over_experts
 from triptych.kernels.split_linear import SplitLinear
-
-
-def _matrix_ptr(x: Tensor, num_rows: int, num_columns: int, dtype: torch.dtype = torch.float32) -> int:
-    """Returns a matrix's address, after checking its shape, its type and that each row is contiguous."""
-    if x.shape != (num_rows, num_columns) or x.dtype != dtype or (num_columns > 1 and x.stride(1) != 1):
-        raise ValueError(
-            f"expected {num_rows} rows of {num_columns} {dtype}, got {tuple(x.shape)} of {x.dtype}"
-        )
-    return x.data_ptr()
-
-
-def _array_ptr(x: Tensor, length: int, dtype: torch.dtype = torch.int64) -> int:
-    """Returns a one-dimensional tensor's address, after checking its length, its type and contiguity."""
-    if x.shape != (length,) or x.dtype != dtype or not x.is_contiguous():
-        raise ValueError(f"expected {length} of {dtype}, got {tuple(x.shape)} of {x.dtype}")
-    return x.data_ptr()
-
-
-@functools.cache
-def _scalar(value: float) -> Tensor:
-    """Returns a float32 tensor that holds `value` and is never freed, so that operands can point at it."""
-    return torch.tensor([value], dtype=torch.float32)
-
-
-def _paged_state_operands(state: PagedState, attn_metadata: AttentionMetadata, size: int) -> dict[str, int]:
-    """Returns the fields that `CausalConv1d` and `DeltaRule` have in common, for `size` floats of state."""
-    num_tokens = len(attn_metadata.seq_indices)
-    block_tables = attn_metadata.block_tables
-    num_seqs, max_num_blocks = block_tables.shape
-    block_floats = state.blocks.shape[1]
-    if state.offset + size > max_num_blocks * block_floats:
-        raise ValueError(f"{max_num_blocks} blocks cannot hold a state of {state.offset + size} floats")
-    return {
-        "num_tokens": num_tokens,
-        "tokens_per_task": max(cdiv(num_tokens, delta_net.MAX_TOKEN_RANGES), 1),
-        "seq_indices": _array_ptr(attn_metadata.seq_indices, num_tokens),
-        "kv_lens": _array_ptr(attn_metadata.kv_lens, num_tokens),
-        "block_tables": _matrix_ptr(block_tables, num_seqs, max_num_blocks, torch.int64),
-        "block_table_stride": block_tables.stride(0),
-        "blocks": _array_ptr(state.blocks.view(-1), state.blocks.numel(), torch.float32),
-        "block_floats": block_floats,
-        "state_offset": state.offset,
-    }
 
 
 class CpuKernels:
@@ -181,7 +138,7 @@ class CpuKernels:
             mc=mc,
             x=x.data_ptr(),
             x_stride=x.stride(0),
-            out=_matrix_ptr(out, num_tokens, layer.out_features),
+            out=matrix_ptr(out, num_tokens, layer.out_features),
             out_stride=out.stride(0),
             add=add,
         )
@@ -212,11 +169,11 @@ class CpuKernels:
             first_tasks=layers.first_tasks.data_ptr(),
             num_experts=num_experts,
             tasks_per_row_block=layers.tasks_per_row_block,
-            tokens_per_expert=_array_ptr(counts, num_experts),
+            tokens_per_expert=array_ptr(counts, num_experts),
             mc=mc,
             x_address=x.data_ptr(),
             x_stride=x.stride(0),
-            out_address=_matrix_ptr(out, num_rows, layers[0].out_features),
+            out_address=matrix_ptr(out, num_rows, layers[0].out_features),
             out_stride=out.stride(0),
         )
         self._launch(plan, num_tasks=1, keep_alive=(x, layers, counts, out))
@@ -236,7 +193,7 @@ class CpuKernels:
         num_rows = num_tokens * top_k
         bias = routing.correction_bias
         select = experts.SelectExperts(
-            logits=_matrix_ptr(router_logits, num_tokens, num_experts),
+            logits=matrix_ptr(router_logits, num_tokens, num_experts),
             logits_stride=router_logits.stride(0),
             num_tokens=num_tokens,
             num_experts=num_experts,
@@ -246,10 +203,10 @@ class CpuKernels:
             topk_groups=routing.topk_groups,
             renormalize=routing.renormalize,
             has_correction_bias=bias is not None,
-            correction_bias=0 if bias is None else _array_ptr(bias, num_experts, self.dtype),
-            expert_scales=_array_ptr(routing.expert_scales, num_experts, self.dtype),
-            topk_ids=_array_ptr(out.topk_ids.view(-1), num_rows),
-            topk_weights=_array_ptr(out.topk_weights.view(-1), num_rows, self.dtype),
+            correction_bias=0 if bias is None else array_ptr(bias, num_experts, self.dtype),
+            expert_scales=array_ptr(routing.expert_scales, num_experts, self.dtype),
+            topk_ids=array_ptr(out.topk_ids.view(-1), num_rows),
+            topk_weights=array_ptr(out.topk_weights.view(-1), num_rows, self.dtype),
         )
         self._launch(
             select,
@@ -262,9 +219,9 @@ class CpuKernels:
             num_rows=num_rows,
             top_k=top_k,
             num_experts=num_experts,
-            topk_rows=_array_ptr(out.topk_rows.view(-1), num_rows),
-            token_indices=_array_ptr(out.token_indices, num_rows),
-            tokens_per_expert=_array_ptr(out.tokens_per_expert, num_experts),
+            topk_rows=array_ptr(out.topk_rows.view(-1), num_rows),
+            token_indices=array_ptr(out.token_indices, num_rows),
+            tokens_per_expert=array_ptr(out.tokens_per_expert, num_experts),
         )
         self._launch(sort, num_tasks=1, keep_alive=out)
 
@@ -275,15 +232,15 @@ class CpuKernels:
         top_k = assignment.topk_rows.shape[1]
         num_rows = num_tokens * top_k
         operation = experts.SumExperts(
-            rows=_matrix_ptr(rows, num_rows, width),
+            rows=matrix_ptr(rows, num_rows, width),
             row_stride=rows.stride(0),
-            topk_rows=_array_ptr(assignment.topk_rows.view(-1), num_rows),
-            topk_weights=_array_ptr(assignment.topk_weights.view(-1), num_rows, self.dtype),
+            topk_rows=array_ptr(assignment.topk_rows.view(-1), num_rows),
+            topk_weights=array_ptr(assignment.topk_weights.view(-1), num_rows, self.dtype),
             num_tokens=num_tokens,
             top_k=top_k,
             width=width,
             add=add,
-            out=_matrix_ptr(out, num_tokens, width),
+            out=matrix_ptr(out, num_tokens, width),
             out_stride=out.stride(0),
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
@@ -294,17 +251,17 @@ class CpuKernels:
         head_size = layer.weight.shape[0]
         num_heads = x.shape[1] // head_size
         operation = per_token.Normalization(
-            x=_matrix_ptr(x, num_tokens, num_heads * head_size),
+            x=matrix_ptr(x, num_tokens, num_heads * head_size),
             x_stride=x.stride(0),
             num_tokens=num_tokens,
             num_heads=num_heads,
             head_size=head_size,
-            weight=_array_ptr(layer.weight, head_size, self.dtype),
-            bias=0 if layer.bias is None else _array_ptr(layer.bias, head_size, self.dtype),
+            weight=array_ptr(layer.weight, head_size, self.dtype),
+            bias=0 if layer.bias is None else array_ptr(layer.bias, head_size, self.dtype),
             is_layer_norm=layer.bias is not None,
-            eps=_scalar(layer.eps).data_ptr(),
+            eps=scalar(layer.eps).data_ptr(),
             add=add,
-            out=_matrix_ptr(out, num_tokens, num_heads * head_size),
+            out=matrix_ptr(out, num_tokens, num_heads * head_size),
             out_stride=out.stride(0),
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
@@ -320,10 +277,10 @@ class CpuKernels:
             weight_format=layer.weight_format,
             panel_offsets=layer.panel_offsets.data_ptr(),
             base_exponent=layer.base_exponent,
-            token_ids=_array_ptr(token_ids, num_tokens),
+            token_ids=array_ptr(token_ids, num_tokens),
             num_tokens=num_tokens,
             width=layer.in_features,
-            out=_matrix_ptr(out, num_tokens, layer.in_features),
+            out=matrix_ptr(out, num_tokens, layer.in_features),
             out_stride=out.stride(0),
         )
         self._launch(
@@ -336,12 +293,12 @@ class CpuKernels:
     def index_select(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         num_tokens, width = out.shape
         operation = per_token.IndexSelect(
-            x=_matrix_ptr(x, x.shape[0], width),
+            x=matrix_ptr(x, x.shape[0], width),
             x_stride=x.stride(0),
-            indices=_array_ptr(indices, num_tokens),
+            indices=array_ptr(indices, num_tokens),
             num_tokens=num_tokens,
             width=width,
-            out=_matrix_ptr(out, num_tokens, width),
+            out=matrix_ptr(out, num_tokens, width),
             out_stride=out.stride(0),
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
@@ -383,12 +340,12 @@ class CpuKernels:
         if width % head_size or rotary_dim > head_size:
             raise ValueError(f"cannot rotate {rotary_dim} elements of each {head_size} in rows of {width}")
         operation = per_token.RotaryEmbedding(
-            x=_matrix_ptr(x, num_tokens, width),
+            x=matrix_ptr(x, num_tokens, width),
             x_stride=x.stride(0),
             num_tokens=num_tokens,
             width=width,
-            positions=_array_ptr(positions, num_tokens),
-            cos_sin_cache=_array_ptr(cos_sin_cache.view(-1), cos_sin_cache.numel(), self.dtype),
+            positions=array_ptr(positions, num_tokens),
+            cos_sin_cache=array_ptr(cos_sin_cache.view(-1), cos_sin_cache.numel(), self.dtype),
             head_size=head_size,
             rotary_dim=rotary_dim,
             is_neox_style=is_neox_style,
@@ -406,11 +363,11 @@ class CpuKernels:
             # MLA has no values, and the kernel does not read this operand.
             values = keys
         operation = kv_cache.KVCacheWrite(
-            keys=_matrix_ptr(keys, num_tokens, num_kv_heads * head_size),
+            keys=matrix_ptr(keys, num_tokens, num_kv_heads * head_size),
             key_stride=keys.stride(0),
-            values=_matrix_ptr(values, num_tokens, num_kv_heads * head_size),
+            values=matrix_ptr(values, num_tokens, num_kv_heads * head_size),
             value_stride=values.stride(0),
-            slot_mapping=_array_ptr(slot_mapping, num_tokens),
+            slot_mapping=array_ptr(slot_mapping, num_tokens),
             num_tokens=num_tokens,
             **self._kv_cache_operands(cache),
         )
@@ -447,21 +404,21 @@ class CpuKernels:
             num_tokens, num_kv_heads, num_queries_per_kv, num_threads
         )
         operation = attention.Attention(
-            queries=_matrix_ptr(queries, num_tokens, num_heads * head_size),
+            queries=matrix_ptr(queries, num_tokens, num_heads * head_size),
             query_stride=queries.stride(0),
             num_tokens=num_tokens,
             queries_per_task=queries_per_task,
             num_queries_per_kv=num_queries_per_kv,
             **self._kv_cache_operands(cache),
-            seq_indices=_array_ptr(attn_metadata.seq_indices, num_tokens),
-            kv_lens=_array_ptr(attn_metadata.kv_lens, num_tokens),
-            kv_starts=0 if kv_starts is None else _array_ptr(kv_starts, num_tokens),
+            seq_indices=array_ptr(attn_metadata.seq_indices, num_tokens),
+            kv_lens=array_ptr(attn_metadata.kv_lens, num_tokens),
+            kv_starts=0 if kv_starts is None else array_ptr(kv_starts, num_tokens),
             has_kv_starts=kv_starts is not None,
             sliding_window=attn_metadata.sliding_window,
-            scale=_scalar(scale or head_size**-0.5).data_ptr(),
-            block_tables=_matrix_ptr(block_tables, num_seqs, max_num_blocks, torch.int64),
+            scale=scalar(scale or head_size**-0.5).data_ptr(),
+            block_tables=matrix_ptr(block_tables, num_seqs, max_num_blocks, torch.int64),
             block_table_stride=block_tables.stride(0),
-            out=_matrix_ptr(out, num_tokens, num_heads * value_size),
+            out=matrix_ptr(out, num_tokens, num_heads * value_size),
             out_stride=out.stride(0),
         )
         self._launch(
@@ -477,14 +434,14 @@ class CpuKernels:
         num_tokens = len(attn_metadata.seq_indices)
         kernel_size, num_channels = weight.shape
         operation = delta_net.CausalConv1d(
-            x=_matrix_ptr(x, num_tokens, num_channels),
+            x=matrix_ptr(x, num_tokens, num_channels),
             x_stride=x.stride(0),
             num_channels=num_channels,
-            weight=_array_ptr(weight.view(-1), weight.numel(), self.dtype),
+            weight=array_ptr(weight.view(-1), weight.numel(), self.dtype),
             kernel_size=kernel_size,
-            out=_matrix_ptr(out, num_tokens, num_channels),
+            out=matrix_ptr(out, num_tokens, num_channels),
             out_stride=out.stride(0),
-            **_paged_state_operands(state, attn_metadata, (kernel_size - 1) * num_channels),
+            **paged_state_operands(state, attn_metadata, (kernel_size - 1) * num_channels),
         )
         num_slices = cdiv(num_channels, delta_net.CHANNELS_PER_TASK)
         self._launch(
@@ -508,23 +465,23 @@ class CpuKernels:
         num_heads, key_head_dim, value_head_dim = layer.state_shape
         value_size = num_heads * value_head_dim
         operation = delta_net.DeltaRule(
-            qkv=_matrix_ptr(qkv, num_tokens, 2 * layer.num_key_heads * key_head_dim + value_size),
+            qkv=matrix_ptr(qkv, num_tokens, 2 * layer.num_key_heads * key_head_dim + value_size),
             qkv_stride=qkv.stride(0),
-            ba=_matrix_ptr(ba, num_tokens, 2 * num_heads),
+            ba=matrix_ptr(ba, num_tokens, 2 * num_heads),
             ba_stride=ba.stride(0),
-            z=_matrix_ptr(z, num_tokens, value_size),
+            z=matrix_ptr(z, num_tokens, value_size),
             z_stride=z.stride(0),
             num_key_heads=layer.num_key_heads,
             num_value_heads=num_heads,
             key_head_dim=key_head_dim,
             value_head_dim=value_head_dim,
-            decay_rates=_array_ptr(layer.decay_rates, num_heads, self.dtype),
-            dt_bias=_array_ptr(layer.dt_bias, num_heads, self.dtype),
-            norm_weight=_array_ptr(layer.norm.weight, value_head_dim, self.dtype),
-            norm_eps=_scalar(layer.norm.eps).data_ptr(),
-            out=_matrix_ptr(out, num_tokens, value_size),
+            decay_rates=array_ptr(layer.decay_rates, num_heads, self.dtype),
+            dt_bias=array_ptr(layer.dt_bias, num_heads, self.dtype),
+            norm_weight=array_ptr(layer.norm.weight, value_head_dim, self.dtype),
+            norm_eps=scalar(layer.norm.eps).data_ptr(),
+            out=matrix_ptr(out, num_tokens, value_size),
             out_stride=out.stride(0),
-            **_paged_state_operands(state, attn_metadata, key_head_dim * value_size),
+            **paged_state_operands(state, attn_metadata, key_head_dim * value_size),
         )
         self._launch(
             operation,
@@ -587,7 +544,7 @@ class CpuKernels:
     ) -> Tensor:
         """Checks the inputs of a layer, or of all experts like it. Returns them as the GEMM reads them."""
         num_tokens = x.shape[0]
-        address = _matrix_ptr(x, num_tokens, layer.in_features)
+        address = matrix_ptr(x, num_tokens, layer.in_features)
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)
         if layer.has_bfloat16_inputs:
             rounded = self._rounded_inputs.view(num_tokens, padded_stride(cdiv(layer.in_features, 2)))
@@ -608,7 +565,7 @@ class CpuKernels:
             rotate=layer.is_rotated,
             input_scales=all_experts.input_scales.data_ptr() if all_experts else layer.input_scales_address,
             num_experts=len(all_experts or ()),
-            tokens_per_expert=0 if counts is None else _array_ptr(counts, len(all_experts or ())),
+            tokens_per_expert=0 if counts is None else array_ptr(counts, len(all_experts or ())),
             records=records.data_ptr(),
             records_stride=records.stride(0),
         )
@@ -627,15 +584,15 @@ class CpuKernels:
         num_tokens, width = x.shape
         operation = elementwise.Elementwise(
             function=function,
-            x=_matrix_ptr(x, num_tokens, width),
+            x=matrix_ptr(x, num_tokens, width),
             x_stride=x.stride(0),
-            y=_matrix_ptr(y, num_tokens, width),
+            y=matrix_ptr(y, num_tokens, width),
             y_stride=y.stride(0),
-            first_constant=_scalar(first_constant).data_ptr(),
-            second_constant=_scalar(second_constant).data_ptr(),
+            first_constant=scalar(first_constant).data_ptr(),
+            second_constant=scalar(second_constant).data_ptr(),
             num_tokens=num_tokens,
             width=width,
-            out=_matrix_ptr(out, num_tokens, width),
+            out=matrix_ptr(out, num_tokens, width),
             out_stride=out.stride(0),
         )
         num_tasks = cdiv(num_tokens, per_token.TOKENS_PER_TASK)

@@ -2,15 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from triptych.kernels.cpu.groups import emit_store_vector
 from triptych.kernels.cpu.jit import FloatPtr, IntPtr, advance, kernel, llvm_intrinsic, operands_reader
 from triptych.kernels.cpu.per_token import token_range
 from triptych.kernels.cpu.target import LANES
-from triptych.kernels.cpu.vectors import I32_VECTOR, Vector, i32_constant, masked_load
-
-_QUIET_NAN_BITS = 0x7FC00000
+from triptych.kernels.cpu.vectors import Vector, emit_round_to_bfloat16, masked_load
 
 
 class RoundInputs(NamedTuple):
@@ -29,15 +25,7 @@ _read_round_inputs = operands_reader(RoundInputs)
 
 @llvm_intrinsic
 def _store_bfloat16(builder: Any, target: FloatPtr, values: Vector) -> None:
-    """Stores the nearest bfloat16 of each lane, with ties to even."""
-    bits = builder.bitcast(values, I32_VECTOR)
-    is_odd = builder.and_(builder.lshr(bits, i32_constant(16)), i32_constant(1))
-    rounded = builder.add(bits, builder.add(is_odd, i32_constant(0x7FFF)))
-    is_nan = builder.fcmp_unordered("uno", values, values)
-    high_halves = builder.lshr(
-        builder.select(is_nan, i32_constant(_QUIET_NAN_BITS), rounded), i32_constant(16)
-    )
-    emit_store_vector(builder, target, builder.trunc(high_halves, ir.VectorType(ir.IntType(16), LANES)))
+    emit_store_vector(builder, target, emit_round_to_bfloat16(builder, values))
 
 
 @kernel

@@ -14,7 +14,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numpy.typing import NDArray
 
 from triptych.kernels.cpu.groups import constant_like, emit_broadcast, emit_reduce
@@ -28,9 +27,10 @@ from triptych.kernels.cpu.jit import (
     inlined,
     llvm_intrinsic,
 )
-from triptych.kernels.cpu.target import CACHE_LINE_BYTES, IS_ZEN, LANES, NR
+from triptych.kernels.cpu.target import CACHE_LINE_BYTES, IS_ZEN, NR
 from triptych.kernels.cpu.vectors import (
     F32_VECTOR,
+    I16_PAIRS,
     I32_VECTOR,
     VECTOR_BYTES,
     emit_loads,
@@ -44,7 +44,6 @@ QUAD_BYTES = 4 * VECTOR_BYTES
 _COMPRESSED_QUAD_BYTES = 3 * VECTOR_BYTES
 QUAD_ROWS = QUAD_BYTES // (2 * NR)
 """The number of panel rows in a quad."""
-_I16_VECTOR = ir.VectorType(ir.IntType(16), 2 * LANES)
 _SPARE_BITS = 0x7800
 """The top four exponent bits of a bfloat16."""
 _BIT_FIELDS = ((0, 0x000F, 11), (1, 0x00F0, 7), (2, 0x0700, 3), (2, 0x8000, -1))
@@ -84,8 +83,8 @@ def _copy_quad(builder: Any, source: BytePtr, target: BytePtr) -> None:
 @llvm_intrinsic
 def compress_quad(builder: Any, source: BytePtr, target: BytePtr, base_exponent: int) -> int:
     """Writes a quad to `target`, and returns its size there in bytes, which is QUAD_BYTES for an outlier."""
-    original = emit_loads(builder, source, _I16_VECTOR, count=4, stride_bytes=VECTOR_BYTES)
-    bases = emit_broadcast(builder, builder.trunc(base_exponent, _I16_VECTOR.element), _I16_VECTOR.count)
+    original = emit_loads(builder, source, I16_PAIRS, count=4, stride_bytes=VECTOR_BYTES)
+    bases = emit_broadcast(builder, builder.trunc(base_exponent, I16_PAIRS.element), I16_PAIRS.count)
     *carriers, fourth = [builder.sub(vector, bases) for vector in original]
     used_bits = emit_reduce(builder, functools.reduce(builder.or_, carriers, fourth), builder.or_)
     spare_bits = builder.and_(used_bits, used_bits.type(_SPARE_BITS))

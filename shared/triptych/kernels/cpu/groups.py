@@ -6,11 +6,10 @@ from typing import Any
 from llvmlite import ir
 
 from triptych.kernels.cpu.jit import F32, I32, emit_call
+from triptych.kernels.cpu.vectors import ROUNDING_MAGIC
 from triptych.kernels.integer_rounding import GROUP_SIZE, MIN_MAGNITUDE
 
 GROUP = ir.VectorType(F32, GROUP_SIZE)
-_ROUNDING_MAGIC = 1.5 * 2**23
-"""Adding this rounds a float to an integer, which is then in its lowest bits, in two's complement."""
 
 
 def constant_like(vector: Any, value: float) -> Any:
@@ -101,7 +100,7 @@ def emit_rotate(builder: Any, group: Any) -> Any:
 
 def emit_round(builder: Any, vector: Any) -> tuple[Any, Any]:
     """Emits the nearest integers of small floats: as floats, and as the low bits of int32s."""
-    magic = constant_like(vector, _ROUNDING_MAGIC)
+    magic = constant_like(vector, ROUNDING_MAGIC)
     shifted = builder.fadd(vector, magic)
     return builder.fsub(shifted, magic), builder.bitcast(shifted, ir.VectorType(I32, vector.type.count))
 

@@ -42,7 +42,9 @@ from triptych.kernels.cpu.target import (
 )
 from triptych.kernels.cpu.vectors import (
     F32_VECTOR,
+    I16_PAIRS,
     I32_VECTOR,
+    PMADDWD,
     VECTOR_BYTES,
     emit_fma,
     emit_load,
@@ -59,11 +61,7 @@ FACTOR_BYTES = 2 * NR
 """The size of a block's scales, and of its zero points."""
 
 _I8_VECTOR = ir.VectorType(I8, 4 * LANES)
-_I16_VECTOR = ir.VectorType(ir.IntType(16), 2 * LANES)
-_MADDUBS, _MADD = {
-    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-}[LANES]
+_PMADDUBSW = "llvm.x86.avx2.pmadd.ub.sw" if LANES == 8 else "llvm.x86.avx512.pmaddubs.w.512"
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _emit_pair_products(builder: Any, weights: Any, inputs: Any) -> Any:
     weights = builder.bitcast(weights, _I8_VECTOR)
     inputs = builder.bitcast(inputs, _I8_VECTOR)
     if HAS_BYTE_PRODUCTS:
-        return emit_call(builder, _MADDUBS, _I16_VECTOR, weights, inputs)
+        return emit_call(builder, _PMADDUBSW, I16_PAIRS, weights, inputs)
     wide = ir.VectorType(ir.IntType(16), 4 * LANES)
     return _emit_adjacent_sums(builder, builder.mul(builder.zext(weights, wide), builder.sext(inputs, wide)))
 
@@ -123,7 +121,7 @@ def _emit_pair_products(builder: Any, weights: Any, inputs: Any) -> Any:
 def _emit_widen(builder: Any, pairs: Any, factor: int = 1) -> Any:
     """Emits the int32 sums of adjacent int16s, times `factor`."""
     if HAS_BYTE_PRODUCTS:
-        return emit_call(builder, _MADD, I32_VECTOR, pairs, constant_like(pairs, factor))
+        return emit_call(builder, PMADDWD, I32_VECTOR, pairs, constant_like(pairs, factor))
     sums = _emit_adjacent_sums(builder, builder.sext(pairs, ir.VectorType(I32, 2 * LANES)))
     return builder.mul(sums, i32_constant(factor))
 
@@ -155,7 +153,7 @@ class _NarrowSums(_Sums):
 
     def __init__(self, builder: Any) -> None:
         self._builder = builder
-        self._total = cgutils.alloca_once_value(builder, _I16_VECTOR(None))
+        self._total = cgutils.alloca_once_value(builder, I16_PAIRS(None))
 
     def add(self, weights: Any, inputs: Any) -> None:
         self._accumulate(self._total, _emit_pair_products(self._builder, weights, inputs))
@@ -172,7 +170,7 @@ class _SplitSums(_NarrowSums):
 
     def __init__(self, builder: Any) -> None:
         super().__init__(builder)
-        self._high_total = cgutils.alloca_once_value(builder, _I16_VECTOR(None))
+        self._high_total = cgutils.alloca_once_value(builder, I16_PAIRS(None))
 
     def add(self, weights: Any, inputs: Any) -> None:
         terms = _emit_pair_products(self._builder, weights, inputs)

@@ -273,3 +273,26 @@ def operands_reader(operands_class: type[Operands]) -> Callable[[IntPtr], Operan
         return tuple_type(words), codegen
 
     return cast(Callable[[IntPtr], Operands], intrinsic(typer))
+
+
+@llvm_intrinsic
+def as_ints(builder: Any, pointer: FloatPtr) -> IntPtr:
+    return builder.bitcast(pointer, I64.as_pointer())
+
+
+@llvm_intrinsic
+def address_of(builder: Any, pointer: IntPtr) -> int:
+    return builder.ptrtoint(pointer, I64)  # type: ignore[no-any-return]
+
+
+def emit_switch(builder: Any, value: Any, cases: Any, emit_case: Callable[[int], None]) -> None:
+    """Emits a branch for each of the integers `cases`, so that `emit_case` sees `value` as a constant."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(value, done)
+    for case in cases:
+        block = builder.append_basic_block(f"case{case}")
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        emit_case(case)
+        builder.branch(done)
+    builder.position_at_end(done)

@@ -40,12 +40,13 @@ from triptych.kernels.cpu.target import CACHE_LINE_BYTES, CAN_UPCAST_FLOAT16, LA
 from triptych.kernels.cpu.vectors import (
     F16_VECTOR,
     I32_VECTOR,
+    ROUNDING_MAGIC,
     Vector,
     emit_fma,
+    emit_round_to_bfloat16,
     f32_constant,
     first_lane,
     fma,
-    i32_constant,
     masked_load,
     maximum,
     minimum,
@@ -68,8 +69,7 @@ INT16_LENGTH = 32767.0
 """The length to which a query or an int16 key is scaled. Their dot product then fits an int32."""
 MAX_INT16_VALUE = 511.0
 """The magnitude of the largest int16 value. It leaves room in an int32 for sums of weighted values."""
-ROUNDING_MAGIC = 1.5 * 2**23
-"""Adding this rounds a float to an integer, which is left in its lowest bits."""
+
 _PREFETCH_TOKENS = 8
 _MAX_INT8 = 127.0
 _MAX_FLOAT16 = 65504.0
@@ -155,15 +155,10 @@ def _emit_codes(builder: Any, cache_format: int, vector: Any) -> Any:
         return vector
     if cache_format == FLOAT16 and CAN_UPCAST_FLOAT16:
         return builder.fptrunc(vector, F16_VECTOR)
-    if cache_format >= INT16:
-        rounded = emit_fma(builder, vector, f32_constant(1.0), f32_constant(ROUNDING_MAGIC))
-        codes = builder.bitcast(rounded, I32_VECTOR)
-    else:
-        bits = builder.bitcast(vector, I32_VECTOR)
-        is_odd = builder.and_(builder.lshr(bits, i32_constant(16)), i32_constant(1))
-        rounded = builder.add(bits, builder.add(is_odd, i32_constant(0x7FFF)))
-        is_nan = builder.fcmp_unordered("uno", vector, vector)
-        codes = builder.select(is_nan, i32_constant(0x7FC0), builder.lshr(rounded, i32_constant(16)))
+    if cache_format < INT16:
+        return emit_round_to_bfloat16(builder, vector)
+    rounded = emit_fma(builder, vector, f32_constant(1.0), f32_constant(ROUNDING_MAGIC))
+    codes = builder.bitcast(rounded, I32_VECTOR)
     return builder.trunc(codes, ir.VectorType(ir.IntType(8 * ELEMENT_SIZES[cache_format]), LANES))
 
 

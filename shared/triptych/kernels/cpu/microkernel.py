@@ -17,6 +17,7 @@ from triptych.kernels.cpu.jit import (
     emit_call,
     emit_opaque,
     emit_prefetch,
+    emit_switch,
     kernel,
     llvm_intrinsic,
 )
@@ -95,15 +96,7 @@ def _emit_bfloat16_dot(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def emit_switch_on_rows(builder: Any, m: Any, max_rows: int, emit_tile: Callable[[int], None]) -> None:
     """Emits a tile's code once for each value of `m`, so that its number of accumulators is a constant."""
-    done = builder.append_basic_block("done")
-    switch = builder.switch(m, done)
-    for num_rows in range(1, max_rows + 1):
-        case = builder.append_basic_block(f"rows{num_rows}")
-        switch.add_case(I64(num_rows), case)
-        builder.position_at_end(case)
-        emit_tile(num_rows)
-        builder.branch(done)
-    builder.position_at_end(done)
+    emit_switch(builder, m, range(1, max_rows + 1), emit_tile)
 
 
 def _make_microkernel(emit_panel_row: RowLoader, element_size: int, emit_multiply_add: Any = emit_fma) -> Any:

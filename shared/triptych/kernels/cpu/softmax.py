@@ -6,11 +6,13 @@ A query's *state* is STATE_FLOATS floats, and its *sums* are its weighted values
 from typing import Any
 
 from triptych.kernels.cpu.jit import I64, FloatPtr, advance, emit_call, inlined, kernel, llvm_intrinsic
-from triptych.kernels.cpu.kv_cache import PAIRED_ROWS, ROUNDING_MAGIC
+from triptych.kernels.cpu.kv_cache import PAIRED_ROWS
 from triptych.kernels.cpu.target import LANES
 from triptych.kernels.cpu.vectors import (
+    EXPONENT_MAGIC,
     F32_VECTOR,
     I32_VECTOR,
+    ROUNDING_MAGIC,
     Vector,
     emit_fma,
     emit_load,
@@ -40,8 +42,6 @@ MAX_INTEGER_WEIGHT = 32000.0
 """The int16 of a weight of 1, with room for the error of `_rough_exp2`."""
 _MAX_SHIFT_BELOW_MAX = 16.0
 _LOWEST = -3e38
-_BIAS = ROUNDING_MAGIC + 127
-"""Adding this to an integer n leaves the exponent bits of 2 ** n in its lowest bits."""
 _MIN_EXPONENT = -86.0
 """Smaller weights vanish in the sums, and their products could be denormal, which is slow."""
 _EXP2_SERIES = (
@@ -60,7 +60,7 @@ _ROUGH_EXP2_SERIES = (5.500893e-2, 2.4221097e-1, 6.9328293e-1)
 def _emit_powers(
     builder: Any, series: tuple[float, ...], fractions: list[Any], biased: list[Any]
 ) -> list[Any]:
-    """Emits 2 ** (fraction + n) for several vectors, where `biased` holds n + _BIAS.
+    """Emits 2 ** (fraction + n) for several vectors, where `biased` holds n + EXPONENT_MAGIC.
 
     The vectors take turns, since a core's scheduler cannot overlap such long chains by itself.
     """
@@ -83,9 +83,11 @@ def _emit_exp2(builder: Any, vectors: list[Any], shift: Any) -> list[Any]:
     """Emits 2 ** (x - shift), or 0 if that is tiny. The integer `shift` changes only the exponent."""
     wholes = [_emit_rint(builder, x) for x in vectors]
     fractions = [builder.fsub(x, whole) for x, whole in zip(vectors, wholes, strict=True)]
-    biased = [builder.fadd(builder.fsub(whole, shift), f32_constant(_BIAS)) for whole in wholes]
+    biased = [builder.fadd(builder.fsub(whole, shift), f32_constant(EXPONENT_MAGIC)) for whole in wholes]
     results = _emit_powers(builder, _EXP2_SERIES, fractions, biased)
-    are_tiny = [builder.fcmp_ordered("<", each, f32_constant(_BIAS + _MIN_EXPONENT)) for each in biased]
+    are_tiny = [
+        builder.fcmp_ordered("<", each, f32_constant(EXPONENT_MAGIC + _MIN_EXPONENT)) for each in biased
+    ]
     pairs = zip(are_tiny, results, strict=True)
     return [builder.select(is_tiny, f32_constant(0.0), result) for is_tiny, result in pairs]
 
@@ -94,8 +96,8 @@ def _emit_rough_exp2(builder: Any, vectors: list[Any]) -> list[Any]:
     """Emits about 2 ** x, and never less than 2 ** _MIN_EXPONENT."""
     lowest = f32_constant(_MIN_EXPONENT)
     vectors = [builder.select(builder.fcmp_ordered(">", lowest, x), lowest, x) for x in vectors]
-    biased = [builder.fadd(x, f32_constant(_BIAS)) for x in vectors]
-    wholes = [builder.fsub(each, f32_constant(_BIAS)) for each in biased]
+    biased = [builder.fadd(x, f32_constant(EXPONENT_MAGIC)) for x in vectors]
+    wholes = [builder.fsub(each, f32_constant(EXPONENT_MAGIC)) for each in biased]
     fractions = [builder.fsub(x, whole) for x, whole in zip(vectors, wholes, strict=True)]
     return _emit_powers(builder, _ROUGH_EXP2_SERIES, fractions, biased)
 

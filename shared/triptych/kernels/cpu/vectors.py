@@ -13,7 +13,16 @@ from triptych.kernels.cpu.target import LANES
 F32_VECTOR = ir.VectorType(F32, LANES)
 F16_VECTOR = ir.VectorType(ir.HalfType(), LANES)
 I32_VECTOR = ir.VectorType(I32, LANES)
+I16_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+"""A vector with two 16-bit integers in each lane."""
+PMADDWD = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
+"""The instruction that multiplies two I16_PAIRS, and adds each lane's two products."""
+ROUNDING_MAGIC = 1.5 * 2**23
+"""Adding this rounds a float to an integer, which is then in its lowest bits, in two's complement."""
+EXPONENT_MAGIC = ROUNDING_MAGIC + 127
+"""Adding this rounds a float to an integer n, and leaves the exponent of 2 ** n in its lowest bits."""
 VECTOR_BYTES = 4 * LANES
+_BFLOAT16_NAN = 0x7FC0
 _LOG2_LANES = LANES.bit_length() - 1
 
 
@@ -65,6 +74,16 @@ def emit_load_bytes(builder: Any, pointer: Any) -> Any:
 
 def emit_store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, F32_VECTOR.as_pointer()), align=4)
+
+
+def emit_round_to_bfloat16(builder: Any, vector: Any) -> Any:
+    """Emits the nearest bfloat16 of each lane, with ties to even, as 16-bit integers."""
+    bits = builder.bitcast(vector, I32_VECTOR)
+    is_odd = builder.and_(builder.lshr(bits, i32_constant(16)), i32_constant(1))
+    rounded = builder.add(bits, builder.add(is_odd, i32_constant(0x7FFF)))
+    is_nan = builder.fcmp_unordered("uno", vector, vector)
+    codes = builder.select(is_nan, i32_constant(_BFLOAT16_NAN), builder.lshr(rounded, i32_constant(16)))
+    return builder.trunc(codes, ir.VectorType(ir.IntType(16), LANES))
 
 
 def _emit_mask(builder: Any, count: Any) -> Any:
@@ -141,12 +160,6 @@ def copy_scaled(source: FloatPtr, target: FloatPtr, count: int, scale: float) ->
 def keep_first(builder: Any, vector: Vector, count: int, fill: float) -> Vector:
     """Returns `vector` with all but its first `count` lanes set to `fill`."""
     return builder.select(_emit_mask(builder, count), vector, emit_splat(builder, fill))
-
-
-@llvm_intrinsic
-def zero_first(builder: Any, vector: Vector, count: int) -> Vector:
-    """Returns `vector` with its first `count` lanes set to zero."""
-    return builder.select(_emit_mask(builder, count), f32_constant(0.0), vector)
 
 
 @llvm_intrinsic

@@ -5,7 +5,14 @@ from typing import Any
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
-from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_windows, sliding_windows
+from triptych.models.llama import (
+    LLAMA_DEFAULTS,
+    attention_biases,
+    llama_layer,
+    llama_model,
+    qwen_windows,
+    sliding_windows,
+)
 
 _DEFAULTS_BY_MODEL_TYPE = {
     "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
@@ -26,8 +33,8 @@ def describe(checkpoint: Checkpoint) -> Family:
     required_biases = []
     if model_type == "qwen2":
         required_biases.append(r"[qkv]_proj$")
-    if config.get("attention_bias"):
-        required_biases.append(r"\.self_attn\.")
+    if pattern := attention_biases(config):
+        required_biases.append(pattern)
     if config.get("mlp_bias"):
         required_biases.append(r"\.mlp\.")
     return Family(checkpoint, llama_model(config, layers, required_biases="|".join(required_biases)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from triptych.kernels.interface import LayerKVCache, Linear
 from triptych.models.family import Family
 from triptych.models.kv_cache_layout import KVCacheLayout
-from triptych.models.layers.attention import CrossAttention
+from triptych.models.layers.cross_attention import CrossAttention
 from triptych.models.layers.forward_batch import ForwardBatch
 from triptych.models.layers.kv_cache import cache_locations
 from triptych.models.layers.loader import WeightLoader

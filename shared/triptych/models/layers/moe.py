@@ -79,7 +79,7 @@ class ParallelMoE:
         """Returns the whole output, summed over the ranks. `normed`, the MLP's input, is overwritten."""
         output = workspace.get("sublayer_output", *normed.shape)
         self._mlp.forward(normed, workspace, output, add=False)
-        self._all_reduce(output)
+        self._tp_group.launch_all_reduce(self._kernels, output)
         self._kernels.norm(output, self._mlp_output_norm, output)
 
         router_input = workspace.get("router_input", *normed.shape)
@@ -87,13 +87,9 @@ class ParallelMoE:
         self._kernels.norm(hidden_states, self._router_norm, router_input)
         self._kernels.norm(hidden_states, self._moe_input_norm, normed)
         self._moe.forward(normed, workspace, moe_output, add=False, router_input=router_input)
-        self._all_reduce(moe_output)
+        self._tp_group.launch_all_reduce(self._kernels, moe_output)
         self._kernels.norm(moe_output, self._moe_output_norm, output, add=True)
         return output
-
-    def _all_reduce(self, x: Tensor) -> None:
-        if self._tp_group.size > 1:
-            self._kernels.call_eagerly(lambda: self._tp_group.all_reduce(x))
 
 
 def _load_separate_experts(

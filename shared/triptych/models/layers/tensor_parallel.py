@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+from triptych.kernels.interface import Kernels
+
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
@@ -37,3 +39,8 @@ class TensorParallelGroup:
         parts = list(torch.empty(self.size, *x.shape, dtype=x.dtype).unbind())
         distributed.all_gather(parts, x.contiguous())
         x.copy_(sum(parts[1:], parts[0]))
+
+    def launch_all_reduce(self, kernels: Kernels, x: Tensor) -> None:
+        """Runs `all_reduce` as a step of a forward pass that may be captured. One rank alone skips it."""
+        if self.size > 1:
+            kernels.call_eagerly(lambda: self.all_reduce(x))

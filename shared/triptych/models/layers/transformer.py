@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from triptych.kernels.interface import Kernels, Norm
-from triptych.models.layers.attention import Attention, CrossAttention, MLAttention
+from triptych.models.layers.attention import Attention
+from triptych.models.layers.cross_attention import CrossAttention
 from triptych.models.layers.delta_net import GatedDeltaNet
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
+from triptych.models.layers.mla import MLAttention
 from triptych.models.layers.mlp import MLP
 from triptych.models.layers.moe import MoE, ParallelMoE
 from triptych.models.specs import GatedDeltaNetSpec, LayerSpec, MLASpec, MoESpec, ParallelMoESpec
@@ -120,16 +122,12 @@ class TransformerLayer:
         if post_norm:
             output = workspace.get("sublayer_output", *hidden_states.shape)
             sublayer(output, False)
-            self._all_reduce(output)
+            self._tp_group.launch_all_reduce(self._kernels, output)
             self._kernels.norm(output, post_norm, hidden_states, add=True)
         else:
             # The add is fused into the last GEMM. Only one rank adds, or the sum would repeat the residual.
             sublayer(hidden_states, self._tp_group.is_first_rank)
-            self._all_reduce(hidden_states)
-
-    def _all_reduce(self, x: Tensor) -> None:
-        if self._tp_group.size > 1:
-            self._kernels.call_eagerly(lambda: self._tp_group.all_reduce(x))
+            self._tp_group.launch_all_reduce(self._kernels, hidden_states)
 
 
 class Transformer:

@@ -7,7 +7,11 @@ from triptych.core.kv_cache_spec import cdiv
 from triptych.core.settings import DECODER, Settings
 from triptych.core.sizes import MIB
 from triptych.models.family import Family
-from triptych.models.planning.memory_plan import default_cpu_cache_bytes, kv_bytes_per_request, kv_cache_bytes
+from triptych.models.planning.kv_cache_memory import (
+    default_cpu_cache_bytes,
+    kv_bytes_per_request,
+    kv_cache_bytes,
+)
 
 _TEXT_TOKENS = 2048
 """The room for the question and the answer beside the picture."""

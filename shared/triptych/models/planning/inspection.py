@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from triptych.checkpoints.dry_run import DryRunReader
 from triptych.checkpoints.hub import fetch_weights
-from triptych.checkpoints.weights import DryRunReader
 from triptych.core.errors import StartupError
 from triptych.core.settings import DECODER, ENCODER, Settings
 from triptych.kernels.reference import ReferenceKernels

@@ -5,15 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from triptych.core.kv_cache_spec import KV_CACHE_DTYPE_BYTES, KVCacheSpec, cdiv
-from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
-from triptych.core.sizes import GIB, MIB, format_size
+from triptych.core.kv_cache_spec import cdiv
+from triptych.core.settings import DECODER, ENCODER, TOKENIZER, Settings
+from triptych.core.sizes import MIB, format_size
 from triptych.kernels.cuda.devices import CONTEXT_BYTES
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
-from triptych.models.kv_cache_layout import KVCacheLayout
-from triptych.models.planning.quantized_memory import factor_bytes, integer_bytes, num_quantized_weights
+from triptych.models.planning.kv_cache_memory import cached_bytes_per_token, kv_cache_bytes, max_block_size
+from triptych.models.planning.weight_memory import element_size, per_layer_table_bytes, weight_bytes
 from triptych.models.specs import (
-    PER_LAYER_TABLE_NAME,
     AttentionSpec,
     FeedForwardSpec,
     GatedDeltaNetSpec,
@@ -36,12 +35,6 @@ GPU_SLACK_BYTES = 512 * MIB
 SAMPLER_BATCH_SIZE = 64
 """The most rows of logits that are sampled or scored at once on a GPU."""
 
-_DEFAULT_KV_BYTES = 1 * GIB
-_DEFAULT_NUM_STATES = 16
-"""The recurrent states, of running requests or saved, for which a CPU's cache has further room by default."""
-_MIN_GPU_CACHE_TOKENS = 4096
-_MAX_GPU_BLOCK_SIZE = 256
-_MAX_CPU_BLOCK_SIZE = 64
 _PROCESS_BYTES = 300 * MIB
 """The memory of Python, torch and the kernels in an encoder or a decoder."""
 _TOKENIZER_PROCESS_BYTES = 140 * MIB
@@ -64,11 +57,6 @@ _CHUNKED_TOWER_BUFFERS_PER_TOKEN = 12
 """The same for a variable-length tower on a CPU, which keeps only hidden states, queries, keys and values
 for all tokens. A pass of Qwen2.5-VL's measures 5 to 6, and those that overtake it together hold less."""
 
-_FLOAT_DTYPES = ("F32", "BF16", "F16")
-_NEVER_QUANTIZED_AT_LOAD = re.compile(
-    r"embed|\.w[tp]e\.|lm_head|proj_out|conv\d|in_proj_[ab]|\.(gate|router|shared_expert_gate)\."
-)
-
 
 def format_parts(plan: Plan) -> str:
     """Lists a plan's parts, as in "1 GiB for weights, 300 MiB for processes"."""
@@ -84,76 +72,6 @@ def replicas(family: Family, settings: Settings) -> dict[str, int]:
     }
 
 
-def kv_bytes_per_token(family: Family, settings: Settings) -> int:
-    """The bytes that one rank caches for a token that is inside every layer's window."""
-    layout = family.kv_cache_layout(settings.tensor_parallel_size)
-    return layout.slots_per_token * _kv_bytes_per_slot(family, settings)
-
-
-def kv_bytes_per_request(family: Family, settings: Settings, num_tokens: int) -> int:
-    """The most bytes that one rank caches at once for a request of `num_tokens`."""
-    max_step_tokens = family.max_step_tokens(settings)
-    groups = family.kv_cache_layout(settings.tensor_parallel_size).groups
-    num_slots = sum(group.max_tokens_held(num_tokens, max_step_tokens) for group in groups)
-    return num_slots * _kv_bytes_per_slot(family, settings) + recurrent_state_bytes(family, settings)
-
-
-def max_block_size(settings: Settings) -> int:
-    """The most tokens in a block of the KV cache. The kernels choose the size, and are not loaded to plan."""
-    return _MAX_GPU_BLOCK_SIZE if settings.is_on_gpu else _MAX_CPU_BLOCK_SIZE
-
-
-def max_running_requests(family: Family, settings: Settings, cache_bytes: int) -> int:
-    """How many requests of one block's tokens a cache holds, whichever block size the kernels choose."""
-    layout = family.kv_cache_layout(settings.tensor_parallel_size)
-    block_size = max_block_size(settings)
-    block_bytes = block_size * _kv_bytes_per_slot(family, settings)
-    if not settings.is_on_gpu:
-        # The tuned kernels pad each head's values to a multiple of the block size.
-        head_size = layout.main_spec.head_size
-        block_bytes = block_bytes * (head_size + cdiv(head_size, block_size) * block_size) // (2 * head_size)
-    num_blocks_needed = len(layout.groups) + cdiv(layout.state_bytes, block_bytes)
-    return cache_bytes // block_bytes // num_blocks_needed
-
-
-def recurrent_state_bytes(family: Family, settings: Settings) -> int:
-    """The most bytes of the whole blocks in which one rank keeps a request's recurrent state."""
-    block_size = max_block_size(settings)
-    block_bytes = block_size * _kv_bytes_per_slot(family, settings)
-    return cdiv(family.kv_cache_layout(settings.tensor_parallel_size).state_bytes, block_bytes) * block_bytes
-
-
-def kv_cache_tokens(family: Family, settings: Settings, cache_bytes: int) -> int:
-    """The tokens that a cache of `cache_bytes` holds beside one request's recurrent state."""
-    token_bytes = max(cache_bytes - recurrent_state_bytes(family, settings), 0)
-    return token_bytes // kv_bytes_per_token(family, settings)
-
-
-def default_cpu_cache_bytes(layout: KVCacheLayout, request_bytes: int) -> int:
-    """The size of a CPU's cache if none is given, where one request must be able to take `request_bytes`."""
-    return max(_DEFAULT_KV_BYTES, request_bytes) + _DEFAULT_NUM_STATES * layout.state_bytes
-
-
-def kv_cache_bytes(family: Family, settings: Settings) -> int:
-    """The size of one rank's KV cache. A GPU's later grows into whatever memory is left.
-
-    By default it has room for at least one request as long as `--max-model-len`.
-    """
-    if settings.kv_cache_memory_bytes:
-        return settings.kv_cache_memory_bytes
-    max_model_len = min(settings.max_model_len or 0, family.context_length)
-    request_bytes = kv_bytes_per_request(family, settings, max_model_len)
-    if not settings.is_on_gpu:
-        return default_cpu_cache_bytes(family.kv_cache_layout(settings.tensor_parallel_size), request_bytes)
-    min_token_bytes = _MIN_GPU_CACHE_TOKENS * kv_bytes_per_token(family, settings)
-    return max(min_token_bytes + recurrent_state_bytes(family, settings), request_bytes)
-
-
-def element_size(family: Family, settings: Settings) -> int:
-    """The bytes of one activation."""
-    return 4 if family.dtype(settings) == "float32" else 2
-
-
 def max_embedding_tokens(num_cache_tokens: int, bytes_per_token: int) -> int:
     """A decoder's budget for media embeddings, in tokens, beside a KV cache of `num_cache_tokens`."""
     min_tokens = EMBEDDING_BYTES // bytes_per_token
@@ -167,20 +85,6 @@ def tower_activation_bytes(family: Family, settings: Settings, tower: TowerSpec,
     num_buffers = _CHUNKED_TOWER_BUFFERS_PER_TOKEN if is_chunked else _TOWER_BUFFERS_PER_TOKEN
     num_elements = num_tokens * num_buffers * tower.hidden_size + tower.num_mask_elements
     return int(num_elements * element_size(family, settings))
-
-
-def per_layer_table_bytes(family: Family) -> int:
-    """The size of the table of per-layer embeddings, which the first rank keeps as stored. 0 without one."""
-    return sum(
-        each.nbytes for name, each in family.checkpoint.tensors.items() if PER_LAYER_TABLE_NAME in name
-    )
-
-
-def is_token_table(name: str, family: Family) -> bool:
-    """Whether a tensor is the language model's table of token embeddings."""
-    shape = (family.vocab_size, int(family.language_model.hidden_size))
-    is_head = name.startswith(f"{family.language_model.lm_head_name}.")
-    return family.checkpoint.tensors[name].shape == shape and not is_head
 
 
 def gateway_plan() -> Plan:
@@ -254,12 +158,12 @@ def _encoder_plan(family: Family, settings: Settings) -> Plan:
     block_size = max_block_size(settings)
     plan = {"weights": 0, "activations": 0, "--max-encoder-streams": 0}
     for tower in family.towers:
-        plan["weights"] += _weight_bytes(family, settings, tower)
+        plan["weights"] += weight_bytes(family, settings, tower)
         plan["activations"] += tower_activation_bytes(family, settings, tower, tower.max_sequence_length)
         if isinstance(tower, StreamingTowerSpec):
             tokens_per_stream = (cdiv(tower.max_cached_tokens, block_size) + 1) * block_size
-            bytes_per_token = _bytes_per_token(tower.kv_cache_spec, family, settings)
-            bytes_per_stream = tokens_per_stream * bytes_per_token
+            token_bytes = cached_bytes_per_token(tower.kv_cache_spec, family, settings)
+            bytes_per_stream = tokens_per_stream * token_bytes
             plan["--max-encoder-streams"] += int(settings.max_encoder_streams * bytes_per_stream)
     return plan
 
@@ -279,7 +183,7 @@ def _decoder_plan(family: Family, settings: Settings) -> Plan:
         for rope in spec.ropes
     )
     return {
-        "weights": _weight_bytes(family, settings, None),
+        "weights": weight_bytes(family, settings, None),
         "activations": int(layer_elements + logit_elements + rope_elements) * element_size(family, settings),
         KV_CACHE: tp_size * kv_cache_bytes(family, settings),
     }
@@ -312,64 +216,3 @@ def _feed_forward_activations(spec: FeedForwardSpec, hidden_elements: int) -> in
     if spec.shared_experts:
         num_elements += spec.shared_experts.intermediate_size + hidden_elements
     return num_elements
-
-
-def _kv_bytes_per_slot(family: Family, settings: Settings) -> int:
-    """The bytes of one token in one block, on one rank."""
-    layout = family.kv_cache_layout(settings.tensor_parallel_size)
-    return max(_bytes_per_token(spec, family, settings) for spec in layout.specs)
-
-
-def _bytes_per_token(spec: KVCacheSpec, family: Family, settings: Settings) -> int:
-    """The bytes that a cache stores for one token."""
-    dtype = "fp8" if spec.is_fp8 else family.dtype(settings)
-    if settings.uses_tuned_kernels and not settings.is_on_gpu:
-        dtype = settings.requested_dtype if spec.dtype == "auto" else spec.dtype
-    return spec.values_per_token * KV_CACHE_DTYPE_BYTES.get(dtype, 4)
-
-
-def _weight_bytes(family: Family, settings: Settings, tower: TowerSpec | None) -> int:
-    """The memory of a tower's loaded weights or, for None, of the language model's but a per-layer table."""
-    total = 0
-    for name in family.tensor_names(tower):
-        if family.ignored_weights and re.match(family.ignored_weights, name):
-            continue
-        if PER_LAYER_TABLE_NAME in name:
-            continue
-        num_copies = 1
-        if family.replicated_weights and re.match(family.replicated_weights, name):
-            num_copies = settings.tensor_parallel_size
-        total += num_copies * _loaded_bytes(name, family, settings, tower)
-    return total
-
-
-def _loaded_bytes(name: str, family: Family, settings: Settings, tower: TowerSpec | None) -> int:
-    """The memory of one checkpoint tensor once it is loaded."""
-    tensor = family.checkpoint.tensors[name]
-    stays_packed = settings.uses_tuned_kernels
-    is_quantizable = len(tensor.shape) > 1 and not _NEVER_QUANTIZED_AT_LOAD.search(name)
-    if stays_packed and (num_bits := INTEGER_BITS.get(family.quantization_of(tower) or "")):
-        if not tower and is_token_table(name, family):
-            # The table stays in its file, and only a head that is tied to it is loaded.
-            has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)
-            return 0 if has_head else integer_bytes(name, family.checkpoint, num_bits=8)
-        if name.startswith(f"{family.language_model.lm_head_name}."):
-            return integer_bytes(name, family.checkpoint, num_bits=8)
-        if factor_bytes(name, family.checkpoint, tp_size=1) is not None:
-            return 0
-        if is_quantizable:
-            return integer_bytes(name, family.checkpoint, num_bits)
-    if num_weights := num_quantized_weights(name, family.checkpoint):
-        return tensor.nbytes if stays_packed else num_weights * element_size(family, settings)
-    num_bytes = factor_bytes(name, family.checkpoint, settings.tensor_parallel_size)
-    if num_bytes is not None:
-        return num_bytes if stays_packed else 0
-    if family.quantization == "fp8" and is_quantizable and stays_packed:
-        return tensor.numel
-    # An embedding table keeps its type, unless it is also the head.
-    has_head = family.checkpoint.has_weight(family.language_model.lm_head_name)
-    is_table = "embed" in name and (has_head or not name.endswith("embed_tokens.weight"))
-    is_converted = settings.is_on_gpu and tensor.dtype in _FLOAT_DTYPES and not is_table
-    if stays_packed and not is_converted:
-        return tensor.nbytes
-    return tensor.numel * element_size(family, settings)

@@ -4,15 +4,15 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
-from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, Settings
+from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, Settings, flag
 from triptych.core.sizes import GIB, MIB, format_size
 from triptych.kernels.cuda.devices import NO_DRIVER, Device
 from triptych.models.family import Family
 from triptych.models.planning.cache_growth import grow_default_caches
+from triptych.models.planning.flag_suggestions import Overrides, out_of_memory_error, suggest_flags
 from triptych.models.planning.machine import THIS_MACHINE, Machine
 from triptych.models.planning.memory_plan import (
     MAPPED_FILES,
@@ -21,17 +21,12 @@ from triptych.models.planning.memory_plan import (
     gateway_plan,
     gpu_plan,
     host_plan,
-    kv_cache_bytes,
-    kv_cache_tokens,
-    recurrent_state_bytes,
     replicas,
 )
 from triptych.models.planning.transient_memory import Transient, gateway_transients, stage_transients
 
 logger = logging.getLogger(__name__)
 
-_Overrides = dict[str, Any]
-"""New values for fields of `Settings`, by field name."""
 _Planner = Callable[[str, Family, Settings], Plan]
 """`host_plan` or `gpu_plan`."""
 
@@ -40,21 +35,8 @@ _MAX_ENCODER_HEADROOM_BYTES = 1 * GIB
 """The most GPU memory that an encoder gets beyond its plan, if a decoder could use the rest."""
 _GPU_SIZE_TOLERANCE_BYTES = 64 * MIB
 """GPUs whose total memory differs by at most this much count as the same size."""
-_MIN_SUGGESTED_KV_CACHE_MIB = 64
 _SUGGESTION_FILL_FRACTION = 0.97
 """How much of the available memory suggested flags may use. Free memory will differ a little next time."""
-_MEMORY_SAVING_OVERRIDES: _Overrides = {
-    "max_num_batched_tokens": 256,
-    "max_encoder_streams": 1,
-    "encoder_cache_bytes": 0,
-    "encoder_replicas": 1,
-    "decoder_replicas": 1,
-    "max_num_seqs": 16,
-    "quantization": "fp8",
-    "encoder_device": "cpu",
-    "device": "cpu",
-}
-"""The settings that an out-of-memory error may suggest besides a smaller KV cache, least drastic first."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +59,7 @@ class _Deployment:
     """The stage that is being started alone, as one replica. None means all stages and all their replicas."""
     machine: Machine
 
-    def stages(self, overrides: _Overrides) -> list[_Stage]:
+    def stages(self, overrides: Overrides) -> list[_Stage]:
         """Lists the stages that would run if `overrides` were applied to every model's settings."""
         stages = []
         for model_index, (family, settings) in enumerate(self.models):
@@ -89,7 +71,7 @@ class _Deployment:
                     stages.append(_Stage(model_index, name, num_replicas, family, settings.for_stage(name)))
         return stages
 
-    def required_memory(self, planner: _Planner, overrides: _Overrides) -> Counter[str]:
+    def required_memory(self, planner: _Planner, overrides: Overrides) -> Counter[str]:
         """Sums the memory plans of all replicas under `overrides`. The result is in bytes, by purpose."""
         required: Counter[str] = Counter()
         for stage in self.stages(overrides):
@@ -192,7 +174,7 @@ def _check_room_for_state(family: Family, settings: Settings) -> None:
 def _log_ignored_gpu_flags(models: list[Settings]) -> None:
     for name in ("gpu_memory_utilization", "enforce_eager"):
         if any(getattr(settings, name) for settings in models):
-            logger.info("--%s is ignored: no GPU is used", name.replace("_", "-"))
+            logger.info("%s is ignored: no GPU is used", flag(name))
 
 
 def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]:
@@ -208,7 +190,7 @@ def _place_on_gpu(deployment: _Deployment, stages: list[_Stage]) -> list[_Stage]
         required_utilization = cdiv(100 * required_bytes, gpu.total_bytes) / 100
         if required_utilization <= 1:
             suggestion = f"--gpu-memory-utilization {required_utilization}"
-            raise _out_of_memory_error("GPU memory", required, available_bytes, suggestion)
+            raise out_of_memory_error("GPU memory", required, available_bytes, suggestion)
     _check_fits(deployment, gpu_plan, memory_name="GPU memory", available_bytes=available_bytes)
     if available_bytes < allowed_bytes and not deployment.only_stage:
         logger.warning("others use the GPU too, so only its free %s is taken", format_size(available_bytes))
@@ -277,12 +259,12 @@ def _check_fits(
     if required.total() <= available_bytes:
         return
 
-    def fits(overrides: _Overrides) -> bool:
+    def fits(overrides: Overrides) -> bool:
         required_bytes = deployment.required_memory(planner, overrides).total()
         return required_bytes <= _SUGGESTION_FILL_FRACTION * available_bytes
 
-    suggestion = _suggest_flags(deployment.models, fits)
-    raise _out_of_memory_error(memory_name, required, available_bytes, suggestion)
+    suggestion = suggest_flags(deployment.models, fits)
+    raise out_of_memory_error(memory_name, required, available_bytes, suggestion)
 
 
 def _warn_of_peak(deployment: _Deployment, *, available_bytes: int) -> None:
@@ -306,61 +288,3 @@ def _warn_of_peak(deployment: _Deployment, *, available_bytes: int) -> None:
         format_parts(transient_bytes),
         f"; to lower the peak, reduce {', '.join(dict.fromkeys(flags))}" if flags else "",
     )
-
-
-def _out_of_memory_error(
-    memory_name: str, required: Counter[str], available_bytes: int, suggestion: str | None
-) -> StartupError:
-    advice = f"it would fit with {suggestion}" if suggestion else "no flag would make it fit"
-    return StartupError(
-        f"not enough {memory_name}: {format_size(required.total())} is needed and "
-        f"{format_size(available_bytes)} is available ({format_parts(required)}); {advice}"
-    )
-
-
-def _suggest_flags(
-    models: Sequence[tuple[Family, Settings]], fits: Callable[[_Overrides], bool]
-) -> str | None:
-    """Returns the least drastic flags that make the models fit, as a command line, or None if none do."""
-    decoders = [(family, settings) for family, settings in models if family.has_decoder]
-    # Without a decoder any size will do, but 0 would mean that nothing fits.
-    requested_bytes = max((kv_cache_bytes(*decoder) for decoder in decoders), default=1)
-    state_bytes = max((recurrent_state_bytes(*decoder) for decoder in decoders), default=0)
-
-    def largest_kv_cache(overrides: _Overrides) -> int:
-        """Shrinks the KV cache a tenth at a time until it fits. Returns its bytes, or 0 if it never does."""
-        num_bytes = requested_bytes
-        while num_bytes and not fits(overrides | {"kv_cache_memory_bytes": num_bytes}):
-            smaller_mib = num_bytes // MIB * 9 // 10
-            if smaller_mib < _MIN_SUGGESTED_KV_CACHE_MIB + state_bytes // MIB:
-                return 0
-            num_bytes = smaller_mib * MIB
-        return num_bytes
-
-    candidates = dict(_MEMORY_SAVING_OVERRIDES)
-    if any(family.checkpoint.quantization_config or family.quantization for family, _ in models):
-        del candidates["quantization"]
-
-    # Add overrides in order until some KV cache fits.
-    overrides: _Overrides = {}
-    remaining = list(candidates)
-    while not largest_kv_cache(overrides):
-        if not remaining:
-            return None
-        name = remaining.pop(0)
-        overrides[name] = candidates[name]
-
-    # Drop the overrides that turn out not to be needed, the most drastic first.
-    for name in reversed(list(overrides)):
-        others = {other: value for other, value in overrides.items() if other != name}
-        if largest_kv_cache(others):
-            overrides = others
-
-    cache_bytes = largest_kv_cache(overrides)
-    if cache_bytes < requested_bytes:
-        overrides["kv_cache_memory_bytes"] = f"{cache_bytes // MIB}MiB"
-        num_tokens = min(kv_cache_tokens(family, settings, cache_bytes) for family, settings in decoders)
-        max_model_len = max(settings.context_length(family.context_length) for family, settings in decoders)
-        if num_tokens < max_model_len:
-            overrides["max_model_len"] = num_tokens // 256 * 256 or num_tokens
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in overrides.items())

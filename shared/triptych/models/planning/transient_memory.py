@@ -25,16 +25,9 @@ from triptych.core.limits import (
 from triptych.core.settings import DECODER, ENCODER, INTEGER_BITS, TOKENIZER, Settings
 from triptych.core.sizes import MIB
 from triptych.models.family import Family, StreamingTowerSpec, TowerSpec, VariableLengthTowerSpec
-from triptych.models.planning.memory_plan import (
-    element_size,
-    is_token_table,
-    kv_bytes_per_request,
-    kv_bytes_per_token,
-    kv_cache_bytes,
-    max_embedding_tokens,
-    per_layer_table_bytes,
-    tower_activation_bytes,
-)
+from triptych.models.planning.kv_cache_memory import kv_bytes_per_request, kv_bytes_per_token, kv_cache_bytes
+from triptych.models.planning.memory_plan import max_embedding_tokens, tower_activation_bytes
+from triptych.models.planning.weight_memory import element_size, is_token_table, per_layer_table_bytes
 
 _ENCODER_INPUT_BYTES = ENCODER_INPUT_BUDGET_BYTES + MAX_TOWER_INPUT_BYTES
 _LIBRARY_BYTES = 450 * MIB

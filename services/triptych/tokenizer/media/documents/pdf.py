@@ -151,7 +151,7 @@ def _read_string(function: Callable[..., int], *arguments: Any) -> str:
 
 def _measure_drawings(page: Any) -> tuple[float, int]:
     """Returns the share of a page that its pictures cover, and its number of shapes."""
-    picture_area = 0.0
+    image_area = 0.0
     num_paths = 0
     for page_object in page.get_objects():
         num_paths += page_object.type == raw.FPDF_PAGEOBJ_PATH
@@ -161,8 +161,8 @@ def _measure_drawings(page: Any) -> tuple[float, int]:
             while outermost.container:
                 outermost = outermost.container
             left, bottom, right, top = outermost.get_bounds()
-            picture_area += (right - left) * (top - bottom)
-    return picture_area / (page.get_width() * page.get_height()), num_paths
+            image_area += (right - left) * (top - bottom)
+    return image_area / (page.get_width() * page.get_height()), num_paths
 
 
 def _has_unreadable_stream(document: Any, data: bytes) -> bool:

@@ -65,7 +65,7 @@ def _page_offsets(data: bytes, max_pixels: int) -> list[int]:
         [offset] = struct.unpack_from(field_format, data, place)
         while offset and offset not in seen:
             seen.add(offset)
-            check_num_pages(-(-len(seen) // 2))
+            check_num_pages(math.ceil(len(seen) / 2))
             try:
                 tags = read_tags(data, _MAX_TAG_SECONDS, offset)
             except OSError:

@@ -1,5 +1,6 @@
 """A request's video: its track, and the frames that are sampled from it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,7 +38,7 @@ class SampledVideo:
     def with_preprocess_costs(self, layout: MediaLayout) -> MediaLayout:
         """Returns the video's layout with each item's estimates. The items share its frames evenly."""
         items = list(layout.items)
-        frames_per_item = -(-len(self.frames) // len(items))
+        frames_per_item = math.ceil(len(self.frames) / len(items))
         for index, frame in enumerate(self.frames):
             items[index // frames_per_item] = frame.with_costs(items[index // frames_per_item])
         return replace(layout, items=tuple(items))
@@ -70,8 +71,8 @@ class VideoFile(RasterFile):
     def sample(self, count: int, max_tokens: int, keys: MediaKeys, speed: float = 1) -> SampledVideo:
         """Returns up to `count` frames from all over the video, with times that are divided by `speed`."""
         samples = sample_frames(self.track, count)
-        self.wanted = [sample.index for sample in samples]
-        frames = [Raster(self, index, self.track.geometry.size, keys) for index in self.wanted]
+        self.selected = [sample.index for sample in samples]
+        frames = [Raster(self, index, self.track.geometry.size, keys) for index in self.selected]
         times = [sample.time / speed for sample in samples]
         return SampledVideo(frames, times, self.track.duration / speed, max_tokens)
 

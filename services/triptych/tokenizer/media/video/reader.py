@@ -34,7 +34,7 @@ _COMPRESSED_CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4")
 _MIN_ZERO_BYTES = 16
 _MAX_JITTER_SECONDS = 0.5
 _DECODER_THREADS = 2
-_MAX_NEIGHBOUR_DISTANCE = 4
+_MAX_NEIGHBOR_DISTANCE = 4
 """A frame that stands in for one further away than this counts as lost."""
 _TOO_LONG = (
     f"the video is longer than the limit of {MAX_VIDEO_SECONDS // 3600} hours or {MAX_VIDEO_FRAMES:,} frames"
@@ -204,7 +204,7 @@ def _decode(container: Any, track: Track, indices: Sequence[int]) -> Generator[A
 
     def take(frame: Any, timestamp: int) -> Any:
         nonlocal num_lost
-        num_lost += abs(track.frame_at(timestamp) - wanted.popleft()) > _MAX_NEIGHBOUR_DISTANCE
+        num_lost += abs(track.frame_at(timestamp) - wanted.popleft()) > _MAX_NEIGHBOR_DISTANCE
         if num_lost > max(len(indices) // 2, 1):
             raise MediaError(f"{_DAMAGED}: most of its frames cannot be decoded")
         return frame

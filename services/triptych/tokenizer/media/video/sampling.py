@@ -41,7 +41,7 @@ def sample_frames(track: Track, count: int) -> list[Sample]:
 def _nearest_keyframe(track: Track, target: int, max_distance: float) -> int:
     """Returns the timestamp of the keyframe nearest to `target`, or `target` if none is near enough."""
     after = bisect.bisect(track.keyframe_timestamps, target)
-    neighbours = track.keyframe_timestamps[max(after - 1, 0) : after + 1]
-    nearest = min(neighbours, key=lambda timestamp: abs(timestamp - target))
+    neighbors = track.keyframe_timestamps[max(after - 1, 0) : after + 1]
+    nearest = min(neighbors, key=lambda timestamp: abs(timestamp - target))
     is_shown = nearest >= track.timestamps[0]
     return nearest if is_shown and abs(nearest - target) < max_distance else target

@@ -5,11 +5,12 @@ from PIL.Image import Image, Resampling
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.families.clip import vision_config
+from triptych.models.pixels import CLIP_MEAN, CLIP_STD
 from triptych.models.single_image import SingleImageProcessor
 
 _DEFAULTS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "image_mean": CLIP_MEAN,
+    "image_std": CLIP_STD,
     "resample": int(Resampling.BICUBIC),
     "size": 224,
 }

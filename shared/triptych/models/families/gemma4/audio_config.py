@@ -44,17 +44,23 @@ def conformer_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return checkpoint.config_section("audio_config", _CONFORMER_DEFAULTS)
 
 
+def read_feature_extractor(checkpoint: Checkpoint, needed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a checkpoint's saved feature extractor settings. Raises if any contradicts `needed`."""
+    saved = checkpoint.read_json("processor_config.json").get("feature_extractor") or {}
+    for name, value in needed.items():
+        if saved.get(name, value) != value:
+            raise StartupError(f"the feature extractor's {name} is {saved[name]!r}; this model needs {value}")
+    return saved
+
+
 def feature_extractor_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the settings of the spectrogram that a model with an audio tower takes."""
-    saved = checkpoint.read_json("processor_config.json").get("feature_extractor") or {}
     needed = {
         "feature_size": conformer_config(checkpoint)["subsampling_conv_channels"][0],
         "sampling_rate": SAMPLE_RATE,
         "hop_length": SAMPLE_RATE * MAX_SECONDS // (MAX_TOKENS * FRAMES_PER_TOKEN),
     }
-    for name, value in needed.items():
-        if saved.get(name, value) != value:
-            raise StartupError(f"the feature extractor's {name} is {saved[name]!r}; this model needs {value}")
+    saved = read_feature_extractor(checkpoint, needed)
     # Dither is random noise for training, and would give one file different embeddings.
     return {**saved, **needed, "dither": 0.0}
 

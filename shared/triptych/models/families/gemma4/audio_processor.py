@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from transformers.models.gemma4.feature_extraction_gemma4 import Gemma4AudioFeatureExtractor
 
 from triptych.checkpoints.checkpoint import Checkpoint
-from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 from triptych.models.families.gemma4.audio_config import (
     AUDIO_TOKEN,
@@ -19,6 +18,7 @@ from triptych.models.families.gemma4.audio_config import (
     SAMPLE_RATE,
     START_OF_AUDIO,
     feature_extractor_config,
+    read_feature_extractor,
     samples_per_frame,
 )
 from triptych.models.processing import (
@@ -31,7 +31,7 @@ from triptych.models.processing import (
 )
 
 
-class _ClipProcessor(AudioProcessor):
+class _BaseAudioProcessor(AudioProcessor):
     """Makes one item of an attachment, whose "input_features" a subclass computes."""
 
     placeholder_token = AUDIO_TOKEN
@@ -65,7 +65,7 @@ class _ClipProcessor(AudioProcessor):
         """Returns the tower's input for a clip."""
 
 
-class Gemma4AudioProcessor(_ClipProcessor):
+class Gemma4AudioProcessor(_BaseAudioProcessor):
     """Gives the tower a log-mel spectrogram of [1, num_frames, num_mel_bins]."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -86,7 +86,7 @@ class Gemma4AudioProcessor(_ClipProcessor):
         return np.asarray(output["input_features"], np.float32)
 
 
-class UnifiedAudioProcessor(_ClipProcessor):
+class UnifiedAudioProcessor(_BaseAudioProcessor):
     """Gives the embedder samples of [num_frames, frame_size]. The last frame is padded with silence."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -95,12 +95,7 @@ class UnifiedAudioProcessor(_ClipProcessor):
             "audio_samples_per_token": self._frame_size,
             "sampling_rate": SAMPLE_RATE,
         }
-        saved = checkpoint.read_json("processor_config.json").get("feature_extractor") or {}
-        for name, value in self.settings.items():
-            if saved.get(name, value) != value:
-                raise StartupError(
-                    f"the feature extractor's {name} is {saved[name]!r}; this model needs {value}"
-                )
+        read_feature_extractor(checkpoint, needed=self.settings)
 
     def layout(self, audio: AudioAttachment, options: ProcessorOptions) -> MediaLayout:
         num_frames = cdiv(audio.count_samples(SAMPLE_RATE), self._frame_size)

@@ -20,14 +20,14 @@ from triptych.models.processing import (
     ProcessorOptions,
     float32_bytes,
 )
-from triptych.models.speech import AnswerHeader, ClipProcessor
+from triptych.models.speech import AnswerHeader, AudioClipProcessor
 
 _AUDIO_PAD = "<|audio_pad|>"
 _NO_LANGUAGE = "None"
 """The language that the model names if nobody speaks."""
 
 
-class Qwen3AsrProcessor(ClipProcessor):
+class Qwen3AsrProcessor(AudioClipProcessor):
     """Makes one item of a whole attachment, since its spectrogram is clipped relative to its loudest part."""
 
     placeholder_token = _AUDIO_PAD

@@ -2,7 +2,7 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
-from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_experts
+from triptych.models.llama import LLAMA_DEFAULTS, attention_biases, llama_layer, llama_model, qwen_experts
 
 _DEFAULTS = LLAMA_DEFAULTS | {
     "decoder_sparse_step": 1,
@@ -29,5 +29,5 @@ def describe(checkpoint: Checkpoint) -> Family:
     for index in range(config["num_hidden_layers"]):
         experts = qwen_experts(config, index, renormalize=renormalize)
         layers.append(llama_layer(config, sliding_window=window, has_qk_norms=True, experts=experts))
-    required_biases = r"\.self_attn\." if config.get("attention_bias") else ""
+    required_biases = attention_biases(config)
     return Family(checkpoint, llama_model(config, layers, required_biases=required_biases))

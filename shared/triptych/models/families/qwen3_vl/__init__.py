@@ -8,7 +8,14 @@ from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.qwen3_vl.vision import deepstack_layers, vision_modalities
 from triptych.models.families.qwen_vl import TASK_TOKENS, TENSOR_RENAMES
 from triptych.models.family import Family, TokenizerOverrides
-from triptych.models.llama import LLAMA_DEFAULTS, llama_layer, llama_model, qwen_experts, rope_parameters
+from triptych.models.llama import (
+    LLAMA_DEFAULTS,
+    attention_biases,
+    llama_layer,
+    llama_model,
+    qwen_experts,
+    rope_parameters,
+)
 from triptych.models.specs import LayerSpec, MoESpec
 
 _DEFAULTS = LLAMA_DEFAULTS | {"max_position_embeddings": 128_000, "rope_theta": 5e5, "vocab_size": 151_936}
@@ -49,7 +56,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         layers,
         tie_word_embeddings=bool(is_tied),
         num_media_feature_sets=1 + num_deepstack_sets,
-        required_biases=r"\.self_attn\." if config.get("attention_bias") else "",
+        required_biases=attention_biases(config),
     )
     overrides = TokenizerOverrides(task_tokens=TASK_TOKENS)
     family = Family(checkpoint, language_model, vision_modalities(checkpoint), overrides)

@@ -10,7 +10,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.families.qwen_vl import vision_config
 from triptych.models.families.qwen_vl.sizing import MAX_TOKENS, ImageSizing
-from triptych.models.pixels import normalize_image
+from triptych.models.pixels import CLIP_MEAN, CLIP_STD, normalize_image
 from triptych.models.processing import (
     ImageAttachment,
     MediaInputs,
@@ -22,8 +22,8 @@ from triptych.models.processing import (
 )
 
 _DEFAULT_SETTINGS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "image_mean": CLIP_MEAN,
+    "image_std": CLIP_STD,
 }
 _SIZE_ALIASES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 """The keys of a `size` setting, which hold areas in this family, and the options that they stand for."""

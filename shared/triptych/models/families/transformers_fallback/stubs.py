@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from triptych.core.kv_cache_spec import cdiv
 from triptych.models.families.transformers_fallback.model import Unsupported
 from triptych.models.families.transformers_fallback.modules import linear_shape
 from triptych.models.layers.loader import Parallelism
@@ -45,9 +46,8 @@ class StubSource:
             self.widest_activation = max(self.widest_activation, out_features)
             # Bounded, so that no stack of layers overflows.
             squashed = x / (1 + x.abs())
-            return torch.cat([squashed] * -(-out_features // in_features), dim=-1)[
-                ..., :out_features
-            ].contiguous()
+            repeated = torch.cat([squashed] * cdiv(out_features, in_features), dim=-1)
+            return repeated[..., :out_features].contiguous()
 
         return forward
 

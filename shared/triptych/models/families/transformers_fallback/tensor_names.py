@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
     dot_natural_key,
 )
 
-from triptych.checkpoints.checkpoint import StoredTensor
+from triptych.checkpoints.safetensors_header import StoredTensor
 
 _MAX_SUFFIX_PARTS = 3
 """The most parts that follow a quantized layer's name, as in ".weight.quant_state.bitsandbytes__nf4"."""

@@ -22,13 +22,13 @@ _SAMPLE_RATE = 16_000
 
 
 def is_vllm_event(event: JsonObject) -> bool:
-    """Returns whether a client event has a field that only vLLM's dialect has."""
+    """Returns whether a client event has a field that only vLLM's protocol has."""
     if "final" in event:
         return True
     return event.get("type") == "session.update" and "model" in event and "session" not in event
 
 
-class VllmDialect:
+class VllmEventHandler:
     """Translates between vLLM's realtime events and live `Transcribe` calls, one call for each transcript."""
 
     def __init__(self, connection: RealtimeConnection, models: RemoteModels, model_name: str | None) -> None:
@@ -62,7 +62,7 @@ class VllmDialect:
     async def _update_session(self, event: JsonObject) -> None:
         """Sets the model and the language of the next transcript, if the tokenizer accepts them."""
         if "session" in event:
-            raise invalid("session", "this connection has begun in vLLM's dialect, which has none")
+            raise invalid("session", "this connection has begun in vLLM's protocol, which has none")
         model_name = event.get("model") or self._model_name
         language = event.get("language") or ""
         if not (isinstance(model_name, str | None) and isinstance(language, str) and language.isascii()):

@@ -26,7 +26,7 @@ _ANSWER_TOKENS = 256
 """The room that videos leave for an answer, or an eighth of the context if that is less."""
 
 
-class Expansion:
+class AttachmentExpander:
     """The videos and documents of one conversation, which it opens."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Expansion:
             max_pages = self._max_pages()
             rendered = render(self._expand(num_pages)) if max_pages == num_pages else None
             length = len(rendered[0].token_ids) if rendered else self._context_length
-            if length > max_length and any([video.thin_out() for video in self._videos.values()]):  # noqa: C419
+            if length > max_length and any([video.halve_frames() for video in self._videos.values()]):  # noqa: C419
                 continue
             if rendered and length < self._context_length:
                 return rendered
@@ -139,7 +139,7 @@ class Expansion:
         advice = (
             f'as with pages "{format_pages(chosen[:num_pages])[:200]}"' if num_pages else "not even the first"
         )
-        if document.has_pictures:
+        if document.has_images:
             advice += '; more fit with content "text"' + (
                 "" if document.is_low_detail else ' or detail "low"'
             )
