@@ -12,7 +12,7 @@ from triptych.client import image, message
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
-from triptych.core.speculative_config import NgramConfig
+from triptych.core.settings.speculative_config import NgramConfig
 from triptych.models.planning.speculation import speculation_note
 from triptych.models.registry import open_family
 

@@ -11,7 +11,7 @@ from triptych.cli.flags import to_arguments
 from triptych.core.prompt import Prompt
 from triptych.core.sampling import SamplingParams
 from triptych.core.settings import Settings
-from triptych.core.speculative_config import NgramConfig, ngram_config
+from triptych.core.settings.speculative_config import NgramConfig, ngram_config
 from triptych.decoder.scheduling.ngram_proposer import NgramIndex, NgramProposer
 from triptych.decoder.scheduling.request import EngineRequest, OutputKind
 

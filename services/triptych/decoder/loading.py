@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from triptych.core.errors import StartupError
 from triptych.core.settings import Settings
+from triptych.core.settings.speculative_config import ngram_config
 from triptych.core.shared_cores import SharedCores
 from triptych.core.sizes import format_size
-from triptych.core.speculative_config import ngram_config
 from triptych.decoder.engine import Engine
 from triptych.decoder.execution.model_runner import ModelRunner
 from triptych.decoder.execution.worker_group import WorkerGroup

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from triptych.core.kv_cache_spec import KVCacheGroup, RecurrentStateGroup
-from triptych.core.speculative_config import NgramConfig
+from triptych.core.settings.speculative_config import NgramConfig
 
 _MAX_EXTRA_LOGITS = 16
 

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Sequence
 
-from triptych.core.speculative_config import NgramConfig
+from triptych.core.settings.speculative_config import NgramConfig
 
 _MIN_BUCKETS = 4096
 _MAX_CANDIDATES = 32

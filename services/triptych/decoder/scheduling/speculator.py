@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from triptych.core.speculative_config import NgramConfig
+from triptych.core.settings.speculative_config import NgramConfig
 from triptych.decoder.scheduling.ngram_proposer import NgramProposer
 from triptych.decoder.scheduling.request import EngineRequest
 

@@ -17,8 +17,8 @@ from triptych.core.settings.declaration import (
     model_setting,
     setting,
 )
+from triptych.core.settings.speculative_config import parse_speculative_config
 from triptych.core.sizes import GIB, MIB, parse_size
-from triptych.core.speculative_config import parse_speculative_config
 
 DEFAULT_MEDIA_LIMIT = 32
 DEFAULT_REQUEST_PIXELS = 500_000_000

@@ -1,7 +1,7 @@
 """How much of `--speculative-config` applies to a model. A server starts either way, and notes the rest."""
 
 from triptych.core.settings import Settings
-from triptych.core.speculative_config import ngram_config, unused_keys
+from triptych.core.settings.speculative_config import ngram_config, unused_keys
 from triptych.models.family import Family, StreamingTowerSpec
 
 
