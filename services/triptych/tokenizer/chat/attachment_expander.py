@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from triptych.core.errors import InvalidRequest, invalid
-from triptych.core.media_io import VideoOptions
 from triptych.core.prompt import Prompt
+from triptych.core.settings.media_io import VideoOptions
 from triptych.models.processing import MediaItem
 from triptych.tokenizer.chat.conversation import Conversation, MediaPart, Part, media_parts
 from triptych.tokenizer.chat.document_parts import DocumentParts

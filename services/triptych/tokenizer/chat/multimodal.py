@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from triptych.core import media_io
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import StartupError, invalid
 from triptych.core.json_text import read_json_object
-from triptych.core.media_io import VideoOptions
 from triptych.core.prompt import Modality
-from triptych.core.settings import Settings
+from triptych.core.settings import Settings, media_io
+from triptych.core.settings.media_io import VideoOptions
 from triptych.models.processing import AudioProcessor, MediaLayout, MediaProcessor, ProcessorOptions
 from triptych.models.video import FrameCaptions
 from triptych.tokenizer.chat.conversation import MediaPart

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from triptych.core.errors import invalid
 from triptych.core.limits import MAX_SAMPLED_FRAMES
-from triptych.core.media_io import NO_LIMIT, VideoOptions
+from triptych.core.settings.media_io import NO_LIMIT, VideoOptions
 from triptych.tokenizer.chat.conversation import MediaPart, Part, join_texts
 from triptych.tokenizer.chat.multimodal import MultiModalProcessor, Overrides
 from triptych.tokenizer.media.video.files import VideoFile

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from triptych.core.media_io import parse_media_io_kwargs
 from triptych.core.settings import parsers
 from triptych.core.settings.declaration import (
     COMPUTE_STAGES,
@@ -17,6 +16,7 @@ from triptych.core.settings.declaration import (
     model_setting,
     setting,
 )
+from triptych.core.settings.media_io import parse_media_io_kwargs
 from triptych.core.settings.speculative_config import parse_speculative_config
 from triptych.core.sizes import GIB, MIB, parse_size
 
