@@ -1,6 +1,7 @@
 """A step's outputs besides one sampled token: verified drafts, and scored and pooled prompt positions."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,17 @@ def oracle_output(tiny_llama):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([PROMPT.token_ids]), output_hidden_states=True)
+
+
+def test_only_the_sampled_token_passes_the_last_mlp(tiny_llama, cpu_kernels, oracle_output):
+    stages = Stages(tiny_llama, cpu_kernels)
+    mlp = stages.model.transformer.layers[-1].mlp
+    with mock.patch.object(mlp, "forward", wraps=mlp.forward) as forward:
+        [result] = stages.run([Request(PROMPT, SamplingParams(1, logprobs=1))])
+
+    expected = oracle_output.logits[0, -1].log_softmax(0)
+    assert [len(call.args[0]) for call in forward.call_args_list] == [1]
+    assert result.logprobs == pytest.approx([expected.max().item()], abs=1e-4)
 
 
 @pytest.mark.parametrize("accuracy", [0, 0.7, 1])

@@ -61,9 +61,26 @@ class TransformerLayer:
 
     def forward(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> None:
         """Updates [num_tokens, hidden_size] hidden states in place, by kernel calls that can be captured."""
+        self.mix_tokens(hidden_states, batch, workspace)
+        self.feed_forward(hidden_states, workspace)
+
+    def mix_tokens(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> None:
+        """Adds the outputs of the mixer and of any cross-attention to the hidden states."""
         normed = self._normalize_for_mixer(hidden_states, workspace)
         mixer = functools.partial(self.mixer.forward, normed, batch, workspace)
-        self._forward_from_mixer(hidden_states, mixer, batch, workspace)
+        self._add_mixer_outputs(hidden_states, mixer, batch, workspace)
+
+    def feed_forward(self, hidden_states: Tensor, workspace: Workspace) -> None:
+        """Adds the output of the feed-forward part, which takes each token alone, to the hidden states."""
+        normed = workspace.get("normed", *hidden_states.shape)
+        self._kernels.norm(hidden_states, self.mlp_norm, normed)
+        if isinstance(self.mlp, ParallelMoE):
+            assert self.post_mlp_norm
+            output = self.mlp.forward(hidden_states, normed, workspace)
+            self._kernels.norm(output, self.post_mlp_norm, hidden_states, add=True)
+        else:
+            mlp = functools.partial(self.mlp.forward, normed, workspace)
+            self._add_to_residual(hidden_states, mlp, self.post_mlp_norm, workspace)
 
     def project_qkv(self, hidden_states: Tensor, batch: ForwardBatch, workspace: Workspace) -> Tensor:
         """The first half of `forward`: caches keys and values, and returns queries that lie in the workspace.
@@ -80,36 +97,28 @@ class TransformerLayer:
         """The second half of `forward`, for tokens whose queries `project_qkv` has returned."""
         assert isinstance(self.mixer, Attention)
         mixer = functools.partial(self.mixer.attend, queries, batch, workspace)
-        self._forward_from_mixer(hidden_states, mixer, batch, workspace)
+        self._add_mixer_outputs(hidden_states, mixer, batch, workspace)
+        self.feed_forward(hidden_states, workspace)
 
     def _normalize_for_mixer(self, hidden_states: Tensor, workspace: Workspace) -> Tensor:
         normed = workspace.get("normed", *hidden_states.shape)
         self._kernels.norm(hidden_states, self.mixer_norm, normed)
         return normed
 
-    def _forward_from_mixer(
+    def _add_mixer_outputs(
         self,
         hidden_states: Tensor,
         mixer: Callable[[Tensor, bool], None],
         batch: ForwardBatch,
         workspace: Workspace,
     ) -> None:
-        """Adds the outputs of `mixer(out, add)` and of the later sublayers to the hidden states."""
+        """Adds the outputs of `mixer(out, add)` and of any cross-attention to the hidden states."""
         self._add_to_residual(hidden_states, mixer, self.post_mixer_norm, workspace)
 
-        normed = workspace.get("normed", *hidden_states.shape)
         if self.cross_attention:
+            normed = workspace.get("normed", *hidden_states.shape)
             self._kernels.norm(hidden_states, self.cross_attention.norm, normed)
             self.cross_attention.forward(normed, batch, workspace, hidden_states, add=True)
-
-        self._kernels.norm(hidden_states, self.mlp_norm, normed)
-        if isinstance(self.mlp, ParallelMoE):
-            assert self.post_mlp_norm
-            output = self.mlp.forward(hidden_states, normed, workspace)
-            self._kernels.norm(output, self.post_mlp_norm, hidden_states, add=True)
-        else:
-            mlp = functools.partial(self.mlp.forward, normed, workspace)
-            self._add_to_residual(hidden_states, mlp, self.post_mlp_norm, workspace)
 
     def _add_to_residual(
         self,
@@ -141,5 +150,26 @@ class Transformer:
     def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> None:
         """Passes [num_tokens, hidden_size] hidden states through every layer, in place."""
         batch = batch.prepared(self._kernels)
-        for layer in self.layers:
+        *earlier_layers, last_layer = self.layers
+        for layer in earlier_layers:
             layer.forward(hidden_states, batch, self.workspace)
+        if batch.output_indices is None:
+            last_layer.forward(hidden_states, batch, self.workspace)
+            return
+        # Nothing after the last mixer is cached, so only the tokens whose output is read go on.
+        last_layer.mix_tokens(hidden_states, batch, self.workspace)
+        feed_forward = functools.partial(last_layer.feed_forward, workspace=self.workspace)
+        self.update_tokens(hidden_states, batch.output_indices, feed_forward)
+
+    def update_tokens(self, hidden_states: Tensor, indices: Tensor, update: Callable[[Tensor], None]) -> None:
+        """Applies `update`, which works in place, to the hidden states of only the tokens at `indices`."""
+        if not len(indices):
+            return
+        selected = self.workspace.get("selected_hidden_states", len(indices), hidden_states.shape[1])
+        self._kernels.index_select(hidden_states, indices, selected)
+        update(selected)
+
+        def put_back() -> None:
+            hidden_states[indices] = selected
+
+        self._kernels.call_eagerly(put_back)

@@ -43,7 +43,6 @@ class Gemma4LanguageModel(LanguageModel):
         return [self._per_layer.inputs[:num_tokens]] if self._per_layer else []
 
     def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> None:
-        kernels = self.kernels
         workspace = self.transformer.workspace
         num_layers = len(self.spec.layers)
         batch = self._with_causal_full_attention(batch)
@@ -56,18 +55,14 @@ class Gemma4LanguageModel(LanguageModel):
 
         # The last layers write no cache, so only the tokens whose output is read need to pass them.
         self._run_layers(range(self._num_caching_layers), hidden_states, batch)
-        if not len(indices):
-            return
-        selected = workspace.get("selected_hidden_states", len(indices), self.hidden_size)
-        kernels.index_select(hidden_states, indices, selected)
-        if self._per_layer:
-            self._per_layer.keep_tokens(indices, workspace)
-        self._run_layers(range(self._num_caching_layers, num_layers), selected, self._select(batch, indices))
 
-        def put_back() -> None:
-            hidden_states[indices] = selected
+        def run_last_layers(selected: Tensor) -> None:
+            if self._per_layer:
+                self._per_layer.keep_tokens(indices, workspace)
+            last_layers = range(self._num_caching_layers, num_layers)
+            self._run_layers(last_layers, selected, self._select(batch, indices))
 
-        kernels.call_eagerly(put_back)
+        self.transformer.update_tokens(hidden_states, indices, run_last_layers)
 
     def _run_layers(self, indices: range, hidden_states: Tensor, batch: ForwardBatch) -> None:
         workspace = self.transformer.workspace
