@@ -10,6 +10,7 @@ from triptych.core.admission import Admission, holding_chunk, record_bytes
 from triptych.core.errors import InvalidRequest, Overloaded
 from triptych.gateway.chat_request import ChatRequest
 from triptych.gateway.completions import CompletionRequest
+from triptych.gateway.dialects.messages_request import MessagesRequest
 from triptych.rpc.message_limits import check_message
 from triptych.v1.inference_pb2 import GenerateRequest
 from triptych.v1.tokenizer_pb2 import DetokenizeRequest
@@ -44,6 +45,12 @@ def test_entries_are_counted_before_any_is_validated(make_fields, limit, param):
         chat(**make_fields([NOT_A_MESSAGE] * limit))
     with pytest.raises(InvalidRequest, match=f"^{param}: .* limit of {limit}"):
         chat(**make_fields([NOT_A_MESSAGE] * (limit + 1)))
+
+
+def test_the_messages_api_has_the_same_limit_on_messages():
+    body = {"messages": [NOT_A_MESSAGE] * (limits.MAX_MESSAGES + 1), "max_tokens": 1}
+    with pytest.raises(InvalidRequest, match=f"^messages: .* limit of {limits.MAX_MESSAGES}"):
+        MessagesRequest.from_json_value(body)
 
 
 def test_one_prompt_may_have_more_tokens_than_there_may_be_prompts():

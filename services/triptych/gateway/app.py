@@ -123,8 +123,13 @@ def build_api(models: RemoteModels, scraper: MetricsScraper, settings: Settings)
         app.include_router(router, dependencies=dependencies)
     _add_probe_routes(app, models, scraper)
     for method in ("GET", "POST"):
-        # This is SageMaker's name for /health.
-        app.add_api_route("/ping", _health_route(models), methods=[method], name="ping")
+        app.add_api_route(
+            "/ping",
+            _health_route(models),
+            methods=[method],
+            name="ping",
+            description="Answers as /health does, under the name that SageMaker uses.",
+        )
     if settings.playground:
         playground.add_playground(app)
 

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from triptych.core.errors import invalid
-from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_TOOLS
+from triptych.core.limits import MAX_MESSAGE_PARTS, MAX_MESSAGES, MAX_TOOLS
 from triptych.gateway.chat_options import Effort, ToolChoiceType, new_tool, write_tools
 from triptych.gateway.dialects.conversation import ConversationWriter, check_type, require, text_as_list
 from triptych.gateway.dialects.options import DialectRequest
@@ -216,8 +216,8 @@ class MessagesRequest(DialectRequest):
     )
     noop_values: ClassVar = DialectRequest.noop_values | {"container": (), "mcp_servers": ([],)}
 
-    messages: Annotated[FailFastList[Turn], BeforeValidator(check_num_parts), at_most(MAX_MESSAGE_PARTS)]
-    system: Annotated[_ContentBlocks, at_most(MAX_MESSAGE_PARTS)] = None
+    messages: Annotated[FailFastList[Turn], BeforeValidator(check_num_parts), at_most(MAX_MESSAGES)]
+    system: Annotated[_ContentBlocks, BeforeValidator(check_num_parts), at_most(MAX_MESSAGE_PARTS)] = None
     max_tokens: TokenLimit | None = None
     stop_sequences: FailFastList[Text] | None = None
     tools: Annotated[FailFastList[MessagesTool], at_most(MAX_TOOLS)] | None = None
