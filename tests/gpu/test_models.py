@@ -8,7 +8,7 @@ import torch
 
 from support import fake_flash_attn, quantizing, qwen3_5
 from support.engines import Request, run_requests
-from support.gpu_models import TEXT
+from support.gpu_models import TEXT, save
 from support.models import edit_json
 from triptych.core.errors import StartupError
 from triptych.core.prompt import MediaSpan, Prompt, SpanUse
@@ -194,10 +194,12 @@ def test_a_decode_step_waits_once_and_copies_only_from_pinned_memory(fake_gpu, f
 
 
 @pytest.mark.triton
-def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(fake_gpu, folders):
-    engine = engine_for(folders["qwen3"], "cuda", enforce_eager=True)
-    requests = make_requests(folders["qwen3"])
-    expected = run_requests(engine_for(folders["qwen3"], "cpu"), requests)
+def test_a_step_that_runs_out_of_memory_is_halved_and_at_worst_fails_one_request(fake_gpu, tmp_path):
+    # Two layers, since the last one's MLP takes only the sampled tokens.
+    folder = save("Qwen3", tmp_path, **TEXT | {"num_hidden_layers": 2}, head_dim=16)
+    engine = engine_for(folder, "cuda", enforce_eager=True)
+    requests = make_requests(folder)
+    expected = run_requests(engine_for(folder, "cpu"), requests)
     # Room for the MLP's sums of nine rows.
     fake_gpu.largest_tensor = 9 * 160 * 4
     long, *others = run_requests(engine, requests)
