@@ -1,4 +1,4 @@
-"""The steps that a decoder runs at startup: one that proves the model, and one that profiles its memory."""
+"""The steps that a decoder runs at startup: a warm-up, and a profile run that measures peak memory."""
 
 import torch
 

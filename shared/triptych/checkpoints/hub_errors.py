@@ -1,4 +1,4 @@
-"""Words the errors of the hub client for the operator, without any credentials."""
+"""Turns the hub client's errors into messages for the operator, without any credentials."""
 
 import re
 

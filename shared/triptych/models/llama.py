@@ -74,7 +74,7 @@ def qwen_experts(config: Mapping[str, Any], layer_index: int, *, renormalize: bo
     return MoESpec(num_experts, config["num_experts_per_tok"], config["moe_intermediate_size"], router)
 
 
-def attention_biases(config: Mapping[str, Any]) -> str:
+def attention_bias_pattern(config: Mapping[str, Any]) -> str:
     """Returns the `required_biases` pattern that a config's `attention_bias` stands for."""
     return r"\.self_attn\." if config.get("attention_bias") else ""
 

@@ -15,7 +15,7 @@ import soundfile
 from triptych.core.cancellation import raise_if_cancelled
 from triptych.core.errors import invalid
 from triptych.tokenizer.media.audio_concatenation import FileSlice, split_concatenated
-from triptych.tokenizer.media.audio_ffmpeg import Block, FFmpegDecoder
+from triptych.tokenizer.media.audio_ffmpeg import AudioBlock, FFmpegDecoder
 from triptych.tokenizer.media.samples import NO_SAMPLES, Resampler, Samples, to_mono
 from triptych.tokenizer.thread_pools import run_in_media_pool
 
@@ -133,7 +133,7 @@ class AudioReader:
         elif not yielded_seconds:
             raise invalid(self._param, "the recording has no samples that can be read")
 
-    def _decode_file(self, file: IO[bytes]) -> Iterator[Block]:
+    def _decode_file(self, file: IO[bytes]) -> Iterator[AudioBlock]:
         """Yields the blocks of each of the files that were joined into this one, and then closes it."""
         with file:
             file_slices = yield from split_concatenated(file)
@@ -141,7 +141,7 @@ class AudioReader:
                 yield from self._decode(file_slice)
                 yield None
 
-    def _decode(self, file: "FileSlice") -> Iterator[Block]:
+    def _decode(self, file: "FileSlice") -> Iterator[AudioBlock]:
         """Yields the blocks of one file. FFmpeg resumes wherever libsndfile gives up."""
         num_already_read = 0
         is_concatenable = file.read(4).startswith(_CONCATENABLE_SIGNATURES)

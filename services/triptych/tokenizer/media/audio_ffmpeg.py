@@ -24,7 +24,7 @@ _FORMATS_WITH_UNRELIABLE_TIMESTAMPS = ("mpeg", "mpegts")
 _MIN_GAP_SECONDS = 0.2
 _MAX_GAP_SECONDS = 3600
 
-Block = tuple[Samples, int] | None
+AudioBlock = tuple[Samples, int] | None
 """[num_samples, num_channels] and their rate in Hz, or None after work that has given no samples."""
 
 
@@ -50,7 +50,7 @@ class FFmpegDecoder:
         self.expected_seconds: float = max(self._container.duration or 0, 0) / av.time_base
         """The container's duration, which is often only a guess from the bit rate."""
 
-    def decode(self) -> Iterator[Block]:
+    def decode(self) -> Iterator[AudioBlock]:
         """Yields the track's blocks, with silence for a late start or a dropout."""
         fills_gaps = self._container.format.name not in _FORMATS_WITH_UNRELIABLE_TIMESTAMPS
         expected_time = (self._container.start_time or 0) / av.time_base

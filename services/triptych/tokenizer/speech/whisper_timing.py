@@ -28,12 +28,12 @@ def time_of_token(texts: list[TimedText], index: int | None) -> float | None:
 def next_seek(seek: float, decoded_until: float, activity: VoiceActivity) -> float | None:
     """Returns where to decode again if the model stopped before the speech did, or None if it is done."""
     onset = activity.end_of_nearest_pause(decoded_until, max_distance=MIN_MISSED_SECONDS)
-    next_seek = decoded_until if onset is None else onset - SEEK_MARGIN_SECONDS
-    if next_seek < seek + MIN_MISSED_SECONDS:
+    candidate = decoded_until if onset is None else onset - SEEK_MARGIN_SECONDS
+    if candidate < seek + MIN_MISSED_SECONDS:
         return None
-    if activity.loud_seconds(max(next_seek, decoded_until), activity.end) < MIN_MISSED_SECONDS:
+    if activity.loud_seconds(max(candidate, decoded_until), activity.end) < MIN_MISSED_SECONDS:
         return None
-    return next_seek
+    return candidate
 
 
 def find_missed_speech(section: Section, covered: list[TimeRange]) -> list[TimeRange]:

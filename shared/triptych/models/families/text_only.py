@@ -7,7 +7,7 @@ from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
 from triptych.models.llama import (
     LLAMA_DEFAULTS,
-    attention_biases,
+    attention_bias_pattern,
     llama_layer,
     llama_model,
     qwen_windows,
@@ -33,7 +33,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     required_biases = []
     if model_type == "qwen2":
         required_biases.append(r"[qkv]_proj$")
-    if pattern := attention_biases(config):
+    if pattern := attention_bias_pattern(config):
         required_biases.append(pattern)
     if config.get("mlp_bias"):
         required_biases.append(r"\.mlp\.")

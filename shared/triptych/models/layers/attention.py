@@ -1,7 +1,7 @@
-"""Attention layers over the paged KV cache.
+"""Self-attention over the paged KV cache.
 
-Each `forward` takes normalized hidden states `x`, [num_tokens, hidden_size], and writes its projected output
-to `out`, or adds it there if `add` is set.
+Here, in `mla` and in `cross_attention`, `forward` takes normalized hidden states `x` of [num_tokens,
+hidden_size], and writes its projected output to `out`, or adds it there if `add` is set.
 """
 
 import torch
@@ -11,8 +11,6 @@ from triptych.kernels.interface import Linear
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.specs import AttentionSpec
-
-LATENT_NORM_EPS = 1e-6
 
 
 class Attention:

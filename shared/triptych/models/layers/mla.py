@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from triptych.models.layers.attention import LATENT_NORM_EPS
 from triptych.models.layers.forward_batch import CacheLocation, ForwardBatch, Workspace
 from triptych.models.layers.loader import WeightLoader
 from triptych.models.specs import MLASpec
+
+_LATENT_NORM_EPS = 1e-6
 
 
 class MLAttention:
@@ -44,7 +45,7 @@ class MLAttention:
                 q_weight[(head_starts + nope_dim + rope_order).flatten()],
             ]
         self.qkv_proj = loader.pack(weights)
-        self._latent_norm = loader.rms_norm("kv_a_layernorm", rank, LATENT_NORM_EPS)
+        self._latent_norm = loader.rms_norm("kv_a_layernorm", rank, _LATENT_NORM_EPS)
 
         kv_b_weight = loader.weight(
             "kv_b_proj", spec.num_heads * (nope_dim + spec.v_head_dim), rank, "column"

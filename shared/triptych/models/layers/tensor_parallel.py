@@ -41,6 +41,6 @@ class TensorParallelGroup:
         x.copy_(sum(parts[1:], parts[0]))
 
     def launch_all_reduce(self, kernels: Kernels, x: Tensor) -> None:
-        """Runs `all_reduce` as a step of a forward pass that may be captured. One rank alone skips it."""
+        """Runs `all_reduce` as a step of a forward pass that may be captured. A group of one skips it."""
         if self.size > 1:
             kernels.call_eagerly(lambda: self.all_reduce(x))

@@ -159,9 +159,11 @@ class Transformer:
         # Nothing after the last mixer is cached, so only the tokens whose output is read go on.
         last_layer.mix_tokens(hidden_states, batch, self.workspace)
         feed_forward = functools.partial(last_layer.feed_forward, workspace=self.workspace)
-        self.update_tokens(hidden_states, batch.output_indices, feed_forward)
+        self.update_selected_tokens(hidden_states, batch.output_indices, feed_forward)
 
-    def update_tokens(self, hidden_states: Tensor, indices: Tensor, update: Callable[[Tensor], None]) -> None:
+    def update_selected_tokens(
+        self, hidden_states: Tensor, indices: Tensor, update: Callable[[Tensor], None]
+    ) -> None:
         """Applies `update`, which works in place, to the hidden states of only the tokens at `indices`."""
         if not len(indices):
             return

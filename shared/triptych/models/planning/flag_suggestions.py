@@ -1,4 +1,4 @@
-"""Finds the flags with which a deployment would fit in memory, and words the error that suggests them."""
+"""Finds the flags with which a deployment would fit in memory, and builds the error that suggests them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -31,6 +31,7 @@ _MEMORY_SAVING_OVERRIDES: Overrides = {
 def out_of_memory_error(
     memory_name: str, required: Counter[str], available_bytes: int, suggestion: str | None
 ) -> StartupError:
+    """Builds the error for a deployment that does not fit, with any flags that `suggest_flags` found."""
     advice = f"it would fit with {suggestion}" if suggestion else "no flag would make it fit"
     return StartupError(
         f"not enough {memory_name}: {format_size(required.total())} is needed and "

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.limits import MAX_PAGE_PIXELS
 from triptych.tokenizer.media.documents.pages import Page, check_num_pages, choose_pages
 from triptych.tokenizer.media.imaging import decoder
@@ -65,7 +66,7 @@ def _page_offsets(data: bytes, max_pixels: int) -> list[int]:
         [offset] = struct.unpack_from(field_format, data, place)
         while offset and offset not in seen:
             seen.add(offset)
-            check_num_pages(math.ceil(len(seen) / 2))
+            check_num_pages(cdiv(len(seen), 2))
             try:
                 tags = read_tags(data, _MAX_TAG_SECONDS, offset)
             except OSError:

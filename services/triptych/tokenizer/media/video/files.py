@@ -1,10 +1,10 @@
 """A request's video: its track, and the frames that are sampled from it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from triptych.core.errors import invalid
+from triptych.core.kv_cache_spec import cdiv
 from triptych.core.sizes import MIB
 from triptych.models.processing import MediaLayout
 from triptych.tokenizer.media.keys import MediaKeys
@@ -38,7 +38,7 @@ class SampledVideo:
     def with_preprocess_costs(self, layout: MediaLayout) -> MediaLayout:
         """Returns the video's layout with each item's estimates. The items share its frames evenly."""
         items = list(layout.items)
-        frames_per_item = math.ceil(len(self.frames) / len(items))
+        frames_per_item = cdiv(len(self.frames), len(items))
         for index, frame in enumerate(self.frames):
             items[index // frames_per_item] = frame.with_costs(items[index // frames_per_item])
         return replace(layout, items=tuple(items))

@@ -7,7 +7,7 @@ from typing import Any
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.family import Family, ResizableImageSpec, TokenizerOverrides, TowerSpec
-from triptych.models.llama import attention_biases, layer_types, llama_model
+from triptych.models.llama import attention_bias_pattern, layer_types, llama_model
 from triptych.models.specs import AttentionSpec, LanguageModelSpec, LayerSpec, MLPSpec, NormSpec, RopeSpec
 
 START_OF_IMAGE = "<start_of_image>"
@@ -117,7 +117,7 @@ def _language_model(config: Mapping[str, Any]) -> LanguageModelSpec:
         final_norm=gemma_norm("norm", config["rms_norm_eps"]),
         logit_soft_cap=config.get("final_logit_softcapping"),
         embedding_scale=config["hidden_size"] ** 0.5,
-        required_biases=attention_biases(config),
+        required_biases=attention_bias_pattern(config),
     )
 
 

@@ -62,7 +62,7 @@ class Gemma4LanguageModel(LanguageModel):
             last_layers = range(self._num_caching_layers, num_layers)
             self._run_layers(last_layers, selected, self._select(batch, indices))
 
-        self.transformer.update_tokens(hidden_states, indices, run_last_layers)
+        self.transformer.update_selected_tokens(hidden_states, indices, run_last_layers)
 
     def _run_layers(self, indices: range, hidden_states: Tensor, batch: ForwardBatch) -> None:
         workspace = self.transformer.workspace

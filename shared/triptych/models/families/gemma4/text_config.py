@@ -6,7 +6,7 @@ from typing import Any
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.core.errors import StartupError
 from triptych.models.families.gemma4.vision_config import TOKEN_BUDGETS, is_unified
-from triptych.models.llama import attention_biases, layer_types, llama_model
+from triptych.models.llama import attention_bias_pattern, layer_types, llama_model
 from triptych.models.specs import (
     AttentionSpec,
     LanguageModelSpec,
@@ -81,7 +81,7 @@ def describe_language_model(checkpoint: Checkpoint) -> LanguageModelSpec:
         logit_soft_cap=config.get("final_logit_softcapping"),
         per_layer_input_size=_per_layer_input_size(config),
         max_bidirectional_tokens=max(TOKEN_BUDGETS) if bidirectional else 0,
-        required_biases=attention_biases(config),
+        required_biases=attention_bias_pattern(config),
     )
 
 

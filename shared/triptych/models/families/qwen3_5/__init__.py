@@ -9,7 +9,13 @@ from triptych.core.errors import StartupError
 from triptych.models.families.qwen3_vl.vision import vision_modalities
 from triptych.models.families.qwen_vl import TASK_TOKENS, TENSOR_RENAMES, has_tied_embeddings
 from triptych.models.family import Family, TokenizerOverrides
-from triptych.models.llama import LLAMA_DEFAULTS, attention_biases, llama_layer, llama_model, rope_parameters
+from triptych.models.llama import (
+    LLAMA_DEFAULTS,
+    attention_bias_pattern,
+    llama_layer,
+    llama_model,
+    rope_parameters,
+)
 from triptych.models.specs import (
     AttentionSpec,
     GatedDeltaNetSpec,
@@ -77,7 +83,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         [layers_by_type[layer_type] for layer_type in _layer_types(config)],
         final_norm=_norm("norm", config),
         tie_word_embeddings=has_tied_embeddings(checkpoint),
-        required_biases=attention_biases(config),
+        required_biases=attention_bias_pattern(config),
     )
     return Family(
         checkpoint,

@@ -8,7 +8,13 @@ from triptych.checkpoints.config import ConfigSection, apply_overrides
 from triptych.core.errors import StartupError
 from triptych.core.kv_cache_spec import cdiv
 from triptych.models.family import Family, ModalitySpec, TokenizerOverrides, TowerSpec
-from triptych.models.llama import LLAMA_DEFAULTS, attention_biases, llama_layer, llama_model, qwen_windows
+from triptych.models.llama import (
+    LLAMA_DEFAULTS,
+    attention_bias_pattern,
+    llama_layer,
+    llama_model,
+    qwen_windows,
+)
 
 TRANSCRIPT_START = "<asr_text>"
 """The token between the language that the model names and its transcript."""
@@ -93,7 +99,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         config,
         layers,
         tie_word_embeddings=bool(checkpoint.config.get("tie_word_embeddings", True)),
-        required_biases=attention_biases(config),
+        required_biases=attention_bias_pattern(config),
     )
 
     audio = audio_config(checkpoint)

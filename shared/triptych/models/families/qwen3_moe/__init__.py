@@ -2,7 +2,13 @@
 
 from triptych.checkpoints.checkpoint import Checkpoint
 from triptych.models.family import Family
-from triptych.models.llama import LLAMA_DEFAULTS, attention_biases, llama_layer, llama_model, qwen_experts
+from triptych.models.llama import (
+    LLAMA_DEFAULTS,
+    attention_bias_pattern,
+    llama_layer,
+    llama_model,
+    qwen_experts,
+)
 
 _DEFAULTS = LLAMA_DEFAULTS | {
     "decoder_sparse_step": 1,
@@ -29,5 +35,5 @@ def describe(checkpoint: Checkpoint) -> Family:
     for index in range(config["num_hidden_layers"]):
         experts = qwen_experts(config, index, renormalize=renormalize)
         layers.append(llama_layer(config, sliding_window=window, has_qk_norms=True, experts=experts))
-    required_biases = attention_biases(config)
+    required_biases = attention_bias_pattern(config)
     return Family(checkpoint, llama_model(config, layers, required_biases=required_biases))

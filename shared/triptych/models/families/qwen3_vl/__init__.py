@@ -10,7 +10,7 @@ from triptych.models.families.qwen_vl import TASK_TOKENS, TENSOR_RENAMES
 from triptych.models.family import Family, TokenizerOverrides
 from triptych.models.llama import (
     LLAMA_DEFAULTS,
-    attention_biases,
+    attention_bias_pattern,
     llama_layer,
     llama_model,
     qwen_experts,
@@ -56,7 +56,7 @@ def describe(checkpoint: Checkpoint) -> Family:
         layers,
         tie_word_embeddings=bool(is_tied),
         num_media_feature_sets=1 + num_deepstack_sets,
-        required_biases=attention_biases(config),
+        required_biases=attention_bias_pattern(config),
     )
     overrides = TokenizerOverrides(task_tokens=TASK_TOKENS)
     family = Family(checkpoint, language_model, vision_modalities(checkpoint), overrides)
